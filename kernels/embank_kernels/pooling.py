@@ -8,7 +8,8 @@ import numpy as np
 from embank_kernels.formats import RowFormat
 
 # The columns of `PoolLayout.table`.
-FORMAT, DIM, COLUMN, MEAN, WEIGHTED = range(5)
+FIELDS = 5
+FORMAT, DIM, COLUMN, MEAN, WEIGHTED = range(FIELDS)
 
 
 class PooledFeature(NamedTuple):
@@ -25,7 +26,7 @@ class PoolLayout:
     def __init__(self, features: Sequence[PooledFeature]) -> None:
         self.features = tuple(features)
         self.column_offsets = [0]
-        self.table = np.empty((len(features), 5), np.int64)
+        self.table = np.empty((len(features), FIELDS), np.int64)
         for row, feature in zip(self.table, features, strict=True):
             column = self.column_offsets[-1]
             row[:] = feature.format.number, feature.dim, column, feature.mean, feature.weighted

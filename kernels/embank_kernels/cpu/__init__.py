@@ -1,11 +1,20 @@
-"""The Numba back end. This module satisfies `Backend` over NumPy arrays."""
+"""The Numba back end. This module satisfies `Backend` over NumPy arrays.
+
+Its lookups also come in a form, `*_to`, that writes to raw addresses of any alignment.
+"""
 
 from embank_kernels.cpu.bags import lengths_to_offsets, row_addresses
 from embank_kernels.cpu.entry import warm_up
 from embank_kernels.cpu.fp8 import from_fp8, to_fp8
-from embank_kernels.cpu.gathering import dequantize_rows, gather, gather_codes
+from embank_kernels.cpu.gathering import (
+    dequantize_rows,
+    gather,
+    gather_codes,
+    gather_codes_to,
+    gather_to,
+)
 from embank_kernels.cpu.jagged import pad, rebatch, unpad
-from embank_kernels.cpu.pooling import pool
+from embank_kernels.cpu.pooling import pool, pool_to
 from embank_kernels.cpu.quantizing import quantize_rows
 
 __all__ = [
@@ -13,9 +22,12 @@ __all__ = [
     "from_fp8",
     "gather",
     "gather_codes",
+    "gather_codes_to",
+    "gather_to",
     "lengths_to_offsets",
     "pad",
     "pool",
+    "pool_to",
     "quantize_rows",
     "rebatch",
     "row_addresses",

@@ -20,7 +20,7 @@ from embank_kernels.cpu.memory import CACHE_LINE, load_int64, prefetch
 from embank_kernels.cpu.processor import has_avx512
 from embank_kernels.cpu.vectors import F32, I64, LANES, Int, Value, vectorized
 from embank_kernels.formats import RowFormat
-from embank_kernels.pooling import COLUMN, DIM, FORMAT, MEAN, WEIGHTED, PoolLayout
+from embank_kernels.pooling import COLUMN, DIM, FIELDS, FORMAT, MEAN, WEIGHTED, PoolLayout
 
 _ONE = np.ones(1, np.float32)  # The weight of every id of an unweighted feature.
 
@@ -35,7 +35,22 @@ def pool(
 ) -> None:
     table, dtype = layout.table, plain_format("out", out).number
     bags = addresses, offsets, weights, _ONE
-    _pool(*bags, table, *table.shape, out, *out.shape, dtype, out.itemsize)
+    _pool(*bags, table, len(table), len(out), None, out, layout.total_dim, dtype, out.itemsize)
+
+
+def pool_to(
+    addresses: Array,
+    offsets: Array,
+    weights: Array | None,
+    layout: PoolLayout,
+    dtype: RowFormat,
+    targets: Array,
+) -> None:
+    """Like `pool`, but writes sample i's values to the address `targets[i]` (int64 [batch])."""
+    table, batch, number, size = layout.table, len(targets), dtype.number, dtype.bits // 8
+    _pool.compiled(
+        addresses, offsets, weights, _ONE, table, len(table), batch, targets, None, 0, number, size
+    )
 
 
 @vectorized
@@ -100,9 +115,17 @@ def _sum_bags(
 
 @vectorized
 def _store_bags(
-    sums: Int, offsets: Int, bags: Int, mean: Int, width: Int, dtype: Int, out: Int, stride: Int
+    sums: Int,
+    offsets: Int,
+    bags: Int,
+    mean: Int,
+    width: Int,
+    dtype: Int,
+    targets: Int,
+    out: Int,
+    stride: Int,
 ) -> None:
-    """Takes up to BLOCK columns of what `_sum_bags` wrote."""
+    """Takes up to BLOCK columns of what `_sum_bags` wrote. With `targets`, `out` is an offset."""
 
     def store_bag(bag: Value, _: list[Value]) -> list[Value]:
         def average() -> Value:
@@ -110,7 +133,10 @@ def _store_bags(
             return total / (end - start).max(1).to(F32)
 
         total = load(sums + bag * _SUMS_BYTES, F32, BLOCK)
-        store_values(dtype, out + bag * stride, branch(mean > 0, average, lambda: total), width)
+        row = branch(
+            targets.equals(0), lambda: bag * stride, lambda: load(targets + bag * 8, I64, lanes=0)
+        )
+        store_values(dtype, out + row, branch(mean > 0, average, lambda: total), width)
         return []
 
     loop(0, bags, [], store_bag)
@@ -128,9 +154,9 @@ def _pool(
     one: Address,
     table: Int64s,
     features: int,
-    fields: int,
-    out: Address,
     batch: int,
+    targets: Address,
+    out: Address,
     total_dim: int,
     dtype: int,
     out_bytes: int,
@@ -141,7 +167,7 @@ def _pool(
         prefetch(load_int64(addresses + 8 * i) + CACHE_LINE)
     sums, stride = _room_for_sums(batch), total_dim * out_bytes
     for feature in range(features):
-        own, bounds = feature * fields, offsets + 8 * feature * batch
+        own, bounds = feature * FIELDS, offsets + 8 * feature * batch
         format, dim, mean = table[own + FORMAT], table[own + DIM], table[own + MEAN]
         factors, step = (weights + 0, 4) if table[own + WEIGHTED] else (one + 0, 0)
         ids = load_int64(bounds + 8 * batch) - load_int64(bounds)
@@ -150,12 +176,12 @@ def _pool(
         while bag < batch:
             run = bounds + 8 * bag, min(bags_a_run, batch - bag)
             target = out + bag * stride + table[own + COLUMN] * out_bytes
-            column = 0
+            own_targets, column = targets + 8 * bag if targets != 0 else 0, 0
             while column < dim:
                 width = _block_width(dim - column)
                 _sum_bags(addresses, *run, final, factors, step, format, column, width, sums)
                 for part in range(0, width, BLOCK):
-                    place = target + (column + part) * out_bytes, stride
+                    place = own_targets, target + (column + part) * out_bytes, stride
                     _store_bags(sums + 4 * part, *run, mean, width - part, dtype, *place)
                 column += width
             bag += bags_a_run
