@@ -1,9 +1,12 @@
 // Looks up one ranking request, with stubs that are generated from the .proto files alone.
 //
-//	caller ADDRESS
+//	go generate && go run . ADDRESS
 //
-// It reads the tables `movies` and `genres`, which `make demo` serves.
+// Generating needs buf, which `make test` installs in .venv/bin. The request reads the tables
+// `movies` and `genres`, which `make demo` serves.
 package main
+
+//go:generate buf generate
 
 import (
 	"context"
@@ -16,6 +19,7 @@ import (
 
 	"google.golang.org/genproto/googleapis/rpc/errdetails"
 	"google.golang.org/grpc"
+	"google.golang.org/grpc/credentials/insecure"
 	"google.golang.org/grpc/status"
 	"google.golang.org/protobuf/proto"
 
@@ -25,11 +29,12 @@ import (
 func main() {
 	log.SetFlags(0)
 	if len(os.Args) != 2 {
-		log.Fatal("usage: caller ADDRESS")
+		log.Fatal("usage: go run . ADDRESS")
 	}
 	// Replies often exceed gRPC's default limit of 4 MiB.
 	largeReplies := grpc.WithDefaultCallOptions(grpc.MaxCallRecvMsgSize(math.MaxInt32))
-	connection, err := grpc.Dial(os.Args[1], grpc.WithInsecure(), largeReplies)
+	plainText := grpc.WithTransportCredentials(insecure.NewCredentials())
+	connection, err := grpc.NewClient(os.Args[1], plainText, largeReplies)
 	if err != nil {
 		log.Fatal(err)
 	}

@@ -5,8 +5,8 @@ from pathlib import Path
 
 import pytest
 
-from tests.server.router.clusters import route
 from tests.support.raw import connect
+from tests.support.servers import launch
 from tests.wire.exchanges import EXCHANGES
 
 GOLDEN = json.loads(Path(__file__).with_name("golden.json").read_bytes())
@@ -29,7 +29,7 @@ def test_the_bytes_mean_what_they_always_did(name):
     assert reply.FromString(bytes.fromhex(GOLDEN[name]["reply"])) == reply
 
 
-def test_a_router_and_a_server_answer_them(server):
+def test_a_router_and_a_server_answer_them(server, transport):
     def check(address, names):
         with connect(address) as stub:
             for name in names:
@@ -38,6 +38,6 @@ def test_a_router_and_a_server_answer_them(server):
                 [reply] = method(iter([bytes.fromhex(GOLDEN[name]["request"])]), timeout=60)
                 assert without_what_may_change(expected.FromString(reply)) == expected, name
 
-    with route(server.address) as router:
+    with launch("route", "--shard", server.address, env={"EMBANK_TRANSPORT": transport}) as router:
         check(router.address, [name for name in EXCHANGES if name != "upsert"])
     check(server.address, EXCHANGES)
