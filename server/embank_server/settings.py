@@ -44,6 +44,7 @@ class ServeSettings:
     host_tables: Sequence[str]
     max_table_bytes: int | None
     allow_writes: bool
+    wait_for_store: bool = False
 
 
 @dataclass(frozen=True)

@@ -1,5 +1,6 @@
 """`embank-server serve`."""
 
+import logging
 from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -11,6 +12,8 @@ from embank_server.settings import ServeSettings
 
 if TYPE_CHECKING:
     from embank_server.rpc.hosting import Service
+
+log = logging.getLogger(__name__)
 
 
 @click.command()
@@ -35,6 +38,9 @@ if TYPE_CHECKING:
     help="Load no version whose tables are larger.  [default: the memory at hand]",
 )
 @click.option("--allow-writes", is_flag=True, help="Take Upsert calls.")
+@click.option(
+    "--wait-for-store", is_flag=True, help="If STORE does not exist yet, wait for its first import."
+)
 @host_options
 def serve(
     store: Path,
@@ -43,6 +49,7 @@ def serve(
     host_tables: tuple[str, ...],
     max_table_bytes: int | None,
     allow_writes: bool,
+    wait_for_store: bool,
     **options: Any,
 ) -> None:
     """Serve the tables of STORE over gRPC, and follow its commits."""
@@ -57,14 +64,19 @@ def serve(
         raise click.BadParameter(str(error), param_hint="--device") from None
     if host_tables and "cpu" in devices:
         raise click.UsageError("--host-tables applies to a GPU, and the device is cpu")
-    Layout(store).read_id()  # A missing store is reported before anything starts.
+    layout = Layout(store)
+    if not wait_for_store or store.is_file():
+        layout.read_identity()  # A missing store is reported before anything starts.
     settings = ServeSettings(
-        host, store, devices, tables, host_tables, max_table_bytes, allow_writes
+        host, store, devices, tables, host_tables, max_table_bytes, allow_writes, wait_for_store
     )
     launch(host, partial(_service, settings))
 
 
 def _service(settings: ServeSettings, worker: int) -> "Service":
     from embank_server.rpc.service import TableService
+    from embank_server.store.layout import Layout
 
+    if settings.wait_for_store and worker == 0 and not Layout(settings.store).marked_version():
+        log.warning("waiting for the first import into %s", settings.store)
     return TableService(settings, worker)

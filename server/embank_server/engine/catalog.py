@@ -4,6 +4,7 @@ from collections.abc import Mapping
 from typing import NamedTuple
 
 from embank_kernels.formats import RowFormat
+from embank_server.errors import Reason, Refusal, quoted, table_not_found
 
 
 class TableShape(NamedTuple):
@@ -12,12 +13,34 @@ class TableShape(NamedTuple):
     dim: int
 
 
+class Unloadable(NamedTuple):
+    """Why a table that the version has cannot be read here."""
+
+    reason: Reason
+    cause: str
+
+
 class Catalog:
     """All that a plan depends on. Snapshots share one for as long as it stays true."""
 
-    def __init__(self, tables: Mapping[str, tuple[RowFormat, int]]) -> None:
-        """`tables` has the format and dim of each."""
+    def __init__(
+        self,
+        tables: Mapping[str, tuple[RowFormat, int]],
+        unloadable: Mapping[str, Unloadable] | None = None,
+    ) -> None:
+        """`tables` has the format and dim of each that can be read."""
+        self.unloadable = unloadable or {}
         self.shapes = {
             name: TableShape(position, format, dim)
             for position, (name, (format, dim)) in enumerate(tables.items())
         }
+
+    def shape(self, table: str, feature: str) -> TableShape:
+        """Raises the Refusal that a feature gets for a table that cannot be read."""
+        if table in self.shapes:
+            return self.shapes[table]
+        if table not in self.unloadable:
+            raise table_not_found(table, feature)
+        reason, cause = self.unloadable[table]
+        message = f"feature {quoted(feature)}: table {quoted(table)} is not loaded: {cause}"
+        raise Refusal(reason, message, table=table)

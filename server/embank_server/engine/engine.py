@@ -10,7 +10,7 @@ from functools import partial
 from embank_kernels import cpu
 from embank_server.engine import table as counters
 from embank_server.engine.device import Device, DeviceError
-from embank_server.engine.follower import Follower
+from embank_server.engine.follower import POLL_S, Follower
 from embank_server.engine.loader import Loader
 from embank_server.engine.queue import Queue
 from embank_server.engine.snapshot import Snapshot
@@ -19,7 +19,9 @@ from embank_server.engine.versions import Versions
 from embank_server.monitoring.instruments import Labels
 from embank_server.monitoring.metrics import ServerMetrics
 from embank_server.settings import ServeSettings
+from embank_server.store.layout import Layout
 from embank_server.store.reader import Store
+from embank_server.store.writer import UpsertWriter
 
 log = logging.getLogger(__name__)
 
@@ -27,13 +29,16 @@ _DEVICE_CHECK_S = 1.0
 
 
 class Engine:
+    follower: Follower  # From `load` on.
+    writer: UpsertWriter | None = None  # From `load` on, if writes are allowed.
+
     def __init__(self, settings: ServeSettings, device: Device, metrics: ServerMetrics) -> None:
         self.device = device
         self.versions = Versions(asyncio.get_running_loop())
         self._loader = Loader(device, settings.tables, settings.max_table_bytes)
-        self.follower = Follower(Store(settings.store), self._loader, self.versions)
         self.queue = Queue(device, metrics, settings.host.limits.max_queue_wait_ms / 1000)
         self._metrics = metrics
+        self._settings = settings
 
     def load(self) -> None:
         """Compiles every kernel and loads the newest version. Blocks."""
@@ -41,7 +46,11 @@ class Engine:
             cpu.warm_up()  # Every device resolves, rebatches and pads addresses on the host.
         except RuntimeError as error:  # The CPU lacks an instruction.
             raise DeviceError(str(error)) from None
+        store = self._open_store()
+        self.follower = Follower(store, self._loader, self.versions)
         self.follower.load_head()
+        if self._settings.allow_writes:
+            self.writer = UpsertWriter(store)
         if self.device.name != "cpu":
             self.device.warm_up()
         newest = self.versions.newest
@@ -57,12 +66,24 @@ class Engine:
         for run in self.follower.run, self._watch_device:
             threading.Thread(target=run, args=[on_dead_device], daemon=True).start()
 
+    def close(self) -> None:
+        """Blocks for as long as a commit is under way."""
+        self.follower.stop()
+        if self.writer is not None:
+            self.writer.close()
+
     async def snapshot(self, version: int, min_version: int, timeout_s: float | None) -> Snapshot:
         """Waits for a version that is yet to come."""
         if found := self.versions.find(version, min_version):
             return found
         self.follower.wake()
         return await self.versions.wait_for(version, min_version, timeout_s)
+
+    def _open_store(self) -> Store:
+        layout = Layout(self._settings.store)
+        while self._settings.wait_for_store and not layout.marked_version():
+            time.sleep(POLL_S)
+        return Store(layout.root)
 
     def _watch_device(self, on_dead_device: Callable[[DeviceError], object]) -> None:
         while True:

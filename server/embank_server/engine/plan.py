@@ -10,7 +10,7 @@ from embank_kernels.backend import Keep, Side
 from embank_kernels.formats import RowFormat
 from embank_kernels.pooling import PooledFeature, PoolLayout
 from embank_server.engine.catalog import Catalog, TableShape
-from embank_server.errors import invalid, quoted, table_not_found
+from embank_server.errors import invalid, quoted
 
 Output = Literal["sum", "mean", "jagged", "padded"]
 Missing = Literal["error", "zero", "skip", "fallback"]
@@ -134,9 +134,7 @@ def _checked_shapes(features: Sequence[Feature], catalog: Catalog) -> list[Table
         if feature.name in names:
             raise invalid(f"the schema has two features named {quoted(feature.name)}")
         names.add(feature.name)
-        if feature.table not in catalog.shapes:
-            raise table_not_found(feature.table, feature.name)
-        shapes.append(catalog.shapes[feature.table])
+        shapes.append(catalog.shape(feature.table, feature.name))
         if problem := _problem(feature, shapes[-1].format):
             raise invalid(f"feature {quoted(feature.name)}: {problem}")
     return shapes

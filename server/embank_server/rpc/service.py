@@ -11,7 +11,6 @@ from embank_server.rpc.calls import Call
 from embank_server.rpc.hosting import Rpc
 from embank_server.rpc.lookups import Lookups
 from embank_server.settings import ServeSettings
-from embank_server.store.writer import UpsertWriter
 
 _TRANSFORMS = {
     "Convert": transforms.decode_convert,
@@ -27,7 +26,6 @@ class TableService:
         device = open_device(settings.devices[worker], settings.host_tables)
         self._engine = Engine(settings, device, self.metrics)
         self._transforms = transforms.Transforms(device)
-        self._writer = UpsertWriter(settings.store) if settings.allow_writes else None
         self.lookup = Lookups(self._engine, self._limits, self.metrics).lookup
 
     async def start(self, on_fatal: Callable[[Exception], object]) -> None:
@@ -38,10 +36,8 @@ class TableService:
         if rpc == "ListTables":
             return await tables.list_tables(self._engine, self._limits, request, call)
         if rpc == "Upsert":
-            return await tables.upsert(self._engine, self._writer, self._limits, request, call)
+            return await tables.upsert(self._engine, self._limits, request, call)
         return await self._transforms.answer(_TRANSFORMS[rpc], request, call)
 
     async def close(self) -> None:
-        self._engine.follower.stop()
-        if self._writer is not None:
-            await asyncio.to_thread(self._writer.close)
+        await asyncio.to_thread(self._engine.close)

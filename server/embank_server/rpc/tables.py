@@ -11,7 +11,6 @@ from embank_server.limits import Limits
 from embank_server.rpc.calls import Call
 from embank_server.rpc.decoding import VALUE_DTYPES, array, id_vector
 from embank_server.store.edits import Edit
-from embank_server.store.writer import UpsertWriter
 
 _INLINE_BYTES = 1 << 20
 
@@ -50,11 +49,9 @@ def _describe(snapshot: Snapshot, sample_ids: int) -> bytes:
     return response.SerializeToString()
 
 
-async def upsert(
-    engine: Engine, writer: UpsertWriter | None, limits: Limits, data: bytes, call: Call
-) -> bytes:
+async def upsert(engine: Engine, limits: Limits, data: bytes, call: Call) -> bytes:
     """Takes any table of the store, loaded here or not, so that one commit can span shards."""
-    if writer is None:
+    if (writer := engine.writer) is None:
         raise Refusal("WRITE_DENIED", "this server takes no writes; start it with --allow-writes")
     if len(data) <= _INLINE_BYTES:
         edits, metadata = _decode_upsert(data, limits)

@@ -1,7 +1,8 @@
 """The two kinds of commit, and their form on disk."""
 
 from collections.abc import Mapping
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, fields
+from functools import cached_property
 from pathlib import Path
 from typing import Any, Literal, NamedTuple, TypeVar
 
@@ -18,6 +19,7 @@ T = TypeVar("T")
 Action = Literal["create", "import", "drop", "rollback", "compact"]
 Metadata = Mapping[str, str]
 
+_FORMAT_1_ROWS = {"fp32", "fp16", "bf16", "fp8_e4m3", "fp8_e5m2", "uint8", "uint4"}
 _JSON_TYPES = {int: (int,), float: (int, float), str: (str,), bool: (bool,)}
 
 
@@ -69,7 +71,16 @@ class Manifest:
     def manifest_version(self) -> int:
         return self.version
 
-    @property
+    @cached_property
+    def store_format(self) -> int:
+        """The oldest format whose readers understand all of this."""
+        return 1 if all(each.format.name in _FORMAT_1_ROWS for each in self.tables.values()) else 2
+
+    @cached_property
+    def base_bytes(self) -> int:
+        return sum(entry.base.size_bytes for entry in self.tables.values())
+
+    @cached_property
     def covers(self) -> int:
         """No table needs an upsert up to this version."""
         return min((entry.covers for entry in self.tables.values()), default=self.version)
@@ -122,11 +133,12 @@ Header = Manifest | UpsertHeader
 
 
 def to_record(header: Header) -> Record:
+    record = {field.name: getattr(header, field.name) for field in fields(header)}
     if isinstance(header, UpsertHeader):
         sizes = {name: size._asdict() for name, size in header.sizes.items()}
-        return {"action": "upsert", **vars(header), "sizes": sizes}
+        return {"action": "upsert", **record, "sizes": sizes}
     tables = [{**asdict(entry), "format": entry.format.name} for entry in header.tables.values()]
-    return {**vars(header), "tables": tables}
+    return {**record, "tables": tables}
 
 
 def from_record(record: Record) -> Header:

@@ -20,10 +20,9 @@ SHARE_OF_BASE = 0.1
 
 def pressure(manifest: Manifest, head: Header) -> float:
     """How far upserts have piled up at `head`. Compaction is due from 1 on."""
-    base_bytes = sum(entry.base.size_bytes for entry in manifest.tables.values())
     return max(
         (head.version - manifest.covers) / BACKLOG_COMMITS,
-        head.backlog_bytes / max(BACKLOG_BYTES, base_bytes * SHARE_OF_BASE),
+        head.backlog_bytes / max(BACKLOG_BYTES, manifest.base_bytes * SHARE_OF_BASE),
     )
 
 

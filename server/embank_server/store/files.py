@@ -15,7 +15,7 @@ from numpy.typing import NDArray
 
 from embank_server.store.errors import Damaged, OutOfSpace, StoreError
 
-FORMAT = 1
+NEWEST_FORMAT = 2
 MISMATCH = "does not match its checksum"
 
 Record = dict[str, Any]
@@ -32,9 +32,9 @@ def as_bytes(part: bytes | NDArray[Any]) -> memoryview:
     return memoryview(part) if isinstance(part, bytes) else part.ravel().view(np.uint8).data
 
 
-def encode_record(record: Record) -> bytes:
+def encode_record(record: Record, format: int = 1) -> bytes:
     """Two lines of JSON: the checksum of the second, and the record."""
-    line = json.dumps({"format": FORMAT, **record}, separators=(",", ":")).encode() + b"\n"
+    line = json.dumps({"format": format, **record}, separators=(",", ":")).encode() + b"\n"
     return _checksum_line(line) + line
 
 
@@ -73,10 +73,10 @@ def _checksum_line(line: bytes) -> bytes:
 
 
 def check_format(format: int, path: Path) -> None:
-    if format > FORMAT:
+    if format > NEWEST_FORMAT:
         raise StoreError(
             f"{path} has store format {format}, and this release of Embank reads formats up to "
-            f"{FORMAT}; upgrade Embank"
+            f"{NEWEST_FORMAT}; upgrade Embank"
         )
 
 

@@ -5,9 +5,10 @@ import os
 import re
 import secrets
 from pathlib import Path
+from typing import NamedTuple
 
 from embank_server.store.errors import Damaged, InvalidInput, StoreError
-from embank_server.store.files import FORMAT, check_format, locked, sync_folder, write_durably
+from embank_server.store.files import check_format, locked, sync_folder, write_durably
 
 StorePath = str | os.PathLike[str]
 
@@ -16,6 +17,11 @@ COMMIT_NAME = re.compile(r"[0-9]{16}\.commit")
 TABLE_FILE_NAME = re.compile(r"[0-9a-f]{32}\.safetensors")
 DRAFT_NAME = re.compile(r"[0-9a-f]{32}")
 _MARK_NAME = re.compile(r"[0-9]{16}")
+
+
+class Identity(NamedTuple):
+    format: int  # The oldest that a release must know to use the store. It never goes down.
+    id: str  # Random: it tells this store from another that once had the same path.
 
 
 class Layout:
@@ -51,12 +57,14 @@ class Layout:
             if not self.identity.exists() and not self.listed_versions():
                 for folder in (self.commits, self.tables, self.head, self.history):
                     folder.mkdir(exist_ok=True)
-                identity = json.dumps({"format": FORMAT, "id": secrets.token_hex(16)}) + "\n"
-                write_durably(self.identity, self.next_file, identity.encode())
+                self.write_identity(Identity(1, secrets.token_hex(16)))
                 sync_folder(self.root.parent)
 
-    def read_id(self) -> str:
-        """The random name that tells this store from another that once had the same path."""
+    def write_identity(self, identity: Identity) -> None:
+        text = json.dumps(identity._asdict()) + "\n"
+        write_durably(self.identity, self.next_file, text.encode())
+
+    def read_identity(self) -> Identity:
         if not self.identity.is_file():
             if self.listed_versions():
                 raise Damaged(self.identity, "is missing")
@@ -64,7 +72,7 @@ class Layout:
         try:
             identity = json.loads(self.identity.read_bytes())
             check_format(identity["format"], self.identity)
-            return str(identity["id"])
+            return Identity(identity["format"], str(identity["id"]))
         except (ValueError, KeyError, TypeError) as error:
             raise Damaged(self.identity, "is not the JSON that was written") from error
 

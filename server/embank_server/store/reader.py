@@ -29,7 +29,7 @@ class Store:
     def __init__(self, path: StorePath) -> None:
         self.layout = Layout(path)
         self.path = self.layout.root
-        self.id = self.layout.read_id()
+        self.id = self.layout.read_identity().id
         self._manifest = EMPTY  # The last one that an upsert led to; most upserts lead to the same.
 
     def head(self) -> int:

@@ -37,8 +37,6 @@ from embank_server.store.reader import State, Store
 def transaction(store: Store) -> Iterator["Transaction"]:
     """Keeps every other writer waiting, so slow work belongs before it."""
     with naming_full_disk(store.path), locked(store.layout.commit_lock):
-        if store.layout.read_id() != store.id:
-            raise StoreError(f"the store at {store.path} was replaced by another; start again")
         yield Transaction(store)
 
 
@@ -48,6 +46,9 @@ class Transaction:
 
     def __init__(self, store: Store) -> None:
         self._store = store
+        self._identity = store.layout.read_identity()
+        if self._identity.id != store.id:
+            raise StoreError(f"the store at {store.path} was replaced by another; start again")
         self.version = store.head() + 1
         self.time = time.time()
 
@@ -122,7 +123,11 @@ class Transaction:
 
     def _write(self, header: Header, payload: list[NDArray[Any]]) -> None:
         layout = self._store.layout
-        record = encode_record({"store": self._store.id, **to_record(header)})
+        manifest = header if isinstance(header, Manifest) else self.state.manifest
+        format = max(self._identity.format, manifest.store_format)
+        record = encode_record({"store": self._store.id, **to_record(header)}, format)
         write_durably(layout.commit(self.version), layout.next_file, record, *payload)
         with suppress(OSError):  # The commit stands, and readers look past an old mark.
             layout.mark(self.version)
+            if format > self._identity.format:
+                layout.write_identity(self._identity._replace(format=format))

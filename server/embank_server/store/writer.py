@@ -11,7 +11,6 @@ from embank_server.store.changes import Change, last_wins
 from embank_server.store.commits import Metadata
 from embank_server.store.edits import Edit, encode_edits
 from embank_server.store.errors import StoreError
-from embank_server.store.layout import StorePath
 from embank_server.store.maintenance import Maintenance
 from embank_server.store.names import check_metadata
 from embank_server.store.reader import State, Store
@@ -29,8 +28,8 @@ class Job(NamedTuple):
 class UpsertWriter:
     """Checks, quantizes and commits upserts on a thread of its own, in the order submitted."""
 
-    def __init__(self, path: StorePath) -> None:
-        self._store = Store(path)
+    def __init__(self, store: Store) -> None:
+        self._store = store
         self._maintenance = Maintenance(self._store.layout, give_way=True)
         self._jobs: queue.SimpleQueue[Job | None] = queue.SimpleQueue()
         self._closing = threading.Lock()

@@ -1,13 +1,13 @@
-import json
 import shutil
 
 import pytest
 
 from embank_server import StoreError, Table, publish
-from embank_server.store import files as file_format
+from embank_server.store.commits import Manifest
 from embank_server.store.errors import Damaged
 from embank_server.store.history import Retention
 from embank_server.store.pruning import prune, save_retention
+from embank_server.store.publishing import drop
 from embank_server.store.reader import Store
 from embank_server.store.rollback import rollback
 from embank_server.store.verification import verify
@@ -126,10 +126,9 @@ def test_damage_is_not_rolled_back_to_or_compacted_under_a_new_checksum(store, p
 
 def test_a_newer_format_is_refused_by_name(store, monkeypatch):
     with monkeypatch.context() as later_release:
-        later_release.setattr(file_format, "FORMAT", 2)
-        put(store, "dense", {0: 5})
-    with pytest.raises(StoreError, match=r"0002.commit has store format 2.*up to 1; upgrade"):
+        later_release.setattr(Manifest, "store_format", 3)
+        drop(store, ["dense"])
+    with pytest.raises(StoreError, match=r"0002.commit has store format 3.*up to 2; upgrade"):
         store.commit(2)
-    store.layout.identity.write_text(json.dumps({"format": 3}))
     with pytest.raises(StoreError, match="has store format 3"):
         Store(store.path)

@@ -34,7 +34,7 @@ class Held:
 
 @pytest.fixture
 def writer(store):
-    writer = UpsertWriter(store.path)
+    writer = UpsertWriter(Store(store.path))
     yield writer
     writer.close()
 

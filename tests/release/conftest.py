@@ -1,0 +1,3 @@
+from tests.support.release import release
+
+__all__ = ["release"]

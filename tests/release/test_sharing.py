@@ -1,0 +1,71 @@
+"""The first release and today's code on one store, and on the two ends of one connection."""
+
+import json
+import shutil
+
+import numpy as np
+import pytest
+
+from embank import Client
+from embank_server import Table, publish, upsert
+from embank_server.store import commits
+from embank_server.store.compaction import compact
+from embank_server.store.publishing import drop
+from embank_server.store.reader import Store
+from embank_server.store.rollback import rollback
+from embank_server.store.verification import verify
+from tests.release import calling, writing
+from tests.support.servers import serve, wait_until
+
+ONES = np.ones((1, 5))
+
+
+@pytest.fixture(scope="module")
+def written(release, tmp_path_factory):
+    """A store that the release wrote, and what the release read from it."""
+    path = tmp_path_factory.mktemp("release") / "store"
+    return path, json.loads(release.python(writing.__file__, path).stdout)
+
+
+@pytest.fixture(scope="module")
+def old(release, written):
+    """The release's server on a copy of that store, and what its own SDK got from it."""
+    path = shutil.copytree(written[0], written[0].with_name("served"))
+    with serve(path, "--allow-writes", env=release.env) as server:
+        yield Store(path), server, release.python(calling.__file__, server.address).stdout
+
+
+def test_every_version_of_its_store_reads_the_same(written):
+    path, rows = written
+    assert len(rows) == 8
+    assert writing.read(path) == rows
+    assert not verify(Store(path)).damage
+
+
+def test_its_sdk_gets_from_todays_server_what_it_got_from_its_own(release, written, old, tmp_path):
+    with serve(shutil.copytree(written[0], tmp_path / "store"), "--allow-writes") as server:
+        answers = release.python(calling.__file__, server.address).stdout
+    assert json.loads(answers) == json.loads(old[2])
+
+
+def test_it_shares_a_store_until_that_moves_to_format_2(release, old, monkeypatch):
+    store, server, _ = old
+    with Client(server.address, timeout_s=60) as client:
+        first = publish(store.path, {"new": Table(ONES, keys=[5])})
+        client.upsert({"new": ([6], 2 * ONES)})
+        compact(store)
+        rollback(store, first + 1, ["new"])
+        last = upsert(store.path, {"new": ([7], 3 * ONES)})
+        assert client.rows("new", [5, 6, 7], min_version=last)[:, 0].tolist() == [1, 2, 3]
+        assert store.layout.read_identity().format == 1
+
+        monkeypatch.setattr(commits, "_FORMAT_1_ROWS", commits._FORMAT_1_ROWS - {"bf16"})
+        publish(store.path, {"narrow": Table(ONES, format="bf16")})
+        drop(store, ["narrow"])
+        upsert(store.path, {"new": ([7], 4 * ONES)})
+        refusal = "has store format 2, and this release of Embank reads formats up to 1; upgrade"
+        wait_until(lambda: server.metric("embank_reload_failures_total") > 1)
+        assert refusal in server.log()
+        assert client.rows("new", [7])[0, 0] == 3
+    assert refusal in release.python("-m", "embank_server", "serve", store.path, check=False).stderr
+    assert not verify(Store(store.path)).damage
