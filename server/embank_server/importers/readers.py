@@ -5,7 +5,7 @@ from dataclasses import replace
 from embank_server.importers.options import FILE_TYPES, ImportOptions
 from embank_server.importers.source import Source, listing, part_files
 from embank_server.importers.stored_tensor import StoredTensor
-from embank_server.importers.tensor_tables import tensor_sources
+from embank_server.importers.tensors.tables import tensor_sources
 from embank_server.store.errors import InvalidInput
 
 
@@ -52,15 +52,15 @@ def tell_type(options: ImportOptions) -> str:
 
 def _read(file_type: str, options: ImportOptions) -> list[Source]:
     if file_type == "hugectr":
-        from embank_server.importers.hugectr import read_hugectr
+        from embank_server.importers.tensors.hugectr import read_hugectr
 
         return read_hugectr(options)
     if file_type == "text":
-        from embank_server.importers.text_files import read_text
+        from embank_server.importers.text.tables import read_text
 
         return read_text(options)
     if file_type in ("parquet", "arrow"):
-        from embank_server.importers.columnar_files import read_columnar
+        from embank_server.importers.columnar.tables import read_columnar
 
         return read_columnar(options, parquet=file_type == "parquet")
     return tensor_sources(_read_tensors(file_type, options), options)
@@ -68,15 +68,15 @@ def _read(file_type: str, options: ImportOptions) -> list[Source]:
 
 def _read_tensors(file_type: str, options: ImportOptions) -> dict[str, StoredTensor]:
     if file_type in ("npy", "npz"):
-        from embank_server.importers.numpy_files import read_npy, read_npz
+        from embank_server.importers.tensors.numpy_files import read_npy, read_npz
 
         return read_npy(options.file) if file_type == "npy" else read_npz(options.file)
     if file_type == "safetensors":
-        from embank_server.importers.safetensors_files import read_safetensors
+        from embank_server.importers.tensors.safetensors_files import read_safetensors
 
         return read_safetensors(options.file)
     if file_type == "torch":
-        from embank_server.importers.torch_files import read_state_dict
+        from embank_server.importers.tensors.torch_files import read_state_dict
 
         return read_state_dict(options.file)
     if not options.allow_pickle:
@@ -84,6 +84,6 @@ def _read_tensors(file_type: str, options: ImportOptions) -> dict[str, StoredTen
             f"{options.file} is a torch.distributed checkpoint, whose metadata is a pickle that "
             "can run any code; if you trust it, pass --allow-pickle"
         )
-    from embank_server.importers.torch_distributed import read_checkpoint
+    from embank_server.importers.tensors.torch_distributed import read_checkpoint
 
     return read_checkpoint(options.file)

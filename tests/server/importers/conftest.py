@@ -9,7 +9,8 @@ from embank import hash_id
 from embank_kernels import cpu
 from embank_kernels.formats import FP32
 from embank_server.cli import main
-from embank_server.importers import records, source
+from embank_server.importers import source
+from embank_server.importers.text import records
 from embank_server.store.reader import Store
 
 

@@ -16,10 +16,10 @@ import torch
 from torch.distributed.checkpoint.filesystem import FileSystemReader
 from torch.distributed.checkpoint.metadata import MetadataIndex, TensorStorageMetadata
 
-from embank_server.importers.numpy_files import member_offset
 from embank_server.importers.source import Array
 from embank_server.importers.stored_tensor import StoredTensor, map_array
-from embank_server.importers.torch_files import numpy_dtype
+from embank_server.importers.tensors.numpy_files import member_offset
+from embank_server.importers.tensors.torch_files import numpy_dtype
 from embank_server.store.errors import InvalidInput
 
 

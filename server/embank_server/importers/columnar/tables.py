@@ -12,8 +12,8 @@ import pyarrow.parquet as pq
 from numpy.typing import NDArray
 
 from embank_kernels.formats import FP16, FP32
-from embank_server.importers import arrow_values
-from embank_server.importers.columns import Column, Kind, choose_columns
+from embank_server.importers.columnar import arrow_values
+from embank_server.importers.columnar.columns import Column, Kind, choose_columns
 from embank_server.importers.options import IdKind, ImportOptions
 from embank_server.importers.source import (
     Array,

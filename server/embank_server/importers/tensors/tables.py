@@ -7,12 +7,12 @@ import numpy as np
 from numpy.typing import NDArray
 
 from embank_kernels.formats import BF16, FP16, FP32, RowFormat
-from embank_server.importers import torchrec_tables
-from embank_server.importers.key_files import Keys, read_keys, tensor_keys
+from embank_server.importers.keys import Keys, read_keys, tensor_keys
 from embank_server.importers.layouts import LAYOUTS, PackedTensor
 from embank_server.importers.options import ImportOptions
 from embank_server.importers.source import Array, Block, Source, block_rows, listing
 from embank_server.importers.stored_tensor import StoredTensor
+from embank_server.importers.tensors import torchrec_tables
 from embank_server.store.errors import InvalidInput
 
 Tensors = Mapping[str, StoredTensor]

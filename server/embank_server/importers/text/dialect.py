@@ -7,10 +7,10 @@ from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from embank_server.importers.arrow_values import NUMBER, is_number
-from embank_server.importers.columns import ID_NAME, Column, Kind
+from embank_server.importers.columnar.arrow_values import NUMBER, is_number
+from embank_server.importers.columnar.columns import ID_NAME, Column, Kind
 from embank_server.importers.options import ImportOptions
-from embank_server.importers.records import BLANKS, SPACE, Record, split_records
+from embank_server.importers.text.records import BLANKS, SPACE, Record, split_records
 from embank_server.store.errors import InvalidInput
 
 _DELIMITERS = ("\t", ";", "|", ",", SPACE)  # The earlier wins a tie.

@@ -12,12 +12,12 @@ import pyarrow.compute as pc
 import pyarrow.csv
 
 from embank_kernels.formats import FP32
-from embank_server.importers import arrow_values
-from embank_server.importers.columns import choose_columns
-from embank_server.importers.dialect import decimal_mark, read_dialect
+from embank_server.importers.columnar import arrow_values
+from embank_server.importers.columnar.columns import choose_columns
 from embank_server.importers.options import IdKind, ImportOptions
-from embank_server.importers.records import SPACE, Record, open_text, split_records
 from embank_server.importers.source import Array, BadValue, Block, Source, default_name, part_files
+from embank_server.importers.text.dialect import decimal_mark, read_dialect
+from embank_server.importers.text.records import SPACE, Record, open_text, split_records
 from embank_server.store.errors import InvalidInput
 
 _BYTES_A_THREAD = 1 << 19

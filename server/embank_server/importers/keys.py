@@ -8,11 +8,11 @@ from pathlib import Path
 import numpy as np
 from numpy.typing import NDArray
 
-from embank_server.importers.numpy_files import read_npy
 from embank_server.importers.options import IdKind, ImportOptions
-from embank_server.importers.records import Record, open_text, split_records
 from embank_server.importers.source import Array, BadValue
 from embank_server.importers.stored_tensor import StoredTensor
+from embank_server.importers.tensors.numpy_files import read_npy
+from embank_server.importers.text.records import Record, open_text, split_records
 from embank_server.store.errors import InvalidInput
 
 _BATCH_KEYS = 1 << 16
@@ -50,7 +50,7 @@ def tensor_keys(place: str, tensor: StoredTensor, kind: str | None) -> Keys:
 def _from_strings(place: str, array: Array, kind: IdKind) -> Keys:
     import pyarrow as pa
 
-    from embank_server.importers.arrow_values import text_keys
+    from embank_server.importers.columnar.arrow_values import text_keys
 
     keys = np.empty(len(array), np.int64)
     for start in range(0, len(array), _BATCH_KEYS):
@@ -67,7 +67,7 @@ def _from_strings(place: str, array: Array, kind: IdKind) -> Keys:
 def _read_text(path: Path, options: ImportOptions) -> Keys:
     import pyarrow as pa
 
-    from embank_server.importers.arrow_values import text_id_kind, text_keys
+    from embank_server.importers.columnar.arrow_values import text_id_kind, text_keys
 
     kind, parts = options.ids, [np.empty(0, np.int64)]
     records = _key_records(path, options)

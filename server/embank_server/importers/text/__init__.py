@@ -1,0 +1,1 @@
+"""CSV, TSV, word2vec and GloVe files."""
