@@ -45,6 +45,7 @@ class ServeSettings:
     max_table_bytes: int | None
     allow_writes: bool
     wait_for_store: bool = False
+    skip_unloadable: bool = False
 
 
 @dataclass(frozen=True)

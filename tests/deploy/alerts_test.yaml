@@ -25,6 +25,10 @@ tests:
       - {series: 'embank_reload_failures_total{instance="once"}', values: 0 3x30}
       - {series: 'embank_store_lag_seconds{instance="behind"}', values: 600x30}
       - {series: 'embank_store_lag_seconds{instance="loading"}', values: 20x30}
+      - {series: 'embank_table_unloadable{instance="full", table="tue/<b>"}', values: 1x30}
+      - {series: 'embank_table_unloadable{instance="full", table="fine"}', values: 0x30}
+      - {series: 'embank_store_replaced{instance="swapped"}', values: 1x30}
+      - {series: 'embank_store_replaced{instance="put back"}', values: 1 1 1 0x30}
       - {series: 'embank_shard_up{shard="a"}', values: 0x30}
       - {series: 'embank_shard_up{shard="b"}', values: 1x30}
       - {series: 'embank_gpu_memory_used_bytes{device="cuda:0"}', values: 99x30}
@@ -42,11 +46,18 @@ tests:
           - {labels: '{alertname="EmbankSlow", job="bad"}', value: 1}
           - {labels: '{alertname="EmbankMissingIds", job="bad", table="new"}', value: 1}
           - {labels: '{alertname="EmbankReloadFailing", instance="now"}', value: 1}
+          - {labels: '{alertname="EmbankTableUnloadable", instance="full", table="tue/<b>"}', value: 1}
+          - {labels: '{alertname="EmbankStoreReplaced", instance="swapped"}', value: 1}
           - {labels: '{alertname="EmbankStale", instance="behind"}', value: 1}
           - {labels: '{alertname="EmbankShardDown", shard="a"}', value: 1}
           - {labels: '{alertname="EmbankGpuMemoryFull", device="cuda:0"}', value: 1}
     alert_rule_test:
       - {alertname: EmbankDown, eval_time: 3m, exp_alerts: []}
+      - alertname: EmbankTableUnloadable
+        eval_time: 25m
+        exp_alerts:
+          - exp_labels: {instance: full, table: tue/<b>, severity: critical}
+            exp_annotations: {summary: "full cannot load table tue/?b?."}
       - alertname: EmbankFailing
         eval_time: 25m
         exp_alerts:

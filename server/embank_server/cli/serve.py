@@ -37,6 +37,11 @@ log = logging.getLogger(__name__)
     metavar="N",
     help="Load no version whose tables are larger.  [default: the memory at hand]",
 )
+@click.option(
+    "--skip-unloadable",
+    is_flag=True,
+    help="Go on without a table that does not fit or is damaged, and refuse reads of it.",
+)
 @click.option("--allow-writes", is_flag=True, help="Take Upsert calls.")
 @click.option(
     "--wait-for-store", is_flag=True, help="If STORE does not exist yet, wait for its first import."
@@ -50,6 +55,7 @@ def serve(
     max_table_bytes: int | None,
     allow_writes: bool,
     wait_for_store: bool,
+    skip_unloadable: bool,
     **options: Any,
 ) -> None:
     """Serve the tables of STORE over gRPC, and follow its commits."""
@@ -68,7 +74,15 @@ def serve(
     if not wait_for_store or store.is_file():
         layout.read_identity()  # A missing store is reported before anything starts.
     settings = ServeSettings(
-        host, store, devices, tables, host_tables, max_table_bytes, allow_writes, wait_for_store
+        host,
+        store,
+        devices,
+        tables,
+        host_tables,
+        max_table_bytes,
+        allow_writes,
+        wait_for_store,
+        skip_unloadable,
     )
     launch(host, partial(_service, settings))
 

@@ -12,6 +12,7 @@ from embank.commands import printable
 
 if TYPE_CHECKING:
     from embank_server.store.reader import Store
+    from embank_server.store.verification import Verified
 
 
 def _parse_metadata(_: click.Context, __: click.Parameter, pairs: list[str]) -> dict[str, str]:
@@ -34,6 +35,17 @@ metadata_option = click.option(
     help="A note to keep with the commit. Repeatable.",
 )
 _store_argument = click.argument("store", type=click.Path(path_type=Path))
+_tables_option = click.option(
+    "--tables", multiple=True, metavar="GLOB", help="Only these tables. Repeatable."
+)
+_backup_option = click.option(
+    "--from",
+    "backup",
+    type=click.Path(path_type=Path),
+    required=True,
+    metavar="BACKUP",
+    help="The store to read from.",
+)
 _json_option = click.option("--json", "as_json", is_flag=True, help="Print JSON, an object a line.")
 
 
@@ -114,7 +126,7 @@ def _parse_id(text: str, is_string: bool) -> int | str:
 @click.command()
 @_store_argument
 @click.option("--to", type=int, required=True, metavar="VERSION", help="The version to go back to.")
-@click.option("--tables", multiple=True, metavar="GLOB", help="Only these tables. Repeatable.")
+@_tables_option
 @metadata_option
 def rollback(store: Path, to: int, tables: list[str], metadata: dict[str, str]) -> None:
     """Make a new version whose tables hold what they held at an earlier one.
@@ -199,15 +211,63 @@ def verify(store: Path) -> None:
     """Check every file of every kept version, and name those that are damaged or missing."""
     from embank_server.store import verification
 
-    verified = verification.verify(_open(store))
+    _report(verification.verify(_open(store)))
+
+
+@click.command()
+@_store_argument
+@_backup_option
+def repair(store: Path, backup: Path) -> None:
+    """Put damaged and missing files back from a copy of the store. Servers may keep running."""
+    from embank_server.store import repairing
+
+    mended, verified = repairing.repair(store, _open(backup))
+    for path in mended:
+        click.echo(printable(f"{path} is repaired"))
+    _report(verified)
+
+
+@click.command()
+@_store_argument
+@_backup_option
+@click.option("--version", type=int, envvar=(), help="The backup's version.  [default: its newest]")
+@_tables_option
+@metadata_option
+def restore(
+    store: Path, backup: Path, version: int | None, tables: list[str], metadata: dict[str, str]
+) -> None:
+    """Make a new version whose tables hold what they hold in a backup, or in any other store.
+
+    Servers follow it like an import. A table that the backup lacks is dropped.
+    """
+    from embank_server.store import rollback
+
+    opened, source = _open(store), _open(backup)
+    version = source.head() if version is None else version
+    if not source.state(version).tables:
+        raise click.ClickException(f"{source.path} has no tables at version {version}")
+    _announce(opened, rollback.rollback(opened, version, tables, metadata, source))
+
+
+def _report(verified: "Verified") -> None:
     for damage in verified.damage:
         click.echo(printable(f"{damage.path} {damage.problem}"))
     if verified.damage:
         raise click.ClickException(
-            f"damaged files: {len(verified.damage):,}; restore them from a copy, or roll back to "
-            "a version that does not need them"
+            f"damaged files: {len(verified.damage):,}; put them back with `repair --from` a "
+            "backup that has them, or roll back to a version that does not need them"
         )
     click.echo(f"no damage; versions: {verified.versions:,}, files: {verified.files:,}")
 
 
-COMMANDS: list[click.Command] = [versions, rows, rollback, drop, compact, prune, verify]
+COMMANDS: list[click.Command] = [
+    versions,
+    rows,
+    rollback,
+    drop,
+    compact,
+    prune,
+    verify,
+    repair,
+    restore,
+]

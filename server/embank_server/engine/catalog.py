@@ -1,10 +1,13 @@
 """What a plan knows of the tables. A router has one too, so this imports no kernel."""
 
 from collections.abc import Mapping
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 from embank_kernels.formats import RowFormat
 from embank_server.errors import Reason, Refusal, quoted, table_not_found
+
+if TYPE_CHECKING:
+    from embank_server.store.commits import TableEntry
 
 
 class TableShape(NamedTuple):
@@ -16,6 +19,7 @@ class TableShape(NamedTuple):
 class Unloadable(NamedTuple):
     """Why a table that the version has cannot be read here."""
 
+    entry: "TableEntry"
     reason: Reason
     cause: str
 
@@ -41,6 +45,6 @@ class Catalog:
             return self.shapes[table]
         if table not in self.unloadable:
             raise table_not_found(table, feature)
-        reason, cause = self.unloadable[table]
+        _, reason, cause = self.unloadable[table]
         message = f"feature {quoted(feature)}: table {quoted(table)} is not loaded: {cause}"
         raise Refusal(reason, message, table=table)

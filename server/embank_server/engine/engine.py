@@ -20,6 +20,7 @@ from embank_server.monitoring.instruments import Labels
 from embank_server.monitoring.metrics import ServerMetrics
 from embank_server.settings import ServeSettings
 from embank_server.store.layout import Layout
+from embank_server.store.mappings import FileWatch
 from embank_server.store.reader import Store
 from embank_server.store.writer import UpsertWriter
 
@@ -46,8 +47,9 @@ class Engine:
             cpu.warm_up()  # Every device resolves, rebatches and pads addresses on the host.
         except RuntimeError as error:  # The CPU lacks an instruction.
             raise DeviceError(str(error)) from None
-        store = self._open_store()
-        self.follower = Follower(store, self._loader, self.versions)
+        watch, skip = FileWatch(), self._settings.skip_unloadable
+        store = self._open_store(watch)
+        self.follower = Follower(store, watch, self._loader, self.versions, skip)
         self.follower.load_head()
         if self._settings.allow_writes:
             self.writer = UpsertWriter(store)
@@ -57,9 +59,9 @@ class Engine:
         size_bytes = sum(table.base_bytes for table in newest.tables.values())
         what = f"{len(newest.tables)} tables ({size_bytes / 1e6:,.1f} MB)"
         log.info("loaded version %d, %s, on %s", newest.version, what, self.device.name)
-        for glob in self._loader.unmatched_globs(newest.tables):
+        for glob in self._loader.unmatched_globs([*newest.tables, *newest.catalog.unloadable]):
             log.warning("--tables %r matches no table yet", glob)
-        self._export_gauges()
+        self._export_gauges(store)
 
     def start(self, on_dead_device: Callable[[DeviceError], object]) -> None:
         """`on_dead_device` is called from another thread."""
@@ -79,11 +81,11 @@ class Engine:
         self.follower.wake()
         return await self.versions.wait_for(version, min_version, timeout_s)
 
-    def _open_store(self) -> Store:
+    def _open_store(self, watch: FileWatch) -> Store:
         layout = Layout(self._settings.store)
         while self._settings.wait_for_store and not layout.marked_version():
             time.sleep(POLL_S)
-        return Store(layout.root)
+        return Store(layout.root, watch)
 
     def _watch_device(self, on_dead_device: Callable[[DeviceError], object]) -> None:
         while True:
@@ -96,12 +98,14 @@ class Engine:
                 self._metrics.gpu[name].values[self.device.name,] = value
             time.sleep(_DEVICE_CHECK_S)
 
-    def _export_gauges(self) -> None:
+    def _export_gauges(self, store: Store) -> None:
         metrics, follower = self._metrics, self.follower
         metrics.store_version.watch(lambda: self.versions.newest.version)
         metrics.store_lag_versions.watch(lambda: follower.lag_versions)
         metrics.store_lag_seconds.watch(lambda: follower.lag_s)
         metrics.reload_failures.watch(lambda: follower.failures)
+        metrics.store_replaced.watch(lambda: store.lineage.broken_because is not None)
+        metrics.table_unloadable.watch(self._unloadable_by_table)
         for metric, read in [
             (metrics.ids, lambda table: table.counters[counters.IDS]),
             (metrics.missing_ids, lambda table: table.counters[counters.MISSING_IDS]),
@@ -114,6 +118,13 @@ class Engine:
             (metrics.table_updated, lambda table: table.updated_at),
         ]:
             metric.watch(partial(self._by_table, read))
+
+    def _unloadable_by_table(self) -> dict[Labels, float]:
+        newest, obstacle = self.versions.newest, self.versions.obstacle
+        failing = {*newest.catalog.unloadable}
+        if obstacle and obstacle.table is not None:
+            failing.add(obstacle.table)
+        return {(name,): name in failing for name in failing | newest.tables.keys()}
 
     def _by_table(self, read: Callable[[LoadedTable], float]) -> dict[Labels, float]:
         return {(name,): read(table) for name, table in self.versions.newest.tables.items()}

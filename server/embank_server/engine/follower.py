@@ -1,32 +1,29 @@
 """Keeps the served snapshot at the head of the store, on a thread of its own."""
 
+import errno
 import logging
 import threading
 import time
-from collections.abc import Callable
-from concurrent.futures import Future, ThreadPoolExecutor
-from dataclasses import dataclass, field
+from collections.abc import Callable, Mapping
 
+from embank_server.engine.catalog import Unloadable
 from embank_server.engine.device import DeviceError
-from embank_server.engine.loader import Loader, Tables
+from embank_server.engine.loader import LOAD_ERRORS, Loader, Tables
+from embank_server.engine.rebuild import Rebuild
 from embank_server.engine.snapshot import Snapshot
-from embank_server.engine.versions import Versions
-from embank_server.store.commits import Upsert
-from embank_server.store.errors import StoreError
+from embank_server.engine.versions import Obstacle, Versions
+from embank_server.store.commits import EMPTY, TableEntry, Upsert
+from embank_server.store.errors import Replaced
+from embank_server.store.mappings import FileWatch
 from embank_server.store.reader import State, Store
 
 log = logging.getLogger(__name__)
 
 POLL_S = 0.05
 _SHORTEST_RETRY_S = 0.5
+_FILES_PER_POLL = 32
 
-
-@dataclass
-class _Rebuild:
-    """Compacted tables being loaded, and the upserts that have been served since that began."""
-
-    tables: Future[Tables]
-    missed: list[Upsert] = field(default_factory=list)
+Failures = dict[str, Exception]
 
 
 class Follower:
@@ -34,17 +31,28 @@ class Follower:
     it goes for the head directly, which works once a later commit has replaced what was bad.
 
     A compaction changes no answer. Its version is served at once from the tables in memory, and
-    upserts keep flowing while the new files are loaded.
+    upserts keep flowing while the new files are loaded. A table that is unloadable is tried again
+    in the same way. It becomes so when its file changes, or with `skip_unloadable`, when it fails
+    to load; without that, such a table holds its version back.
     """
 
-    def __init__(self, store: Store, loader: Loader, versions: Versions) -> None:
-        self._store = store
+    def __init__(
+        self,
+        store: Store,
+        watch: FileWatch,
+        loader: Loader,
+        versions: Versions,
+        skip_unloadable: bool,
+    ) -> None:
+        self._store, self._watch = store, watch
         self._loader = loader
         self._versions = versions
-        self._rebuilder = ThreadPoolExecutor(1, "embank-rebuild")
-        self._rebuild: _Rebuild | None = None
+        self._skip_unloadable = skip_unloadable
+        self._manifest = EMPTY  # Of the newest version that is served.
+        self._rebuild: Rebuild | None = None
         self._compacted = False
-        self._problem: str | None = None
+        self._in_the_way: str | None = None
+        self._catch_up_at = self._rebuild_at = self._watch_at = 0.0
         self._woken = threading.Event()
         self._stopping = threading.Event()
         self._head = 0
@@ -63,10 +71,9 @@ class Follower:
     def load_head(self) -> None:
         self._head = self._store.head()
         state = self._store.state(self._head)
-        current = self._versions.newest.tables
-        tables = self._loader.load(state, self._loader.selected(state), current)
+        self._store.lineage.witness(state.version)
+        self._serve_state(state, {}, {})
         self._rebuild = None
-        self._publish(state.version, tables)
 
     def wake(self) -> None:
         """Looks at the store now instead of at the next poll."""
@@ -77,109 +84,196 @@ class Follower:
         self._woken.set()
 
     def run(self, on_dead_device: Callable[[DeviceError], object]) -> None:
-        retry_at = 0.0
         while not self._stopping.is_set():
             self._woken.clear()
             self._versions.expire()
             started = time.monotonic()
             try:
+                self._withdraw_changed_files()
                 self._look()
-                if started >= retry_at:
+                self._tend_rebuild()
+                if started >= self._catch_up_at:
                     self._catch_up()
             except DeviceError as error:
                 on_dead_device(error)
                 return
             except Exception as error:
-                # Retries take at most a fifth of a core, however large the table that fails.
-                now = time.monotonic()
-                if started >= retry_at:
-                    retry_at = now + max(_SHORTEST_RETRY_S, 4 * (now - started))
-                    self._report(f"cannot load version {self._head}", error)
-                    self._problem = str(error)
+                if started >= self._catch_up_at:
+                    self._catch_up_at = _retry_at(time.monotonic() - started)
+                    self._hold(error)
             self._woken.wait(POLL_S)
 
     def _look(self) -> None:
-        head, version = self._store.head(), self._versions.newest.version
-        if head < version:
-            raise StoreError(f"{self._store.path} has gone back to version {head}")
-        self._head = head
-        if head > version and self._behind_since is None:
+        self._head = self._store.lineage.check()
+        if self._head > self._versions.newest.version and self._behind_since is None:
             self._behind_since = time.monotonic()
 
     def _catch_up(self) -> None:
-        if self._problem is not None:
+        if self._versions.obstacle is not None:
             self.load_head()
-            self._problem = None
+            self._versions.obstacle = None
             log.info("recovered; serving version %d", self._head)
         for version in range(self._versions.newest.version + 1, self._head + 1):
             if self._stopping.is_set():
                 return
-            self._serve_commit(version)
+            self._withdraw_changed_files()
+            commit = self._store.commit(version)
+            self._store.lineage.witness(version)
+            if isinstance(commit, Upsert):
+                self._serve_upsert(commit)
+            else:
+                self._serve_manifest(State(self._store, version, commit))
         self._behind_since = None
-        if self._rebuild is not None and self._rebuild.tables.done():
-            self._finish_rebuild(self._rebuild)
-        if self._rebuild is None and self._compacted:
-            self._start_rebuild()
 
-    def _serve_commit(self, version: int) -> None:
-        commit = self._store.commit(version)
+    def _serve_upsert(self, upsert: Upsert) -> None:
+        newest, failures = self._versions.newest, Failures()
+        changed = self._loader.apply(upsert, newest.tables, self._noting(failures))
+        if failures:
+            self._publish(upsert.version, {**newest.tables, **changed}, failures)
+        else:
+            self._versions.publish_upsert(upsert.version, changed)
+        if self._rebuild is not None:
+            self._rebuild.missed.append(upsert)
+
+    def _serve_manifest(self, state: State) -> None:
+        def lasts(entry: TableEntry) -> bool:
+            now = state.tables.get(entry.name)
+            return now is not None and now.generation == entry.generation
+
+        newest = self._versions.newest
+        self._serve_state(
+            state,
+            {name: each for name, each in newest.tables.items() if lasts(each.entry)},
+            {name: each for name, each in newest.catalog.unloadable.items() if lasts(each.entry)},
+        )
+        self._compacted, self._rebuild_at = True, 0.0
+        log.info("serving version %d (%s)", state.version, state.manifest.action)
+
+    def _serve_state(
+        self, state: State, kept: Tables, unloadable: Mapping[str, Unloadable]
+    ) -> None:
+        """Loads all that is neither `kept` nor known to be `unloadable`."""
+        names, failures = self._loader.selected(state) - kept.keys() - unloadable.keys(), Failures()
         current = self._versions.newest.tables
-        if isinstance(commit, Upsert):
-            self._publish(version, self._loader.apply(commit, current))
-            if self._rebuild is not None:
-                self._rebuild.missed.append(commit)
+        loaded = self._loader.load(state, names, current, self._noting(failures))
+        self._store.lineage.check()
+        self._manifest = state.manifest
+        self._publish(state.version, {**kept, **loaded}, failures, unloadable)
+
+    def _noting(self, failures: Failures) -> Callable[[str, Exception], None]:
+        def note(name: str, error: Exception) -> None:
+            if not self._skip_unloadable:
+                self._in_the_way = name
+                raise error
+            failures[name] = error.with_traceback(None)  # Its frames would keep tables mapped.
+
+        return note
+
+    def _withdraw_changed_files(self) -> None:
+        """Lets go of them too, for which a writer may be waiting."""
+        if time.monotonic() < self._watch_at:
             return
-        state = State(self._store, version, commit)
-        entries = self._loader.selected(state)
-        kept = {
-            name: table
-            for name, table in current.items()
-            if name in entries and entries[name].generation == table.entry.generation
-        }
-        loaded = self._loader.load(state, entries.keys() - kept.keys(), current)
-        self._publish(version, {**kept, **loaded})
-        self._compacted = True
-        log.info("serving version %d (%s)", version, commit.action)
+        self._watch_at = time.monotonic() + POLL_S
+        if changed := self._watch.find_changed(_FILES_PER_POLL):
+            newest = self._versions.newest
+            files = {name: table.entry.base.name for name, table in newest.tables.items()}
+            failures: Failures = {n: changed[file] for n, file in files.items() if file in changed}
+            self._publish(newest.version, newest.tables, failures)
+            self._versions.forget_superseded()
+            self._rebuild, self._compacted, self._rebuild_at = None, True, 0.0
+
+    def _tend_rebuild(self) -> None:
+        if self._rebuild is None:
+            self._start_rebuild()
+        elif not self._rebuild.is_alive():
+            rebuild, self._rebuild = self._rebuild, None
+            self._finish_rebuild(rebuild)
 
     def _start_rebuild(self) -> None:
-        self._compacted = False
+        newest, entries = self._versions.newest, self._manifest.tables
+        names = list(newest.catalog.unloadable) if time.monotonic() >= self._rebuild_at else []
+        if self._compacted:
+            self._compacted = False
+            names += [
+                name
+                for name, table in newest.tables.items()
+                if table.entry.files != entries[name].files
+                or table.entry.updated_at != entries[name].updated_at
+            ]
+        if names:
+            state = State(self._store, newest.version, self._manifest)
+            self._rebuild = Rebuild(self._loader, state, names, newest.tables)
+
+    def _finish_rebuild(self, rebuild: Rebuild) -> None:
+        newest, then, now = self._versions.newest, rebuild.state.tables, self._manifest.tables
+
+        def is_wanted(name: str) -> bool:
+            if name in newest.tables:
+                return now[name].generation == then[name].generation
+            # A later import may have taken the room that it was given.
+            return rebuild.state.manifest is self._manifest
+
+        loaded = {name: table for name, table in rebuild.result().items() if is_wanted(name)}
+        failures = {name: error for name, error in rebuild.failures.items() if is_wanted(name)}
+        for name in failures.keys() & newest.tables.keys():
+            self.failures += 1
+            log.error("cannot load the compacted table %r: %s", name, failures.pop(name))
+        for name in loaded.keys() - newest.tables.keys():
+            log.info("table %r has loaded, and is served", name)
+        self._publish(newest.version, {**newest.tables, **loaded}, failures)
+        self._rebuild_at = _retry_at(rebuild.took_s)
+
+    def _publish(
+        self,
+        version: int,
+        tables: Tables,
+        failures: Failures,
+        unloadable: Mapping[str, Unloadable] | None = None,
+    ) -> None:
+        """The `failures` join `unloadable`, which by default is as before less `tables`."""
         newest = self._versions.newest
-        state = self._store.state(newest.version)
-        stale = [
-            name
-            for name, table in newest.tables.items()
-            if table.entry.files != state.tables[name].files
-            or table.entry.updated_at != state.tables[name].updated_at
-        ]
-        if stale:
-            tables = self._rebuilder.submit(self._loader.load, state, stale, newest.tables)
-            self._rebuild = _Rebuild(tables)
+        before = newest.catalog.unloadable
+        unloadable = before if unloadable is None else unloadable
+        still = {name: each for name, each in unloadable.items() if name not in tables}
+        for name, error in failures.items():
+            self.failures += 1
+            still[name] = failed = _unloadable(self._manifest.tables[name], error)
+            if name not in before or before[name].cause != failed.cause:
+                log.error("table %r is not served: %s", name, failed.cause)
+        tables = {name: table for name, table in tables.items() if name not in failures}
+        same = tables.keys() == newest.tables.keys() and still == before
+        if version != newest.version or not same or _any_replaced(tables, newest.tables):
+            self._versions.publish(Snapshot(version, tables, newest, still))
 
-    def _finish_rebuild(self, rebuild: _Rebuild) -> None:
-        self._rebuild = None
-        newest = self._versions.newest
-        try:
-            tables: Tables = {
-                name: table
-                for name, table in rebuild.tables.result().items()
-                if name in newest.tables
-                and newest.tables[name].entry.generation == table.entry.generation
-            }
-            for upsert in rebuild.missed:
-                tables = self._loader.apply(upsert, tables)
-        except (StoreError, MemoryError, OSError) as error:
-            self._report("cannot load the compacted tables", error)
-            return
-        self._publish(newest.version, {**newest.tables, **tables})
-
-    def _publish(self, version: int, tables: Tables) -> None:
-        self._versions.publish(Snapshot(version, tables, self._versions.newest))
-
-    def _report(self, what: str, error: Exception) -> None:
+    def _hold(self, error: Exception) -> None:
+        """Stays on the version that is served, and tells why."""
         self.failures += 1
-        if str(error) != self._problem:
-            expected = isinstance(error, StoreError | MemoryError | OSError)
-            serving = self._versions.newest.version
+        obstacle = Obstacle(_cause(error), self._in_the_way)
+        if obstacle != self._versions.obstacle:
+            what = "the store" if isinstance(error, Replaced) else f"version {self._head}"
             log.error(
-                "%s: %s; still serving version %d", what, error, serving, exc_info=not expected
+                "cannot load %s: %s; still serving version %d",
+                what,
+                obstacle,
+                self._versions.newest.version,
+                exc_info=not isinstance(error, LOAD_ERRORS),
             )
+        self._versions.obstacle, self._in_the_way = obstacle, None
+
+
+def _any_replaced(tables: Tables, before: Tables) -> bool:
+    return any(table is not before[name] for name, table in tables.items())
+
+
+def _retry_at(took_s: float) -> float:
+    """Retries take at most a fifth of a core, however large the table that fails."""
+    return time.monotonic() + max(_SHORTEST_RETRY_S, 4 * took_s)
+
+
+def _unloadable(entry: TableEntry, error: Exception) -> Unloadable:
+    no_room = isinstance(error, MemoryError) or getattr(error, "errno", 0) == errno.ENOMEM
+    return Unloadable(entry, "OUT_OF_SPACE" if no_room else "STORE_DAMAGED", _cause(error))
+
+
+def _cause(error: Exception) -> str:
+    return str(error) or type(error).__name__

@@ -2,18 +2,28 @@
 
 import contextlib
 import os
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from pathlib import Path
 
 import numpy as np
 
 from embank_server.engine.device import Device
 from embank_server.engine.table import COUNTER_FIELDS, LoadedTable
+from embank_server.errors import quoted
 from embank_server.store.commits import TableEntry, Upsert
+from embank_server.store.errors import Damaged, StoreError
 from embank_server.store.names import matches
 from embank_server.store.reader import State
 
 Tables = Mapping[str, LoadedTable]
+# Is told of a table that cannot be loaded. If it returns, the other tables go on without that one.
+OnFailure = Callable[[str, Exception], None]
+
+LOAD_ERRORS = StoreError, MemoryError, OSError
+
+
+def _fail(table: str, error: Exception) -> None:
+    raise error
 
 
 class Loader:
@@ -23,47 +33,92 @@ class Loader:
         # A mapped table that does not fit would load, and then be read from the disk.
         self._max_bytes = max_table_bytes or (_memory_bytes() if device.name == "cpu" else None)
 
-    def selected(self, state: State) -> dict[str, TableEntry]:
-        return {
-            name: entry
-            for name, entry in state.tables.items()
-            if any(matches(name, glob) for glob in self._globs or ["*"])
-        }
+    def selected(self, state: State) -> set[str]:
+        globs = self._globs
+        return {n for n in state.tables if not globs or any(matches(n, glob) for glob in globs)}
 
     def unmatched_globs(self, names: Collection[str]) -> list[str]:
         return [glob for glob in self._globs if not any(matches(name, glob) for name in names)]
 
-    def load(self, state: State, names: Collection[str], current: Tables) -> Tables:
+    def load(
+        self, state: State, names: Collection[str], current: Tables, on_failure: OnFailure = _fail
+    ) -> dict[str, LoadedTable]:
         """The named tables at the state's version. Leaves `current` as it is, and shares with it
-        the bases that have not changed."""
-        needed = sum(entry.base.size_bytes for entry in self.selected(state).values())
-        if self._max_bytes is not None and needed > self._max_bytes:
-            raise MemoryError(
-                f"the tables take {needed:,} bytes, and there is room for {self._max_bytes:,}; "
-                "serve fewer with --tables, or raise --max-table-bytes"
-            )
-        tables: Tables = {name: self._base(state, name, current.get(name)) for name in names}
-        for upsert in state.upserts(names):
-            tables = self.apply(upsert, tables)
+        the bases that have not changed. A damaged commit fails the whole call."""
+        tables: dict[str, LoadedTable] = {}
+
+        def leave_out(name: str, error: Exception) -> None:
+            tables.pop(name, None)
+            on_failure(name, error)
+
+        for name in self._with_room(state, names, current, on_failure):
+            try:
+                tables[name] = self._patched(state, self._base(state, name, current.get(name)))
+            except (Damaged, MemoryError, OSError) as error:
+                on_failure(name, error)
+        for upsert in state.upserts(list(tables)):
+            tables |= self.apply(upsert, tables, leave_out)
         return tables
 
-    def apply(self, upsert: Upsert, tables: Tables) -> Tables:
-        """If this fails, `tables` can still be read but not changed again."""
-        changed = {
-            name: table.changed(
-                upsert.change_to(table.entry), upsert.version, upsert.time, self._device
+    def apply(
+        self, upsert: Upsert, tables: Tables, on_failure: OnFailure = _fail
+    ) -> dict[str, LoadedTable]:
+        """The tables that it changes. As they are in `tables`, they take no more changes."""
+        changed = {}
+        for name in upsert.changes:
+            if table := tables.get(name):
+                change = upsert.change_to(table.entry)
+                try:
+                    changed[name] = table.changed(change, upsert.version, upsert.time, self._device)
+                except (MemoryError, OSError) as error:
+                    on_failure(name, error)
+        return changed
+
+    def _with_room(
+        self, state: State, names: Collection[str], current: Tables, on_failure: OnFailure
+    ) -> list[str]:
+        """Tables that are being served come first, and then the older ones, as on a restart."""
+        if self._max_bytes is None:
+            return list(names)
+        entries = state.tables
+        staying = (current.keys() & entries.keys()) - set(names)
+        taken, fitting = sum(entries[name].base.size_bytes for name in staying), []
+
+        def rank(name: str) -> tuple[bool, int, int, str]:
+            return (
+                name not in current,
+                entries[name].generation,
+                entries[name].base.size_bytes,
+                name,
             )
-            for name in upsert.changes
-            if (table := tables.get(name))
-        }
-        return {**tables, **changed}
+
+        for name in sorted(names, key=rank):
+            size_bytes = entries[name].base.size_bytes
+            if taken + size_bytes <= self._max_bytes:
+                taken += size_bytes
+                fitting.append(name)
+                continue
+            problem = (
+                f"table {quoted(name)} takes {size_bytes:,} bytes, and other tables take {taken:,} "
+                f"of the {self._max_bytes:,} that there is room for; serve fewer with --tables, or "
+                "raise --max-table-bytes"
+            )
+            on_failure(name, MemoryError(problem))
+        return fitting
+
+    def _patched(self, state: State, table: LoadedTable) -> LoadedTable:
+        entry = table.entry
+        if not entry.patch:
+            return table
+        return table.changed(state.patch(entry.name), entry.covers, entry.updated_at, self._device)
 
     def _base(self, state: State, name: str, current: LoadedTable | None) -> LoadedTable:
         entry = state.tables[name]
         if current is not None and _base_of(current.entry) == _base_of(entry):
             region, key_index = current.base, current.key_index
         else:
-            base = state.store.open_base(entry)
+            with state.store.needed_by(state.version):
+                base = state.store.open_base(entry)
             region, key_index = self._device.place(name, base.rows), base.index
         counters = np.zeros(COUNTER_FIELDS, np.int64) if current is None else current.counters
         return LoadedTable(entry, region, key_index, counters, entry.rows, entry.updated_at)

@@ -1,11 +1,13 @@
 """All tables at one version."""
 
+import copy
 from collections.abc import Mapping
+from typing import Self
 
 import numpy as np
 
 from embank_server.engine.addressing import DESCRIPTOR_FIELDS
-from embank_server.engine.catalog import Catalog
+from embank_server.engine.catalog import Catalog, Unloadable
 from embank_server.engine.table import LoadedTable
 
 
@@ -13,18 +15,46 @@ class Snapshot:
     """Never changes. Row addresses found through it are valid for as long as it is referenced."""
 
     def __init__(
-        self, version: int, tables: Mapping[str, LoadedTable], previous: "Snapshot | None" = None
+        self,
+        version: int,
+        tables: Mapping[str, LoadedTable],
+        previous: "Snapshot | None" = None,
+        unloadable: Mapping[str, Unloadable] | None = None,
     ) -> None:
         self.version = version
         self.tables = dict(sorted(tables.items()))
-        self.catalog: Catalog = Catalog(
-            {name: (table.entry.format, table.entry.dim) for name, table in self.tables.items()}
-        )
+        shapes = {name: (each.entry.format, each.entry.dim) for name, each in self.tables.items()}
+        self.catalog: Catalog = Catalog(shapes, unloadable)
+        if previous is not None and vars(previous.catalog) == vars(self.catalog):
+            self.catalog = previous.catalog
         self.descriptors = np.empty((len(tables), DESCRIPTOR_FIELDS), np.int64)
-        known: Mapping[str, LoadedTable] = {}
-        if previous is not None and previous.catalog.shapes == self.catalog.shapes:
-            self.catalog, known = previous.catalog, previous.tables
-            self.descriptors[:] = previous.descriptors
-        for position, (name, table) in enumerate(self.tables.items()):
-            if table is not known.get(name):
-                self.descriptors[position] = table.descriptor()
+        for position, table in enumerate(self.tables.values()):
+            self.descriptors[position] = table.descriptor()
+        self._earlier: dict[int, Self] = {}
+
+    def upserted(self, version: int, changed: Mapping[str, LoadedTable]) -> Self:
+        """The next version, in which these tables have taken an upsert."""
+        later = self._copy(version)
+        later.tables = self.tables.copy()
+        later.tables.update(changed)
+        for name, table in changed.items():
+            if table.update_slots is not self.tables[name].update_slots:
+                if later.descriptors is self.descriptors:
+                    later.descriptors = self.descriptors.copy()
+                later.descriptors[self.catalog.shapes[name].position] = table.descriptor()
+        return later
+
+    def as_of(self, version: int) -> Self:
+        """For lookups at an earlier version, from which only upserts have led to this one.
+
+        Updated rows carry their versions, so the same tables will do. Their counts of rows and
+        bytes are those of the later version.
+        """
+        if version == self.version:
+            return self
+        return self._earlier.get(version) or self._earlier.setdefault(version, self._copy(version))
+
+    def _copy(self, version: int) -> Self:
+        other = copy.copy(self)
+        other.version, other._earlier = version, {}
+        return other

@@ -1,39 +1,78 @@
 """The snapshots that requests may read: the newest, and those superseded a moment ago."""
 
 import asyncio
+import math
 import time
 from collections import deque
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import NamedTuple
 
 from embank_server.engine.snapshot import Snapshot
-from embank_server.errors import Refusal, invalid
+from embank_server.engine.table import LoadedTable
+from embank_server.errors import Refusal, invalid, quoted
 
 KEEP_SUPERSEDED_S = 5.0
 LONGEST_WAIT_S = 60.0  # For a request without a deadline.
 
 
+class Obstacle(NamedTuple):
+    """Why the server cannot go on to a later version."""
+
+    cause: str
+    table: str | None
+
+    def __str__(self) -> str:
+        whose = "" if self.table is None else f"table {quoted(self.table)} is in the way: "
+        return whose + self.cause
+
+
+@dataclass
+class _Run:
+    """Versions between which there are only upserts. The last one can stand in for all."""
+
+    last: Snapshot
+
+
 class Versions:
-    """`publish` and `expire` belong to the follower's thread, which thus bears the cost of freeing
-    a table. The rest belongs to the event loop."""
+    """`newest` and `find` are for any thread, and `wait_for` is for the event loop. The rest
+    belongs to the follower's thread, which thus bears the cost of freeing a table."""
 
     def __init__(self, loop: asyncio.AbstractEventLoop) -> None:
         self.newest = Snapshot(0, {})
+        self.obstacle: Obstacle | None = None
         self._loop = loop
-        self._readable: dict[int, Snapshot] = {}
-        self._superseded: deque[tuple[float, Snapshot]] = deque()
+        self._run = _Run(self.newest)
+        self._readable: dict[int, _Run] = {}
+        self._superseded: deque[tuple[float, int]] = deque()
         self._waiting: dict[asyncio.Future[None], int] = {}
 
     def publish(self, snapshot: Snapshot) -> None:
-        self._superseded.append((time.monotonic(), self.newest))
-        self._readable[snapshot.version] = snapshot
+        self._run = _Run(snapshot)
+        self._advance()
+
+    def publish_upsert(self, version: int, changed: Mapping[str, LoadedTable]) -> None:
+        self._run.last = self.newest.upserted(version, changed)
+        self._advance()
+
+    def _advance(self) -> None:
+        snapshot = self._run.last
+        if snapshot.version != self.newest.version:
+            self._superseded.append((time.monotonic(), self.newest.version))
+        self._readable[snapshot.version] = self._run
         self.newest = snapshot
         if self._waiting:
             self._loop.call_soon_threadsafe(self._wake)
 
     def expire(self) -> None:
-        while self._superseded and self._superseded[0][0] < time.monotonic() - KEEP_SUPERSEDED_S:
-            _, snapshot = self._superseded.popleft()
-            if self._readable.get(snapshot.version) is snapshot:
-                del self._readable[snapshot.version]
+        self._forget_before(time.monotonic() - KEEP_SUPERSEDED_S)
+
+    def forget_superseded(self) -> None:
+        self._forget_before(math.inf)
+
+    def _forget_before(self, moment: float) -> None:
+        while self._superseded and self._superseded[0][0] < moment:
+            self._readable.pop(self._superseded.popleft()[1], None)
 
     def find(self, version: int, min_version: int) -> Snapshot | None:
         """None if the version is yet to come."""
@@ -42,14 +81,15 @@ class Versions:
             return newest if newest.version >= min_version else None
         if min_version:
             raise invalid("version and min_version exclude each other")
-        snapshot = self._readable.get(version)
-        if snapshot is None and version < newest.version:
+        if run := self._readable.get(version):
+            return run.last.as_of(version)
+        if version < newest.version:
             message = (
                 f"version {version} is no longer readable: the newest is {newest.version}, and a "
                 f"superseded one is kept for {KEEP_SUPERSEDED_S:g} s"
             )
             raise Refusal("VERSION_EXPIRED", message, version=newest.version)
-        return snapshot
+        return None
 
     async def wait_for(self, version: int, min_version: int, timeout_s: float | None) -> Snapshot:
         """Gives up a little before the caller would, so that the caller learns why."""
@@ -67,7 +107,12 @@ class Versions:
         message = (
             f"version {version or min_version} was not reached in time; the newest is {newest}"
         )
-        raise Refusal("VERSION_NOT_REACHED", message, version=newest)
+        details: dict[str, object] = {"version": newest}
+        if obstacle := self.obstacle:
+            message += f"; {obstacle}"
+            if obstacle.table is not None:
+                details["table"] = obstacle.table
+        raise Refusal("VERSION_NOT_REACHED", message, **details)
 
     def _wake(self) -> None:
         for reached, version in self._waiting.items():

@@ -1,4 +1,4 @@
-"""Every metric. A `table` label only ever names a table that is being served."""
+"""Every metric. A `table` label only ever names a table of the store."""
 
 from prometheus_client import ProcessCollector
 
@@ -69,6 +69,12 @@ class ServerMetrics(CallMetrics):
         )
         self.reload_failures = Number(
             "embank_reload_failures_total", "Failed attempts to load a version."
+        )
+        self.store_replaced = Number(
+            "embank_store_replaced", "1 while another store is in the place of this one.", merge=max
+        )
+        self.table_unloadable = Number(
+            "embank_table_unloadable", "1 while the table cannot be loaded.", "table", merge=max
         )
         self.table_rows = Number("embank_table_rows", "Rows in the table.", "table", merge=max)
         self.table_bytes = Number(

@@ -56,8 +56,12 @@ def as_refusal(error: Exception) -> Refusal:
             return Refusal("GENERATION_MISMATCH", str(error))
         case store.OutOfSpace() | MemoryError():
             return Refusal("OUT_OF_SPACE", str(error) or "the server is out of memory")
-        case DeviceError():  # The process is about to end, and another replica can answer.
+        case (
+            DeviceError() | store.WriterClosed()
+        ):  # It is about to end; another replica can answer.
             return Refusal("NOT_SERVING", str(error))
+        case store.Replaced():  # The follower logs it.
+            return Refusal("STORE_DAMAGED", str(error))
         case store.Damaged():
             log.error("%s", error)
             return Refusal("STORE_DAMAGED", str(error))

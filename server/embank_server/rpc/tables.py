@@ -46,6 +46,13 @@ def _describe(snapshot: Snapshot, sample_ids: int) -> bytes:
             placement=f"PLACEMENT_{table.base.placement.upper()}",
             sample_ids=sample,
         )
+    # Listed too, without a placement, so that a router sends their reads here to learn the cause.
+    for name, (entry, *_) in snapshot.catalog.unloadable.items():
+        format = FORMAT_NUMBERS[entry.format.name]
+        response.tables.add(
+            name=name, format=format, dim=entry.dim, keyed=entry.keyed, generation=entry.generation
+        )
+    response.tables.sort(key=lambda table: table.name)
     return response.SerializeToString()
 
 

@@ -2,12 +2,11 @@
 
 import functools
 from collections.abc import Mapping
-from concurrent.futures import Future
 from pathlib import Path
 from typing import Any
 
 from embank_server.store.edits import Edit
-from embank_server.store.errors import InvalidInput
+from embank_server.store.errors import InvalidInput, Replaced
 from embank_server.store.layout import Layout, StorePath
 from embank_server.store.maintenance import Maintenance
 from embank_server.store.publishing import publish_rows
@@ -60,10 +59,19 @@ def upsert(
         if not isinstance(pair, tuple | list) or len(pair) != 2:
             raise InvalidInput(f"table {name!r} takes a pair of (ids, vectors)")
         edits[name] = Edit(pair[0], pair[1], deleted.get(name), generations.get(name))
-    opened = Store(store)
-    job = Job(edits, metadata, Future())
-    commit_jobs(opened, [job], _maintenance_of(opened.path))
-    return job.version.result()
+    path, job = Layout(store).root, Job(edits, metadata)
+    try:
+        _store_at(path).lineage.check()
+    except Replaced:  # Each call is meant for the store that is there now.
+        _store_at.cache_clear()
+    commit_jobs(_store_at(path), [job], _maintenance_of(path))
+    return job.result()
+
+
+@functools.lru_cache(16)
+def _store_at(path: Path) -> Store:
+    """Kept open, or each call would read the list of all tables and of all commits."""
+    return Store(path)
 
 
 @functools.cache

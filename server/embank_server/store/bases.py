@@ -14,8 +14,9 @@ from embank_server.store.commits import StoredFile, TableEntry
 from embank_server.store.errors import InvalidInput
 from embank_server.store.files import parsing
 from embank_server.store.key_index import EMPTY, build_index, find_rows, keys_by_row
+from embank_server.store.mappings import MappedFile
 from embank_server.store.sources import Chunk, RowSource
-from embank_server.store.table_files import Tensor, map_tensors, write_tensors
+from embank_server.store.table_files import Tensor, read_tensors, write_tensors
 
 _CHUNK_BYTES = 4 << 20
 
@@ -26,6 +27,7 @@ class Base:
 
     rows: NDArray[np.uint8]  # [rows, stride], starting on a page.
     index: NDArray[np.int64] | None  # [capacity, 2], if the table is keyed.
+    file: MappedFile | None = None
 
     def find(self, ids: NDArray[np.int64]) -> NDArray[np.int64]:
         """The row of each id, or EMPTY."""
@@ -74,19 +76,19 @@ def _check_chunk(table: str, chunk: Chunk, stride: int, keyed: bool) -> None:
         )
 
 
-def read_base(folder: Path, entry: TableEntry) -> Base:
+def read_base(file: MappedFile, entry: TableEntry) -> Base:
     """Kernels trust what this returns: every probe of the index ends, at one of the rows."""
-    tensors = map_tensors(folder, entry.base)
-    with parsing(folder / entry.base.name):
+    tensors = read_tensors(file)
+    with parsing(file.path):
         rows = _tensor(tensors, "rows", np.uint8, entry.rows, entry.stride)
         if entry.keyed != ("index" in tensors):
             raise ValueError(f"table {entry.name!r} needs {'an' if entry.keyed else 'no'} index")
         if not entry.keyed:
-            return Base(rows, None)
+            return Base(rows, None, file)
         index = _tensor(tensors, "index", np.int64, None, 2)
         if index[:, 1].min() != EMPTY or index[:, 1].max() >= entry.rows:
             raise ValueError("the index has no free slot, or points outside the rows")
-        return Base(rows, index)
+        return Base(rows, index, file)
 
 
 def write_patch(folder: Path, change: Change) -> StoredFile:
@@ -99,7 +101,7 @@ def write_patch(folder: Path, change: Change) -> StoredFile:
 
 
 def read_patch(folder: Path, stored: StoredFile, stride: int) -> Change:
-    tensors = map_tensors(folder, stored)
+    tensors = read_tensors(MappedFile(folder, stored))
     with parsing(folder / stored.name):
         ids, deleted = (_tensor(tensors, name, np.int64, None) for name in ("ids", "deleted"))
         return Change(ids, _tensor(tensors, "rows", np.uint8, len(ids), stride), deleted)
@@ -142,6 +144,8 @@ def apply_change(entry: TableEntry, base: Base, change: Change) -> RowSource:
         for start in range(0, len(added), step):
             picked = added[start : start + step]
             yield Chunk(change.rows[picked], change.ids[picked])
+        if base.file:  # Or bytes that changed under the reader would get a checksum of their own.
+            base.file.check_unchanged()
 
     count = entry.rows + len(added) - int(np.count_nonzero(deleted != EMPTY))
     return RowSource(entry.dim, entry.format, entry.keyed, chunks(), count)

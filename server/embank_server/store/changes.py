@@ -1,12 +1,14 @@
 """What upserts do to one table, and the sum of several of them."""
 
-from collections.abc import Iterable, Sequence
+from collections import defaultdict
+from collections.abc import Iterable, Mapping, Sequence
 from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
 _FOLD_BYTES = 32 << 20
+_CHANGE_OVERHEAD_BYTES = 512  # Of its Python objects.
 
 
 class Change(NamedTuple):
@@ -21,24 +23,31 @@ class Change(NamedTuple):
         return self.ids.nbytes + self.rows.nbytes + self.deleted.nbytes
 
 
-def merge(changes: Iterable[Change], stride: int) -> Change:
-    """The one change that has the effect of all these, in their order.
+def merge(commits: Iterable[Mapping[str, Change]]) -> dict[str, Change]:
+    """For each table, the one change that has the effect of all its changes, in their order.
 
     Memory follows the number of distinct ids, however often each is written.
     """
-    no_ids = np.empty(0, np.int64)
-    waiting = [Change(no_ids, np.empty((0, stride), np.uint8), no_ids)]
-    waiting_bytes = 0
-    for change in changes:
-        if waiting_bytes > max(_FOLD_BYTES, waiting[0].size_bytes):
-            waiting, waiting_bytes = [last_wins(waiting)], 0
-        waiting.append(change)
-        waiting_bytes += change.size_bytes
-    return last_wins(waiting)
+    waiting: dict[str, list[Change]] = defaultdict(list)
+    waiting_bytes = merged_bytes = 0
+    for changes in commits:
+        if waiting_bytes > max(_FOLD_BYTES, merged_bytes):
+            for each in waiting.values():
+                each[:] = [last_wins(each)]
+            waiting_bytes, merged_bytes = 0, sum(each[0].size_bytes for each in waiting.values())
+        for name, change in changes.items():
+            # A view would keep the whole commit in memory.
+            waiting[name].append(Change._make(part.copy() for part in change))
+            waiting_bytes += change.size_bytes + _CHANGE_OVERHEAD_BYTES
+    return {name: last_wins(waiting.pop(name)) for name in list(waiting)}
+
+
+def no_change(stride: int) -> Change:
+    return Change(np.empty(0, np.int64), np.empty((0, stride), np.uint8), np.empty(0, np.int64))
 
 
 def last_wins(changes: Sequence[Change]) -> Change:
-    """`merge` of a few changes, which may also repeat an id within themselves."""
+    """The sum of a few changes to one table, which may also repeat an id within themselves."""
     parts = [part for change in changes for part in (change.ids, change.deleted)]
     ids = np.concatenate(parts)
     written = np.repeat([True, False] * len(changes), [len(part) for part in parts])

@@ -16,7 +16,7 @@ from embank_server.store.files import Record
 from embank_server.store.layout import TABLE_FILE_NAME
 
 T = TypeVar("T")
-Action = Literal["create", "import", "drop", "rollback", "compact"]
+Action = Literal["create", "import", "drop", "rollback", "restore", "compact"]
 Metadata = Mapping[str, str]
 
 _FORMAT_1_ROWS = {"fp32", "fp16", "bf16", "fp8_e4m3", "fp8_e5m2", "uint8", "uint4"}
@@ -63,7 +63,7 @@ class Manifest:
     metadata: Metadata
     action: Action
     changed: list[str]  # The tables that the action was about.
-    restored: int | None  # The version that a rollback went back to.
+    restored: int | None  # The version that a rollback or a restore went back to.
     backlog_bytes: int  # Upserted since the last compaction.
     tables: Mapping[str, TableEntry]
 

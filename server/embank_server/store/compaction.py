@@ -1,16 +1,17 @@
 """Folding upserts into table files, so that the commits that hold them can be pruned."""
 
-from collections import defaultdict
+from collections.abc import Collection, Iterator, Mapping
 from dataclasses import replace
 from pathlib import Path
 
+from embank_server.store.background import Runner, at_once
 from embank_server.store.bases import apply_change, write_base, write_patch
-from embank_server.store.changes import merge
-from embank_server.store.commits import Header, Manifest, TableEntry, UpsertHeader
+from embank_server.store.changes import Change, last_wins, merge, no_change
+from embank_server.store.commits import Header, Manifest, TableEntry
 from embank_server.store.drafts import draft_folder
 from embank_server.store.files import locked
 from embank_server.store.reader import State, Store
-from embank_server.store.transaction import transaction
+from embank_server.store.transaction import Transaction, transact
 
 BACKLOG_COMMITS = 5_000
 BACKLOG_BYTES = 64 << 20
@@ -32,73 +33,72 @@ def compact(store: Store) -> int | None:
         return compact_locked(store, largest_patch=0)
 
 
-def compact_locked(store: Store, largest_patch: float) -> int | None:
+def compact_locked(store: Store, largest_patch: float, run: Runner = at_once) -> int | None:
     """For the holder of the maintenance lock. Other writers go on until the last moment.
 
     A table whose changes come to under `largest_patch` of its base gets a patch, not a new base.
+    `run` does the slow part.
     """
-    state = store.state(store.head())
-    upserts = find_upserts(state)
-    rewritten = set(upserts)
-    if not largest_patch:
-        rewritten |= {name for name, entry in state.tables.items() if entry.patch}
-    if not rewritten and state.manifest.covers == state.version:
-        return None
-    folded_bytes = store.header(state.version).backlog_bytes
+    head = store.header(store.head())
+    state = store.state_at(head)
+    store.lineage.witness(head.version)
+
+    def build(commit: Transaction) -> int:
+        # What another writer imported, rolled back, dropped or compacted meanwhile stays as it is.
+        tables = dict(commit.state.tables)
+        unraced = {
+            name
+            for name, entry in state.tables.items()
+            if name in tables and replace(tables[name], covers=entry.covers) == entry
+        }
+        for name in unraced:
+            covers = max(state.version, tables[name].covers)
+            tables[name] = replace(folded.get(name, tables[name]), covers=covers)
+        return commit.commit_manifest(
+            "compact",
+            unraced & folded.keys(),
+            tables,
+            backlog_bytes=max(0, commit.head.backlog_bytes - head.backlog_bytes),
+            metadata={},
+            draft=draft,
+        )
 
     with draft_folder(store.layout) as draft:
-        folded = {
-            name: fold(state, name, upserts.get(name, []), draft, largest_patch)
-            if name in rewritten
-            else replace(entry, covers=state.version)
-            for name, entry in state.tables.items()
-        }
-        with transaction(store) as commit:
-            # What was imported, rolled back or dropped meanwhile stays as its writer left it.
-            tables = dict(commit.state.tables)
-            unraced = {
-                name: entry
-                for name, entry in folded.items()
-                if name in tables and tables[name].generation == entry.generation
-            }
-            for name, entry in unraced.items():
-                tables[name] = replace(entry, covers=max(entry.covers, tables[name].covers))
-            return commit.commit_manifest(
-                "compact",
-                rewritten & unraced.keys(),
-                tables,
-                backlog_bytes=max(0, commit.head.backlog_bytes - folded_bytes),
-                metadata={},
-                draft=draft,
-            )
-
-
-def find_upserts(state: State) -> dict[str, list[UpsertHeader]]:
-    """For each table that has any, the upserts that its files do not cover."""
-    found = defaultdict(list)
-    with state.store.needed_by(state.version):
-        for version in range(state.manifest.covers + 1, state.version + 1):
-            header = state.store.header(version)
-            if isinstance(header, UpsertHeader):
-                for name in header.sizes.keys() & state.tables.keys():
-                    if state.tables[name].covers < version:
-                        found[name].append(header)
-    return dict(found)
+        folded = run(lambda: fold(state, state.tables, draft, largest_patch))
+        if not folded and state.manifest.covers == state.version:
+            return None
+        return transact(store, build)
 
 
 def fold(
-    state: State, name: str, upserts: list[UpsertHeader], draft: Path, largest_patch: float
+    state: State, names: Collection[str], draft: Path, largest_patch: float
+) -> dict[str, TableEntry]:
+    """Those of the tables that need new files to be as they are in `state`. These go to `draft`.
+
+    The commits are read once for all tables, whose changed rows are thus in memory together.
+    """
+    updated_at = {name: state.tables[name].updated_at for name in names}
+
+    def commits() -> Iterator[Mapping[str, Change]]:
+        for upsert in state.upserts(names):
+            updated_at.update(dict.fromkeys(upsert.changes, upsert.time))
+            yield upsert.changes
+
+    upserted, folded = merge(commits()), {}
+    for name in names:
+        entry = replace(state.tables[name], covers=state.version, updated_at=updated_at[name])
+        if name in upserted or (entry.patch and not largest_patch):
+            change = last_wins([state.patch(name), upserted.pop(name, no_change(entry.stride))])
+            folded[name] = _rewrite(state.store, entry, change, draft, largest_patch)
+    return folded
+
+
+def _rewrite(
+    store: Store, entry: TableEntry, change: Change, draft: Path, largest_patch: float
 ) -> TableEntry:
-    """The table as it is in `state`, in files alone. New files go to `draft`."""
-    entry = state.tables[name]
-    changes = state.upserts([name], only=[header.version for header in upserts])
-    change = merge((upsert.changes[name] for upsert in changes), entry.stride)
-    updated_at = upserts[-1].time if upserts else entry.updated_at
-    entry = replace(entry, covers=state.version, updated_at=updated_at)
     # A deleted id is small in a patch, but stands for a whole row that the base could lose.
     size_bytes = change.size_bytes + len(change.deleted) * entry.stride
     if size_bytes < max(entry.rows, 1) * entry.stride * largest_patch:
         return replace(entry, patch=write_patch(draft, change))
-    source = apply_change(entry, state.store.open_base(entry), change)
-    base, rows = write_base(draft, name, source)
+    base, rows = write_base(draft, entry.name, apply_change(entry, store.open_base(entry), change))
     return replace(entry, base=base, rows=rows, patch=None)

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 
-from embank_server.store.files import locked, naming_full_disk
+from embank_server.store.files import DRAFT_FILE_NAME, locked, naming_full_disk, never
 from embank_server.store.layout import DRAFT_NAME, Layout, names_in
 
 _OWNER_LOCK = "owner.lock"
@@ -25,13 +25,18 @@ def draft_folder(layout: Layout) -> Iterator[Path]:
         yield folder
 
 
+def remove_commit_drafts(layout: Layout) -> None:
+    """For the holder of the commit lock. A writer that went past the lock has to start again."""
+    for name in names_in(layout.root, DRAFT_FILE_NAME):
+        (layout.root / name).unlink(missing_ok=True)
+
+
 def remove_dead_drafts(layout: Layout) -> None:
     dead = []
     with locked(layout.commit_lock):
-        layout.next_file.unlink(missing_ok=True)
         for name in names_in(layout.drafts, DRAFT_NAME):
             # The lock is refused if its owner lives, or is another user.
-            with suppress(OSError), locked(layout.drafts / name / _OWNER_LOCK, wait=False):
+            with suppress(OSError), locked(layout.drafts / name / _OWNER_LOCK, never):
                 dead.append(layout.drafts / name)
     for folder in dead:
         shutil.rmtree(folder, ignore_errors=True)

@@ -7,6 +7,34 @@ class StoreError(Exception):
     """A store could not be read or changed as asked."""
 
 
+class NoStore(StoreError):
+    def __init__(self, path: Path) -> None:
+        super().__init__(path)
+        self.path = path
+
+    def __str__(self) -> str:
+        return f"there is no store at {self.path}; `embank-server import` makes one"
+
+
+class Replaced(StoreError):
+    """The path no longer leads to the store that was opened there."""
+
+    def __init__(self, path: Path, sign: str) -> None:
+        super().__init__(path, sign)
+        self.path, self.sign = path, sign
+
+    def __str__(self) -> str:
+        return (
+            f"the store at {self.path} was replaced while in use ({self.sign}), so nothing is "
+            "written to it or loaded from it; put the former one back, or restart"
+        )
+
+
+class WriterClosed(StoreError):
+    def __str__(self) -> str:
+        return "the upsert writer is closed, as the server is stopping; nothing was written"
+
+
 class InvalidInput(StoreError, ValueError):
     """The rows, ids, names or options that were passed in cannot be used."""
 
@@ -38,6 +66,10 @@ class GenerationMismatch(StoreError):
     """The table was imported or rolled back since the writer last looked."""
 
 
+class VersionTaken(StoreError):
+    """Another writer has committed this version first. The transaction starts again."""
+
+
 class VersionPruned(StoreError):
     def __init__(self, version: int) -> None:
         super().__init__(version)
@@ -55,7 +87,12 @@ class Damaged(StoreError):
         self.path, self.problem = path, problem
 
     def __str__(self) -> str:
-        return f"the store is damaged: {self.path} {self.problem}"
+        way_out = "put it back with `embank-server repair STORE --from BACKUP`"
+        if self.path.suffix == ".safetensors":
+            way_out += ", or import the table again"
+        elif self.path.suffix == ".commit" and (before := int(self.path.stem) - 1):
+            way_out += f", or give up what followed: `embank-server rollback STORE --to {before}`"
+        return f"the store is damaged: {self.path} {self.problem}; {way_out}"
 
 
 class OutOfSpace(StoreError):

@@ -4,10 +4,13 @@ import errno
 import fcntl
 import json
 import os
-from collections.abc import Iterator
+import re
+import secrets
+import time
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any, BinaryIO
+from typing import Any, BinaryIO, Self
 
 import numpy as np
 import xxhash
@@ -17,6 +20,10 @@ from embank_server.store.errors import Damaged, OutOfSpace, StoreError
 
 NEWEST_FORMAT = 2
 MISMATCH = "does not match its checksum"
+DRAFT_FILE_NAME = re.compile(r"([0-9a-f]{32}|commit)\.draft")
+
+_NO_HARD_LINKS = errno.EPERM, errno.EOPNOTSUPP, errno.ENOSYS
+_LOCK_PAUSES_S = 0.0002, 0.005  # The first and the longest.
 
 Record = dict[str, Any]
 
@@ -80,18 +87,77 @@ def check_format(format: int, path: Path) -> None:
         )
 
 
-def write_durably(path: Path, draft: Path, *parts: bytes | NDArray[Any]) -> None:
-    """Makes `path` appear whole or not at all. The caller has the only use of `draft`."""
-    draft.unlink(missing_ok=True)  # It may be left over from a writer that ran as another user.
+def check_size(path: Path, size_bytes: int) -> None:
     try:
-        with draft.open("xb") as file:
+        size = path.stat().st_size
+    except FileNotFoundError:
+        raise Damaged(path, "is missing") from None
+    if size != size_bytes or not size:
+        raise Damaged(path, f"has {size:,} bytes and was written with {size_bytes:,}")
+
+
+class DraftRemoved(StoreError):
+    """Something deleted a draft before it got its name."""
+
+
+class DraftFile:
+    """A file under a private name in a store's root, which can then appear whole under its own."""
+
+    def __init__(self, root: Path) -> None:
+        self._path = root / f"{secrets.token_hex(16)}.draft"
+
+    def __enter__(self) -> Self:
+        self._path.open("xb").close()
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self._path.unlink(missing_ok=True)
+
+    def write(self, *parts: bytes | NDArray[Any]) -> None:
+        """Replaces what it holds, and syncs it."""
+        with self._still_there(), self._path.open("r+b") as file:
             file.writelines(as_bytes(part) for part in parts)
-            file.flush()
+            file.truncate()
             os.fsync(file.fileno())
-        draft.rename(path)
-    except BaseException:
-        draft.unlink(missing_ok=True)
-        raise
+
+    def create(self, path: Path) -> bool:
+        """Gives it the name `path` if no file has that. Of several writers, one succeeds."""
+        with self._still_there():
+            try:
+                os.link(self._path, path)
+            except FileExistsError:  # NFS also says so if the reply to our own link was lost.
+                return self._path.samefile(path)
+            except OSError as error:
+                if error.errno not in _NO_HARD_LINKS:
+                    raise
+                if path.exists():  # On such a file system, only the commit lock makes this safe.
+                    return False
+                self._path.rename(path)
+        return True
+
+    def replace(self, path: Path) -> None:
+        with self._still_there():
+            self._path.rename(path)
+
+    @contextmanager
+    def _still_there(self) -> Iterator[None]:
+        try:
+            yield
+        except FileNotFoundError:
+            if self._path.exists():
+                raise
+            raise DraftRemoved(f"{self._path} was deleted while in use; try again") from None
+
+
+def replace_durably(root: Path, path: Path, content: bytes) -> None:
+    """A reader finds the old content or the new."""
+    with DraftFile(root) as draft:
+        draft.write(content)
+        draft.replace(path)
+    sync_name(path)
+
+
+def sync_name(path: Path) -> None:
     try:
         sync_folder(path.parent)
     except OSError as error:
@@ -106,19 +172,39 @@ def sync_folder(folder: Path) -> None:
         os.close(descriptor)
 
 
+def forever() -> bool:
+    return True
+
+
+def never() -> bool:
+    return False
+
+
 @contextmanager
-def locked(path: Path, wait: bool = True) -> Iterator[None]:
+def locked(path: Path, wait: Callable[[], bool] = forever) -> Iterator[None]:
     """Holds an exclusive lock, which the kernel releases if the process dies.
 
-    Without `wait`, raises BlockingIOError if another thread or process has it.
+    While another thread or process has it, this tries again until `wait()` is false, and then
+    raises BlockingIOError. A blocking `flock` could be neither given up, nor ended by deleting the
+    file of a holder that is stuck.
     """
-    with path.open("ab") as file:
-        fcntl.flock(file, fcntl.LOCK_EX if wait else fcntl.LOCK_EX | fcntl.LOCK_NB)
-        try:
-            yield
-        finally:
-            # Closing is not enough: a child forked meanwhile, such as a data loader, shares it.
-            fcntl.flock(file, fcntl.LOCK_UN)
+    pause_s, longest_s = _LOCK_PAUSES_S
+    while True:
+        with path.open("ab") as file:
+            try:
+                fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            except BlockingIOError:
+                if not wait():
+                    raise
+            else:
+                try:
+                    yield
+                    return
+                finally:
+                    # Closing is not enough: a forked child, such as a data loader, shares it.
+                    fcntl.flock(file, fcntl.LOCK_UN)
+        time.sleep(pause_s)
+        pause_s = min(1.5 * pause_s, longest_s)
 
 
 @contextmanager

@@ -8,8 +8,8 @@ from embank_server.store.files import (
     encode_record,
     parsing,
     read_record,
+    replace_durably,
     sync_folder,
-    write_durably,
 )
 from embank_server.store.layout import Layout, names_in
 
@@ -59,7 +59,7 @@ def write_history(layout: Layout, history: History) -> None:
         if name not in before:
             (layout.history / name).touch()
     for name in set(before) - set(marks):
-        (layout.history / name).unlink()
+        (layout.history / name).unlink(missing_ok=True)
     sync_folder(layout.history)
 
 
@@ -77,5 +77,4 @@ def read_retention(layout: Layout) -> Retention:
 
 
 def write_retention(layout: Layout, retention: Retention) -> None:
-    """For the holder of the commit lock."""
-    write_durably(layout.retention, layout.next_file, encode_record(asdict(retention)))
+    replace_durably(layout.root, layout.retention, encode_record(asdict(retention)))

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable, Iterator
 from datetime import UTC, datetime
-from itertools import groupby
+from itertools import chain, groupby
 
 import numpy as np
 from numpy.typing import NDArray
@@ -85,8 +85,7 @@ def read_values(
         base = state.store.open_base(entry)
     places = zip(ids.tolist(), base.find(ids), strict=True)
     rows = {id: base.rows[place] for id, place in places if place != EMPTY}
-    for upsert in state.upserts([name]):
-        change = upsert.changes[name]
+    for change in chain([state.patch(name)], (u.changes[name] for u in state.upserts([name]))):
         asked = np.isin(change.ids, ids)
         rows.update(zip(change.ids[asked].tolist(), change.rows[asked], strict=True))
         for id in np.intersect1d(change.deleted, ids).tolist():

@@ -12,10 +12,11 @@ import threading
 import time
 from contextlib import suppress
 
+from embank_server.store import background
+from embank_server.store.background import Runner, at_once
 from embank_server.store.commits import Header, Manifest
 from embank_server.store.compaction import SHARE_OF_BASE, compact_locked, pressure
-from embank_server.store.errors import StoreError
-from embank_server.store.files import locked
+from embank_server.store.files import locked, never
 from embank_server.store.layout import Layout
 from embank_server.store.pruning import prune_locked
 from embank_server.store.reader import Store
@@ -76,7 +77,7 @@ class _Run(threading.Thread):
 
     def run(self) -> None:
         try:
-            with locked(self._layout.maintenance_lock, wait=False):
+            with locked(self._layout.maintenance_lock, never):
                 pass
             failure = self._run_child()
         except BlockingIOError:  # Another process is at it.
@@ -90,8 +91,9 @@ class _Run(threading.Thread):
 
     def _run_child(self) -> str | None:
         # Not multiprocessing, which would run a training script's top level a second time.
+        share = "idle" if self.idle else "fair"
         with subprocess.Popen(
-            [sys.executable, "-P", "-m", __name__, self._layout.root],
+            [sys.executable, "-P", "-m", background.__name__, self._layout.root, share],
             stdin=subprocess.PIPE,
             stderr=subprocess.PIPE,
             errors="replace",
@@ -101,34 +103,19 @@ class _Run(threading.Thread):
             self._child = child
             if self._abandoned:
                 child.kill()
-            elif self.idle and sys.platform == "linux":
-                with suppress(OSError):  # Some sandboxes have one scheduling policy.
-                    os.sched_setscheduler(child.pid, os.SCHED_IDLE, os.sched_param(0))
             assert child.stderr
             complaint = child.stderr.read().strip()
             status = child.wait()
         return (complaint or f"exit status {status}") if status else None
 
 
-def maintain(store: Store) -> None:
+def maintain(store: Store, run: Runner = at_once) -> None:
+    """`run` does the slow parts, none of which holds the commit lock."""
     with locked(store.layout.maintenance_lock):
         head = store.header(store.head())
         if pressure(store.state_at(head).manifest, head) < 1:
             return
         try:
-            compact_locked(store, largest_patch=SHARE_OF_BASE)
+            compact_locked(store, SHARE_OF_BASE, run)
         finally:
-            prune_locked(store)  # Above all if the disk was too full to compact.
-
-
-def _exit_with_parent() -> None:
-    os.read(sys.stdin.fileno(), 1)  # Returns when the parent's end of the pipe closes.
-    os._exit(1)
-
-
-if __name__ == "__main__":
-    threading.Thread(target=_exit_with_parent, daemon=True).start()
-    try:
-        maintain(Store(sys.argv[1]))
-    except (StoreError, OSError) as error:
-        sys.exit(str(error))
+            prune_locked(store, run=run)  # Above all if the disk was too full to compact.

@@ -6,9 +6,10 @@ from collections.abc import Iterable
 from contextlib import suppress
 from typing import NamedTuple
 
+from embank_server.store.background import Runner, at_once
 from embank_server.store.commits import Manifest, StoredFile
-from embank_server.store.drafts import remove_dead_drafts
-from embank_server.store.errors import Damaged
+from embank_server.store.drafts import remove_commit_drafts, remove_dead_drafts
+from embank_server.store.errors import Damaged, StoreError
 from embank_server.store.files import locked, naming_full_disk, sync_folder
 from embank_server.store.history import (
     History,
@@ -60,41 +61,56 @@ def prune(store: Store, retention: Retention | None = None, dry_run: bool = Fals
         return prune_locked(store, retention, dry_run)
 
 
-def prune_locked(store: Store, retention: Retention | None = None, dry_run: bool = False) -> Pruned:
-    """For the holder of the maintenance lock."""
+def prune_locked(
+    store: Store, retention: Retention | None = None, dry_run: bool = False, run: Runner = at_once
+) -> Pruned:
+    """For the holder of the maintenance lock. `run` does the slow parts."""
     layout = store.layout
     if not dry_run:
         remove_dead_drafts(layout)
-    chosen_at = store.head()
-    history, needs = _choose(store, chosen_at, retention or read_retention(layout))
+    before, chosen_at = read_history(layout), store.head()
+    store.lineage.witness(chosen_at)
+    keep = retention or read_retention(layout)
+    history, needs = run(lambda: _choose(store, before, chosen_at, keep))
 
     with naming_full_disk(store.path), locked(layout.commit_lock):
-        # Table files arrive only under this lock, so each one listed here is either in a version
-        # up to `head` or left over. Later versions can use old files only by way of kept versions.
-        head, table_files = store.head(), names_in(layout.tables, TABLE_FILE_NAME)
+        store.lineage.check()
+        if read_history(layout) != before:
+            raise StoreError(f"{store.path} was pruned by another process meanwhile; try again")
+        table_files = names_in(layout.tables, TABLE_FILE_NAME)
         if not dry_run:
-            layout.mark(head)
+            layout.mark(chosen_at)
             sync_folder(layout.head)
             write_history(layout, history)
-    for version in range(chosen_at + 1, head + 1):
-        needs.add(store.state_at(store.header(version)))
+            remove_commit_drafts(layout)
+        # Each file that was listed is now either in a version up to `head` or left over. Later
+        # versions can use old files only by way of kept versions.
+        head = store.head()
 
-    used = {file.name for file in needs.files}
-    garbage = [layout.tables / name for name in table_files if name not in used]
-    garbage += [
-        layout.commit(version)
-        for version in layout.listed_versions()
-        if version < history.oldest and version not in needs.commits
-    ]
-    size_bytes = sum(path.stat().st_size for path in garbage)
-    for path in () if dry_run else garbage:
-        path.unlink()
-    return Pruned(len(history.versions(head)), len(garbage), size_bytes)
+    def delete() -> Pruned:
+        for version in range(chosen_at + 1, head + 1):
+            needs.add(store.state_at(store.header(version)))
+        used = {file.name for file in needs.files}
+        garbage = [layout.tables / name for name in table_files if name not in used]
+        garbage += [
+            layout.commit(version)
+            for version in layout.listed_versions()
+            if version < history.oldest and version not in needs.commits
+        ]
+        store.lineage.check()
+        size_bytes = 0
+        for path in garbage:
+            with suppress(FileNotFoundError):
+                size_bytes += path.stat().st_size
+                if not dry_run:
+                    path.unlink()
+        return Pruned(len(history.versions(head)), len(garbage), size_bytes)
+
+    return run(delete)
 
 
-def _choose(store: Store, head: int, keep: Retention) -> tuple[History, Needs]:
+def _choose(store: Store, before: History, head: int, keep: Retention) -> tuple[History, Needs]:
     """Raises Damaged if a recent version is, since nothing then tells which files it needs."""
-    before = read_history(store.layout)
     cutoff = time.time() - keep.days * _DAY_S if keep.days else math.inf
     needs = Needs()
     oldest, compactions = before.oldest, 0

@@ -1,12 +1,13 @@
 """Reading a store. It takes no lock and writes nothing, so a read-only mount will do."""
 
-from collections.abc import Collection, Iterable, Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from typing import BinaryIO
 
 from embank_server.store.bases import Base, apply_change, read_base, read_patch
-from embank_server.store.changes import merge
+from embank_server.store.census import Census
+from embank_server.store.changes import Change, last_wins, merge, no_change
 from embank_server.store.commits import (
     EMPTY,
     Header,
@@ -16,31 +17,39 @@ from embank_server.store.commits import (
     from_payload,
     from_record,
 )
-from embank_server.store.errors import Damaged, InvalidInput, TableNotFound, VersionPruned
+from embank_server.store.errors import (
+    Damaged,
+    InvalidInput,
+    TableNotFound,
+    VersionPruned,
+    VersionTaken,
+)
 from embank_server.store.files import MISMATCH, checksum, parsing, read_record
 from embank_server.store.history import read_history
 from embank_server.store.layout import Layout, StorePath
+from embank_server.store.lineage import Lineage
+from embank_server.store.mappings import FileWatch, MappedFile
 from embank_server.store.sources import RowSource
 
 
 class Store:
     """Holds no open files, and may be shared between threads. All that it returns is checked."""
 
-    def __init__(self, path: StorePath) -> None:
+    def __init__(self, path: StorePath, watch: FileWatch | None = None) -> None:
+        """`watch` is told of every base that is mapped."""
         self.layout = Layout(path)
         self.path = self.layout.root
         self.id = self.layout.read_identity().id
-        self._manifest = EMPTY  # The last one that an upsert led to; most upserts lead to the same.
+        self.lineage = Lineage(self.layout, self.id)
+        self.census = Census(self.layout)
+        self._watch = watch
+        self._damaged: set[int] = set()
+        # The last manifest that an upsert led to, with its seal. Most upserts lead to the same.
+        self._manifest = b"", EMPTY
 
     def head(self) -> int:
-        """The newest version, even if its file has been lost; 0 in an empty store.
-
-        The cost does not grow with the number of commits.
-        """
-        version = self.layout.marked_version()
-        while self.has(version + 1):
-            version += 1
-        return version
+        """The newest version; 0 in an empty store."""
+        return self.layout.newest_version()
 
     def has(self, version: int) -> bool:
         return self.layout.commit(version).exists()
@@ -53,6 +62,15 @@ class Store:
             return header
 
     def commit(self, version: int) -> Manifest | Upsert:
+        try:
+            commit = self._read_commit(version)
+        except Damaged:
+            self._damaged.add(version)
+            raise
+        self._damaged.discard(version)
+        return commit
+
+    def _read_commit(self, version: int) -> Manifest | Upsert:
         with self._open_commit(version) as (header, file):
             if isinstance(header, Manifest):
                 return header
@@ -75,18 +93,35 @@ class Store:
 
     def state_at(self, header: Header) -> "State":
         """`state`, for a caller that has read the version's header already."""
-        manifest = header if isinstance(header, Manifest) else self._manifest
-        if manifest.version != header.manifest_version:
+        if isinstance(header, Manifest):
+            return State(self, header.version, header)
+        seal, (known, manifest) = self.layout.seal(header.manifest_version), self._manifest
+        if (seal, header.manifest_version) != (known, manifest.version):
             with self.needed_by(header.version):
                 named = self.header(header.manifest_version)
             if not isinstance(named, Manifest):
                 raise Damaged(self.layout.commit(header.version), "names no manifest")
-            manifest = self._manifest = named
+            _, manifest = self._manifest = seal, named
         return State(self, header.version, manifest)
 
     def open_base(self, entry: TableEntry) -> Base:
         """Maps the base, and checks all of it without the GIL and without a copy."""
-        return read_base(self.layout.tables, entry)
+        map_file = self._watch.map if self._watch else MappedFile
+        return read_base(map_file(self.layout.tables, entry.base), entry)
+
+    def check_needs(self, manifest: Manifest, version: int) -> None:
+        """For the writer of `version`: raises Damaged if it would rest on a commit that is missing,
+        or that this process has found damaged."""
+        needed = range(min(manifest.covers + 1, manifest.version), version)
+        for damaged in sorted(each for each in self._damaged.copy() if each in needed):
+            self.commit(damaged)
+        if (listed := self.census.take_if_due(version - 1)) is None:
+            return
+        if (newest := max(listed, default=0)) >= version:  # The mark was left before a gap.
+            self.layout.mark(newest)
+            raise VersionTaken
+        if missing := set(needed) - listed:
+            raise Damaged(self.layout.commit(min(missing)), "is missing")
 
     def check_kept(self, version: int) -> None:
         if not read_history(self.layout).keeps(version):
@@ -140,43 +175,37 @@ class State:
             raise TableNotFound(name, self.version)
         return self.tables[name]
 
-    def upserts(
-        self, names: Collection[str] | None = None, only: Iterable[int] | None = None
-    ) -> Iterator[Upsert]:
-        """Exactly what is to be applied, in order, to the bases of these tables, or of all.
-
-        Each patch comes first, as an upsert of the version that it covers. A caller that knows
-        which commits touch these tables can save reading the others by passing them as `only`.
-        """
-        entries = [self.table(name) for name in (self.tables if names is None else names)]
+    def patch(self, name: str) -> Change:
+        """What is to be applied to the table's base, before its `upserts`."""
+        entry = self.table(name)
+        if not entry.patch:
+            return no_change(entry.stride)
+        folder = self.store.layout.tables
         with self.store.needed_by(self.version):
-            for entry in entries:
-                if entry.patch:
-                    folder = self.store.layout.tables
-                    patch = {entry.name: read_patch(folder, entry.patch, entry.stride)}
-                    yield Upsert(
-                        entry.covers, entry.updated_at, [], patch, folder / entry.patch.name
-                    )
-            covers = {entry.name: entry.covers for entry in entries}
-            first = min(covers.values(), default=self.version) + 1
-            for version in range(first, self.version + 1) if only is None else only:
-                if upsert := self._upsert_after(covers, version):
-                    yield upsert
+            patch = {name: read_patch(folder, entry.patch, entry.stride)}
+        as_upsert = Upsert(entry.covers, entry.updated_at, [], patch, folder / entry.patch.name)
+        return as_upsert.change_to(entry)
 
-    def _upsert_after(self, covers: Mapping[str, int], version: int) -> Upsert | None:
-        commit = self.store.commit(version)
-        if isinstance(commit, Manifest):
-            return None
-        changes = {
-            name: commit.change_to(self.tables[name])
-            for name in commit.changes
-            if covers.get(name, version) < version
-        }
-        return replace(commit, changes=changes) if changes else None
+    def upserts(self, names: Collection[str]) -> Iterator[Upsert]:
+        """Exactly the changes to these tables that their files do not cover, in order.
+
+        Each commit is read once, and its rows only if some of them are wanted.
+        """
+        covers = {name: self.table(name).covers for name in names}
+        with self.store.needed_by(self.version):
+            for version in range(min(covers.values(), default=self.version) + 1, self.version + 1):
+                header = self.store.header(version)
+                touched = () if isinstance(header, Manifest) else header.sizes
+                if wanted := [name for name in touched if covers.get(name, version) < version]:
+                    commit = self.store.commit(version)
+                    assert isinstance(commit, Upsert)
+                    changes = {name: commit.change_to(self.tables[name]) for name in wanted}
+                    yield replace(commit, changes=changes)
 
     def read_table(self, name: str) -> RowSource:
         """Every row, with the upserts applied."""
         entry = self.table(name)
-        change = merge((upsert.change_to(entry) for upsert in self.upserts([name])), entry.stride)
+        upserted = merge(upsert.changes for upsert in self.upserts([name]))
+        change = last_wins([self.patch(name), *upserted.values()])
         with self.store.needed_by(self.version):
             return apply_change(entry, self.store.open_base(entry), change)

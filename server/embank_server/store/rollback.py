@@ -1,63 +1,82 @@
-"""Going back: a new version, whose tables hold what they held at an earlier one."""
+"""Going back: a new version, whose tables hold what they held at an earlier one or in a backup."""
 
 import math
 from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import replace
+from pathlib import Path
 
-from embank_server.store.commits import Metadata
-from embank_server.store.compaction import find_upserts, fold
+from embank_server.store.commits import Metadata, StoredFile, TableEntry
+from embank_server.store.compaction import fold
 from embank_server.store.drafts import draft_folder
 from embank_server.store.errors import Damaged
+from embank_server.store.mappings import MappedFile
 from embank_server.store.names import check_metadata, select_tables
-from embank_server.store.reader import Store
-from embank_server.store.table_files import map_tensors
-from embank_server.store.transaction import transaction
+from embank_server.store.reader import State, Store
+from embank_server.store.table_files import copy_table_file
+from embank_server.store.transaction import Transaction, transact
 
 
 def rollback(
-    store: Store, version: int, patterns: Sequence[str] = (), metadata: Metadata | None = None
+    store: Store,
+    version: int,
+    patterns: Sequence[str] = (),
+    metadata: Metadata | None = None,
+    backup: Store | None = None,
 ) -> int:
     """Restores the tables that the names or globs select, or all, and returns the new version.
 
-    A selected table that did not exist at `version` is dropped. No base is copied.
+    `version` is one of `backup`, whose files are then copied, or else of the store, and no base is
+    copied. A selected table that did not exist at `version` is dropped.
     """
-    metadata = check_metadata(metadata)
-    past = store.state(version)
+    notes = check_metadata(metadata)
+    past = (backup or store).state(version)
     selected = set(past.tables)
     if patterns:
         selected = select_tables(selected | store.state(store.head()).tables.keys(), patterns)
-    upserts = find_upserts(past)
+
+    def build(commit: Transaction) -> int:
+        if not backup:
+            store.check_kept(version)  # From here on, pruning sees that the files are in use.
+        tables, changed, backlog = {}, selected, 0
+        if patterns:
+            tables = {n: entry for n, entry in commit.state.tables.items() if n not in selected}
+            backlog = commit.head.backlog_bytes
+        else:
+            with suppress(Damaged):  # Getting past a damaged head is one use of a rollback.
+                changed = selected | commit.state.tables.keys()
+        for name, entry in restored.items():
+            tables[name] = replace(
+                entry, generation=commit.version, covers=commit.version, updated_at=commit.time
+            )
+        return commit.commit_manifest(
+            "restore" if backup else "rollback",
+            changed,
+            tables,
+            backlog_bytes=backlog,
+            metadata=notes,
+            restored=version,
+            draft=draft,
+        )
 
     with draft_folder(store.layout) as draft:
-        restored = {}
-        for name in selected & past.tables.keys():
-            restored[name] = past.tables[name]
-            with store.needed_by(version):
-                for file in restored[name].files:  # What no server could load is no way back.
-                    map_tensors(store.layout.tables, file)
-            if name in upserts:
-                restored[name] = fold(past, name, upserts[name], draft, largest_patch=math.inf)
+        names = selected & past.tables.keys()
+        folded = fold(past, names, draft, largest_patch=math.inf)
+        restored = {
+            name: _with_sound_files(past, folded.get(name, past.tables[name]), draft, bool(backup))
+            for name in names
+        }
+        return transact(store, build)
 
-        with transaction(store) as commit:
-            store.check_kept(version)  # From here on, pruning sees that the files are in use.
-            tables, backlog = {}, 0
-            if patterns:
-                tables = {n: entry for n, entry in commit.state.tables.items() if n not in selected}
-                backlog = commit.head.backlog_bytes
-            else:
-                with suppress(Damaged):  # Getting past a damaged head is one use of a rollback.
-                    selected |= commit.state.tables.keys()
-            for name, entry in restored.items():
-                tables[name] = replace(
-                    entry, generation=commit.version, covers=commit.version, updated_at=commit.time
-                )
-            return commit.commit_manifest(
-                "rollback",
-                selected,
-                tables,
-                backlog_bytes=backlog,
-                metadata=metadata,
-                restored=version,
-                draft=draft,
-            )
+
+def _with_sound_files(past: State, entry: TableEntry, draft: Path, copy: bool) -> TableEntry:
+    """Checks those that it has from `past`: what no server could load is no way back."""
+
+    def sound(file: StoredFile) -> StoredFile:
+        if file not in past.tables[entry.name].files:
+            return file
+        with past.store.needed_by(past.version):
+            mapped = MappedFile(past.store.layout.tables, file)
+        return replace(file, name=copy_table_file(mapped, draft).name) if copy else file
+
+    return replace(entry, base=sound(entry.base), patch=entry.patch and sound(entry.patch))

@@ -1,11 +1,8 @@
 """Bases and patches: safetensors files that are written as a stream and read through a mapping."""
 
-import ctypes
 import json
-import mmap
 import os
 import secrets
-import sys
 from collections.abc import Iterable
 from concurrent.futures import Future, ThreadPoolExecutor
 from pathlib import Path
@@ -16,10 +13,9 @@ import xxhash
 from numpy.typing import NDArray
 
 from embank_server.store.commits import StoredFile
-from embank_server.store.errors import Damaged
-from embank_server.store.files import MISMATCH, as_bytes, checksum, parsing
+from embank_server.store.files import as_bytes, parsing
+from embank_server.store.mappings import HEADER_BYTES, MappedFile
 
-HEADER_BYTES = 4096
 CACHE_LINE_BYTES = 64
 # Linux caches a file in pages no larger than the aligned writes that made it, and can map it with
 # huge pages only where the cache has them. So a block is a whole number of huge pages.
@@ -29,8 +25,6 @@ _BLOCK_BYTES = 2 * _HUGE_PAGE_BYTES
 _LARGEST_PADDING = 0.1
 # An upsert's sync can wait behind all the dirty pages of the disk, so few are left to pile up.
 _SYNC_BYTES = 16 << 20
-_MADV_HUGEPAGE, _MADV_COLLAPSE = 14, 25
-_LIBC = ctypes.CDLL(None)
 _DTYPES = {"U8": "u1", "I64": "<i8"}
 
 
@@ -44,9 +38,8 @@ class Tensor(NamedTuple):
 def write_tensors(folder: Path, tensors: Iterable[Tensor], metadata: dict[str, str]) -> StoredFile:
     """Writes and syncs a file with a new name. Each tensor is read to its end before the next is
     asked for, and starts on a cache line."""
-    path = folder / f"{secrets.token_hex(16)}.safetensors"
     header: dict[str, Any] = {"__metadata__": metadata}
-    with path.open("xb") as file, ThreadPoolExecutor(1, "embank-write") as disk:
+    with _new_file(folder) as file, ThreadPoolExecutor(1, "embank-write") as disk:
         body = _Body(file, disk)
 
         def add(name: str, dtype: str, row_shape: tuple[int, ...], chunks: Iterable[Any]) -> None:
@@ -68,7 +61,7 @@ def write_tensors(folder: Path, tensors: Iterable[Tensor], metadata: dict[str, s
         if gap <= body.size * _LARGEST_PADDING:
             pad("at_end", gap)
         digest = body.finish(json.dumps(header).encode())
-    return StoredFile(path.name, HEADER_BYTES + body.size, digest)
+    return StoredFile(Path(file.name).name, HEADER_BYTES + body.size, digest)
 
 
 class _Body:
@@ -121,29 +114,28 @@ class _Body:
         os.fsync(self._file.fileno())
 
 
-def map_tensors(folder: Path, stored: StoredFile) -> dict[str, NDArray[Any]]:
-    """Checks the whole file, without the GIL, and returns read-only views of its mapping.
+def copy_table_file(source: MappedFile, folder: Path) -> Path:
+    """Writes and syncs a copy with a new name."""
+    data = source.data
+    with _new_file(folder) as file:
+        for start in range(0, len(data), _BLOCK_BYTES):
+            file.write(data[start : start + _BLOCK_BYTES].data)
+        file.flush()
+        os.fsync(file.fileno())
+    source.check_unchanged()
+    return Path(file.name)
 
-    The mapping lasts as long as any view, even if the file is deleted.
-    """
-    path = folder / stored.name
-    try:
-        with path.open("rb") as file:
-            size = os.fstat(file.fileno()).st_size
-            if size != stored.size_bytes or not size:
-                raise Damaged(
-                    path, f"has {size:,} bytes and was written with {stored.size_bytes:,}"
-                )
-            mapping = mmap.mmap(file.fileno(), size, access=mmap.ACCESS_READ)
-    except FileNotFoundError:
-        raise Damaged(path, "is missing") from None
-    data = np.frombuffer(mapping, np.uint8)
-    _advise(data, _MADV_HUGEPAGE)  # For what is yet to be read from the disk.
-    header, body = data[:HEADER_BYTES], data[HEADER_BYTES:]
-    if checksum(body, header) != stored.checksum:
-        raise Damaged(path, MISMATCH)
-    _advise(data, _MADV_COLLAPSE)  # For what `cp` or a backup left in the cache as small pages.
-    with parsing(path):
+
+def _new_file(folder: Path) -> BinaryIO:
+    """It is read-only from the start, so that `cp` does not write over what a server has mapped."""
+    path = folder / f"{secrets.token_hex(16)}.safetensors"
+    return open(path, "xb", opener=lambda name, flags: os.open(name, flags, 0o444))
+
+
+def read_tensors(file: MappedFile) -> dict[str, NDArray[Any]]:
+    """Read-only views, which keep the file mapped."""
+    header, body = np.split(file.data, [HEADER_BYTES])
+    with parsing(file.path):
         described = json.loads(header[8:].tobytes())
         described.pop("__metadata__", None)
         return {name: _view(body, each) for name, each in described.items()}
@@ -152,9 +144,3 @@ def map_tensors(folder: Path, stored: StoredFile) -> dict[str, NDArray[Any]]:
 def _view(body: NDArray[np.uint8], tensor: dict[str, Any]) -> NDArray[Any]:
     start, end = tensor["data_offsets"]
     return body[start:end].view(_DTYPES[tensor["dtype"]]).reshape(tensor["shape"])
-
-
-def _advise(mapped: NDArray[np.uint8], advice: int) -> None:
-    """Unlike `mmap.madvise`, releases the GIL. A kernel that refuses leaves lookups slower."""
-    if sys.platform == "linux":
-        _LIBC.madvise(ctypes.c_void_p(mapped.ctypes.data), ctypes.c_size_t(len(mapped)), advice)

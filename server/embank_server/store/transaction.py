@@ -1,12 +1,16 @@
-"""The one way to add a version: take the lock, read the head, write the next commit."""
+"""The one way to add a version: read the head, and create the next commit if it is still absent.
+
+The commit lock only saves writers from doing their work twice. Without it, one of two writers finds
+its version taken and builds its commit again. And a writer makes its draft before it reads,
+while pruning deletes all such drafts before it deletes a file, so no commit rests on what is gone.
+"""
 
 import time
-from collections.abc import Iterable, Iterator, Mapping
-from contextlib import contextmanager, suppress
+from collections.abc import Callable, Iterable, Mapping
+from contextlib import suppress
 from dataclasses import replace
-from functools import cached_property
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 from numpy.typing import NDArray
 
@@ -21,42 +25,75 @@ from embank_server.store.commits import (
     to_payload,
     to_record,
 )
-from embank_server.store.errors import StoreError
+from embank_server.store.errors import StoreError, VersionTaken
 from embank_server.store.files import (
+    DraftFile,
+    DraftRemoved,
+    check_size,
     checksum,
     encode_record,
+    forever,
     locked,
     naming_full_disk,
     sync_folder,
-    write_durably,
+    sync_name,
 )
 from embank_server.store.reader import State, Store
 
+T = TypeVar("T")
 
-@contextmanager
-def transaction(store: Store) -> Iterator["Transaction"]:
-    """Keeps every other writer waiting, so slow work belongs before it."""
-    with naming_full_disk(store.path), locked(store.layout.commit_lock):
-        yield Transaction(store)
+
+def transact(
+    store: Store, build: Callable[["Transaction"], T], wait: Callable[[], bool] = forever
+) -> T:
+    """Calls `build` until its commit stands, and returns what it returns.
+
+    Other writers wait meanwhile, so slow work belongs before this. `wait` is as in `locked`.
+    """
+    with naming_full_disk(store.path), locked(store.layout.commit_lock, wait):
+        while True:
+            with DraftFile(store.path) as draft, suppress(DraftRemoved):
+                return Transaction(store, draft).run(build)
 
 
 class Transaction:
-    """Makes at most one commit. The head is read only when asked for, so that a rollback can
-    follow one that is damaged."""
+    """Makes at most one commit, which is to be `version`."""
 
-    def __init__(self, store: Store) -> None:
+    version: int
+    time: float
+
+    def __init__(self, store: Store, draft: DraftFile) -> None:
         self._store = store
-        self._identity = store.layout.read_identity()
-        if self._identity.id != store.id:
-            raise StoreError(f"the store at {store.path} was replaced by another; start again")
-        self.version = store.head() + 1
-        self.time = time.time()
+        self._draft = draft
+        self._moved_in: list[Path] = []
 
-    @cached_property
+    def run(self, build: Callable[["Transaction"], T]) -> T:
+        try:
+            while True:
+                self.version = self._store.lineage.check() + 1
+                self.time = time.time()
+                self._head: Header | None = None
+                with suppress(VersionTaken):
+                    return build(self)
+        except DraftRemoved:
+            if not self._moved_in:
+                raise
+            raise StoreError(
+                f"{self._store.path} was pruned or replaced in the middle of this commit, so "
+                "nothing was written; try again, and leave commit.lock in its place"
+            ) from None
+        except OSError:  # A full disk cannot wait for pruning to delete these.
+            for path in () if self._store.has(self.version) else self._moved_in:
+                path.unlink(missing_ok=True)
+            raise
+
+    @property
     def head(self) -> Header:
-        return self._store.header(self.version - 1)
+        """Read only when asked for, so that a rollback can follow a commit that is damaged."""
+        self._head = self._head or self._store.header(self.version - 1)
+        return self._head
 
-    @cached_property
+    @property
     def state(self) -> State:
         return self._store.state_at(self.head)
 
@@ -73,7 +110,7 @@ class Transaction:
             sizes=sizes,
             payload_checksum=checksum(*payload),
         )
-        self._write(header, payload)
+        self._write(header, payload, self.state.manifest, changes)
         return header
 
     def commit_manifest(
@@ -87,7 +124,7 @@ class Transaction:
         restored: int | None = None,
         draft: Path | None = None,
     ) -> int:
-        """Moves in those of the tables' files that are in `draft`, and returns the version."""
+        """Moves in those of the changed tables' files that are in `draft`. Returns the version."""
         # A table that was up to date still is, and needs none of the commits before this one.
         tables = {
             name: replace(entry, covers=self.version) if entry.covers == self.version - 1 else entry
@@ -103,31 +140,36 @@ class Transaction:
             backlog_bytes=backlog_bytes,
             tables=tables,
         )
-        files = [file.name for entry in tables.values() for file in entry.files]
-        drafted = [draft / name for name in files if draft and (draft / name).exists()]
-        try:
-            self._move_in(drafted)
-            self._write(manifest, [])
-        except OSError:  # A full disk cannot wait for pruning to delete these.
-            if not self._store.has(self.version):
-                for path in drafted:
-                    (self._store.layout.tables / path.name).unlink(missing_ok=True)
-            raise
+        written = tables.keys() & manifest.changed
+        if draft:
+            self._move_in(draft / file.name for name in written for file in tables[name].files)
+        self._write(manifest, [], manifest, written)
         return self.version
 
-    def _move_in(self, drafted: list[Path]) -> None:
-        layout = self._store.layout
-        for path in drafted:
-            path.rename(layout.tables / path.name)
-        sync_folder(layout.tables)
+    def _move_in(self, drafted: Iterable[Path]) -> None:
+        folder = self._store.layout.tables
+        for path in filter(Path.exists, drafted):
+            self._moved_in.append(path.rename(folder / path.name))
+        sync_folder(folder)
 
-    def _write(self, header: Header, payload: list[NDArray[Any]]) -> None:
-        layout = self._store.layout
-        manifest = header if isinstance(header, Manifest) else self.state.manifest
-        format = max(self._identity.format, manifest.store_format)
-        record = encode_record({"store": self._store.id, **to_record(header)}, format)
-        write_durably(layout.commit(self.version), layout.next_file, record, *payload)
+    def _write(
+        self, header: Header, payload: list[NDArray[Any]], manifest: Manifest, names: Iterable[str]
+    ) -> None:
+        """Refuses a commit that no server could load. `names` are the tables that it writes."""
+        store, layout = self._store, self._store.layout
+        identity = layout.read_identity()
+        format = max(identity.format, manifest.store_format)
+        record = encode_record({"store": store.id, **to_record(header)}, format)
+        self._draft.write(record, *payload)
+        for file in (file for name in names for file in manifest.tables[name].files):
+            check_size(layout.tables / file.name, file.size_bytes)
+        store.check_needs(manifest, self.version)
+        if not self._draft.create(layout.commit(self.version)):
+            raise VersionTaken
+        store.census.committed(self.version)
+        store.lineage.remember(self.version, record)
+        sync_name(layout.commit(self.version))
         with suppress(OSError):  # The commit stands, and readers look past an old mark.
             layout.mark(self.version)
-            if format > self._identity.format:
-                layout.write_identity(self._identity._replace(format=format))
+            if format > identity.format:
+                layout.replace_identity(identity._replace(format=format))

@@ -5,17 +5,20 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import NamedTuple
 
+from embank_server.store.commits import StoredFile
 from embank_server.store.errors import Damaged, VersionPruned
 from embank_server.store.history import History, read_history, read_retention
+from embank_server.store.mappings import MappedFile
 from embank_server.store.pruning import Needs
 from embank_server.store.reader import Store
-from embank_server.store.table_files import map_tensors
+from embank_server.store.table_files import read_tensors
 
 
 class Verified(NamedTuple):
     versions: int
     files: int
     damage: list[Damaged]
+    table_files: set[StoredFile]  # All that the versions need.
 
 
 def verify(store: Store) -> Verified:
@@ -53,6 +56,6 @@ def _verify(store: Store, history: History) -> Verified:
             store.commit(version)
     for file in needs.files:
         with noting_damage():
-            map_tensors(store.layout.tables, file)
+            read_tensors(MappedFile(store.layout.tables, file))
     found = [damage[path] for path in sorted(damage)]
-    return Verified(len(versions), len(needs.commits) + len(needs.files), found)
+    return Verified(len(versions), len(needs.commits) + len(needs.files), found, needs.files)

@@ -1,28 +1,64 @@
 """Committing upserts. Those that wait together share one commit, and so one sync."""
 
-import queue
+import math
 import threading
+import time
+import traceback
 from collections import defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import Future
-from typing import NamedTuple
 
 from embank_server.store.changes import Change, last_wins
-from embank_server.store.commits import Metadata
+from embank_server.store.commits import Manifest, Metadata, UpsertHeader
 from embank_server.store.edits import Edit, encode_edits
-from embank_server.store.errors import StoreError
+from embank_server.store.errors import WriterClosed
+from embank_server.store.files import forever
 from embank_server.store.maintenance import Maintenance
 from embank_server.store.names import check_metadata
 from embank_server.store.reader import State, Store
-from embank_server.store.transaction import transaction
+from embank_server.store.transaction import Transaction, transact
 
 __all__ = ["Edit", "Job", "UpsertWriter", "commit_jobs"]
 
+_CLOSING_PATIENCE_S = 1.0  # For the commit lock.
 
-class Job(NamedTuple):
-    edits: Mapping[str, Edit]
-    metadata: Metadata | None
-    version: Future[int]
+
+class Job(Future[int]):
+    """An upsert, and the future of its version. It lets go of its rows as soon as it is done."""
+
+    def __init__(self, edits: Mapping[str, Edit], metadata: Metadata | None) -> None:
+        super().__init__()
+        self.edits, self.metadata = edits, metadata
+        self.changes: Mapping[str, Change] = {}
+        self._encoded_for: int | None = None
+        self.add_done_callback(_let_go)
+
+    def encode(self, state: State) -> None:
+        """Checks and quantizes the rows, unless that is done for these tables. It may `fail`."""
+        if self.done() or self._encoded_for == state.manifest.version:
+            return
+        try:
+            self.metadata = check_metadata(self.metadata)
+            self.changes = encode_edits(self.edits, state)
+            self._encoded_for = state.manifest.version
+        except Exception as error:
+            self.fail(error)
+        if self.cancelled():
+            _let_go(self)
+
+    def begin(self) -> bool:
+        """Ends the time in which it can be cancelled. False if it is done already."""
+        return self.running() or (not self.done() and self.set_running_or_notify_cancel())
+
+    def fail(self, error: Exception) -> None:
+        traceback.clear_frames(error.__traceback__)  # They hold the rows.
+        if self.begin():
+            self.set_exception(error)
+
+
+def _let_go(job: Future[int]) -> None:
+    assert isinstance(job, Job)
+    job.edits, job.changes, job.metadata = {}, {}, None
 
 
 class UpsertWriter:
@@ -30,87 +66,90 @@ class UpsertWriter:
 
     def __init__(self, store: Store) -> None:
         self._store = store
-        self._maintenance = Maintenance(self._store.layout, give_way=True)
-        self._jobs: queue.SimpleQueue[Job | None] = queue.SimpleQueue()
-        self._closing = threading.Lock()
-        self._closed = False
+        self._maintenance = Maintenance(store.layout, give_way=True)
+        self._waiting: dict[Future[int], Job] = {}
+        self._changed = threading.Condition()
+        self._closed_at = math.inf
         self._thread = threading.Thread(target=self._run, name="embank-upserts", daemon=True)
         self._thread.start()
 
     def submit(self, edits: Mapping[str, Edit], metadata: Metadata | None = None) -> Future[int]:
         """The future has the version once it is durable. Until then the arrays must not change.
 
-        May be called from any thread. An upsert that is cancelled while it waits is not written.
+        May be called from any thread. Until the writer has the store's lock, the future can be
+        cancelled: then nothing is written, and the arrays are let go of at once.
         """
-        job = Job(edits, metadata, Future())
-        with self._closing:
-            if self._closed:
-                raise StoreError("the upsert writer is closed")
-            self._jobs.put(job)
-        return job.version
+        job = Job(edits, metadata)
+        with self._changed:
+            if self._closed_at < math.inf:
+                raise WriterClosed
+            self._waiting[job] = job
+            self._changed.notify()
+        job.add_done_callback(self._forget)
+        return job
 
     def close(self) -> None:
-        """Commits what was submitted, and abandons a compaction that is under way."""
-        with self._closing:
-            self._closed = True
-            self._jobs.put(None)
+        """Commits what was submitted, unless another writer keeps the lock, and abandons a
+        compaction that is under way."""
+        with self._changed:
+            self._closed_at = time.monotonic()
+            self._changed.notify()
         self._thread.join()
         self._maintenance.stop()
 
+    def _forget(self, job: Future[int]) -> None:
+        with self._changed:
+            self._waiting.pop(job, None)
+
     def _run(self) -> None:
-        while self._commit_waiting():
-            pass
+        while jobs := self._take_waiting():
+            commit_jobs(self._store, jobs, self._maintenance, self._is_patient)
 
-    def _commit_waiting(self) -> bool:
-        waiting = [self._jobs.get()]
-        waiting += [self._jobs.get() for _ in range(self._jobs.qsize())]
-        jobs = [job for job in waiting if job and job.version.set_running_or_notify_cancel()]
-        commit_jobs(self._store, jobs, self._maintenance)
-        return all(waiting)
+    def _take_waiting(self) -> list[Job]:
+        with self._changed:
+            self._changed.wait_for(lambda: self._waiting or self._closed_at < math.inf)
+            jobs, self._waiting = list(self._waiting.values()), {}
+        return jobs
+
+    def _is_patient(self) -> bool:
+        return time.monotonic() < self._closed_at + _CLOSING_PATIENCE_S
 
 
-def commit_jobs(store: Store, jobs: Sequence[Job], maintenance: Maintenance) -> None:
-    """Settles every job's future. A bad job fails alone, and the rest become one version."""
+def commit_jobs(
+    store: Store, jobs: Sequence[Job], maintenance: Maintenance, wait: Callable[[], bool] = forever
+) -> None:
+    """Settles every job. A bad one fails alone, and the rest become one version."""
+
+    def is_wanted() -> bool:
+        return not all(job.done() for job in jobs)
+
+    def build(commit: Transaction) -> tuple[Manifest, UpsertHeader] | None:
+        state = commit.state
+        for job in jobs:
+            job.encode(state)  # A table may have been replaced since the rows were quantized.
+        begun = [job for job in jobs if job.begin()]
+        return (state.manifest, commit.commit_upsert(*_combine(begun))) if begun else None
+
     try:
-        before = store.state(store.head())
-        accepted = _encode(jobs, before)
-        if not accepted:
-            return
-        with transaction(store) as commit:
-            if commit.state.manifest.version != before.manifest.version:
-                # A table may have been replaced while the rows were being quantized for it.
-                accepted = _encode([job for job, _ in accepted], commit.state)
-                if not accepted:
-                    return
-            header = commit.commit_upsert(*_combine(accepted))
+        before = store.state(store.lineage.check())
+        for job in jobs:
+            job.encode(before)
+        written = is_wanted() and transact(store, build, lambda: is_wanted() and wait())
     except Exception as error:
         for job in jobs:
-            if not job.version.done():
-                job.version.set_exception(error)
+            job.fail(WriterClosed() if isinstance(error, BlockingIOError) else error)
         return
-    for job, _ in accepted:
-        job.version.set_result(header.version)
-    maintenance.start_if_due(commit.state.manifest, header)
+    if written:
+        for job in filter(Job.running, jobs):
+            job.set_result(written[1].version)
+        maintenance.start_if_due(*written)
 
 
-def _encode(jobs: Sequence[Job], state: State) -> list[tuple[Job, dict[str, Change]]]:
-    accepted = []
-    for job in jobs:
-        try:
-            check_metadata(job.metadata)
-            accepted.append((job, encode_edits(job.edits, state)))
-        except Exception as error:
-            job.version.set_exception(error)
-    return accepted
-
-
-def _combine(
-    accepted: list[tuple[Job, dict[str, Change]]],
-) -> tuple[dict[str, Change], list[Metadata]]:
+def _combine(jobs: Sequence[Job]) -> tuple[dict[str, Change], list[Metadata]]:
     by_table = defaultdict(list)
-    for _, changes in accepted:
-        for name, change in changes.items():
+    for job in jobs:
+        for name, change in job.changes.items():
             by_table[name].append(change)
-    distinct = {tuple(job.metadata.items()): None for job, _ in accepted if job.metadata}
+    distinct = {tuple(job.metadata.items()): None for job in jobs if job.metadata}
     merged = {name: last_wins(changes) for name, changes in by_table.items()}
     return merged, [dict(items) for items in distinct]

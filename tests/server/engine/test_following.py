@@ -5,6 +5,10 @@ import pytest
 
 from embank import Client, EmbankError, FailedPrecondition, Feature, InvalidRequest, NotFound
 from embank_server import Table, publish, upsert
+from embank_server.engine.cpu import CpuDevice
+from embank_server.engine.loader import Loader
+from embank_server.engine.snapshot import Snapshot
+from embank_server.engine.versions import Versions
 from embank_server.store.compaction import compact
 from embank_server.store.publishing import drop
 from embank_server.store.reader import Store
@@ -143,7 +147,28 @@ def test_a_version_that_does_not_fit_leaves_the_old_one_serving(server, store, c
     wait_until(lambda: server.metric("embank_reload_failures_total") > failures)
     assert server.metric("embank_store_lag_seconds") > 0
     assert value(client, "t/grown") == 1
+    assert server.metric("embank_table_unloadable", table="t/grown") == 1
+    with pytest.raises(EmbankError, match=r"'t/grown' is in the way.*--max-table-bytes") as raised:
+        client.tables(min_version=good + 2, timeout_s=1.5)
+    assert (raised.value.reason, raised.value.metadata["table"]) == (
+        "VERSION_NOT_REACHED",
+        "t/grown",
+    )
     wait_until(lambda: "raise --max-table-bytes; still serving" in server.log())
     mended = publish(store, {"t/grown": filled(4)}, replace=True)
     assert value(client, "t/grown", min_version=mended) == 4
     wait_until(lambda: server.metric("embank_store_lag_seconds") == 0)
+    wait_until(lambda: server.metric("embank_table_unloadable") == 0)
+
+
+def test_upserts_to_other_tables_leave_no_copy_of_what_describes_them_all(store):
+    device, versions = CpuDevice(), Versions(None)
+    version = publish(store, {f"many/{number}": filled(0) for number in range(20)})
+    state, loader = Store(store).state(version), Loader(device, [], None)
+    versions.publish(Snapshot(version, loader.load(state, state.tables, {})))
+    for number in range(20):
+        commit = state.store.commit(upsert(store, {f"many/{number}": ([0], [[1.0, 1.0]])}))
+        versions.publish_upsert(commit.version, loader.apply(commit, versions.newest.tables))
+    readable = [versions.find(each, 0) for each in range(version, version + 21)]
+    assert [each.version for each in readable] == list(range(version, version + 21))
+    assert len({(id(each.tables), id(each.descriptors)) for each in readable}) == 1

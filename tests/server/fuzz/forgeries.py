@@ -20,7 +20,7 @@ from embank_server.store.pruning import save_retention
 from embank_server.store.reader import Store
 from embank_server.store.table_files import HEADER_BYTES
 from tests.server.fuzz.mutants import INTEGERS, mutate_bytes
-from tests.server.store.contents import compact_to_patches, put, vectors
+from tests.server.store.contents import compact_to_patches, overwrite, put, vectors
 
 _JSON_VALUE = re.compile(rb'"[^"]*"|-?[0-9][0-9.]*|true|false|null|\[[^][{}]*\]')
 _ODD_VALUES = [None, True, False, [], {}, "", "..", "\0", "\ud800", 0.5, 1e400, [1, 1, 1], "uint4"]
@@ -66,7 +66,7 @@ class Forger:
         """Undoes the last forgery first. Without `sealed`, the checksums stay as they were."""
         while self._changed:
             restored = self._changed.pop()
-            self.paths[restored].write_bytes(self._saved[restored])
+            overwrite(self.paths[restored], self._saved[restored])
         line, _, payload = content.partition(b"\n")
         if self.paths[kind].suffix == ".safetensors":
             self._forge_table_file(kind, line, payload, sealed)
@@ -92,7 +92,7 @@ class Forger:
 
     def _write(self, kind, data):
         self._changed.append(kind)
-        self.paths[kind].write_bytes(data)
+        overwrite(self.paths[kind], data)
 
 
 def _checksum(*parts):
@@ -129,7 +129,7 @@ def _read_all(store):
     for version in range(1, store.head() + 1):
         commit = store.commit(version)
         if isinstance(commit, Upsert):
-            tables = loader.apply(commit, tables)
+            tables = tables | loader.apply(commit, tables)
         else:
             tables = loader.load(store.state(version), commit.tables, tables)
         _look_up(device, Snapshot(version, tables))

@@ -1,5 +1,7 @@
 """Tables small enough to write down: fp32 rows that repeat one number."""
 
+import os
+
 import numpy as np
 
 from embank_server import upsert
@@ -52,3 +54,10 @@ def files(folder):
     """The bytes of every file that has any."""
     paths = [path for path in folder.rglob("*") if path.is_file() and path.stat().st_size]
     return {str(path.relative_to(folder)): path.read_bytes() for path in paths}
+
+
+def overwrite(path, data):
+    """In place, as root's `cp` would. Table files are read-only to anyone else."""
+    if not os.access(path, os.W_OK):
+        path.chmod(0o644)
+    path.write_bytes(data)

@@ -1,17 +1,30 @@
+import os
 import shutil
+import time
 
 import pytest
 
 from embank_server import StoreError, Table, publish
 from embank_server.store.commits import Manifest
+from embank_server.store.compaction import compact
 from embank_server.store.errors import Damaged
 from embank_server.store.history import Retention
+from embank_server.store.maintenance import Maintenance
 from embank_server.store.pruning import prune, save_retention
 from embank_server.store.publishing import drop
 from embank_server.store.reader import Store
 from embank_server.store.rollback import rollback
 from embank_server.store.verification import verify
-from tests.server.store.contents import FIRST, compact_to_patches, contents, files, put, vectors
+from embank_server.store.writer import Edit, Job, commit_jobs
+from tests.server.store.contents import (
+    FIRST,
+    compact_to_patches,
+    contents,
+    files,
+    overwrite,
+    put,
+    vectors,
+)
 
 
 @pytest.fixture
@@ -90,7 +103,7 @@ def test_a_commit_in_the_wrong_place_is_named(store, paths, tmp_path):
 
 
 def test_the_head_is_found_if_its_mark_is_old_or_lost(store, paths):
-    store.layout.mark(2)
+    next(store.layout.head.iterdir()).rename(store.layout.head / f"{2:016}")
     assert store.head() == 5
     paths["upsert"].unlink()
     assert [damage.path for damage in verify(store).damage] == [paths["upsert"]]
@@ -117,7 +130,7 @@ def test_a_rollback_gets_past_a_lost_head_and_nothing_else_does(store, paths):
 
 
 def test_damage_is_not_rolled_back_to_or_compacted_under_a_new_checksum(store, paths):
-    paths["patch"].write_bytes(flipped(paths["patch"].read_bytes(), 4100))
+    overwrite(paths["patch"], flipped(paths["patch"].read_bytes(), 4100))
     for write in (lambda: rollback(store, 3), lambda: compact_to_patches(store)):
         with pytest.raises(Damaged, match=paths["patch"].name):
             write()
@@ -132,3 +145,57 @@ def test_a_newer_format_is_refused_by_name(store, monkeypatch):
         store.commit(2)
     with pytest.raises(StoreError, match="has store format 3"):
         Store(store.path)
+
+
+@pytest.mark.parametrize("last_writer", ["the same", "another"])
+@pytest.mark.parametrize(("kind", "way_out"), [("upsert", 3), ("manifest", 2), ("head", 4)])
+def test_nothing_is_committed_on_top_of_a_missing_commit(store, paths, kind, way_out, last_writer):
+    if last_writer == "another":
+        compact_to_patches(Store(store.path))
+        paths["manifest"] = store.layout.commit(6)
+        paths["upsert"] = store.layout.commit(put(store, "dense", {0: 7}))
+        job = Job({"dense": Edit([0], vectors(8))}, None)
+        commit_jobs(Store(store.path), [job], Maintenance(store.layout, give_way=False))
+        paths["head"], way_out = store.layout.commit(job.result()), way_out + 3
+    time.sleep(0.02)  # Longer than a tick of the file system's clock.
+    paths[kind].unlink()
+    before = files(store.path)
+    for write in (
+        lambda: put(store, "dense", {0: 9}),
+        lambda: publish(store.path, {"new": Table(vectors(1))}),
+        lambda: drop(store, ["dense"]),
+    ):
+        with pytest.raises(Damaged, match=f"is missing.*repair.*rollback STORE --to {way_out}"):
+            write()
+    assert {name for name in files(store.path) if name.startswith("commits")} <= before.keys()
+    rollback(store, way_out)
+    put(store, "dense", {0: 9})
+    assert contents(store)["dense"][0] == 9
+
+
+def test_a_gap_beyond_an_old_mark_is_not_filled_with_another_commit(store, paths):
+    next(store.layout.head.iterdir()).rename(store.layout.head / f"{3:016}")
+    paths["upsert"].unlink()
+    with pytest.raises(Damaged, match=r"0004.commit is missing"):
+        drop(Store(store.path), ["dense"])
+    assert rollback(Store(store.path), 3) == 6
+
+
+def test_a_table_whose_file_is_missing_takes_no_upsert_and_others_do(store, paths):
+    paths["base"].unlink()
+    with pytest.raises(Damaged, match=paths["base"].name):
+        put(store, "keyed", {1: 1})
+    assert put(store, "dense", {0: 1}) == 6
+
+
+def test_a_file_that_changes_while_it_is_compacted_gets_no_new_checksum(store, paths, monkeypatch):
+    def changed_once_checked(entry):
+        base = Store.open_base(store, entry)
+        overwrite(base.file.path, flipped(base.file.path.read_bytes(), 4100))
+        os.utime(base.file.path, (0, 0))  # The clock may not have ticked since it was written.
+        return base
+
+    monkeypatch.setattr(store, "open_base", changed_once_checked)
+    with pytest.raises(Damaged, match="was changed while it was in use"):
+        compact(store)
+    assert store.head() == 5

@@ -13,6 +13,7 @@ from embank_server.store.errors import GenerationMismatch, InvalidInput, Version
 from embank_server.store.history import Retention, read_history
 from embank_server.store.pruning import prune, save_retention
 from embank_server.store.publishing import drop
+from embank_server.store.reader import Store
 from embank_server.store.rollback import rollback
 from embank_server.store.verification import verify
 from tests.server.store.contents import FIRST, compact_to_patches, contents, files, put, vectors
@@ -26,14 +27,14 @@ def kept(store):
 
 def just_before_commit(monkeypatch, module, interloper):
     """Runs `interloper` when `module` has written its files and is about to take the lock."""
-    transaction = module.transaction
+    transact = module.transact
 
-    def overtaken(store):
+    def overtaken(store, build):
         monkeypatch.undo()
         interloper()
-        return transaction(store)
+        return transact(store, build)
 
-    monkeypatch.setattr(module, "transaction", overtaken)
+    monkeypatch.setattr(module, "transact", overtaken)
 
 
 @pytest.mark.parametrize("run", [compact, compact_to_patches])
@@ -56,7 +57,9 @@ def test_a_full_compaction_takes_patches_in_and_leaves_other_tables_alone(store)
     state = store.state(compact(store))
     assert (state.table("keyed").rows, state.table("keyed").patch) == (4, None)
     assert state.table("dense").base == store.state(1).table("dense").base
-    assert list(state.upserts()) == []
+    assert list(state.upserts(state.tables)) == [] and not any(
+        each.patch for each in state.tables.values()
+    )
 
 
 def test_compaction_of_a_table_of_many_chunks(store):
@@ -89,6 +92,21 @@ def test_what_overtakes_a_compaction_stands(store, monkeypatch, interloper, keye
     assert contents(store).get("keyed") == keyed
     assert contents(store)["dense"] == {0: 8, 1: 1, 2: 2}
     assert len(files(store.layout.tables)) == len(contents(store))
+
+
+def test_compaction_and_rollback_read_each_commit_once_however_many_tables(tmp_path, monkeypatch):
+    names = [f"t{number}" for number in range(12)]
+    publish(tmp_path, {name: Table(vectors(0, 0)) for name in names})
+    for number in 1, 2, 3:
+        upsert(tmp_path, {name: ([number % 2], vectors(number)) for name in names})
+    store, read = Store(tmp_path), []
+    monkeypatch.setattr(store, "commit", lambda v: read.append(v) or Store.commit(store, v))
+    compact(store)
+    assert read == [2, 3, 4]
+    assert contents(Store(tmp_path)) == {name: {0: 2, 1: 3} for name in names}
+    rollback(store, 3)
+    assert read[3:] == [2, 3]
+    assert contents(store) == {name: {0: 2, 1: 1} for name in names}
 
 
 def test_rollback_restores_upserts_up_to_its_version_and_can_be_undone(store):

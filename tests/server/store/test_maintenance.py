@@ -13,8 +13,9 @@ import pytest
 
 from embank_server import Table, publish, upsert
 from embank_server.store import compaction
+from embank_server.store.background import when_idle
 from embank_server.store.compaction import pressure
-from embank_server.store.files import locked
+from embank_server.store.files import locked, never
 from embank_server.store.history import Retention
 from embank_server.store.maintenance import Maintenance, maintain
 from embank_server.store.pruning import save_retention
@@ -87,7 +88,7 @@ def test_a_failure_is_logged_and_not_retried_at_once(store, caplog):
         for thread in maintenance_threads():
             thread.join()
     [message] = caplog.messages
-    assert message.endswith("0001.commit is missing")
+    assert "0001.commit is missing" in message
 
 
 def test_the_child_ends_when_its_parent_is_killed(tmp_path):
@@ -104,20 +105,42 @@ def test_the_child_ends_when_its_parent_is_killed(tmp_path):
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="SCHED_IDLE is Linux's")
+def test_no_idle_thread_is_at_work_while_the_commit_lock_is_held(store, monkeypatch):
+    save_retention(store, Retention(days=0))
+    put(store, "dense", {0: 5})
+    monkeypatch.setattr(compaction, "BACKLOG_COMMITS", 1)
+    idle_calls = set()
+
+    def on_call(frame, event, function):
+        if event == "c_call" and function.__name__ in ("fsync", "unlink"):
+            assert os.sched_getscheduler(0) == os.SCHED_IDLE
+            with locked(store.layout.commit_lock, never):
+                idle_calls.add(function.__name__)
+
+    threading.setprofile(on_call)
+    try:
+        maintain(store, when_idle)
+    finally:
+        threading.setprofile(None)
+    assert idle_calls == {"fsync", "unlink"}
+    assert os.sched_getscheduler(0) == os.SCHED_OTHER
+    assert store.layout.listed_versions() == [3]
+
+
 def test_a_servers_child_takes_idle_time_until_it_is_urgent(store, caplog):
     due = {times: at_pressure(store, times) for times in (0, 1, 3)}
     store.layout.commit(1).unlink()
     os.mkfifo(store.layout.commit(1))  # Holds each child as it reads the head.
     maintenance = Maintenance(store.layout, give_way=True)
 
-    def policies_at(times):
+    def shares_at(times):
         maintenance.start_if_due(*due[times])
         children = psutil.Process().children()
         with suppress(psutil.NoSuchProcess, ProcessLookupError):
             ours = [child for child in children if str(store.path) in child.cmdline()]
-            return [os.sched_getscheduler(child.pid) for child in ours]
+            return [child.cmdline()[-1] for child in ours]
 
-    wait_until(lambda: policies_at(1) == [os.SCHED_IDLE])
-    wait_until(lambda: policies_at(3) == [os.SCHED_OTHER])
+    wait_until(lambda: shares_at(1) == ["idle"])
+    wait_until(lambda: shares_at(3) == ["fair"])
     maintenance.stop()
-    assert (policies_at(0), caplog.messages) == ([], [])
+    assert (shares_at(0), caplog.messages) == ([], [])

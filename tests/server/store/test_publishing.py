@@ -273,4 +273,29 @@ def test_other_users_can_read_every_file(tmp_path):
     finally:
         os.umask(umask)
     modes = {(path.is_dir(), path.stat().st_mode & 0o777) for path in tmp_path.rglob("*")}
-    assert modes == {(True, 0o755), (False, 0o644)}
+    assert modes == {(True, 0o755), (False, 0o644), (False, 0o444)}
+
+
+def test_a_first_import_that_fails_leaves_things_as_they_were(tmp_path):
+    def chunks(path):
+        yield vectors(1)
+        with pytest.raises(StoreError, match="there is no store"):  # Nor if it were killed now.
+            Store(path)
+        yield vectors(np.nan)
+
+    (tmp_path / "mine").touch()
+    for path in tmp_path, tmp_path / "new" / "store":
+        with pytest.raises(InvalidInput, match="NaN"):
+            publish(path, {"t": Table(chunks(path))})
+        assert list(tmp_path.iterdir()) == [tmp_path / "mine"]
+
+
+def test_a_first_import_that_fails_spares_one_that_succeeded_meanwhile(tmp_path):
+    def chunks():
+        yield vectors(1)
+        publish(tmp_path / "store", {"other": Table(vectors(3))})
+        raise KeyboardInterrupt
+
+    with pytest.raises(KeyboardInterrupt):
+        publish(tmp_path / "store", {"t": Table(chunks())})
+    assert contents(Store(tmp_path / "store")) == {"other": {0: 3}}

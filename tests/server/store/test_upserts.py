@@ -3,6 +3,8 @@ import shutil
 import subprocess
 import sys
 import threading
+import time
+import weakref
 
 import numpy as np
 import pytest
@@ -15,9 +17,11 @@ from embank_server import StoreError, Table, publish, upsert
 from embank_server.store import changes
 from embank_server.store.changes import Change, merge
 from embank_server.store.errors import GenerationMismatch, InvalidInput, TableNotFound
+from embank_server.store.files import locked
 from embank_server.store.reader import Store
 from embank_server.store.writer import Edit, UpsertWriter
 from tests.server.store.contents import FIRST, contents, encoded, files, put, vectors
+from tests.support.servers import wait_until
 
 
 class Held:
@@ -147,10 +151,37 @@ def test_closing_commits_what_was_submitted(store, writer):
         writer.submit({"keyed": Edit([1], vectors(1))})
 
 
+def test_upserts_that_are_cancelled_behind_the_lock_are_dropped_and_freed_at_once(store, writer):
+    def submit(number):
+        rows = vectors(number)
+        return writer.submit({"keyed": Edit([number], rows)}), weakref.ref(rows)
+
+    with locked(store.layout.commit_lock):
+        jobs = [submit(1)]
+        wait_until(lambda: jobs[0][0].changes)  # It is quantized, and the writer wants the lock.
+        quantized = weakref.ref(jobs[0][0].changes["keyed"].rows)
+        jobs += [submit(2), submit(3)]
+        for future, rows in reversed(jobs[:2]):
+            assert future.cancel()
+            assert rows() is None
+        assert quantized() is None
+    assert jobs[2][0].result() == 2
+    assert contents(store)["keyed"] == FIRST["keyed"] | {3: 3}
+
+
+def test_closing_does_not_wait_for_a_lock_that_is_kept(store, writer, monkeypatch):
+    monkeypatch.setattr("embank_server.store.writer._CLOSING_PATIENCE_S", 0.01)
+    with locked(store.layout.commit_lock):
+        waiting = [writer.submit({"keyed": Edit([id], vectors(id))}) for id in range(3)]
+        writer.close()
+    assert all("nothing was written" in str(each.exception(0)) for each in waiting)
+    assert store.head() == 1
+
+
 def test_a_writer_does_not_write_into_a_store_that_took_the_place_of_its_own(store, writer):
     shutil.rmtree(store.path)
     publish(store.path, {"keyed": Table(vectors(1), [1])})
-    with pytest.raises(StoreError, match="is not from the store"):
+    with pytest.raises(StoreError, match="it is another store now"):
         writer.submit({"keyed": Edit([1], vectors(2))}).result()
 
 
@@ -159,9 +190,10 @@ def test_each_file_is_synced_before_its_name_and_its_name_before_the_return(
     store, monkeypatch, write
 ):
     steps = []
-    sync, rename = os.fsync, os.rename
+    sync, rename, link = os.fsync, os.rename, os.link
     monkeypatch.setattr(os, "fsync", lambda fd: (steps.append(os.fstat(fd).st_ino), sync(fd)))
     monkeypatch.setattr(os, "rename", lambda old, new: (steps.append(new.parent), rename(old, new)))
+    monkeypatch.setattr(os, "link", lambda old, new: (steps.append(new.parent), link(old, new)))
     if write == "upsert":
         put(store, "dense", {0: 5})
         paths = [store.layout.commit(2)]
@@ -181,7 +213,7 @@ def test_each_file_is_synced_before_its_name_and_its_name_before_the_return(
 
 RACER = """
 import sys
-from embank_server import upsert
+from embank_server import StoreError, upsert
 from embank_server.store.compaction import compact
 from embank_server.store.history import Retention
 from embank_server.store.pruning import prune
@@ -193,20 +225,27 @@ input()
 for id in range(first + 1, first + 80):
     print(upsert(store.path, {"keyed": ([id], [[id] * 4])}))
     if id % 10 == 0:
-        compact(store)
-        prune(store, Retention(days=0))
+        try:
+            compact(store)
+            prune(store, Retention(days=0))
+        except StoreError as error:
+            assert sys.argv[3] == "deleted" and "try again" in str(error), error
 """
 
 
-def test_racing_processes_that_upsert_compact_and_prune_lose_nothing(store):
+@pytest.mark.parametrize("locks", ["kept", "deleted"])
+def test_racing_processes_that_upsert_compact_and_prune_lose_nothing(store, locks):
     pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
     racers = [
-        subprocess.Popen([sys.executable, "-c", RACER, store.path, first], **pipes)
+        subprocess.Popen([sys.executable, "-c", RACER, store.path, first, locks], **pipes)
         for first in ("100", "180", "260")
     ]
     versions = [racer.stdout.readline().strip() for racer in racers]
     for racer in racers:
         print(file=racer.stdin, flush=True)
+    while locks == "deleted" and any(racer.poll() is None for racer in racers):
+        store.layout.commit_lock.unlink(missing_ok=True)
+        time.sleep(0.0005)
     for racer in racers:
         versions += racer.communicate()[0].split()
         assert racer.returncode == 0
@@ -215,7 +254,7 @@ def test_racing_processes_that_upsert_compact_and_prune_lose_nothing(store):
 
 
 def test_merging_in_stages_equals_a_dictionary(monkeypatch):
-    monkeypatch.setattr(changes, "_FOLD_BYTES", 200)
+    monkeypatch.setattr(changes, "_FOLD_BYTES", 2000)
     rng = np.random.default_rng(0)
     steps, expected = [], {}
     for _ in range(100):
@@ -223,6 +262,6 @@ def test_merging_in_stages_equals_a_dictionary(monkeypatch):
         rows = rng.integers(0, 256, (len(ids), 8), np.uint8)
         steps.append(Change(ids, rows, deleted))
         expected |= dict(zip(ids, rows.tolist(), strict=True)) | dict.fromkeys(deleted)
-    ids, rows, deleted = merge(steps, 8)
+    ids, rows, deleted = merge({"t": step} for step in steps)["t"]
     assert len(ids) + len(deleted) == len(expected)
     assert dict(zip(ids, rows.tolist(), strict=True)) | dict.fromkeys(deleted) == expected

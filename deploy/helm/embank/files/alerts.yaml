@@ -52,6 +52,20 @@ groups:
         annotations:
           summary: "{{ $labels.instance }} could not load a version of its store."
 
+      - alert: EmbankTableUnloadable
+        expr: embank_table_unloadable == 1
+        for: 1m
+        labels: {severity: critical}
+        annotations:
+          summary: '{{ $labels.instance }} cannot load table {{ $labels.table | reReplaceAll "[^\\w./-]" "?" }}.'
+
+      - alert: EmbankStoreReplaced
+        expr: embank_store_replaced == 1
+        for: 1m
+        labels: {severity: critical}
+        annotations:
+          summary: "The store of {{ $labels.instance }} was replaced; it serves old rows and takes no writes."
+
       - alert: EmbankStale
         expr: embank_store_lag_seconds > 300
         labels: {severity: critical}
