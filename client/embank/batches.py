@@ -1,7 +1,9 @@
 """The inputs of a lookup, from whichever form they come in, as flat buffers."""
 
-from collections.abc import Mapping
+import operator
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
+from functools import lru_cache, reduce
 from itertools import chain
 from typing import Any, NamedTuple
 
@@ -11,9 +13,13 @@ from numpy.typing import NDArray
 from embank.arrays import as_array, as_lengths, as_values
 from embank.errors import InvalidRequest
 from embank.features import Schema
-from embank.ids import as_ids
+from embank.ids import as_ids, pack_integers
 
 _READY_DTYPES = frozenset(map(np.dtype, ["<i4", "<i8"]))
+_ID_DTYPES = _READY_DTYPES | {np.dtype("<u8")}
+_LISTS = {list, tuple}
+_describe = operator.attrgetter("dtype", "shape", "strides")
+_MOST_KEPT_LENGTHS = 1 << 15  # In each entry of a cache.
 
 
 @dataclass(eq=False, slots=True)
@@ -39,10 +45,20 @@ class Buffers(NamedTuple):
     weights: NDArray[np.float32] | None
 
 
-def flatten(schema: Schema, inputs: Any, weights: Mapping[str, Any] | None) -> Buffers:
+class Matrices(NamedTuple):
+    """The caller's own id matrices, whose bytes go into a request one after the other."""
+
+    ids: list[NDArray[Any]]
+    lengths: NDArray[np.int32]
+    size_bytes: int  # Of the ids.
+
+
+def flatten(schema: Schema, inputs: Any, weights: Mapping[str, Any] | None) -> Buffers | Matrices:
     if isinstance(inputs, Batch) and weights is None:
         return _buffers(inputs.ids, inputs.lengths, inputs.weights)
     if isinstance(inputs, Mapping):
+        if weights is None and (buffers := _flatten_alike(schema, inputs)):
+            return buffers
         return _join(schema, _split_mapping(schema, inputs, weights or {}))
     if weights is not None:
         raise InvalidRequest(f"weights= goes with a dict; a {type(inputs).__name__} holds its own")
@@ -51,6 +67,52 @@ def flatten(schema: Schema, inputs: Any, weights: Mapping[str, Any] | None) -> B
     raise InvalidRequest(
         f"inputs must be a dict, a Batch or a KeyedJaggedTensor, not {type(inputs).__name__}"
     )
+
+
+def _flatten_alike(schema: Schema, inputs: Mapping[str, Any]) -> Buffers | Matrices | None:
+    """Converts all features at once if they are all matrices, or all lists, of plain integers.
+
+    Otherwise None: feature by feature is slower, but takes any form and names what is wrong.
+    """
+    if schema.weighted or len(inputs) != len(schema.names):
+        return None
+    features: list[Any] = list(map(inputs.get, schema.names))
+    forms = set(map(type, features))
+    if forms == {np.ndarray}:
+        if layout := _matrix_layout(schema, tuple(map(_describe, features))):
+            return Matrices(features, *layout)
+    elif forms <= _LISTS:
+        bags = _chained(features)
+        if set(map(type, bags)) <= _LISTS and (ids := pack_integers(_chained(bags))) is not None:
+            _check_bag_counts(schema, list(map(len, features)))
+            return Buffers(ids, _lengths(bags), None)
+    return None
+
+
+@lru_cache(maxsize=128)
+def _matrix_layout(
+    schema: Schema, described: tuple[Any, ...]
+) -> tuple[NDArray[np.int32], int] | None:
+    """The lengths and the bytes of the ids, if the server takes the matrices as they are."""
+    dtypes, shapes, strides = zip(*described, strict=True)
+    dtype = dtypes[0]
+    if dtype not in _ID_DTYPES or len(set(dtypes)) > 1 or set(map(len, shapes)) != {2}:
+        return None
+    counts, widths = zip(*shapes, strict=True)
+    gapless = tuple((width * dtype.itemsize, dtype.itemsize) for width in widths)
+    if strides != gapless or sum(counts) > _MOST_KEPT_LENGTHS:
+        return None
+    _check_bag_counts(schema, counts)
+    lengths = np.array(widths, np.int32).repeat(counts)
+    return lengths, sum(map(operator.mul, counts, widths)) * dtype.itemsize
+
+
+def _chained(lists: Iterable[Any]) -> list[Any]:
+    return reduce(operator.iadd, lists, [])  # Twice as fast as itertools.chain.
+
+
+def _lengths(bags: Sequence[Any]) -> NDArray[np.int32]:
+    return np.fromiter(map(len, bags), np.int32, len(bags))
 
 
 def _buffers(ids: Any, lengths: Any, weights: Any) -> Buffers:
@@ -155,9 +217,9 @@ def _unnest(bags: Any, what: str) -> tuple[Any, NDArray[np.int32]]:
         if array.ndim == 2:
             return array.reshape(-1), np.full(len(array), array.shape[1], np.int32)
         bags = array.tolist() if array.ndim else [bags]
-    if not set(map(type, bags)) <= {list, tuple}:
+    if not set(map(type, bags)) <= _LISTS:
         bags = [_as_list(bag, what) for bag in bags]
-    return list(chain.from_iterable(bags)), np.array(list(map(len, bags)), np.int32)
+    return _chained(bags), _lengths(bags)
 
 
 def _as_list(bag: Any, what: str) -> Any:
@@ -172,22 +234,27 @@ def _as_list(bag: Any, what: str) -> Any:
     return array.tolist()
 
 
-def _join(schema: Schema, features: Mapping[str, Buffers]) -> Buffers:
-    first = None
-    weights = []
-    for name in schema.names:
-        if name not in features:
-            raise InvalidRequest(f"the inputs have no bags for feature {name!r}")
-        own = features[name]
-        bags = len(own.lengths)
+def _check_bag_counts(schema: Schema, counts: Sequence[int]) -> None:
+    """The server sees only their sum, so a fault here would move bags to another feature."""
+    first = samples = None
+    for name, bags in zip(schema.names, counts, strict=True):
         if name in schema.shared:
             if bags != 1:
                 raise InvalidRequest(f"feature {name!r} is shared and takes one bag, not {bags}")
         elif first is None:
-            first = name
-        elif bags != len(features[first].lengths):
-            samples = len(features[first].lengths)
+            first, samples = name, bags
+        elif bags != samples:
             raise InvalidRequest(f"feature {name!r} has {bags} bags, but {first!r} has {samples}")
+
+
+def _join(schema: Schema, features: Mapping[str, Buffers]) -> Buffers:
+    for name in schema.names:
+        if name not in features:
+            raise InvalidRequest(f"the inputs have no bags for feature {name!r}")
+    _check_bag_counts(schema, [len(features[name].lengths) for name in schema.names])
+    weights = []
+    for name in schema.names:
+        own = features[name]
         if name in schema.weighted:
             if own.weights is None:
                 raise InvalidRequest(f"feature {name!r} is weighted, but has no weights")

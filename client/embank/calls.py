@@ -5,7 +5,7 @@ import re
 import threading
 import time
 from collections.abc import Callable, Mapping
-from typing import Generic, TypedDict, TypeVar
+from typing import Any, Generic, TypedDict, TypeVar
 
 from grpc import StatusCode
 
@@ -13,6 +13,7 @@ from embank.bundles import MAX_BUNDLE_BYTES
 from embank.channels import Endpoint, Tls
 from embank.errors import DeadlineExceeded, EmbankError, InvalidRequest, Overloaded, Unavailable
 from embank.features import Feature, Schema
+from embank.string_ids import with_string
 
 T = TypeVar("T")
 
@@ -86,6 +87,8 @@ class Session:
 
 
 class Call(Generic[T]):
+    """`given` is whatever the caller passed that may hold string ids."""
+
     def __init__(
         self,
         session: Session,
@@ -93,6 +96,7 @@ class Call(Generic[T]):
         request: bytes,
         decode: Callable[[memoryview], T],
         options: CallOptions,
+        given: Any = None,
     ) -> None:
         self.headers = session._endpoint.headers
         timeout_s = session._timeout_s
@@ -110,6 +114,7 @@ class Call(Generic[T]):
         self.decode = decode
         self.deadline = time.monotonic() + timeout_s
         self._session = session
+        self._given = given
         self._retries = 0
         self._last_error: EmbankError | None = None
 
@@ -124,7 +129,7 @@ class Call(Generic[T]):
         pause = _jitter.uniform(longest / 2, longest)
         spent = self._retries == self._session._max_retries or pause >= self.remaining_s()
         if spent or not self._may_repeat(error):
-            raise error from None
+            raise with_string(error, self._given) from None
         self._retries += 1
         self._last_error = error
         return pause

@@ -1,8 +1,10 @@
 """Ids of every kind as int64, without the loss of a bit."""
 
 import operator
-from array import array
+from collections.abc import Sequence
 from contextlib import suppress
+from struct import Struct
+from struct import error as PackingError
 from typing import Any
 
 import numpy as np
@@ -13,6 +15,7 @@ from embank.arrays import as_array
 from embank.errors import InvalidRequest
 
 _SIGN_BIT = 2**63
+_BOOLS = {bool, np.bool_}
 
 
 def hash_id(text: str) -> int:
@@ -58,11 +61,24 @@ def as_id(value: Any, what: str) -> int:
     return _signed(number)
 
 
+def pack_integers(ids: Sequence[Any]) -> NDArray[np.int64] | None:
+    """Read-only ids, if all are signed or all are unsigned 64-bit integers.
+
+    Left to itself, NumPy makes float64 of [2**63, 5]; told to make int64, it cuts 1.5 to 1.
+    """
+    for code in "qQ":
+        with suppress(PackingError, TypeError, DeprecationWarning):  # NumPy 1 warns of its bools.
+            packed = np.frombuffer(Struct(f"{len(ids)}{code}").pack(*ids), np.int64)
+            # struct takes a bool too, which can only have become 0 or 1.
+            [small] = (packed.view(np.uint64) < 2).nonzero()
+            suspects = ids if len(small) > len(ids) // 4 else map(ids.__getitem__, small.tolist())
+            return packed if _BOOLS.isdisjoint(map(type, suspects)) else None
+    return None
+
+
 def _from_objects(ids: Any, what: str) -> NDArray[np.int64]:
-    # Left to itself, NumPy makes float64 of [2**63, 5]; told to make int64, it cuts 1.5 to 1.
-    if set(map(type, ids)) <= {int}:
-        with suppress(OverflowError):
-            return np.frombuffer(array("q", ids), np.int64)
+    if (packed := pack_integers(ids)) is not None:
+        return packed
     return np.array([as_id(each, what) for each in ids], np.int64)
 
 

@@ -8,7 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from embank.arrays import VALUE_DTYPES, as_values
-from embank.batches import Batch, Buffers, flatten
+from embank.batches import Batch, Buffers, Matrices, flatten
 from embank.calls import Call, CallOptions, Session
 from embank.errors import InvalidRequest
 from embank.features import Feature, Missing, Schema, schema_of
@@ -63,22 +63,25 @@ def lookup(
         return reply
 
     request = encode_lookup(schema, flatten(schema, inputs, weights), dtype, versions)
-    return Call(self, "Lookup", request, decode, options)
+    return Call(self, "Lookup", request, decode, options, (inputs, features))
 
 
 def encode_lookup(
-    schema: Schema, buffers: Buffers, dtype: str, versions: tuple[int, int] = (0, 0)
+    schema: Schema, buffers: Buffers | Matrices, dtype: str, versions: tuple[int, int] = (0, 0)
 ) -> bytes:
     """A LookupRequest, with `versions` as its version and min_version."""
-    ids, lengths, weights = buffers
+    lengths = buffers.lengths
     parts: list[Any] = [
         _head(schema, choose("dtype", dtype, VALUE_DTYPES), versions, lengths.dtype, len(lengths)),
         lengths,
-        _tensor_header(_IDS, ids.dtype, ids.nbytes),
-        ids,
     ]
-    if weights is not None:
-        parts += _tensor_header(_WEIGHTS, weights.dtype, weights.nbytes), weights
+    if isinstance(buffers, Matrices):
+        parts += _tensor_header(_IDS, buffers.ids[0].dtype, buffers.size_bytes), *buffers.ids
+    else:
+        ids, _, weights = buffers
+        parts += _tensor_header(_IDS, ids.dtype, ids.nbytes), ids
+        if weights is not None:
+            parts += _tensor_header(_WEIGHTS, weights.dtype, weights.nbytes), weights
     return b"".join(parts)
 
 
@@ -109,10 +112,14 @@ def rows(
 ) -> Call[NDArray[Any]]:
     """The rows of `ids`: [len(ids), dim]. The options are those of `Feature` and `lookup`."""
     feature = Feature(table, output="jagged", missing=missing, fallback_id=fallback_id)
-    ids = as_ids(ids)
-    batch = Batch(ids, [len(ids)])
+    numbers = as_ids(ids)
+    batch = Batch(numbers, [len(numbers)])
     whole = lookup(self, [feature], batch, dtype=dtype, version=version, min_version=min_version)
-    return Call(self, whole.rpc, whole.request, lambda reply: whole.decode(reply)[table], options)
+
+    def decode(message: memoryview) -> Any:
+        return whole.decode(message)[table]
+
+    return Call(self, whole.rpc, whole.request, decode, options, (ids, feature))
 
 
 def tables(

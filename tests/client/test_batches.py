@@ -15,6 +15,7 @@ from embank.wire import decode_tensor
 FEATURES = [Feature("a", weighted=True), Feature("user", shared=True), Feature("b")]
 BAGS = {"b": [[6], [7]], "a": [[1, 2], []], "user": [[3, 4, 5]]}
 WEIGHTS = {"a": [[0.5, 2], []]}
+PLAIN, MATRIX = [Feature("a"), Feature("b")], np.eye(3, dtype=int)
 SENT = 2, [1, 2, 3, 4, 5, 6, 7], [2, 0, 3, 1, 1], [0.5, 2]
 
 
@@ -74,8 +75,33 @@ def test_bags_of_mixed_kinds_stay_exact():
     assert sent([Feature("b")], {"b": bags})[1] == [-(2**63) + 1, -5, hash_id("x")]
 
 
+@pytest.mark.parametrize(
+    "first",
+    [
+        [[2**63 + 1, 0], [2**64 - 1, 1]],
+        ([2**63 + 1, 0], (-1, 1)),
+        np.array([[2**63 + 1, 0], [2**64 - 1, 1]], np.uint64),
+        np.array([[-(2**63) + 1, 0], [-1, 1]]),
+        np.array([[-(2**63) + 1, -1], [0, 1]]).T,
+        np.array([[-(2**63) + 1, 0], [-1, 1]], ">i8"),
+    ],
+)
+@pytest.mark.parametrize("dtype", [None, np.int32])
+def test_features_of_one_form_are_converted_together_and_stay_exact(first, dtype):
+    others = {"user": [[7, 8, 9]], "b": [[3], [4]]}
+    if isinstance(first, np.ndarray):
+        others = {name: np.array(bags, dtype or first.dtype) for name, bags in others.items()}
+    ids = [-(2**63) + 1, 0, -1, 1, 7, 8, 9, 3, 4]
+    features = [Feature("a"), *FEATURES[1:]]
+    message = request(features, others | {"a": first})
+    assert decode_tensor(message.ids, "ids").astype(np.int64).tolist() == ids
+    assert decode_tensor(message.lengths, "lengths").tolist() == [2, 2, 3, 1, 1]
+
+
 def test_a_batch_may_be_empty():
     assert sent(FEATURES[1:], {"user": [[3]], "b": []}) == (0, [3], [1], [])
+    assert sent(FEATURES[1:], {"user": np.array([[3]]), "b": MATRIX[:0]}) == (0, [3], [1], [])
+    assert sent(PLAIN, {"a": MATRIX[:1], "b": np.empty((1, 0), int)}) == (1, [1, 0, 0], [3, 0], [])
 
 
 def test_keys_may_come_in_any_order_and_with_others():
@@ -138,6 +164,18 @@ def test_a_bad_feature_is_refused_when_it_is_made(options, cause):
         (FEATURES, BAGS | {"b": [[1]]}, {"weights": WEIGHTS}, "'b' has 1 bags, but 'a' has 2"),
         (FEATURES, BAGS | {"user": [[1], [2]]}, {"weights": WEIGHTS}, "takes one bag, not 2"),
         (FEATURES[1:], {"b": [[1]]}, {}, "no bags for feature 'user'"),
+        (FEATURES[1:], {"user": [[1], [2]], "b": [[1]]}, {}, "takes one bag, not 2"),
+        (PLAIN, {"a": [[1]], "b": [[1], [2], [3]]}, {}, "'b' has 3 bags, but 'a' has 1"),
+        (PLAIN, {"a": MATRIX[:1], "b": MATRIX}, {}, "'b' has 3 bags, but 'a' has 1"),
+        (PLAIN, {"a": MATRIX, "b": MATRIX, "c": MATRIX}, {}, "inputs for 'c'"),
+        (PLAIN, {"a": MATRIX, "b": MATRIX > 0}, {}, "'b' must be integers or strings, not bool"),
+        (PLAIN, {"a": MATRIX, "b": MATRIX / 1}, {}, "'b' must be integers or strings, not float"),
+        (PLAIN, {"a": MATRIX, "b": np.ma.array(MATRIX, mask=MATRIX)}, {}, "masked"),
+        (PLAIN, {"a": [range(2, 9)], "b": [[True]]}, {}, "'b' must be .* not bool"),
+        (PLAIN, {"a": [[5] * 9], "b": [[False]]}, {}, "'b' must be .* not bool"),
+        (PLAIN, {"a": [[5] * 9], "b": [[np.True_]]}, {}, "'b' must be .* not bool"),
+        (PLAIN, {"a": [[5]], "b": [[2**64]]}, {}, "'b': 18446744073709551616 does not fit"),
+        (PLAIN, {"a": [[5]], "b": [{1: 2}]}, {}, "in place of a bag"),
         (FEATURES[2:], {"b": [1, 2]}, {}, "must be a list of bags"),
         (FEATURES[2:], {"b": np.array([1, 2])}, {}, "must be a list of bags"),
         (FEATURES[2:], {"b": ["ab", "cd"]}, {}, "found 'ab' in place of a bag"),

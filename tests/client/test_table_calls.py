@@ -10,6 +10,7 @@ import embank
 from embank import Batch, Feature
 from tests.client.fakes import Echo, serving
 from tests.client.tables import KEYS, QUANTIZED, ROWS, WIDE
+from tests.client.test_batches import Keyed
 
 FEATURES = [
     Feature("clicks", "dense", weighted=True),
@@ -104,6 +105,31 @@ def test_an_error_has_its_code_reason_and_details(any_client):
     with pytest.raises(embank.InvalidRequest):
         any_client.lookup([Feature("dense", side="left")], {"dense": [[1]]})
     assert_array_equal(any_client.rows("dense", [49, 50], missing="zero"), [ROWS[49], [0] * 5])
+
+
+@pytest.mark.parametrize(
+    ("options", "inputs"),
+    [
+        ({}, {"keyed": [["Amélie", 5], ["naïve"]]}),
+        ({}, {"keyed": np.array([["42"], ["naïve"]])}),
+        ({}, {"keyed": [np.array(["naïve".encode()], object)]}),
+        ({}, Batch(("42", "naïve"), [2])),
+        ({}, Keyed(["keyed"], ["naïve"], [1])),
+        ({"missing": "fallback", "fallback_id": "naïve"}, {"keyed": torch.tensor([[6]])}),
+    ],
+)
+def test_a_missing_string_id_is_reported_as_the_string(client, options, inputs):
+    with pytest.raises(embank.NotFound, match=r"^no row for the string id 'naïve': ") as caught:
+        client.lookup([Feature("keyed", **options)], inputs)
+    named = {"feature": "keyed", "table": "keyed", "string": "naïve"}
+    assert caught.value.metadata == named | {"id": str(embank.hash_id("naïve"))}
+
+
+def test_rows_names_a_string_only_if_it_is_the_missing_id(any_client):
+    with pytest.raises(embank.NotFound, match=r"^no row for the string id '6'"):
+        any_client.rows("keyed", ["42", "6"])
+    with pytest.raises(embank.NotFound, match=r"^feature 'keyed': id 6 "):
+        any_client.rows("keyed", ["42", 6])
 
 
 def test_tables_describes_each_table(any_client):
