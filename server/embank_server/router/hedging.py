@@ -16,21 +16,33 @@ Attempt = Callable[[], Coroutine[Any, Any, Reply | Refusal]]
 
 _PATIENCE_S = 0.05
 _MOST_HEDGES = 3
+_HEDGE_ATTEMPTS = 2  # Back to back, so that round robin deals them to two replicas.
+
+# The budget, in attempts. Time adds to it too, for when every caller is stuck and none calls.
+_EARNED_PER_CALL = 0.1
+_EARNED_PER_S = 1.0
+_MOST_SAVED = 10.0
 
 
 class Hedging:
-    """For the calls of one shard."""
+    """For the calls of one shard. Hedges add about a tenth to the load of a shard that is slow.
+
+    A hedge that wins within 50 ms costs nothing from the budget. It shows that the shard has
+    room and one replica is stuck, in which case half of all calls may need one.
+    """
 
     def __init__(self) -> None:
         self.hedges = 0
         self._typical_s = 0.0
+        self._saved = _MOST_SAVED
+        self._earned_until = perf_counter()
 
     async def first_answer(
         self, first: Attempt[Reply], again: Attempt[Reply], deadline: float
     ) -> Reply | Refusal:
-        """A hedge is two attempts back to back, which round robin deals to two replicas."""
-        started_at = perf_counter()
-        patience_s = max(4 * self._typical_s, min(_PATIENCE_S, (deadline - started_at) / 4))
+        started_at = hedged_at = perf_counter()
+        patience_s = max(4 * self._typical_s, min(_PATIENCE_S, (deadline - started_at) / 4), 1e-3)
+        self._earn(_EARNED_PER_CALL)
         original = asyncio.create_task(first())
         pending = {original}
         hedges = 0
@@ -40,20 +52,33 @@ class Hedging:
                 done, pending = await asyncio.wait(
                     pending, timeout=timeout_s, return_when=asyncio.FIRST_COMPLETED
                 )
+                now = perf_counter()
                 if original in done:
                     # Hedges would only add to the load of a shard that is slow as a whole.
-                    took_s = min(perf_counter() - started_at, patience_s)
-                    self._typical_s += 0.05 * (took_s - self._typical_s)
+                    self._typical_s += 0.05 * (min(now - started_at, patience_s) - self._typical_s)
                 answers = sorted((each.result() for each in done), key=_is_busy)
-                if not answers:
-                    hedges += 1
-                    self.hedges += 1
-                    pending |= {asyncio.create_task(again()) for _ in range(2)}
-                elif not (pending and _is_busy(answers[0])):
+                if answers and not (pending and _is_busy(answers[0])):
+                    if original in pending and now - hedged_at < _PATIENCE_S:
+                        self._earn(_HEDGE_ATTEMPTS)
                     return answers[0]
+                if not answers and self._pay_for_hedge(now):
+                    hedges, hedged_at = hedges + 1, now
+                    pending |= {asyncio.create_task(again()) for _ in range(_HEDGE_ATTEMPTS)}
         finally:
             for each in pending:
                 each.cancel()
+
+    def _earn(self, attempts: float) -> None:
+        self._saved = min(self._saved + attempts, _MOST_SAVED)
+
+    def _pay_for_hedge(self, now: float) -> bool:
+        self._earn((now - self._earned_until) * _EARNED_PER_S)
+        self._earned_until = now
+        if self._saved < _HEDGE_ATTEMPTS:
+            return False
+        self._saved -= _HEDGE_ATTEMPTS
+        self.hedges += 1
+        return True
 
 
 def _is_busy(answer: object) -> bool:
