@@ -11,6 +11,15 @@ from embank.errors import InvalidRequest
 
 SERVICE = "/embank.v1.Embeddings/"
 
+# A connection that has gone silent, busy or idle, is closed within 10 s, and round robin passes
+# over its address until it answers again. Servers allow a ping every 5 s.
+KEEPALIVE: list[tuple[str, Any]] = [
+    ("grpc.keepalive_time_ms", 5500),
+    ("grpc.keepalive_timeout_ms", 4000),
+    ("grpc.http2.ping_timeout_ms", 4000),  # This one, not the one above, ends the wait for a ping.
+    ("grpc.keepalive_permit_without_calls", 1),
+    ("grpc.http2.max_pings_without_data", 0),
+]
 _OPTIONS: list[tuple[str, Any]] = [
     ("grpc.max_receive_message_length", -1),  # The server has the limits.
     ("grpc.max_send_message_length", -1),
@@ -20,10 +29,8 @@ _OPTIONS: list[tuple[str, Any]] = [
     # By default gRPC waits up to two minutes before it looks for a restarted server.
     ("grpc.initial_reconnect_backoff_ms", 100),
     ("grpc.max_reconnect_backoff_ms", 1000),
-    # Keepalive also makes TCP give up on a vanished server after 20 s. The pings themselves stay
-    # rarer than the one in five minutes that gRPC servers and proxies put up with.
-    ("grpc.keepalive_time_ms", 360_000),
-    ("grpc.keepalive_timeout_ms", 20_000),
+    ("grpc.enable_channelz", 0),  # Statistics that cost every call some time.
+    *KEEPALIVE,
 ]
 
 

@@ -5,7 +5,7 @@ import time
 from collections.abc import Callable, Iterator
 from concurrent.futures import Future
 from contextlib import suppress
-from functools import wraps
+from functools import cache, wraps
 from typing import Any, Concatenate, ParamSpec, Self, TypeVar
 
 import grpc
@@ -90,8 +90,20 @@ class Client(Session):
         if self._closed:
             raise closed_error()
         if self._pool is None:
+            _read_between_calls()
             self._pool = Pool(self._endpoint, self._connections, grpc, _Stream)
         return self._pool
+
+
+@cache
+def _read_between_calls() -> grpc.Channel | None:
+    """Before 1.80, grpcio reads its sockets only while some thread waits in it, so an idle client
+    would miss the answers to its pings. Watching any channel, connected or not, makes one wait."""
+    if tuple(map(int, grpc.__version__.split(".")[:2])) >= (1, 80):
+        return None
+    unused = grpc.insecure_channel("unix:/dev/null")
+    unused.subscribe(lambda _: None, try_to_connect=False)
+    return unused
 
 
 class _Stream:

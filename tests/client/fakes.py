@@ -4,6 +4,7 @@ import asyncio
 import threading
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
+from functools import cache
 
 import grpc
 import numpy as np
@@ -82,21 +83,26 @@ def serving(servicer, address="127.0.0.1:0"):
             server.stop(None).wait()
 
 
+@cache
+def background_loop():
+    """One for all: gRPC logs errors while several loops wait in it."""
+    loop = asyncio.new_event_loop()
+    threading.Thread(target=loop.run_forever, daemon=True).start()
+    return loop
+
+
 class Awaited:
-    """An AsyncClient on a loop of its own, called like a Client, so that one test covers both."""
+    """An AsyncClient on another thread's loop, called like a Client, so one test covers both."""
 
     def __init__(self, *args, **kwargs):
         self._client = AsyncClient(*args, **kwargs)
-        self._loop = asyncio.new_event_loop()
-        self._thread = threading.Thread(target=self._loop.run_forever, daemon=True)
-        self._thread.start()
 
     def __getattr__(self, name):
         member = getattr(self._client, name)
         if not callable(member):
             return member
         return lambda *args, **kwargs: asyncio.run_coroutine_threadsafe(
-            member(*args, **kwargs), self._loop
+            member(*args, **kwargs), background_loop()
         ).result()
 
     def __enter__(self):
@@ -104,9 +110,6 @@ class Awaited:
 
     def __exit__(self, *exception):
         self.close()
-        self._loop.call_soon_threadsafe(self._loop.stop)
-        self._thread.join()
-        self._loop.close()
 
 
 CLIENTS = [Client, Awaited]

@@ -8,6 +8,7 @@ from typing import Any, get_args
 
 import grpc
 
+from embank.channels import KEEPALIVE
 from embank_server.errors import CannotServe
 from embank_server.rpc.hosting import SERVICE, Rpc
 from embank_server.rpc.tokens import tokens_in
@@ -46,12 +47,7 @@ _OPTIONS: list[tuple[str, Any]] = [
     ("grpc.dns_min_time_between_resolutions_ms", 1000),
     ("grpc.initial_reconnect_backoff_ms", 100),
     ("grpc.max_reconnect_backoff_ms", 500),
-    # A frozen replica leaves the round within 10 s. Servers allow a ping every 5 s.
-    ("grpc.keepalive_time_ms", 6000),
-    ("grpc.keepalive_timeout_ms", 4000),
-    ("grpc.http2.ping_timeout_ms", 4000),
-    ("grpc.keepalive_permit_without_calls", 1),
-    ("grpc.http2.max_pings_without_data", 0),
+    *KEEPALIVE,
 ]
 
 
