@@ -9,11 +9,10 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure as Canvas
 from matplotlib.figure import SubFigure
 
-from benchmarks.compare.results import CONTENDERS, MODES, Case, Results
+from benchmarks.compare.results import CONTENDERS, LOADS, MODES, PEERS, Case, Results
 from benchmarks.measure import Figure
-from benchmarks.serving.load import CALLERS
 
-COLOURS = {"embank": "#0b6bcb", "empty": "#e1e5ea"}
+COLOURS = {"embank": "#0b6bcb", "keyed": "#7fb4ea", "grpcio": "#7fb4ea"}
 PEER_COLOUR, LOSS_COLOUR, INK, FAINT_INK = "#9aa4b1", "#e8904f", "#1f2328", "#656d76"
 STYLE = {"font.size": 9, "text.color": INK, "svg.hashsalt": "compare"}
 
@@ -37,10 +36,13 @@ HEADING_HEIGHT = 3.4
 
 def draw(source: Path, picture: Path) -> None:
     results = Results.load(source)
-    groups = [cases for (_, load), cases in results.groups().items() if load != "zipf"]
+    for case in list(results.turns):
+        if case.load == "zipf" or case.contender == "baseline":
+            del results.turns[case]
+    groups = list(results.groups().values())
     if not groups:
         return
-    groups.sort(key=lambda cases: cases[0].load == "open")
+    groups.sort(key=lambda cases: LOADS.index(cases[0].load))
     heights = [_positions(cases)[-1] + 1 + HEADING_HEIGHT for cases in groups]
     with matplotlib.rc_context(STYLE):
         canvas = Canvas((10, 0.19 * sum(heights) + 0.5))
@@ -51,7 +53,7 @@ def draw(source: Path, picture: Path) -> None:
         note = (
             f"Median and range of {rounds} rounds on {results.machine}, shared with the client. "
             "Orange: a peer beats Embank in the same mode.\n"
-            "The empty handler does no lookup. Bundled: 16 requests in a message; "
+            "Bundled: 16 requests in a message; "
             "stacked into one for Triton, pipelined for Redis. A pointed bar is cut short."
         )
         foot.text(0.015, 0.45, note, color=FAINT_INK, fontsize=8, va="center", linespacing=1.5)
@@ -60,10 +62,8 @@ def draw(source: Path, picture: Path) -> None:
 
 def _draw_band(band: SubFigure, results: Results, cases: Sequence[Case], heading: float) -> None:
     workload, load = cases[0][:2]
-    if load == "open":
-        title = f"{workload}: open loop at {results.open_requests_per_s:,.0f} requests a second"
-    else:
-        title = f"{workload}: {CAPTIONS[workload]}, {CALLERS} callers"
+    caption = f"{CAPTIONS[workload]}, " if load == "uniform" else ""
+    title = f"{workload}: {caption}{results.describe(workload, load)}"
     band.text(0.015, 1 - heading * 0.45, title, fontsize=11, weight="bold")
     margins = {"left": 0.21, "right": 0.99, "bottom": 0, "top": 1 - heading, "wspace": 0.08}
     panels = band.subplots(1, 3, sharey=True, gridspec_kw=margins)
@@ -113,7 +113,7 @@ def _draw_panel(panel: Axes, results: Results, cases: Sequence[Case], measure: s
 
 def _beats_embank(case: Case, figures: dict[Case, Figure], higher_wins: bool) -> bool:
     ours = figures.get(case._replace(contender="embank"))
-    if ours is None or case.contender in ("embank", "empty"):
+    if ours is None or case.contender not in PEERS:
         return False
     theirs = figures[case].median
     return theirs > ours.median if higher_wins else theirs < ours.median

@@ -3,21 +3,24 @@
 import dataclasses
 import json
 import os
+import shutil
 import socket
 import subprocess
-import sys
 import sysconfig
+import threading
 import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import AbstractAsyncContextManager, contextmanager
+from functools import cache, partial
 from pathlib import Path
 from typing import NamedTuple
 
 from benchmarks.compare import redis_client
+from benchmarks.compare.h2load import IN_FLIGHT
 from benchmarks.compare.kserve import MODEL, KserveDialect
 from benchmarks.serving.links import Dialect, Link, connect
 from benchmarks.serving.load import CALLERS
-from benchmarks.serving.lookups import dialect_of, publish_tables
+from benchmarks.serving.lookups import dialect_of, publish_tables, scattered
 from benchmarks.workloads import Workload
 from tests.support.servers import serve
 
@@ -25,6 +28,8 @@ HOST = "127.0.0.1"
 ROOT = Path(__file__).parents[2]
 PEERS = ROOT / ".venv-peers"
 PEER_PACKAGES = Path(sysconfig.get_path("purelib", "venv", {"base": str(PEERS)}))
+KEPT = ROOT / "build/compare"
+SOURCES = "client", "kernels", "server"
 START_TIMEOUT_S = 120
 
 # The peers get the two things that Embank does for itself: huge pages for the tables, and an
@@ -38,17 +43,35 @@ TUNED_MEMORY = {
 # In a closed loop Triton uses the least CPU when it waits for all callers, which this allows.
 FULL_BATCH_DELAY_US = 100_000
 
+_publishing, _importing = threading.Lock(), threading.Lock()  # Servers start side by side.
+
 
 class Server(NamedTuple):
     pid: int
     connect: Callable[[bool], AbstractAsyncContextManager[Link]]  # Takes whether to stream.
+    address: str | None = None  # Of a gRPC server, like the next.
+    dialect: Dialect | None = None
 
 
 @contextmanager
-def embank(workload: Workload, folder: Path) -> Iterator[Server]:
-    publish_tables(folder / "store", workload)
-    with serve(folder / "store", "--device", "cpu") as server:
-        yield _grpc_server(server.process.pid, server.address, dialect_of(workload))
+def embank(
+    workload: Workload,
+    folder: Path,
+    transport: str = "native",
+    keyed: bool = False,
+    commit: str | None = None,
+) -> Iterator[Server]:
+    """From the working tree, or from `commit` of the git history."""
+    env = {"EMBANK_TRANSPORT": transport}
+    if commit:
+        archive = subprocess.check_output(["git", "archive", commit, *SOURCES], cwd=ROOT)
+        subprocess.run(["tar", "-xC", folder], input=archive, check=True)
+        env["PYTHONPATH"] = os.pathsep.join(str(folder / each) for each in SOURCES)
+    # A copy of its own, so that it shares no page and no cache line with another contender.
+    store = shutil.copytree(_store(workload, keyed), folder / "store")
+    dialect = dialect_of(workload, scattered) if keyed else dialect_of(workload)
+    with serve(store, env=env) as server:
+        yield _grpc_server(server.process.pid, server.address, dialect)
 
 
 @contextmanager
@@ -65,16 +88,18 @@ def triton(
     (folder / "python").mkdir()
     for file in (*(home / "backends/python").iterdir(), *stubs.iterdir()):
         (folder / "python" / file.name).symlink_to(file)
+    whole_batches = list(range(CALLERS, IN_FLIGHT + 1, CALLERS))
+    preferred = f"preferred_batch_size: {whole_batches}" if delay_us else ""
     (model / "config.pbtxt").write_text(f"""
         backend: "python"
-        max_batch_size: {CALLERS}
+        max_batch_size: {IN_FLIGHT}
         input [
           {{ name: "ids" data_type: TYPE_INT64 dims: [-1] allow_ragged_batch: true }},
           {{ name: "lengths" data_type: TYPE_INT32 dims: [{workload.tables * workload.samples}] }}
         ]
         output {{ name: "values" data_type: TYPE_FP16 dims: [-1] }}
         instance_group {{ kind: KIND_CPU count: 1 }}
-        dynamic_batching {{ max_queue_delay_microseconds: {delay_us} }}
+        dynamic_batching {{ max_queue_delay_microseconds: {delay_us} {preferred} }}
         parameters {{ key: "workload" value {{ string_value: '{_as_json(workload)}' }} }}
     """)
     port = _free_port()
@@ -93,7 +118,7 @@ def triton(
         "LD_LIBRARY_PATH": sysconfig.get_config_var("LIBDIR"),
     }
     with _running(command, port, folder, python) as pid:
-        yield _grpc_server(pid, f"{HOST}:{port}", KserveDialect(PEER_PACKAGES))
+        yield _grpc_server(pid, f"{HOST}:{port}", _kserve())
 
 
 @contextmanager
@@ -101,7 +126,7 @@ def threaded(workload: Workload, folder: Path) -> Iterator[Server]:
     port = _free_port()
     module = ["-m", "benchmarks.compare.servers.threaded", f"{HOST}:{port}", _as_json(workload)]
     with _running([PEERS / "bin/python", *module], port, folder, {}) as pid:
-        yield _grpc_server(pid, f"{HOST}:{port}", KserveDialect(PEER_PACKAGES))
+        yield _grpc_server(pid, f"{HOST}:{port}", _kserve())
 
 
 @contextmanager
@@ -113,21 +138,37 @@ def redis(workload: Workload, folder: Path) -> Iterator[Server]:
         yield Server(pid, lambda _: redis_client.connect((HOST, port), workload))
 
 
-@contextmanager
-def empty(workload: Workload, folder: Path) -> Iterator[Server]:
-    port = _free_port()
-    rows = workload.longest_bag if workload.output == "padded" else 1
-    reply_bytes = workload.tables * workload.samples * rows * workload.dim * 2
-    module = ["-m", "benchmarks.compare.servers.empty", f"{HOST}:{port}", reply_bytes]
-    with _running([sys.executable, *module], port, folder, {}) as pid:
-        yield _grpc_server(pid, f"{HOST}:{port}", dialect_of(workload))
+STARTERS = {
+    "embank": embank,
+    "keyed": partial(embank, keyed=True),
+    "grpcio": partial(embank, transport="grpcio"),
+    "triton": triton,
+    "threaded": threaded,
+    "redis": redis,
+}
 
 
-STARTERS = {start.__name__: start for start in (embank, triton, threaded, redis, empty)}
+def _store(workload: Workload, keyed: bool) -> Path:
+    """Kept for later runs. If it were stale, the check of the answers would fail."""
+    shape = f"{workload.tables}x{workload.rows}x{workload.dim}"
+    store = KEPT / f"{'keyed' if keyed else 'dense'}-{shape}"
+    with _publishing:
+        if not store.exists():
+            shutil.rmtree(draft := KEPT / "draft", ignore_errors=True)
+            KEPT.mkdir(parents=True, exist_ok=True)
+            publish_tables(draft, workload, keyed, scattered)
+            draft.rename(store)
+    return store
+
+
+@cache
+def _kserve() -> KserveDialect:
+    with _importing:
+        return KserveDialect(PEER_PACKAGES)
 
 
 def _grpc_server(pid: int, address: str, dialect: Dialect) -> Server:
-    return Server(pid, lambda stream: connect(address, dialect, stream))
+    return Server(pid, lambda stream: connect(address, dialect, stream), address, dialect)
 
 
 def _as_json(workload: Workload) -> str:

@@ -5,18 +5,22 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import NamedTuple, Self
 
+from benchmarks.compare.h2load import IN_FLIGHT
 from benchmarks.measure import Figure
-from benchmarks.serving.load import Turn
+from benchmarks.serving.load import CALLERS, Turn
 
 CONTENDERS = {
     "embank": "Embank",
+    "keyed": "Embank, keyed",
+    "grpcio": "Embank, grpcio",
+    "baseline": "Embank, baseline",
     "triton": "Triton + FBGEMM",
     "threaded": "grpcio + FBGEMM",
     "redis": "Redis",
-    "empty": "empty handler",
 }
+PEERS = ("triton", "threaded", "redis")
 MODES = ("unary", "stream", "bundled")
-LOADS = ("uniform", "zipf", "open")
+LOADS = ("uniform", "zipf", "saturated", "open")
 
 
 class Case(NamedTuple):
@@ -32,10 +36,21 @@ class Results:
     versions: dict[str, str]
     turns: dict[Case, list[Turn]] = field(default_factory=dict)
     memory_mib: dict[str, dict[str, float]] = field(default_factory=dict)  # Workload, contender.
-    open_requests_per_s: float | None = None
+    # By workload and mode.
+    open_requests_per_s: dict[str, dict[str, float]] = field(default_factory=dict)
 
     def figure(self, case: Case, measure: str) -> Figure:
         return Figure([getattr(turn, measure) for turn in self.turns[case]])
+
+    def describe(self, workload: str, load: str) -> str:
+        if load == "open":
+            rates = (
+                f"{rate:,.0f} {mode}" for mode, rate in self.open_requests_per_s[workload].items()
+            )
+            return f"open loop at {' or '.join(rates)} requests a second"
+        if load == "saturated":
+            return f"h2load with {IN_FLIGHT} requests in flight"
+        return f"{CALLERS} callers" + (", Zipf ids" if load == "zipf" else "")
 
     def groups(self) -> dict[tuple[str, str], list[Case]]:
         """The cases by workload and load."""

@@ -1,13 +1,14 @@
 """Lets the contenders take turns on one workload."""
 
 import zlib
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import AsyncExitStack
 from dataclasses import dataclass, field
 
 import numpy as np
 
 from benchmarks.compare.contenders import Server
+from benchmarks.compare.h2load import IN_FLIGHT, saturate
 from benchmarks.compare.results import Case
 from benchmarks.serving.links import Link
 from benchmarks.serving.load import (
@@ -23,7 +24,7 @@ from benchmarks.serving.tables import Bags
 from benchmarks.workloads import Workload
 from embank.bench.generator import Load
 
-OPEN_TURNS = 3  # An open-loop turn is this much longer, to give its p99 enough samples.
+OPEN_TURNS = 4  # An open-loop turn is this much longer, to give its p99 enough samples.
 
 
 @dataclass
@@ -34,48 +35,52 @@ class Rounds:
     turn_s: float
     _drawn: dict[str, tuple[np.random.Generator, list[Bags]]] = field(default_factory=dict)
 
-    async def run(self, cases: Sequence[Case], rate: float | None = None) -> dict[Case, list[Turn]]:
-        """A closed loop, or an open one at `rate` requests a second."""
+    async def run(
+        self, cases: Sequence[Case], rates: Mapping[str, float] | None = None
+    ) -> dict[Case, list[Turn]]:
+        """Closed loops, or open ones at so many requests a second in each mode."""
         turns: dict[Case, list[Turn]] = {case: [] for case in cases}
+        rates = rates or {}
         async with AsyncExitStack() as stack:
             links, sizes = {}, {}
             for case in cases:
                 connection = self.servers[case.contender].connect(case.mode != "unary")
                 links[case] = await stack.enter_async_context(connection)
-                top_rate = await self._check_and_warm_up(case, links[case])
-                requests = top_rate * self.turn_s
-                if rate:  # How many arrive is random, so there are some to spare.
-                    requests = 1.2 * rate * OPEN_TURNS * self.turn_s + 50
-                sizes[case] = max(2, round(requests / CALLERS)) * CALLERS
+                requests = await self._check_and_warm_up(case, links[case]) * self.turn_s
+                if case.mode in rates:  # How many arrive is random, so there are some to spare.
+                    requests = 1.2 * rates[case.mode] * OPEN_TURNS * self.turn_s + 50
+                sizes[case] = max(2, round(requests / _at_once(case))) * _at_once(case)
             for number in range(self.count):
                 for case in cases if number % 2 else reversed(cases):
-                    requests = self._draw(case, f"round {number}", sizes[case])
-                    turns[case].append(await self._turn(case, links[case], requests, rate, number))
+                    turn = self._turn(case, links[case], f"round {number}", sizes[case], rates)
+                    turns[case].append(await turn)
         return turns
 
     async def _check_and_warm_up(self, case: Case, link: Link) -> float:
         """Returns roughly how many requests a second the contender serves."""
-        if case.contender != "empty":
-            await check(link, self.workload, self._draw(case, "check", CALLERS), _bundle(case))
-        size = CALLERS
+        await check(link, self.workload, self._draw(case, "check", CALLERS), _bundle(case))
+        size = _at_once(case)
         while True:
-            turn = await self._turn(case, link, self._draw(case, f"warm-up {size}", size), None, 0)
+            turn = await self._turn(case, link, f"warm-up {size}", size, {})
             if size > turn.requests_per_s * self.turn_s / 4:
                 return turn.requests_per_s
             size *= 4
 
     async def _turn(
-        self, case: Case, link: Link, requests: Sequence[Bags], rate: float | None, seed: int
+        self, case: Case, link: Link, occasion: str, size: int, rates: Mapping[str, float]
     ) -> Turn:
+        pid, _, address, dialect = self.servers[case.contender]
+        if case.load == "saturated":
+            [bags] = self._draw(case, occasion, 1)
+            return await saturate(pid, address, dialect, self.workload, bags, size)
         bundle = _bundle(case)
-        messages = prepare(link, requests, bundle)
-        if rate:
-            load = open_loop(
-                link, messages, Load(rate=rate, duration_s=OPEN_TURNS * self.turn_s), seed
-            )
+        messages = prepare(link, self._draw(case, occasion, size), bundle)
+        if case.mode in rates:
+            arrivals = Load(rate=rates[case.mode], duration_s=OPEN_TURNS * self.turn_s)
+            load = open_loop(link, messages, arrivals, zlib.crc32(occasion.encode()))
         else:
             load = closed_loop(link, messages, CALLERS // bundle)
-        return await measure(load, self.servers[case.contender].pid, bundle)
+        return await measure(load, pid, bundle)
 
     def _draw(self, case: Case, occasion: str, size: int) -> list[Bags]:
         """The same requests for every contender, which no server is sent twice."""
@@ -90,3 +95,7 @@ class Rounds:
 
 def _bundle(case: Case) -> int:
     return CALLERS if case.mode == "bundled" else 1
+
+
+def _at_once(case: Case) -> int:
+    return IN_FLIGHT if case.load == "saturated" else CALLERS

@@ -1,9 +1,10 @@
 """A workload in Embank's terms: its tables in a store, and its requests on the wire."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
 
 import numpy as np
+from numpy.typing import NDArray
 
 from benchmarks.serving.links import Message
 from benchmarks.serving.tables import Bags, chunks
@@ -13,15 +14,27 @@ from embank.v1 import tensor_pb2
 from embank.wire import encode_tensor
 from embank_server import Table, publish
 
+KeyOf = Callable[[NDArray[np.int64]], NDArray[np.int64]]  # From row numbers to ids.
+
+
+def scattered(numbers: NDArray[np.int64]) -> NDArray[np.int64]:
+    """Distinct ids from the whole 64-bit range, as hashing gives."""
+    mixed = numbers.astype(np.uint64) * np.uint64(0x9E3779B97F4A7C15)
+    return (mixed ^ mixed >> np.uint64(29)).view(np.int64)
+
 
 def table_name(table: int) -> str:
     return f"table{table}"
 
 
-def publish_tables(store: Path, workload: Workload, keyed: bool = False) -> None:
+def publish_tables(
+    store: Path, workload: Workload, keyed: bool = False, key_of: KeyOf = np.asarray
+) -> None:
+    keys = key_of(np.arange(workload.rows)) if keyed else None
+
     def table(number: int) -> Table:
         values = (rows.values() for _, rows in chunks(workload, number))
-        return Table(values, keys=np.arange(workload.rows) if keyed else None, format="uint8")
+        return Table(values, keys=keys, format="uint8")
 
     publish(store, {table_name(number): table(number) for number in range(workload.tables)})
 
@@ -37,7 +50,8 @@ class EmbankDialect:
     unary_method = "/embank.v1.Embeddings/Lookup"
     stream_method = "/embank.v1.Embeddings/LookupStream"
 
-    def __init__(self, schema: pb.Schema, batch_size: int) -> None:
+    def __init__(self, schema: pb.Schema, batch_size: int, key_of: KeyOf = np.asarray) -> None:
+        self._key_of = key_of
         self._schema = schema
         self._batch_size = batch_size
 
@@ -46,7 +60,7 @@ class EmbankDialect:
         return pb.LookupRequest(
             schema=self._schema,
             batch_size=self._batch_size,
-            ids=encode_tensor(ids),
+            ids=encode_tensor(self._key_of(ids)),
             lengths=encode_tensor(lengths),
             dtype=tensor_pb2.D_TYPE_FP16,
         )
@@ -74,5 +88,5 @@ class EmbankDialect:
         return b"".join([reply.pooled.values.data, *(each.values.data for each in reply.sequences)])
 
 
-def dialect_of(workload: Workload) -> EmbankDialect:
-    return EmbankDialect(schema_of(workload), workload.samples)
+def dialect_of(workload: Workload, key_of: KeyOf = np.asarray) -> EmbankDialect:
+    return EmbankDialect(schema_of(workload), workload.samples, key_of)

@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 
 from benchmarks.compare import chart, report
+from benchmarks.compare.h2load import saturate
 from benchmarks.compare.results import Case, Results
 from benchmarks.serving.links import connect
 from benchmarks.serving.load import Turn, check
@@ -15,6 +16,7 @@ from benchmarks.soak import TABLES, Lookup, Model
 from benchmarks.workloads import HISTORY, RANK
 from embank import AsyncClient
 from tests.support.servers import serve
+from tests.support.tools import tool
 
 POOLED, PADDED = (replace(each, tables=3, rows=100, samples=4) for each in (RANK, HISTORY))
 
@@ -51,6 +53,20 @@ def test_only_right_answers_pass_the_check(server, workload, stream, bundle):
     asyncio.run(run())
 
 
+def test_h2load_is_timed_only_on_right_answers(server):
+    tool("h2load")
+    bags = POOLED.draw(np.random.default_rng(0))
+
+    def run(dialect):
+        return asyncio.run(saturate(server.process.pid, server.address, dialect, POOLED, bags, 128))
+
+    before = server.metric("embank_requests_total", rpc="Lookup")
+    assert min(run(dialect_of(POOLED))) > 0
+    assert server.metric("embank_requests_total", rpc="Lookup") == before + 1 + 128
+    with pytest.raises(RuntimeError, match="wrong answer"):
+        run(dialect_of(POOLED, lambda ids: ids // 2))
+
+
 def test_the_soak_tells_one_version_from_the_next(server, store):
     async def run():
         model = Model(store)
@@ -71,15 +87,15 @@ def test_the_soak_tells_one_version_from_the_next(server, store):
             lookup.check(reply, before)
 
 
-@pytest.mark.parametrize(("our_us", "outcome"), [(400, "met"), (1100, "**missed**")])
-def test_a_target_is_held_against_the_best_mode_and_a_loss_is_drawn(
+@pytest.mark.parametrize(("our_us", "outcome"), [(300, "met"), (1100, "**missed**")])
+def test_a_target_is_held_against_the_same_mode_and_a_loss_is_drawn(
     tmp_path, capsys, our_us, outcome
 ):
     cpu_us = {("stream", "embank"): our_us, ("stream", "triton"): 1000, ("unary", "triton"): 900}
     turns = {Case("history", "uniform", *key): [Turn(us, 1, 1, 1, 1)] for key, us in cpu_us.items()}
     Results("a machine", {}, turns).save(tmp_path / "compare.json")
     report.print_summary(Results.load(tmp_path / "compare.json"))
-    assert f"unary | 2x less CPU | {900 / our_us:.2f}" in (printed := capsys.readouterr().out)
+    assert f"stream | 2.5x less CPU | {1000 / our_us:.2f}" in (printed := capsys.readouterr().out)
     assert printed.rstrip().endswith(f"| {outcome} |")
     chart.draw(tmp_path / "compare.json", tmp_path / "compare.svg")
     assert (chart.LOSS_COLOUR in (tmp_path / "compare.svg").read_text()) == (our_us > 1000)

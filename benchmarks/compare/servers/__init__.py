@@ -1,1 +1,1 @@
-"""The code that runs inside the other servers. All but `empty` run in the peers' environment."""
+"""The code that runs inside the other servers, in the peers' environment."""
