@@ -20,8 +20,8 @@ where the 16 requests travel in one message. Triton has no bundles, so there its
 Loads: 16 callers in a closed loop with `uniform` or `zipf` ids; `saturated`, where h2load keeps 64
 copies of one request in flight; and `open`, Poisson arrivals at half of the rate that Triton
 reached in the same mode under the uniform load, with latency counted from when a request was due.
-Triton's dynamic batcher waits for whole batches of 16, but not in the open loop, where waiting
-would only add to its latency.
+Triton's dynamic batcher waits for all 16 or 64 requests in the closed loops, and does not wait in
+the open one: each is its best setting there.
 """
 
 import argparse
@@ -41,6 +41,7 @@ import uvloop
 
 from benchmarks.compare import chart, report
 from benchmarks.compare.contenders import PEER_PACKAGES, STARTERS, Server, embank
+from benchmarks.compare.h2load import IN_FLIGHT
 from benchmarks.compare.results import CONTENDERS, LOADS, MODES, Case, Results
 from benchmarks.compare.rounds import Rounds
 from benchmarks.serving.load import keep_freed_memory
@@ -49,6 +50,7 @@ from benchmarks.workloads import HISTORY, RANK, SINGLE, Workload
 from embank.bench.generator import run_on_time
 
 WORKLOADS = {each.name: each for each in (SINGLE, RANK, HISTORY)}
+TRITON_SETTINGS = {"saturated": {"batch": IN_FLIGHT}, "open": {"delay_us": 0}}  # By load.
 
 
 def is_measured(case: Case) -> bool:
@@ -81,9 +83,9 @@ def compare(workload: Workload, options: argparse.Namespace, results: Results) -
         for load, group in itertools.groupby(planned, lambda case: case.load):
             cases = list(group)
             rounds = Rounds(workload, dict(servers), options.rounds, options.turn_s)
+            if load in TRITON_SETTINGS and "triton" in servers:
+                rounds.servers["triton"] = start("triton", **TRITON_SETTINGS[load])
             if load == "open":
-                if "triton" in servers:
-                    rounds.servers["triton"] = start("triton", delay_us=0)
                 rates = {case.mode: options.rate or top_rate(results, case) / 2 for case in cases}
                 results.open_requests_per_s[workload.name] = rates
                 results.turns |= run_on_time(rounds.run(cases, rates))

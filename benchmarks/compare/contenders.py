@@ -16,7 +16,6 @@ from pathlib import Path
 from typing import NamedTuple
 
 from benchmarks.compare import redis_client
-from benchmarks.compare.h2load import IN_FLIGHT
 from benchmarks.compare.kserve import MODEL, KserveDialect
 from benchmarks.serving.links import Dialect, Link, connect
 from benchmarks.serving.load import CALLERS
@@ -76,7 +75,7 @@ def embank(
 
 @contextmanager
 def triton(
-    workload: Workload, folder: Path, delay_us: int = FULL_BATCH_DELAY_US
+    workload: Workload, folder: Path, delay_us: int = FULL_BATCH_DELAY_US, batch: int = CALLERS
 ) -> Iterator[Server]:
     """A second model instance, or smaller batches, only raised its CPU per request."""
     home = PEER_PACKAGES / "pytriton/tritonserver"
@@ -88,18 +87,16 @@ def triton(
     (folder / "python").mkdir()
     for file in (*(home / "backends/python").iterdir(), *stubs.iterdir()):
         (folder / "python" / file.name).symlink_to(file)
-    whole_batches = list(range(CALLERS, IN_FLIGHT + 1, CALLERS))
-    preferred = f"preferred_batch_size: {whole_batches}" if delay_us else ""
     (model / "config.pbtxt").write_text(f"""
         backend: "python"
-        max_batch_size: {IN_FLIGHT}
+        max_batch_size: {batch}
         input [
           {{ name: "ids" data_type: TYPE_INT64 dims: [-1] allow_ragged_batch: true }},
           {{ name: "lengths" data_type: TYPE_INT32 dims: [{workload.tables * workload.samples}] }}
         ]
         output {{ name: "values" data_type: TYPE_FP16 dims: [-1] }}
         instance_group {{ kind: KIND_CPU count: 1 }}
-        dynamic_batching {{ max_queue_delay_microseconds: {delay_us} {preferred} }}
+        dynamic_batching {{ max_queue_delay_microseconds: {delay_us} }}
         parameters {{ key: "workload" value {{ string_value: '{_as_json(workload)}' }} }}
     """)
     port = _free_port()

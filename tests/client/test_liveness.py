@@ -72,9 +72,10 @@ def recovers(client):
     wait_until(all_succeed, 25)
 
 
-def test_clients_leave_a_frozen_replica_and_dropped_connections_but_keep_idle_ones(server, store):
+def test_clients_leave_frozen_replicas_and_dropped_connections_but_keep_idle_ones(store, transport):
     with ExitStack() as stack:
-        frozen = stack.enter_context(serve(store))
+        env = {"EMBANK_TRANSPORT": transport}
+        server, frozen = (stack.enter_context(serve(store, env=env)) for _ in range(2))
         dropping, idle = (stack.enter_context(middlebox(server.address)) for _ in range(2))
         pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
         oldest = stack.enter_context(
