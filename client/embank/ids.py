@@ -78,7 +78,7 @@ def pack_integers(ids: Sequence[Any]) -> NDArray[np.int64] | None:
 
 def _from_objects(ids: Any, what: str) -> NDArray[np.int64]:
     if (packed := pack_integers(ids)) is not None:
-        return packed
+        return packed.copy()  # Writable.
     return np.array([as_id(each, what) for each in ids], np.int64)
 
 

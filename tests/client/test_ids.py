@@ -31,6 +31,7 @@ def test_no_id_loses_a_bit(ids):
     converted = as_ids(ids)
     assert (converted.dtype, converted.flags.c_contiguous) == (np.int64, True)
     assert converted.tolist() == SIGNED
+    assert converted.flags.writeable
 
 
 @pytest.mark.parametrize("dtype", [np.int8, np.uint8, np.int32, np.uint32])
