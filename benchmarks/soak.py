@@ -6,6 +6,10 @@ and deletes through the server and swaps whole tables in the store, which also m
 compact and prune. A model remembers what every version holds, and each answer must equal the
 version that it names.
 
+An operator is at work too. Two writers race while their lock is deleted, a commit goes missing, a
+table's file is copied over, a table too large to load is imported, and the store is swapped for an
+older copy. Each of these must have its documented outcome, and disturb no other table.
+
 Growth is the median of the last quarter of the run less that of the second quarter. The exit status
 is not zero after a wrong answer, an unexpected failure, or growth.
 """
@@ -17,8 +21,8 @@ import statistics
 import sys
 import tempfile
 from collections import Counter, deque
-from collections.abc import Sequence
-from itertools import count
+from collections.abc import Callable, Sequence
+from itertools import count, cycle
 from pathlib import Path
 
 import numpy as np
@@ -26,6 +30,7 @@ import psutil
 from numpy.typing import NDArray
 
 from benchmarks.measure import print_table, verdict
+from benchmarks.mishaps import ROOM_BYTES, Mishaps
 from benchmarks.serving.meters import MIB
 from benchmarks.serving.tables import make_rows, pad
 from embank import AsyncClient, Batch, EmbankError, Feature, Reply
@@ -38,6 +43,7 @@ ROWS, DIM, LONGEST_BAG = 20_000, 64, 12
 # Callers pause between lookups, so that on a busy machine the load eases and no deadline passes.
 CALLERS, MEAN_PAUSE_S = 8, 0.04
 UPSERTS_PER_S, UPSERTS_PER_SWAP, IDS_PER_UPSERT = 15, 100, 400
+UPSERTS_PER_MISHAP = 310
 DELETED = -1
 # Memory rises and falls with every compaction, so a quarter of the run has to span several.
 SHORTEST_JUDGED_MINUTES = 10
@@ -60,6 +66,7 @@ class Model:
         self._newest = {name: np.full(ROWS, DELETED, np.int32) for name in TABLES}
         self._history: deque[tuple[int, dict[str, NDArray[np.int32]]]] = deque(maxlen=300)
         self._committing = asyncio.Lock()
+        self.disturbed_version = 0
 
     @property
     def version(self) -> int:
@@ -69,7 +76,7 @@ class Model:
         if version > self.version:  # An answer can overtake the reply to its commit.
             async with self._committing:
                 pass
-        # The versions in between are compactions, which change no row.
+        # The versions in between are compactions and the operator's, which change none of these.
         return next(seeds for number, seeds in reversed(self._history) if number <= version)
 
     async def swap(self, names: Sequence[str]) -> None:
@@ -94,6 +101,12 @@ class Model:
             written[name] = ids_of(name, rows), make_rows(seeds[rows], rows, DIM).values()
         async with self._committing:
             self._record(await client.upsert(written, delete=deleted), changed)
+
+    async def suffer(self, mishap: Callable[[], None]) -> None:
+        """It may commit, but to none of the model's tables."""
+        async with self._committing:
+            self.disturbed_version = self.version
+            await asyncio.to_thread(mishap)
 
     def _record(self, version: int, changed: dict[str, NDArray[np.int32]]) -> None:
         self._newest = self._newest | changed
@@ -155,7 +168,13 @@ class Soak:
             await self._give_up(mode, lookup)
             return
         options = chance.choice([{}, {}, {"version": newest}, {"min_version": newest}])
-        reply = await lookup.send(self._clients[mode], **options)
+        try:
+            reply = await lookup.send(self._clients[mode], **options)
+        except EmbankError as error:
+            # A mishap can outlast a superseded version, and a changed file ends them all.
+            if error.reason != "VERSION_EXPIRED" or newest > self._model.disturbed_version:
+                raise
+            return
         too_old, too_new = options and reply.version < newest, reply.version > newest
         if too_old or (too_new and "version" in options):
             raise RuntimeError(f"asked for {options} and got version {reply.version}")
@@ -190,6 +209,7 @@ class Soak:
         self.counts[f"{mode} answers checked"] += 1
 
     async def _write(self, lookups: asyncio.Task[object]) -> None:
+        mishaps = cycle(Mishaps(self._store, self._address).all())
         while not lookups.done():
             await asyncio.sleep(1 / UPSERTS_PER_S)
             await self._model.upsert(self._clients["unary"])
@@ -197,6 +217,9 @@ class Soak:
             if self.counts["upserts"] % UPSERTS_PER_SWAP == 0:
                 await self._model.swap(chance.sample(TABLES[:2], chance.choice([1, 2])))
                 self.counts["swaps"] += 1
+            if self.counts["upserts"] % UPSERTS_PER_MISHAP == 0:
+                await self._model.suffer(mishap := next(mishaps))
+                self.counts[mishap.__name__.replace("_", " ")] += 1
 
     def _sample(self) -> None:
         process = self._process
@@ -217,10 +240,11 @@ def gave_up(error: BaseException | None, how: str) -> bool:
 async def soak(store: Path, minutes: float) -> bool:
     model = Model(store)
     await model.swap(TABLES)
-    with serve(store, "--allow-writes") as server:
+    flags = "--allow-writes", "--skip-unloadable", "--max-table-bytes", ROOM_BYTES
+    with serve(store, *flags) as server:
         run = Soak(server.address, server.process.pid, store, model)
         failures = await run.run(60 * minutes)
-    run.counts["compactions"] = model.version - 1 - run.counts["upserts"] - run.counts["swaps"]
+    run.counts["compactions"] = server.log().count("(compact)")
     counts = [*sorted(run.counts.items()), *((f"**{code}**", n) for code, n in failures.items())]
     print_table((f"in {minutes:g} minutes", "count"), ((name, f"{n:,}") for name, n in counts))
     rows, passed = [], not failures

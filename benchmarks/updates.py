@@ -11,6 +11,8 @@ All tables are uint8 with dim 64, and all load comes from this machine over loop
   Imports and rollbacks run in a process of idle priority, which stands in for another machine.
   The compaction is the server's own, set off by upserts that reach its threshold.
 - Small upserts: 10 rows each, 100 a second for five minutes. CPU time includes compaction.
+- Many tables: 10-row upserts, one after the other, each to a random table of a store with few or
+  many. Then a compaction of 20 upserts to every one of 200 tables, counting the bytes it reads.
 """
 
 import argparse
@@ -256,7 +258,48 @@ def small_upserts(path, size):
     )
 
 
-PARTS = {part.__name__: part for part in (rows_a_second, updated_rows, swaps, small_upserts)}
+def many_tables(path, size):
+    lines = []
+    for count in 3, size.many_tables:
+        names, store = [f"t{n}" for n in range(count)], path / str(count)
+        publish(store, {name: table(100) for name in names})
+        with serve(store, "--allow-writes") as server, Client(server.address) as client:
+
+            def median_ms(write, names=names):
+                times = []
+                for name in rng.choice(names, size.requests).tolist():
+                    started = time.perf_counter()
+                    version = write({name: (np.arange(10), -VECTORS[:10])})
+                    times.append(time.perf_counter() - started)
+                    check(client, name, [9], -VECTORS[9:10], version)
+                return f"{statistics.median(times) * 1e3:.2f}"
+
+            check(client, "t0", [0], VECTORS[:1], client.upsert({"t0": ([0], VECTORS[:1])}))
+            process = psutil.Process(server.process.pid)
+            before = process.memory_info().rss
+            times = median_ms(client.upsert), median_ms(functools.partial(upsert, store))
+            grown_mb = (process.memory_info().rss - before) / 1e6
+            lines.append([f"{count:,}", *times, f"{grown_mb:.0f}", process.num_fds()])
+    header = ["tables", "Upsert p50 ms", "upsert() p50 ms", "server grew, MB", "its open files"]
+    print_table(header, lines)
+
+    names, store = [f"t{n}" for n in range(200)], path / "compacted"
+    publish(store, {name: table(2000) for name in names})
+    for start in range(0, 2000, 100):
+        upsert(store, dict.fromkeys(names, (np.arange(start, start + 100), -VECTORS[:100])))
+    before, started = psutil.Process().io_counters(), time.perf_counter()
+    compaction.compact(Store(store))
+    after, seconds = psutil.Process().io_counters(), time.perf_counter() - started
+    moved = after.read_chars - before.read_chars, after.write_chars - before.write_chars
+    print_table(
+        ["compaction of", "MB of commits read", "MB written", "seconds"],
+        [["200 tables", *(f"{each / 1e6:.0f}" for each in moved), f"{seconds:.1f}"]],
+    )
+
+
+PARTS = {
+    part.__name__: part for part in (rows_a_second, updated_rows, swaps, small_upserts, many_tables)
+}
 FULL = argparse.Namespace(
     rounds=5,
     keyed_rows=1_000_000,
@@ -264,9 +307,16 @@ FULL = argparse.Namespace(
     big_rows=14_000_000,
     requests=400,
     period_s=60,
+    many_tables=3000,
 )
 QUICK = argparse.Namespace(
-    rounds=1, keyed_rows=100_000, rank_rows=20_000, big_rows=1_000_000, requests=50, period_s=1
+    rounds=1,
+    keyed_rows=100_000,
+    rank_rows=20_000,
+    big_rows=1_000_000,
+    requests=50,
+    period_s=1,
+    many_tables=300,
 )
 
 if __name__ == "__main__":

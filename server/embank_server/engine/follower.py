@@ -1,5 +1,6 @@
 """Keeps the served snapshot at the head of the store, on a thread of its own."""
 
+import copy
 import errno
 import logging
 import threading
@@ -21,7 +22,7 @@ log = logging.getLogger(__name__)
 
 POLL_S = 0.05
 _SHORTEST_RETRY_S = 0.5
-_FILES_PER_POLL = 32
+_WATCH_ROUND_S = 10.0  # The longest that it takes to look at every mapped file.
 
 Failures = dict[str, Exception]
 
@@ -104,7 +105,7 @@ class Follower:
             self._woken.wait(POLL_S)
 
     def _look(self) -> None:
-        self._head = self._store.lineage.check()
+        self._head = self._store.lineage.checked_head()
         if self._head > self._versions.newest.version and self._behind_since is None:
             self._behind_since = time.monotonic()
 
@@ -165,7 +166,9 @@ class Follower:
             if not self._skip_unloadable:
                 self._in_the_way = name
                 raise error
-            failures[name] = error.with_traceback(None)  # Its frames would keep tables mapped.
+            failures[name] = copy.copy(
+                error
+            )  # Without its traceback, which would keep tables mapped.
 
         return note
 
@@ -173,8 +176,9 @@ class Follower:
         """Lets go of them too, for which a writer may be waiting."""
         if time.monotonic() < self._watch_at:
             return
+        share = (time.monotonic() - self._watch_at + POLL_S) / _WATCH_ROUND_S
         self._watch_at = time.monotonic() + POLL_S
-        if changed := self._watch.find_changed(_FILES_PER_POLL):
+        if changed := self._watch.find_changed(share):
             newest = self._versions.newest
             files = {name: table.entry.base.name for name, table in newest.tables.items()}
             failures: Failures = {n: changed[file] for n, file in files.items() if file in changed}

@@ -1,5 +1,6 @@
 """Loading tables beside the follower, which goes on serving upserts meanwhile."""
 
+import copy
 import threading
 import time
 
@@ -44,4 +45,6 @@ class Rebuild(threading.Thread):
 
     def _note(self, name: str, error: Exception) -> None:
         self._tables.pop(name, None)
-        self.failures[name] = error.with_traceback(None)  # Its frames would keep tables mapped.
+        self.failures[name] = copy.copy(
+            error
+        )  # Without its traceback, which would keep tables mapped.

@@ -19,6 +19,7 @@ from numpy.typing import NDArray
 from embank_server.store.errors import Damaged, OutOfSpace, StoreError
 
 NEWEST_FORMAT = 2
+SEAL_BYTES = 48  # A record's first line.
 MISMATCH = "does not match its checksum"
 DRAFT_FILE_NAME = re.compile(r"([0-9a-f]{32}|commit)\.draft")
 

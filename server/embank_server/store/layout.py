@@ -11,6 +11,7 @@ from typing import NamedTuple
 
 from embank_server.store.errors import Damaged, InvalidInput, NoStore
 from embank_server.store.files import (
+    SEAL_BYTES,
     DraftFile,
     check_format,
     locked,
@@ -26,7 +27,6 @@ COMMIT_NAME = re.compile(r"[0-9]{16}\.commit")
 TABLE_FILE_NAME = re.compile(r"[0-9a-f]{32}\.safetensors")
 DRAFT_NAME = re.compile(r"[0-9a-f]{32}")
 _MARK_NAME = re.compile(r"[0-9]{16}")
-_SEAL_BYTES = 64
 
 
 class Identity(NamedTuple):
@@ -61,8 +61,8 @@ class Layout:
     def seal(self, version: int) -> bytes:
         """A commit's first line, whose checksum tells it from any other. Empty if it is missing."""
         try:
-            with self.commit(version).open("rb", buffering=_SEAL_BYTES) as file:
-                return file.readline(_SEAL_BYTES)
+            with self.commit(version).open("rb", buffering=0) as file:
+                return file.read(SEAL_BYTES)
         except (FileNotFoundError, NotADirectoryError):
             return b""
 

@@ -3,7 +3,7 @@
 from contextlib import suppress
 
 from embank_server.store.errors import Damaged, NoStore, Replaced
-from embank_server.store.files import read_record
+from embank_server.store.files import SEAL_BYTES, read_record
 from embank_server.store.layout import Layout
 
 
@@ -20,12 +20,15 @@ class Lineage:
         self._seen = 0, b""
         self.broken_because: str | None = None
 
-    def check(self) -> int:
-        """Returns the newest version, or raises Replaced until the right store is back."""
-        self.broken_because = because = self._difference(*(seen := self._seen))
+    def check(self) -> None:
+        """Raises Replaced until the right store is back."""
+        self.broken_because = because = self._difference(*self._seen)
         if because:
             raise Replaced(self._layout.root, because)
-        return max(self._layout.newest_version(), seen[0])
+
+    def checked_head(self) -> int:
+        self.check()
+        return max(self._layout.newest_version(), self._seen[0])
 
     def witness(self, version: int) -> None:
         """For a reader that has just read `version`, before it acts on it."""
@@ -36,16 +39,18 @@ class Lineage:
 
     def remember(self, version: int, commit: bytes) -> None:
         """`commit` is the start of that version's file: at least its first line."""
-        self._seen = max(self._seen, (version, commit[: commit.find(b"\n") + 1]))
+        self._seen = max(self._seen, (version, commit[:SEAL_BYTES]))
 
     def _difference(self, version: int, seal: bytes) -> str | None:
         layout = self._layout
+        if (found := layout.seal(version)) == seal and seal:  # It covers the store's id too.
+            return None
         try:
             if layout.read_identity().id != self._id:
                 return "it is another store now"
         except NoStore:
             return "it is gone"
-        if (found := layout.seal(version)) == seal:
+        if not seal:
             return None
         # Pruning can hide the newest version from one look, but moves the mark before it does.
         if layout.newest_version() < version and layout.newest_version() < version:

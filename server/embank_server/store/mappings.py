@@ -7,6 +7,7 @@ writer back until the mapping is gone, for up to /proc/sys/fs/lease-break-time s
 
 import ctypes
 import fcntl
+import math
 import mmap
 import os
 import signal
@@ -26,7 +27,9 @@ from embank_server.store.files import MISMATCH, check_size, checksum
 HEADER_BYTES = 4096
 _MADV_HUGEPAGE, _MADV_COLLAPSE = 14, 25
 # NFS and SMB refuse a lease as if a writer were waiting whenever their server has granted none.
-_NETWORK_FILE_SYSTEMS = 0x6969, 0xFF534D42, 0xFE534D42
+_NO_LEASES = None, 0x6969, 0xFF534D42, 0xFE534D42
+# There a mapping does not keep its lease, so some files are held open instead.
+_OVERLAYFS, _SPARE_DESCRIPTORS = 0x794C7630, threading.Semaphore(64)
 _BEING_WRITTEN = "is being written to"
 
 _LIBC = ctypes.CDLL(None, use_errno=True)
@@ -40,7 +43,7 @@ class MappedFile:
     """A whole table file, read-only and checked without the GIL.
 
     It lasts as long as any view of `data`, even if the file is deleted. Unlike `mmap.mmap`, it
-    keeps no descriptor open.
+    needs no open descriptor.
     """
 
     def __init__(
@@ -51,7 +54,10 @@ class MappedFile:
         size = stored.size_bytes
         check_size(self.path, size)
         with self.path.open("rb") as file:
-            granted = _take_lease(file.fileno()) if lease else None
+            kind = _file_system(file.fileno()) if lease else None
+            granted = None if kind in _NO_LEASES else _take_lease(file.fileno())
+            if granted and kind == _OVERLAYFS and _SPARE_DESCRIPTORS.acquire(blocking=False):
+                weakref.finalize(self, _close_spare, os.dup(file.fileno()))
             self._leased, self._status = bool(granted), os.fstat(file.fileno())
             if (wary and granted is False) or self._status.st_size != size:
                 raise Damaged(self.path, _BEING_WRITTEN)
@@ -113,11 +119,13 @@ class FileWatch:
         self._files.append(weakref.ref(file))
         return file
 
-    def find_changed(self, most_files: int) -> dict[str, Damaged]:
-        """Looks at the next files in turn. Each change is reported once, by the file's name."""
+    def find_changed(self, share: float) -> dict[str, Damaged]:
+        """Looks at the next `share` of the files, but at least two: each look takes the GIL from
+        lookups a few times. A change is reported once, by the file's name."""
         changed = {}
         with self._checking:
-            for _ in range(min(most_files, len(self._files))):
+            count = len(self._files)
+            for _ in range(min(count, max(2, math.ceil(share * count)))):
                 if file := (reference := self._files.popleft())():
                     try:
                         file.check_unchanged()
@@ -128,16 +136,22 @@ class FileWatch:
         return changed
 
 
+def _close_spare(descriptor: int) -> None:
+    os.close(descriptor)
+    _SPARE_DESCRIPTORS.release()
+
+
+def _file_system(descriptor: int) -> int | None:
+    """Linux's number for its type."""
+    statfs = (ctypes.c_uint32 * 64)()
+    return None if sys.platform != "linux" or _LIBC.fstatfs(descriptor, statfs) else int(statfs[0])
+
+
 def _take_lease(descriptor: int) -> bool | None:
     """False if a writer has the file open or waits for it, and None if leases cannot be had.
 
     The lease ends with the last descriptor or mapping that came from this `open`.
     """
-    if sys.platform != "linux":
-        return None
-    statfs = (ctypes.c_ulong * 32)()  # Its first field is the file system's type.
-    if _LIBC.fstatfs(descriptor, statfs) or statfs[0] & 0xFFFFFFFF in _NETWORK_FILE_SYSTEMS:
-        return None
     try:
         fcntl.fcntl(descriptor, fcntl.F_SETSIG, signal.SIGURG)  # Ignored, whereas SIGIO would kill.
         fcntl.fcntl(descriptor, fcntl.F_SETLEASE, fcntl.F_RDLCK)

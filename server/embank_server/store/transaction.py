@@ -70,7 +70,7 @@ class Transaction:
     def run(self, build: Callable[["Transaction"], T]) -> T:
         try:
             while True:
-                self.version = self._store.lineage.check() + 1
+                self.version = self._store.lineage.checked_head() + 1
                 self.time = time.time()
                 self._head: Header | None = None
                 with suppress(VersionTaken):

@@ -131,7 +131,7 @@ def commit_jobs(
         return (state.manifest, commit.commit_upsert(*_combine(begun))) if begun else None
 
     try:
-        before = store.state(store.lineage.check())
+        before = store.state(store.lineage.checked_head())
         for job in jobs:
             job.encode(before)
         written = is_wanted() and transact(store, build, lambda: is_wanted() and wait())

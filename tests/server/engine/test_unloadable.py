@@ -4,6 +4,7 @@ import os
 import shutil
 import threading
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import numpy as np
 import psutil
@@ -126,6 +127,8 @@ def test_copying_over_a_mapped_file_gives_no_wrong_row_and_repair_mends_it(
     backup = Store(shutil.copytree(store.path, tmp_path / "backup"))
     path, done = file_of(store, name), threading.Event()
     assert read(client, name, min_version=version) == 1
+    if f":{path.stat().st_ino} " not in Path("/proc/locks").read_text():
+        pytest.skip("this file system grants no leases")
 
     def read_on():
         seen = set()
@@ -183,9 +186,8 @@ def test_a_file_that_a_forked_writer_still_has_open_is_served(tmp_path):
         assert not watch.find_changed(1) and base.rows.view(np.float32).all()
 
 
-def test_tables_take_no_open_files(server, store, client):
-    process = psutil.Process(server.process.pid)
-    version = publish(store.path, {f"many/{number}": filled(number) for number in range(50)})
-    assert read(client, "many/49", min_version=version) == 49
-    assert str(file_of(store, "many/49")) in {each.path for each in process.memory_maps()}
-    wait_until(lambda: not [each for each in process.open_files() if "/tables/" in each.path])
+def test_there_can_be_more_tables_than_open_files(server, store, client):
+    psutil.Process(server.process.pid).rlimit(psutil.RLIMIT_NOFILE, (128, 128))
+    version = publish(store.path, {f"many/{number}": filled(number) for number in range(130)})
+    found = [read(client, f"many/{number}", min_version=version) for number in range(130)]
+    assert found == list(range(130))

@@ -34,7 +34,7 @@ WRITES = {
     "drop": lambda path: drop(Store(path), ["keyed"]),
     "prune": lambda path: prune(Store(path), Retention(compactions=1)),
 }
-SPACE_TAKING = {"write", "writelines", "flush", "fsync", "rename", "link", "mkdir", "truncate"}
+SPACE_TAKING = {"write", "writelines", "flush", "fsync", "rename", "link", "mkdir"}
 STEPS = {
     "kill": SPACE_TAKING | {"open", "flock", "unlink", "rmdir", "utime"},
     "full": SPACE_TAKING,

@@ -1,0 +1,127 @@
+"""What an operator does to a store in the soak. Each mishap checks its outcome, and is undone."""
+
+import os
+import shutil
+from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor, wait
+from contextlib import contextmanager
+from itertools import count
+from pathlib import Path
+
+import numpy as np
+
+from embank import Client, EmbankError
+from embank_server import Table, publish, upsert
+from embank_server.store.files import locked
+from embank_server.store.reader import Store
+from embank_server.store.repairing import repair
+from embank_server.store.rollback import rollback
+from tests.support.servers import wait_until
+
+ROOM_BYTES = 16 << 20  # The server's --max-table-bytes.
+_TABLE, _ROWS = "operated", 40
+
+
+class Mishaps:
+    """They touch one table of their own. No one else may commit meanwhile, but for compaction."""
+
+    def __init__(self, store: Path, address: str) -> None:
+        self._store, self._address = Store(store), address
+        self._backup = store.with_name("backup")
+        self._numbers = count(1)
+
+    def all(self) -> list[Callable[[], None]]:
+        return [
+            self.locks_deleted,
+            self.commits_lost,
+            self.files_copied_over,
+            self.imports_too_large,
+            self.stores_swapped,
+        ]
+
+    def locks_deleted(self) -> None:
+        with self._fresh_table() as client, ThreadPoolExecutor(2) as pool:
+            rows = np.full((_ROWS, 1), next(self._numbers), np.float32)
+
+            def write(id: int) -> int:
+                written = {_TABLE: ([id], rows[:1])}
+                return client.upsert(written) if id % 2 else upsert(self._store.path, written)
+
+            writes = [pool.submit(write, id) for id in range(_ROWS)]
+            while wait(writes, timeout=0.001).not_done:
+                self._store.layout.commit_lock.unlink(missing_ok=True)
+            last = max(each.result() for each in writes)
+            assert (client.rows(_TABLE, range(_ROWS), min_version=last) == rows).all()
+
+    def commits_lost(self) -> None:
+        with self._fresh_table() as client:
+            lost, _ = self._write(client), self._write(client)
+            self._back_up()
+            self._store.layout.commit(lost).unlink()
+            assert _reason(lambda: self._write(client)) == "STORE_DAMAGED"
+        self._repair()
+
+    def files_copied_over(self) -> None:
+        with self._fresh_table() as client:
+            self._back_up()
+            entry = self._store.state(self._store.head()).table(_TABLE)
+            path = self._store.layout.tables / entry.base.name
+            saved = self._backup / path.relative_to(self._store.path)
+            saved.unlink()
+            shutil.copy(path, saved)
+            path.chmod(0o644)
+            path.write_bytes(b"\x41" * entry.base.size_bytes)
+            assert _reason(lambda: client.rows(_TABLE, [0])) == "STORE_DAMAGED"
+        self._repair()
+
+    def imports_too_large(self) -> None:
+        with self._fresh_table() as client:
+            good, huge = self._store.head(), Table(np.zeros((ROOM_BYTES // 8 + 1, 1), np.float32))
+            version = publish(self._store.path, {_TABLE: huge}, replace=True)
+            assert _reason(lambda: client.rows(_TABLE, [0], min_version=version)) == "OUT_OF_SPACE"
+            version = rollback(self._store, good, [_TABLE])
+            assert not client.rows(_TABLE, [0], min_version=version).any()
+
+    def stores_swapped(self) -> None:
+        path = self._store.path
+        with self._fresh_table() as client:
+            self._back_up()
+            self._write(client)
+            aside = path.rename(path.with_name("aside"))
+            self._backup.rename(path)
+            assert _reason(lambda: self._write(client)) == "STORE_DAMAGED"
+            path.rename(self._backup)
+            aside.rename(path)
+            self._write(client)
+
+    @contextmanager
+    def _fresh_table(self) -> Iterator[Client]:
+        """Holds compaction off, which would change what the outcome is."""
+        layout, zeros = self._store.layout, Table(np.zeros((_ROWS, 1), np.float32))
+        with locked(layout.maintenance_lock), Client(self._address, max_retries=0) as client:
+            client.tables(min_version=publish(layout.root, {_TABLE: zeros}, replace=True))
+            yield client
+
+    def _write(self, client: Client) -> int:
+        version = client.upsert({_TABLE: ([0], [[float(next(self._numbers))]])})
+        client.tables()  # Waits for the server to have it.
+        return version
+
+    def _back_up(self) -> None:
+        """With hard links, since the store grows to gigabytes."""
+        shutil.rmtree(self._backup, ignore_errors=True)
+        shutil.copytree(self._store.path, self._backup, copy_function=os.link)
+
+    def _repair(self) -> None:
+        assert not repair(self._store.path, Store(self._backup))[1].damage
+        with Client(self._address, max_retries=0) as client:
+            wait_until(lambda: _reason(lambda: client.rows(_TABLE, [0])) is None)
+            assert client.rows(_TABLE, [1], min_version=self._write(client)).tolist() == [[0]]
+
+
+def _reason(call: Callable[[], object]) -> str | None:
+    try:
+        call()
+    except EmbankError as error:
+        return error.reason or error.code.name
+    return None
