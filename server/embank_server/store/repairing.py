@@ -9,9 +9,9 @@ from pathlib import Path
 
 from embank_server.store.drafts import draft_folder
 from embank_server.store.errors import Damaged, InvalidInput, VersionPruned
-from embank_server.store.files import locked, read_record, replace_durably, sync_name
+from embank_server.store.files import Record, locked, read_record, replace_durably, sync_name
 from embank_server.store.history import read_retention
-from embank_server.store.layout import COMMIT_NAME, Layout, StorePath
+from embank_server.store.layout import COMMIT_NAME, Identity, Layout, StorePath
 from embank_server.store.mappings import MappedFile
 from embank_server.store.reader import Store
 from embank_server.store.table_files import copy_table_file
@@ -75,7 +75,7 @@ def _agree(ours: Layout, theirs: Layout) -> bool:
     return True
 
 
-def _record(layout: Layout, version: int) -> dict[str, object]:
+def _record(layout: Layout, version: int) -> Record:
     with layout.commit(version).open("rb") as file:
         return read_record(file)
 
@@ -85,7 +85,7 @@ def _mend_identity(layout: Layout, backup: Store) -> None:
         with suppress(Damaged):
             record = _record(layout, version)
             if record["store"] == backup.id:
-                layout.replace_identity(backup.layout.read_identity())
+                layout.replace_identity(Identity(record["format"], backup.id))
                 return
     raise _not_a_copy(layout, backup)
 

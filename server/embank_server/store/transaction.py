@@ -25,7 +25,7 @@ from embank_server.store.commits import (
     to_payload,
     to_record,
 )
-from embank_server.store.errors import StoreError, VersionTaken
+from embank_server.store.errors import Damaged, StoreError, VersionTaken
 from embank_server.store.files import (
     DraftFile,
     DraftRemoved,
@@ -82,7 +82,7 @@ class Transaction:
                 f"{self._store.path} was pruned or replaced in the middle of this commit, so "
                 "nothing was written; try again, and leave commit.lock in its place"
             ) from None
-        except OSError:  # A full disk cannot wait for pruning to delete these.
+        except (OSError, Damaged):  # A full disk cannot wait for pruning to delete these.
             for path in () if self._store.has(self.version) else self._moved_in:
                 path.unlink(missing_ok=True)
             raise

@@ -167,7 +167,7 @@ def test_nothing_is_committed_on_top_of_a_missing_commit(store, paths, kind, way
     ):
         with pytest.raises(Damaged, match=f"is missing.*repair.*rollback STORE --to {way_out}"):
             write()
-    assert {name for name in files(store.path) if name.startswith("commits")} <= before.keys()
+    assert files(store.path) == before
     rollback(store, way_out)
     put(store, "dense", {0: 9})
     assert contents(store)["dense"][0] == 9

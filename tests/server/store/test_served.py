@@ -244,6 +244,8 @@ def test_a_damaged_commit_is_never_served_and_a_rollback_moves_on(served):
     wait_until(lambda: server.metric("embank_reload_failures_total") > failures)
     wait_until(lambda: path.name in server.log())
     assert client.rows("t", [0]).tolist() == [[1] * 4]
+    with pytest.raises(EmbankError, match=f"{path.name} does not match.*--to {good}"):
+        client.upsert({"t": ([0], vectors(9))})
 
     rollback(store, good)
     version = put(store, "t", {0: 3})
