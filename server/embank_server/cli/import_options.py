@@ -7,7 +7,8 @@ from typing import Any
 import click
 
 from embank_kernels.formats import FORMATS
-from embank_server.importers.options import FILE_TYPES, LAYOUT_NAMES, ImportOptions
+from embank_server.importers.file_types import FILE_TYPES
+from embank_server.importers.options import LAYOUT_NAMES, ImportOptions
 
 
 def _option(flags: str, help: str, **settings: Any) -> click.Option:
@@ -42,7 +43,7 @@ FILE_OPTIONS = [
     ),
     _option(
         "--keys",
-        "A tensor's ids: an .npy file, or text with one on each line.",
+        "The rows' ids: an .npy file, text with one on each line, or a vocab.json.",
         type=click.Path(dir_okay=False, path_type=Path),
     ),
     _option("--keys-tensor", "A tensor's ids: another tensor of the same file.", metavar="NAME"),
@@ -81,6 +82,11 @@ FILE_OPTIONS = [
     ),
     _option("--delimiter", "Between the cells of text: a character, tab or space.", metavar="CHAR"),
     _option("--decimal", "The decimal mark of text.", type=click.Choice([".", ","])),
+    _option(
+        "--quoting",
+        "Whether quotes enclose the cells of text, as in CSV, or are part of them.",
+        type=click.Choice(["csv", "none"]),
+    ),
     _option("--encoding", "The encoding of text.  [default: utf-8]", metavar="NAME"),
 ]
 

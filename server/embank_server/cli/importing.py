@@ -41,8 +41,8 @@ def import_(
 ) -> None:
     """Add the tables in FILE to STORE as one version, making the store if need be.
 
-    FILE is .npy, .npz, safetensors, a torch state dict, Parquet, Arrow, CSV, TSV, word2vec or GloVe
-    text; a folder of parts, of HugeCTR or of torch.distributed.checkpoint; or a .toml file that
+    FILE is .npy, .npz, safetensors, a torch checkpoint, Parquet, Arrow, CSV, TSV, word2vec or
+    GloVe; a folder of parts, of HugeCTR or of torch.distributed.checkpoint; or a .toml file that
     lists several of these.
     """
     from embank_server.importers.comparison import compare_formats

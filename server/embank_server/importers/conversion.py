@@ -24,7 +24,8 @@ class Conversion:
     """One table on its way in. `rows` and `fidelity` are complete once its chunks are read."""
 
     def __init__(self, source: Source, options: ImportOptions) -> None:
-        self.source, self.file = source, options.file
+        self.source = source
+        self.origin = f"{options.file}" + (f" ({source.tensor})" if source.tensor else "")
         self.format = row_format(options.format) if options.format else source.format
         if options.rounding and self.format is source.format:
             raise InvalidInput(
@@ -64,12 +65,13 @@ def plan(imports: Sequence[ImportOptions]) -> list[Conversion]:
     conversions: dict[str, Conversion] = {}
     for options in imports:
         for source in read_sources(options):
-            if source.name in conversions:
+            conversion = Conversion(source, options)
+            if (other := conversions.setdefault(source.name, conversion)) is not conversion:
                 raise InvalidInput(
-                    f"{conversions[source.name].file} and {options.file} give two tables the name "
-                    f"{source.name}; tell them apart with --tensor, --table or --prefix"
+                    f"{other.origin} and {conversion.origin} give two tables the name "
+                    f"{source.name}; choose one with --tensor, or give each its own --table or "
+                    "--prefix in a .toml list"
                 )
-            conversions[source.name] = Conversion(source, options)
     if imports[0].allow_pickle and "torch-distributed" not in map(tell_type, imports):
         raise InvalidInput("--allow-pickle applies only to torch.distributed checkpoints")
     return list(conversions.values())

@@ -1,19 +1,25 @@
-"""The ids that go with a tensor: from an .npy file, a text file, or another tensor."""
+"""Ids that are kept apart from their vectors: in .npy, text or JSON, or in another tensor."""
 
 import itertools
+import json
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 import numpy as np
 from numpy.typing import NDArray
 
+from embank_server.importers.file_types import unpacked
 from embank_server.importers.options import IdKind, ImportOptions
-from embank_server.importers.source import Array, BadValue
+from embank_server.importers.source import Array, BadValue, Block, Source
 from embank_server.importers.stored_tensor import StoredTensor
 from embank_server.importers.tensors.numpy_files import read_npy
-from embank_server.importers.text.records import Record, open_text, split_records
+from embank_server.importers.text.streams import open_text
 from embank_server.store.errors import InvalidInput
+
+if TYPE_CHECKING:
+    from embank_server.importers.text.records import Record
 
 _BATCH_KEYS = 1 << 16
 _DELIMITERS = {".csv": ",", ".tsv": "\t"}
@@ -25,18 +31,62 @@ class Keys:
     kind: IdKind
     locate: Callable[[int], str] | None = None
 
+    def note(self, row: int) -> str:
+        """What to add to the place of a row."""
+        return f" (key in {self.locate(row)})" if self.locate else ""
 
-def read_keys(path: Path, options: ImportOptions) -> Keys:
-    if path.suffix.lower() != ".npy":
-        return _read_text(path, options)
-    (tensor,) = read_npy(path).values()
-    return tensor_keys(str(path), tensor, options.ids)
+
+def refuse_text_options(options: ImportOptions) -> None:
+    """For a table that is not text itself."""
+    ending = unpacked(options.keys).suffix.lower() if options.keys else None
+    if ending in (None, ".npy", ".json"):
+        options.refuse(["encoding", "header"], "anything but text")
+    if ending not in _DELIMITERS:
+        options.refuse(["quoting"], "anything but CSV and TSV")
+
+
+def read_keys(path: Path, options: ImportOptions, rows: int | None) -> Keys:
+    """`rows` is how many there should be, if that is known."""
+    if options.ids == "none":
+        options.refuse(["keys"], "a table with --ids none")
+    if path.suffix.lower() == ".npy":
+        (tensor,) = read_npy(path).values()
+        return tensor_keys(str(path), tensor, options.ids)
+    if unpacked(path).suffix.lower() == ".json":
+        return _read_json(path, options)
+    return _read_text(path, options, rows)
+
+
+def with_keys(source: Source, keys: Keys, options: ImportOptions) -> Source:
+    """Gives ids to the rows of a dense source, which may not know how many it has."""
+
+    def blocks() -> Iterator[Block]:
+        end = 0
+        for block in source.blocks:
+            start, end = end, end + len(block.values)
+            if end <= len(keys.values):
+                yield replace(block, keys=keys.values[start:end])
+        if end != len(keys.values):
+            raise InvalidInput(
+                f"{options.file} has {end} rows, but {options.keys} has {len(keys.values)} keys"
+            )
+
+    def locate(row: int) -> str:
+        return source.locate(row) + keys.note(row)
+
+    return replace(source, ids=keys.kind, blocks=blocks(), locate=locate)
+
+
+def is_keys(tensor: StoredTensor) -> bool:
+    return not tensor.problem and tensor.dtype.startswith(("int", "uint", "str", "bytes"))
 
 
 def tensor_keys(place: str, tensor: StoredTensor, kind: str | None) -> Keys:
-    if not tensor.shape or tensor.shape[1:] not in ((), (1,)):
+    if tensor.problem:
+        raise InvalidInput(f"{place} {tensor.problem}")
+    if not tensor.is_list:
         raise InvalidInput(f"{place} has shape {list(tensor.shape)}, but keys have one axis")
-    if not tensor.dtype.startswith(("int", "uint", "str", "bytes")):
+    if not is_keys(tensor):
         raise InvalidInput(
             f"{place} is {tensor.dtype}, but keys are integers or strings; "
             "ids that were floats may have lost digits"
@@ -44,7 +94,8 @@ def tensor_keys(place: str, tensor: StoredTensor, kind: str | None) -> Keys:
     array = tensor.whole().reshape(-1)
     if array.dtype.kind in "iu" and kind != "string":
         return Keys(array.astype(np.int64, copy=False), "integer")
-    return _from_strings(place, array, "integer" if kind == "integer" else "string")
+    integers = kind == "integer" or (kind is None and tensor.dtype == "int")
+    return _from_strings(place, array, "integer" if integers else "string")
 
 
 def _from_strings(place: str, array: Array, kind: IdKind) -> Keys:
@@ -54,8 +105,9 @@ def _from_strings(place: str, array: Array, kind: IdKind) -> Keys:
 
     keys = np.empty(len(array), np.int64)
     for start in range(0, len(array), _BATCH_KEYS):
+        batch = array[start : start + _BATCH_KEYS].tolist()
         try:
-            cells = pa.array(array[start : start + _BATCH_KEYS].tolist()).cast(pa.string())
+            cells = pa.array(batch if array.dtype.kind == "S" else map(str, batch), pa.string())
             keys[start : start + len(cells)] = text_keys(cells, kind, stated=True)
         except BadValue as error:
             raise InvalidInput(f"{place}, row {start + error.index} {error}") from None
@@ -64,36 +116,82 @@ def _from_strings(place: str, array: Array, kind: IdKind) -> Keys:
     return Keys(keys, kind)
 
 
-def _read_text(path: Path, options: ImportOptions) -> Keys:
+def _read_json(path: Path, options: ImportOptions) -> Keys:
+    from embank_server.importers.columnar.arrow_values import text_id_kind
+
+    with open_text(path, None) as text:
+        document = "".join(text.lines())
+    try:
+        saved = json.loads(document)
+    except (ValueError, RecursionError) as error:
+        raise InvalidInput(f"{path} is not valid JSON: {error}") from None
+    tensor = StoredTensor.of_ids(path, saved) if isinstance(saved, list | dict) else None
+    if tensor is None:
+        raise InvalidInput(f"{path} holds neither a list of ids nor an object of ids and rows")
+    kind = options.ids
+    # JSON writes every key of an object as a string, so their type tells nothing.
+    if kind is None and isinstance(saved, dict) and tensor.dtype == "str":
+        kind = text_id_kind(tensor.whole().tolist())
+    return tensor_keys(str(path), tensor, kind)
+
+
+def _read_text(path: Path, options: ImportOptions, rows: int | None) -> Keys:
     import pyarrow as pa
 
     from embank_server.importers.columnar.arrow_values import text_id_kind, text_keys
 
-    kind, parts = options.ids, [np.empty(0, np.int64)]
-    records = _key_records(path, options)
-    while batch := list(itertools.islice(records, _BATCH_KEYS)):
+    def records() -> Iterator["Record"]:
+        return itertools.islice(_key_records(path, options, quoted), bool(options.header), None)
+
+    quoted = _is_quoted(path, options, rows)
+    own_quotes = unpacked(path).suffix.lower() in _DELIMITERS
+    kind, parts, unread = options.ids, [np.empty(0, np.int64)], records()
+    while batch := list(itertools.islice(unread, _BATCH_KEYS)):
         cells = [record.cells[0] for record in batch]
         kind = kind or text_id_kind(cells[:1000])
         try:
-            parts.append(text_keys(pa.array(cells), kind, stated=options.ids is not None))
+            parts.append(text_keys(pa.array(cells), kind, options.ids is not None, own_quotes))
         except BadValue as error:
             hint = "" if error.index or len(parts) > 1 else ", or --header if this is a header"
             raise InvalidInput(f"{path}, line {batch[error.index].line} {error}{hint}") from None
 
     def locate(row: int) -> str:
-        return f"{path}, line {next(itertools.islice(_key_records(path, options), row, None)).line}"
+        return f"{path}, line {next(itertools.islice(records(), row, None)).line}"
 
     return Keys(np.concatenate(parts), "string" if kind == "string" else "integer", locate)
 
 
-def _key_records(path: Path, options: ImportOptions) -> Iterator[Record]:
+def _is_quoted(path: Path, options: ImportOptions, rows: int | None) -> bool:
+    from embank_server.importers.text.quoting import tsv_is_quoted
+
+    ending = unpacked(path).suffix.lower()
+    if options.quoting or ending != ".tsv":
+        return ending in _DELIMITERS and options.quoting != "none"
+
+    def blocks() -> Iterator[tuple[Path, int, str]]:
+        with open_text(path, options.encoding) as text:
+            text.skip(bool(options.header))
+            yield from ((path, line, block) for line, block in text.blocks(quoted=True))
+
+    # With one column, only the count can tell a key of several lines from several keys.
+    lines = sum(bool(line.strip()) for *_, block in blocks() for line in block.split("\n"))
+    return tsv_is_quoted(blocks(), lambda cell: "\n" in cell and rows in (None, lines), 0)
+
+
+def _key_records(path: Path, options: ImportOptions, quoted: bool) -> Iterator["Record"]:
+    from embank_server.importers.text.records import Record, split_records
+
+    delimiter = _DELIMITERS.get(unpacked(path).suffix.lower())
     with open_text(path, options.encoding) as text:
-        if path.suffix.lower() in _DELIMITERS:
-            records = split_records(text.lines(), _DELIMITERS[path.suffix.lower()], 1)
-        else:
-            lines = enumerate(text.lines(), 1)
-            records = (Record(at, [line.rstrip("\n")]) for at, line in lines if line.strip())
-        for record in itertools.islice(records, int(bool(options.header)), None):
-            if len(record.cells) > 1:
-                raise InvalidInput(f"{path}, line {record.line} has several columns, not one key")
-            yield record
+        for first_line, block in text.blocks(quoted):
+            if delimiter:
+                records = split_records(block, delimiter, quoted, first_line)
+            else:
+                lines = enumerate(block.split("\n"), first_line)
+                records = [Record(at, [line]) for at, line in lines if line.strip()]
+            for record in records:
+                if len(record.cells) > 1:
+                    raise InvalidInput(
+                        f"{path}, line {record.line} has several columns, not one key"
+                    )
+                yield record

@@ -3,7 +3,7 @@
 from collections.abc import Collection
 from dataclasses import dataclass, fields
 from pathlib import Path
-from typing import Literal, NamedTuple
+from typing import Literal
 
 from embank_server.store.errors import InvalidInput
 
@@ -28,29 +28,6 @@ _FOR_EVERY_FILE = (
     "seed",
     "allow_pickle",
 )
-_ARRAY = ("keys", "ids", "encoding", "header", "layout", "dim")
-_TENSORS = (*_ARRAY, "tensor", "keys_tensor", "fallback_id")
-_COLUMNS = ("ids", "id_column", "vector_columns")
-_TEXT = (*_COLUMNS, "header", "skip_lines", "delimiter", "decimal", "encoding")
-_TEXT_ENDINGS = (".csv", ".tsv", ".txt", ".vec")
-
-
-class FileType(NamedTuple):
-    endings: tuple[str, ...]
-    options: tuple[str, ...]  # Besides those for every file.
-
-
-FILE_TYPES = {
-    "npy": FileType((".npy",), _ARRAY),
-    "npz": FileType((".npz",), _TENSORS),
-    "safetensors": FileType((".safetensors", ".safetensors.index.json"), _TENSORS),
-    "torch": FileType((".pt", ".pth", ".ckpt", ".bin"), _TENSORS),
-    "torch-distributed": FileType((), _TENSORS),
-    "hugectr": FileType((), ("dim",)),
-    "parquet": FileType((".parquet", ".pq"), _COLUMNS),
-    "arrow": FileType((".arrow", ".arrows", ".feather", ".ipc"), _COLUMNS),
-    "text": FileType((*_TEXT_ENDINGS, *(f"{each}.gz" for each in _TEXT_ENDINGS)), _TEXT),
-}
 
 
 @dataclass(frozen=True)
@@ -81,6 +58,7 @@ class ImportOptions:
     skip_lines: int | None = None
     delimiter: str | None = None
     decimal: str | None = None
+    quoting: str | None = None
     encoding: str | None = None
 
     def allow_only(self, names: Collection[str], subject: str) -> None:

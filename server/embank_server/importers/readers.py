@@ -1,23 +1,30 @@
-"""Which reader a file gets. Each is imported on demand, as torch and pyarrow load slowly."""
+"""Which reader a file gets, and what is done alike for the tables of all of them."""
 
+import contextlib
+import pkgutil
+from collections.abc import Iterator
 from dataclasses import replace
+from pathlib import Path
 
-from embank_server.importers.options import FILE_TYPES, ImportOptions
-from embank_server.importers.source import Source, listing, part_files
-from embank_server.importers.stored_tensor import StoredTensor
+from embank_server.importers.file_types import FILE_TYPES, unpacked
+from embank_server.importers.keys import read_keys, refuse_text_options, with_keys
+from embank_server.importers.options import ImportOptions
+from embank_server.importers.parts import check_order, part_files
+from embank_server.importers.source import Block, Source, listing
 from embank_server.importers.tensors.tables import tensor_sources
-from embank_server.store.errors import InvalidInput
+from embank_server.importers.text.word2vec import word2vec_type
+from embank_server.store.errors import InvalidInput, StoreError
 
 
 def read_sources(options: ImportOptions) -> list[Source]:
     """The tables that `options` selects, under the names that they get in the store."""
-    if not options.file.exists():
-        raise InvalidInput(f"{options.file} does not exist")
-    if not (options.file.is_file() or options.file.is_dir()):
-        raise InvalidInput(f"{options.file} is a pipe or a device; save its content to a file")
-    file_type = tell_type(options)
-    options.allow_only(FILE_TYPES[file_type].options, f"{file_type} files")
-    sources = _read(file_type, options)
+    for path in filter(None, (options.file, options.keys)):
+        if not path.exists():
+            raise InvalidInput(f"{path} does not exist")
+        if not (path.is_file() or path.is_dir()):
+            raise InvalidInput(f"{path} is a pipe or a device; save its content to a file")
+    with _naming_the_file(options.file):
+        sources = _read(tell_type(options), options)
     if options.table is not None:
         if len(sources) > 1:
             raise InvalidInput(
@@ -25,7 +32,13 @@ def read_sources(options: ImportOptions) -> list[Source]:
                 f"{listing(each.name for each in sources)}; choose with --tensor, or use --prefix"
             )
         sources = [replace(sources[0], name=options.table)]
-    return [replace(each, name=(options.prefix or "") + each.name) for each in sources]
+
+    def blocks(source: Source) -> Iterator[Block]:
+        with _naming_the_file(options.file):
+            yield from source.blocks
+
+    prefix = options.prefix or ""
+    return [replace(each, name=prefix + each.name, blocks=blocks(each)) for each in sources]
 
 
 def tell_type(options: ImportOptions) -> str:
@@ -36,11 +49,23 @@ def tell_type(options: ImportOptions) -> str:
         return "hugectr"
     if (path / ".metadata").exists() or (path.is_dir() and any(path.glob("*.distcp"))):
         return "torch-distributed"
+    if path.suffix == ".distcp":
+        raise InvalidInput(
+            f"{path} is one rank's share of a checkpoint; import its folder, with --allow-pickle"
+        )
+    is_bin = path.is_file() and unpacked(path).suffix.lower() == ".bin"
+    if is_bin and (kind := word2vec_type(path)):
+        return kind
     names = [part.name.lower() for part in part_files(path)]
-    found = [kind for kind, (ends, _) in FILE_TYPES.items() if any(n.endswith(ends) for n in names)]
-    if path.is_dir() and "safetensors" in found:  # Beside it are a model's vocabulary and settings.
-        return "safetensors"
-    if len(found) == 1 and (path.is_file() or found[0] in ("parquet", "arrow", "text")):
+    found = [
+        kind for kind, each in FILE_TYPES.items() if any(n.endswith(each.endings) for n in names)
+    ]
+    if path.is_dir():  # Beside a model's weights are its vocabulary and settings.
+        if "safetensors" in found:
+            return "safetensors"
+        if any(path.glob("pytorch_model*.bin")):
+            return "torch"
+    if len(found) == 1 and (path.is_file() or FILE_TYPES[found[0]].gives == "table"):
         if strays := [name for name in names if not name.endswith(FILE_TYPES[found[0]].endings)]:
             raise InvalidInput(f"{path} holds {listing(strays)} beside its {found[0]} parts")
         return found[0]
@@ -50,40 +75,35 @@ def tell_type(options: ImportOptions) -> str:
     )
 
 
-def _read(file_type: str, options: ImportOptions) -> list[Source]:
-    if file_type == "hugectr":
-        from embank_server.importers.tensors.hugectr import read_hugectr
-
-        return read_hugectr(options)
-    if file_type == "text":
-        from embank_server.importers.text.tables import read_text
-
-        return read_text(options)
-    if file_type in ("parquet", "arrow"):
-        from embank_server.importers.columnar.tables import read_columnar
-
-        return read_columnar(options, parquet=file_type == "parquet")
-    return tensor_sources(_read_tensors(file_type, options), options)
-
-
-def _read_tensors(file_type: str, options: ImportOptions) -> dict[str, StoredTensor]:
-    if file_type in ("npy", "npz"):
-        from embank_server.importers.tensors.numpy_files import read_npy, read_npz
-
-        return read_npy(options.file) if file_type == "npy" else read_npz(options.file)
-    if file_type == "safetensors":
-        from embank_server.importers.tensors.safetensors_files import read_safetensors
-
-        return read_safetensors(options.file)
-    if file_type == "torch":
-        from embank_server.importers.tensors.torch_files import read_state_dict
-
-        return read_state_dict(options.file)
-    if not options.allow_pickle:
+def _read(kind: str, options: ImportOptions) -> list[Source]:
+    file_type = FILE_TYPES[kind]
+    options.allow_only(file_type.options, f"{kind} files")
+    if kind == "torch-distributed" and not options.allow_pickle:
         raise InvalidInput(
             f"{options.file} is a torch.distributed checkpoint, whose metadata is a pickle that "
             "can run any code; if you trust it, pass --allow-pickle"
         )
-    from embank_server.importers.tensors.torch_distributed import read_checkpoint
+    if kind not in ("text", "word2vec-binary"):
+        refuse_text_options(options)
+    read = pkgutil.resolve_name(f"{__package__}.{file_type.reader}")
+    if file_type.gives == "tensors":
+        return tensor_sources(read(options.file), options)
+    source: Source = read(options)
+    if source.ids == "none":
+        check_order(options.file)
+    if options.keys is not None:
+        # Of two text files, --header speaks of the table.
+        key_options = replace(options, header=None) if kind == "text" else options
+        source = with_keys(source, read_keys(options.keys, key_options, source.rows), options)
+    return [source]
 
-    return read_checkpoint(options.file)
+
+@contextlib.contextmanager
+def _naming_the_file(path: Path) -> Iterator[None]:
+    """Bytes that no producer would write can make a parser raise nearly anything."""
+    try:
+        yield
+    except StoreError:
+        raise
+    except Exception as error:
+        raise InvalidInput(f"{path} cannot be read: {type(error).__name__}: {error}") from error

@@ -2,7 +2,6 @@
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -10,7 +9,6 @@ from numpy.typing import NDArray
 
 from embank_kernels.formats import RowFormat
 from embank_server.importers.options import IdKind
-from embank_server.store.errors import InvalidInput
 
 Array = NDArray[Any]
 
@@ -43,6 +41,7 @@ class Source:
     rows: int | None
     blocks: Iterator[Block]
     locate: Callable[[int], str]  # The file and the place in it of a row that has been read.
+    tensor: str | None = None  # Its name in the file, where it has one.
 
 
 class BadValue(Exception):
@@ -55,27 +54,6 @@ class BadValue(Exception):
 
 def block_rows(dim: int) -> int:
     return max(1, _BLOCK_VALUES // dim)
-
-
-def default_name(path: Path) -> str:
-    """`movies` for movies.npy and for movies.csv.gz."""
-    return Path(path.resolve().name.removesuffix(".gz")).stem
-
-
-def part_files(path: Path) -> list[Path]:
-    """The file itself, or a folder's data files without the markers and checksums of Spark."""
-    if not path.is_dir():
-        return [path]
-    if (path / "_delta_log").exists():
-        raise InvalidInput(
-            f"{path} is a Delta table, whose folder also holds overwritten rows; "
-            "write it out as plain Parquet"
-        )
-    return sorted(
-        part
-        for part in path.rglob("*")
-        if part.is_file() and not any(name[0] in "_." for name in part.relative_to(path).parts)
-    )
 
 
 def listing(names: Iterable[str]) -> str:

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -20,25 +20,75 @@ class StoredTensor:
     # Slices along the first axis, of exactly so many rows but for the last.
     slices: Callable[[int], Iterator[Array]]
     code_bits: int | None = None  # Where the file tells how many bits a packed code has.
+    scales: Array | None = None  # With the biases, one for each row of torch.ao's codes.
+    biases: Array | None = None
+    problem: str | None = None  # Why it cannot be read.
+    aside: bool = False  # Outside the model, as an optimizer's state is: a table only on request.
 
     @classmethod
     def of(cls, file: Path, array: Array, code_bits: int | None = None) -> "StoredTensor":
         def slices(rows: int) -> Iterator[Array]:
-            return (array[start : start + rows] for start in range(0, len(array), rows))
+            whole = np.atleast_1d(array)
+            return (whole[start : start + rows] for start in range(0, len(whole), rows))
 
         return cls(file, array.shape, array.dtype.name, slices, code_bits)
 
     @classmethod
-    def unreadable(cls, file: Path, shape: tuple[int, ...], dtype: str) -> "StoredTensor":
-        """A tensor of a type that no table has. It can be listed, and harms no other tensor."""
+    def of_ids(cls, file: Path, saved: list[Any] | dict[Any, Any]) -> "StoredTensor | None":
+        """A list, or a dict between ids and their rows. None if it can hold no ids.
+
+        Python's integers and strings stay as they are, under the dtypes `int` and `str`.
+        """
+        ids = saved
+        if isinstance(saved, dict):
+            if not {int, str} >= set(map(type, saved.values())):
+                return None
+            ids = _in_row_order(saved)
+        kinds = set(map(type, ids))
+        if not saved or kinds & {dict, bool}:
+            return None
+        if kinds in ({int}, {str}):
+            return replace(cls.of(file, np.array(ids, object)), dtype=kinds.pop().__name__)
+        if kinds == {float}:
+            return cls.of(file, np.array(ids))
+        problem = "is not a list of integers or of strings"
+        if isinstance(saved, dict):
+            problem = f"does not clearly give one id to each row from 0 to {len(saved) - 1}"
+        return cls.unreadable(file, (len(saved),), "object", problem)
+
+    @classmethod
+    def unreadable(
+        cls, file: Path, shape: tuple[int, ...], dtype: str, problem: str | None = None
+    ) -> "StoredTensor":
+        """What can be neither a table nor its ids. It can be listed, and harms no other tensor."""
+        problem = problem or f"is {dtype}, which cannot be imported"
 
         def slices(rows: int) -> Iterator[Array]:
-            raise InvalidInput(f"{file}: tensors of type {dtype} cannot be imported")
+            raise InvalidInput(f"{file} has a tensor that {problem}")
 
-        return cls(file, shape, dtype, slices)
+        return cls(file, shape, dtype, slices, problem=problem)
+
+    @property
+    def is_list(self) -> bool:
+        """Of one axis, or a single row or column."""
+        return len(self.shape) == 1 or (len(self.shape) == 2 and 1 in self.shape)
 
     def whole(self) -> Array:
-        return next(self.slices(max(1, self.shape[0])), np.empty(self.shape, np.int64))
+        return next(self.slices(max((1, *self.shape[:1]))), np.empty(self.shape, np.int64))
+
+
+def _in_row_order(saved: dict[Any, Any]) -> list[Any]:
+    """The ids of {id: row} or of {row: id}. Empty if it is neither, or could be both."""
+    numbers = [str(row) for row in range(len(saved))]  # JSON writes them so as keys.
+    readings = [
+        [by_row[number] for number in numbers]
+        for by_row in (
+            {str(row): id for id, row in saved.items() if isinstance(row, int)},
+            {str(row): id for row, id in saved.items()},
+        )
+        if by_row.keys() == set(numbers)
+    ]
+    return readings[0] if len({tuple(map(str, each)) for each in readings}) == 1 else []
 
 
 def map_array(

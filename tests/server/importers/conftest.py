@@ -10,7 +10,7 @@ from embank_kernels import cpu
 from embank_kernels.formats import FP32
 from embank_server.cli import main
 from embank_server.importers import source
-from embank_server.importers.text import records
+from embank_server.importers.text import streams
 from embank_server.store.reader import Store
 
 
@@ -82,7 +82,7 @@ def importer(tmp_path, monkeypatch):
     """Files are named relative to a fresh folder. Blocks are tiny, so that every file has many."""
     monkeypatch.chdir(tmp_path)
     monkeypatch.setattr(source, "_BLOCK_VALUES", 64)
-    monkeypatch.setattr(records, "_BLOCK_CHARACTERS", 1000)
+    monkeypatch.setattr(streams, "_BLOCK_CHARACTERS", 1000)
     return Importer(tmp_path / "store")
 
 

@@ -12,17 +12,31 @@ from embank import hash_id
 from embank_server.importers.options import IdKind
 from embank_server.importers.source import Array, BadValue
 
-NUMBER = r"[-+]?(?:(?:\d+(?:\.\d*)?|\.\d+)(?:[eE][-+]?\d+)?|(?i:nan|inf|infinity))"
+_NUMBER = r"[-+]?(?:(?:\d+(?:\.\d*)?|\.\d+)(?:[eE][-+]?\d+)?|(?i:nan|inf|infinity))"
 
-_WITH_EITHER_MARK = re.compile(NUMBER.replace(r"\.", "[.,]"), re.ASCII)
-# Padding, quotes or backslash-escaped quotes that are probably the writer's and not the id's.
-_DOUBTFUL_ID = r'^\s|\s$|^".+"$|\\.*"$'
+_WITH_EITHER_MARK = re.compile(_NUMBER.replace(r"\.", "[.,]"), re.ASCII)
+_VECTOR = re.compile(
+    rf"[\[({{]+\s*(?:np\.float|{_NUMBER}(?![a-zA-Z])).*"
+    rf"|(?>{_NUMBER})(?:(?:,(?>{_NUMBER}))+|(?:,\s+(?>{_NUMBER}))+|(?:\s+(?>{_NUMBER}))+)",
+    re.ASCII | re.DOTALL,
+)
+# Padding, backslash-escaped quotes and quotes that are probably the writer's and not the id's.
+_DOUBTFUL_ID = r'^\s|\s$|.\\.*"$'
+_DOUBTFUL_QUOTES = r'^".+"$'
 _SHOWN_CHARACTERS = 40
 
 
 def is_number(text: str) -> bool:
     """With either decimal mark."""
     return bool(_WITH_EITHER_MARK.fullmatch(text))
+
+
+def is_vector(text: str) -> bool:
+    return bool(_VECTOR.fullmatch(text))
+
+
+def is_value(text: str) -> bool:
+    return is_number(text) or is_vector(text)
 
 
 def text_id_kind(cells: Sequence[str]) -> IdKind:
@@ -32,11 +46,15 @@ def text_id_kind(cells: Sequence[str]) -> IdKind:
     return "integer" if 2 * numbers >= len(cells) else "string"
 
 
-def text_keys(cells: pa.Array, kind: IdKind, stated: bool) -> NDArray[np.int64]:
-    """`stated` says that the user chose `kind`, which settles ids that could be read two ways."""
+def text_keys(
+    cells: pa.Array, kind: IdKind, stated: bool, own_quotes: bool = False
+) -> NDArray[np.int64]:
+    """`stated` says that the user chose `kind`, which settles ids that could be read two ways.
+    `own_quotes` says that any quotes around an id are known to be part of it."""
     if kind == "integer":
         return _parse_integers(pc.ascii_trim_whitespace(cells), stated)
-    if not stated and (index := first_true(pc.match_substring_regex(cells, _DOUBTFUL_ID))) >= 0:
+    doubtful = _DOUBTFUL_ID if own_quotes else f"{_DOUBTFUL_ID}|{_DOUBTFUL_QUOTES}"
+    if not stated and (index := first_true(pc.match_substring_regex(cells, doubtful))) >= 0:
         raise BadValue(
             index,
             f"has the id {quoted(cells, index)}, whose spaces or quotes may not be part of it; "
@@ -86,7 +104,7 @@ def parse_numbers(cells: pa.Array, dim: int, decimal: str) -> Array:
     try:
         values: Array = spelled.cast(pa.float32()).to_numpy()
     except pa.ArrowInvalid:
-        index = first_true(pc.invert(pc.match_substring_regex(spelled, f"^{NUMBER}$")))
+        index = first_true(pc.invert(pc.match_substring_regex(spelled, f"^{_NUMBER}$")))
         raise BadValue(index // dim, _not_a_number(cells, index, decimal)) from None
     return values.reshape(-1, dim)
 

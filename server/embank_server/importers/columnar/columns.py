@@ -11,13 +11,14 @@ from fnmatch import fnmatchcase
 from typing import Literal
 
 from embank_server.importers.options import ImportOptions
+from embank_server.importers.parts import partition_columns
 from embank_server.importers.source import listing
 from embank_server.store.errors import InvalidInput
 
 Kind = Literal["vector", "float", "integer", "string", "other"]
 
 ID_NAME = re.compile(r"(?i:(.*[\W_])?(id|key|word|token))|.*[a-z]I[dD]")
-_PANDAS_INDEX = re.compile(r"|Unnamed: \d+|__index_level_\d+__")
+_PANDAS_INDEX = re.compile(r"|Unnamed: \d+|__index_level_\d+__|__null_dask_index__")
 _NUMBERED = re.compile(r"(.*?)(\d{1,9})", re.ASCII)
 
 
@@ -44,16 +45,48 @@ def choose_columns(columns: Sequence[Column], named: bool, options: ImportOption
     if options.ids == "none":
         options.refuse(["id_column"], "a table with --ids none")
         id = None
+    elif options.keys is not None:
+        options.refuse(["id_column"], "a table with --keys")
+        id = None
+        _refuse_ids_among_values(columns, values, options)
     elif options.id_column is not None:
         id = _find(columns, options.id_column, options)
     else:
         id = _evident_id(columns, values, named, options)
+        _refuse_ids_in_folder_names(id, options)
 
     if options.vector_columns is None and not (values and values[0].kind == "vector"):
         values = _dimensions([each for each in columns if each != id], values, options)
     elif id in values:
         raise InvalidInput(f"{options.file}: column {id} cannot hold both the ids and values")
     return Choice(id, values)
+
+
+def _refuse_ids_among_values(
+    columns: Sequence[Column], values: Sequence[Column], options: ImportOptions
+) -> None:
+    """With --keys, a column of ids must not become a dimension."""
+    for column in [] if values else columns:
+        if not _is_index(column) and (column.kind == "integer" or ID_NAME.fullmatch(column.name)):
+            raise InvalidInput(
+                f"{options.file}: column {column} may hold ids; drop --keys, or name the values "
+                "with --vector-columns"
+            )
+
+
+def _refuse_ids_in_folder_names(id: Column | None, options: ImportOptions) -> None:
+    names = list(filter(ID_NAME.fullmatch, partition_columns(options.file)))
+    if names and not (id and ID_NAME.fullmatch(id.name)):
+        raise InvalidInput(
+            f"{options.file}: its ids may be {names[0]}, which only the names of its subfolders "
+            "hold; save it without partitioning by that column, or pass --id-column"
+        )
+
+
+def _is_index(column: Column) -> bool:
+    """Text has pandas' index in front. Further on, a column without a name may be anything."""
+    in_place = not column.position or column.name.startswith("__")
+    return in_place and bool(_PANDAS_INDEX.fullmatch(column.name))
 
 
 def _evident_values(columns: Sequence[Column], named: bool, options: ImportOptions) -> list[Column]:
@@ -99,7 +132,8 @@ def _evident_id(
         return first
     if len(possible) == 1 and (values or first in possible or possible[0].kind == "string"):
         return possible[0]
-    only_values = not others or not (values or any(ID_NAME.fullmatch(c.name) for c in others))
+    called_so = any(ID_NAME.fullmatch(each.name) or each.name.startswith("__") for each in others)
+    only_values = not others or not (values or called_so)
     if (
         not possible
         and only_values
@@ -117,7 +151,7 @@ def _dimensions(
     columns: Sequence[Column], family: Sequence[Column], options: ImportOptions
 ) -> list[Column]:
     """All of `columns` that could be dimensions, unless some look unlike the rest."""
-    columns = [each for each in columns if not _PANDAS_INDEX.fullmatch(each.name) or each.position]
+    columns = [each for each in columns if not _is_index(each)]
     if family:
         present, members = set(columns), set(family)
         chosen = [each for each in family if each in present]

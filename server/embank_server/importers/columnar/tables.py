@@ -1,112 +1,70 @@
 """Parquet and Arrow IPC (Feather): one file, or a folder of parts as Spark writes it."""
 
 import bisect
-import contextlib
-from collections.abc import Iterator, Sequence
-from pathlib import Path
+from collections.abc import Iterator, Mapping, Sequence
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
-import pyarrow.parquet as pq
 from numpy.typing import NDArray
 
 from embank_kernels.formats import FP16, FP32
 from embank_server.importers.columnar import arrow_values
 from embank_server.importers.columnar.columns import Column, Kind, choose_columns
+from embank_server.importers.columnar.part import UNNAMED_INDEX, Part
+from embank_server.importers.file_types import default_name
 from embank_server.importers.options import IdKind, ImportOptions
-from embank_server.importers.source import (
-    Array,
-    BadValue,
-    Block,
-    Source,
-    block_rows,
-    default_name,
-    part_files,
-)
+from embank_server.importers.overlooked import could_be_ids, looks_like_ids, noted_ids
+from embank_server.importers.parts import part_files
+from embank_server.importers.source import Array, BadValue, Block, Source, block_rows
 from embank_server.store.errors import InvalidInput
 
+Batch = Mapping[str, pa.Array]
+
 _SAMPLE_ROWS = 100
-_READ_BUFFER_BYTES = 1 << 16  # Without one, a whole row group is read at once.
 _SPARK_VECTOR_FIELDS = ["type", "size", "indices", "values"]
+_LIST_TYPES = (
+    pa.ListType,
+    pa.LargeListType,
+    pa.FixedSizeListType,
+    pa.ListViewType,
+    pa.LargeListViewType,
+)
 
 
-def read_columnar(options: ImportOptions, parquet: bool) -> list[Source]:
-    parts = [_Part(path, parquet) for path in part_files(options.file)]
+def read_parquet(options: ImportOptions) -> Source:
+    return _read(options, parquet=True)
+
+
+def read_arrow(options: ImportOptions) -> Source:
+    return _read(options, parquet=False)
+
+
+def _read(options: ImportOptions, parquet: bool) -> Source:
+    parts = [Part(path, parquet) for path in part_files(options.file)]
     if not parts:
         raise InvalidInput(f"{options.file} is empty")
+    if len(parts) > 1:  # A part without rows may have any columns, of any types.
+        parts = [part for part in parts if part.has_rows] or parts[:1]
+    if _index_counts_rows(parts):
+        for part in parts:
+            part.index = None
     table = _ColumnarTable(parts, options)
     name = default_name(options.file)
-    return [Source(name, table.dim, table.format, table.ids, None, table.blocks(), table.locate)]
+    return Source(name, table.dim, table.format, table.ids, None, table.blocks(), table.locate)
 
 
-class _Part:
-    def __init__(self, path: Path, parquet: bool) -> None:
-        self.path, self._parquet = path, parquet
-        with self._naming_damage(0), pa.memory_map(str(path)) as file:
-            self.schema = pq.read_schema(file) if parquet else _open_ipc(file).schema
-        self._range = _pandas_range(self.schema)
-        if self._range:
-            self.schema = self.schema.append(pa.field(self._range[0], pa.int64()))
-
-    def batches(self, names: Sequence[str], rows: int) -> Iterator[tuple[pa.RecordBatch, float]]:
-        """Each with the share of the file that has been read."""
-        stored = [name for name in names if not self._range or name != self._range[0]]
-        done = 0
-        batches = self._read_parquet(stored, rows) if self._parquet else self._read_ipc(rows)
-        while True:
-            with self._naming_damage(done):
-                batch, progress = next(batches, (None, 1))
-            if batch is None:
-                return
-            if self._range:
-                name, start, step = self._range
-                index = start + step * np.arange(done, done + len(batch))
-                batch = batch.append_column(name, pa.array(index))
-            done += len(batch)
-            yield batch, progress
-
-    def _read_parquet(self, names: list[str], rows: int) -> Iterator[tuple[pa.RecordBatch, float]]:
-        with pq.ParquetFile(
-            self.path,
-            buffer_size=_READ_BUFFER_BYTES,
-            pre_buffer=False,
-            page_checksum_verification=True,
-        ) as file:
-            done, total = 0, file.metadata.num_rows
-            for batch in file.iter_batches(rows, columns=names, use_threads=False):
-                done += len(batch)
-                yield batch, done / total
-
-    def _read_ipc(self, rows: int) -> Iterator[tuple[pa.RecordBatch, float]]:
-        with pa.memory_map(str(self.path)) as file:
-            reader = _open_ipc(file)
-            if isinstance(reader, pa.ipc.RecordBatchFileReader):
-                count = reader.num_record_batches
-                stored = ((reader.get_batch(at), (at + 1) / count) for at in range(count))
-            else:
-                stored = ((batch, file.tell() / file.size()) for batch in reader)
-            for batch, progress in stored:
-                batch.validate(full=True)
-                for start in range(0, len(batch), rows):
-                    yield batch.slice(start, rows), progress
-
-    @contextlib.contextmanager
-    def _naming_damage(self, row: int) -> Iterator[None]:
-        try:
-            yield
-        except (pa.ArrowException, OSError) as error:
-            kind, place = (
-                "Parquet" if self._parquet else "Arrow",
-                f" after row {row}" if row else "",
-            )
-            raise InvalidInput(
-                f"{self.path} is cut off, damaged or not {kind}{place}: {error}"
-            ) from error
+def _index_counts_rows(parts: Sequence[Part]) -> bool:
+    """Whether pandas' index is just the default, within each part or through all of them."""
+    ranges = [part.index for part in parts if part.index]
+    if any((each.name, each.step) != (UNNAMED_INDEX, 1) for each in ranges):
+        return False
+    starts = [each.start for each in ranges]
+    return not any(starts) or starts == [0, *(each.stop for each in ranges[:-1])]
 
 
 class _ColumnarTable:
-    def __init__(self, parts: Sequence[_Part], options: ImportOptions) -> None:
+    def __init__(self, parts: Sequence[Part], options: ImportOptions) -> None:
         self._parts = parts
         self._starts: list[int] = []  # The first row of each part.
         schema = parts[0].schema
@@ -126,6 +84,13 @@ class _ColumnarTable:
         types = {_item_type(schema.field(column.name).type) for column in choice.values}
         self.format = FP16 if types == {pa.float16()} else FP32
         self.dim = self._vector_dim() if self._values[0].kind == "vector" else len(self._values)
+        self._noted = {}  # Lists in the metadata, to be compared with the count of rows.
+        if choice.id is None and options.ids is None and options.keys is None:
+            notes = (schema.metadata or {}).items()
+            texts = {key.decode(errors="replace"): text.decode("latin-1") for key, text in notes}
+            self._noted = noted_ids(options.file, texts)
+            if options.vector_columns is None and self._values[0].kind != "vector":
+                self._refuse_float_ids()
 
     def blocks(self) -> Iterator[Block]:
         rows = 0
@@ -136,12 +101,29 @@ class _ColumnarTable:
                     values, keys = self._read_values(batch), self._read_keys(batch)
                 except BadValue as error:
                     raise InvalidInput(f"{self.locate(rows + error.index)} {error}") from None
-                rows += len(batch)
+                rows += len(values)
                 yield Block(values, keys, (number + progress) / len(self._parts))
+        for name, ids in self._noted.items():
+            if could_be_ids(name, ids, rows):
+                raise InvalidInput(
+                    f"{ids.file}: {name} in its metadata may be its ids; save them as a column, "
+                    "pass them as --keys, or pass --ids none to number the rows from 0"
+                )
 
     def locate(self, row: int) -> str:
         number = bisect.bisect_right(self._starts, row) - 1
         return f"{self._parts[number].path}, row {row - self._starts[number]}"
+
+    def _refuse_float_ids(self) -> None:
+        """A first or last column of whole numbers, among fractions, is probably no dimension."""
+        for batch, _ in self._parts[0].batches(self._names, _SAMPLE_ROWS):
+            whole = list(map(looks_like_ids, self._read_values(batch).T))
+            if any(whole[:1] + whole[-1:]) and sum(whole) == 1 < len(whole):
+                raise InvalidInput(
+                    f"{self._parts[0].path}: column {self._values[whole.index(True)]} may be ids "
+                    "that were saved as floats; save them as integers, or pass --ids none"
+                )
+            return
 
     def _vector_dim(self) -> int:
         name = self._values[0].name
@@ -150,7 +132,7 @@ class _ColumnarTable:
                 return arrow_values.usual_length(_lists(batch[name]))
         raise InvalidInput(f"{self._parts[0].path} has no rows")
 
-    def _read_values(self, batch: pa.RecordBatch) -> Array:
+    def _read_values(self, batch: Batch) -> Array:
         """A null becomes NaN, which is refused like any other."""
         if self._values[0].kind != "vector":
             columns = [batch[each.name].to_numpy(zero_copy_only=False) for each in self._values]
@@ -163,7 +145,7 @@ class _ColumnarTable:
         items: Array = arrow_values.list_items(_lists(vectors), self.dim).to_numpy(False)
         return items.reshape(-1, self.dim)
 
-    def _read_keys(self, batch: pa.RecordBatch) -> NDArray[np.int64] | None:
+    def _read_keys(self, batch: Batch) -> NDArray[np.int64] | None:
         if self._id is None:
             return None
         ids = batch[self._id.name]
@@ -177,27 +159,13 @@ class _ColumnarTable:
         return arrow_values.text_keys(ids.cast(pa.string()), self.ids, stated=True)
 
 
-def _open_ipc(file: pa.NativeFile) -> pa.ipc.RecordBatchFileReader | pa.ipc.RecordBatchStreamReader:
-    is_file = file.read_at(6, 0) == b"ARROW1"
-    return pa.ipc.open_file(file) if is_file else pa.ipc.open_stream(file)
-
-
-def _pandas_range(schema: pa.Schema) -> tuple[str, int, int] | None:
-    """pandas saves an index of evenly spaced ids as a name, a start and a step, with no column."""
-    for index in (schema.pandas_metadata or {}).get("index_columns", []):
-        if isinstance(index, dict) and index["name"] not in schema.names:
-            name, start, step = index["name"], index["start"], index["step"]
-            if (name, start, step) != (None, 0, 1):
-                return "__index_level_0__" if name is None else str(name), start, step
-    return None
-
-
-def _check_columns(part: _Part, used: Sequence[Column], id: Column | None, first: _Part) -> None:
+def _check_columns(part: Part, used: Sequence[Column], id: Column | None, first: Part) -> None:
+    schema = part.schema
     for column in used:
-        found = part.schema.get_field_index(column.name)
+        found = schema.get_field_index(column.name)
         if found < 0:
             raise InvalidInput(f"{part.path} needs exactly one column called {column}")
-        stored = part.schema.field(found).type
+        stored = schema.field(found).type
         has = f"{part.path}: column {column} is {stored}"
         if _kind(stored) != column.kind:
             raise InvalidInput(f"{has}, unlike in {first.path}")
@@ -223,8 +191,7 @@ def _item_type(type: pa.DataType) -> pa.DataType:
     """Of a list or of a Spark ML vector; any other type is returned as it is."""
     if pa.types.is_struct(type) and [field.name for field in type] == _SPARK_VECTOR_FIELDS:
         type = type.field("values").type
-    is_list = isinstance(type, pa.ListType | pa.LargeListType | pa.FixedSizeListType)
-    return type.value_type if is_list else type
+    return type.value_type if isinstance(type, _LIST_TYPES) else type
 
 
 def _lists(vectors: pa.Array) -> pa.Array:

@@ -3,8 +3,9 @@
 import numpy as np
 
 from embank_kernels.formats import FP32
+from embank_server.importers.file_types import default_name
 from embank_server.importers.options import ImportOptions
-from embank_server.importers.source import Block, Source, block_rows, default_name
+from embank_server.importers.source import Block, Source, block_rows
 from embank_server.importers.stored_tensor import map_array
 from embank_server.store.errors import InvalidInput
 
@@ -12,7 +13,7 @@ KEY_FILE, VECTOR_FILE = "key", "emb_vector"
 _KEY, _VALUE = np.dtype("<i8"), np.dtype("<f4")
 
 
-def read_hugectr(options: ImportOptions) -> list[Source]:
+def read_hugectr(options: ImportOptions) -> Source:
     """Neither file has a header, so the dim is what their sizes make it."""
     key_file, vector_file = options.file / KEY_FILE, options.file / VECTOR_FILE
     rows, stray_bytes = divmod(key_file.stat().st_size, _KEY.itemsize)
@@ -38,6 +39,4 @@ def read_hugectr(options: ImportOptions) -> list[Source]:
         for start in range(0, rows, step)
     )
     name = default_name(options.file)
-    return [
-        Source(name, dim, FP32, "integer", rows, blocks, lambda row: f"{options.file}, row {row}")
-    ]
+    return Source(name, dim, FP32, "integer", rows, blocks, lambda r: f"{options.file}, row {r}")

@@ -12,11 +12,16 @@ from typing import IO, Any
 import numpy as np
 
 from embank_kernels.cpu.arrays import DTYPES
-from embank_server.importers.source import Array, default_name
+from embank_server.importers.file_types import default_name
+from embank_server.importers.source import Array
 from embank_server.importers.stored_tensor import StoredTensor, map_array
 from embank_server.store.errors import InvalidInput
 
 _ZIP_LOCAL_HEADER = struct.Struct("<26xHH")
+_PICKLED = (
+    "holds pickled Python objects, which are never loaded; save it again with a numeric dtype or, "
+    "for ids, with astype(str)"
+)
 
 
 def read_npy(path: Path) -> dict[str, StoredTensor]:
@@ -24,10 +29,7 @@ def read_npy(path: Path) -> dict[str, StoredTensor]:
         shape, fortran, dtype = _read_header(path, file)
         offset = file.tell()
     if dtype.hasobject:
-        raise InvalidInput(
-            f"{path} holds pickled Python objects, which are never loaded; save it again with "
-            "a numeric dtype or, for ids, with astype(str)"
-        )
+        raise InvalidInput(f"{path} {_PICKLED}")
     array = map_array(path, offset, shape, dtype, fortran)
     if path.stat().st_size > offset + array.nbytes:
         raise InvalidInput(
@@ -61,7 +63,7 @@ def _read_member(path: Path, archive: zipfile.ZipFile, member: zipfile.ZipInfo) 
         shape, fortran, dtype = _read_header(path, file)
         header_bytes = file.tell()
     if dtype.hasobject:
-        return StoredTensor.unreadable(path, shape, "object")
+        return StoredTensor.unreadable(path, shape, "object", _PICKLED)
     if member.file_size != header_bytes + math.prod(shape) * dtype.itemsize:
         raise InvalidInput(f"{path}: the size of {member.filename} does not fit its shape {shape}")
     if fortran and member.compress_type == zipfile.ZIP_STORED:
@@ -78,8 +80,9 @@ def _read_member(path: Path, archive: zipfile.ZipFile, member: zipfile.ZipInfo) 
                     whole = np.ndarray(shape, dtype, file.read(), order="F")
                     yield from StoredTensor.of(path, whole).slices(rows)
                     return
-                for start in range(0, shape[0], rows):
-                    part = (min(rows, shape[0] - start), *shape[1:])
+                count = shape[0] if shape else 1
+                for start in range(0, count, rows):
+                    part = (min(rows, count - start), *shape[1:])
                     yield np.ndarray(part, dtype, file.read(math.prod(part) * dtype.itemsize))
         except (zipfile.BadZipFile, zlib.error, EOFError) as error:
             raise InvalidInput(f"{path} is damaged at or before row {start}: {error}") from error
@@ -93,7 +96,7 @@ def _read_header(path: Path, file: IO[bytes]) -> tuple[tuple[int, ...], bool, np
             shape, fortran, dtype = np.lib.format.read_array_header_1_0(file)
         else:
             shape, fortran, dtype = np.lib.format.read_array_header_2_0(file)
-    except (ValueError, tokenize.TokenError) as error:
+    except (ValueError, TypeError, SyntaxError, tokenize.TokenError) as error:
         raise InvalidInput(f"{path} is cut off, damaged or not from NumPy: {error}") from error
     # The format has no name for bf16, so NumPy saves it as two opaque bytes.
     return shape, fortran, DTYPES["bf16"] if dtype == np.dtype("V2") else dtype

@@ -1,13 +1,16 @@
 """Safetensors files, alone or sharded. The library's own loader copies a whole tensor at once."""
 
 import json
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 import ml_dtypes
 import numpy as np
 
+from embank_server.importers.overlooked import noted_ids
 from embank_server.importers.stored_tensor import StoredTensor, map_array
+from embank_server.importers.tensors.indexes import read_sharded
 from embank_server.store.errors import InvalidInput
 
 _MAX_HEADER_BYTES = 100_000_000  # The format's own limit.
@@ -16,39 +19,24 @@ _DTYPES: dict[str, Any] = {
     "F32": "<f4",
     "F16": "<f2",
     "BF16": ml_dtypes.bfloat16,
+    "F8_E4M3": ml_dtypes.float8_e4m3fn,
+    "F8_E5M2": ml_dtypes.float8_e5m2,
+    "F8_E4M3FNUZ": ml_dtypes.float8_e4m3fnuz,
+    "F8_E5M2FNUZ": ml_dtypes.float8_e5m2fnuz,
     "I64": "<i8",
     "I32": "<i4",
     "I16": "<i2",
     "U64": "<u8",
     "U32": "<u4",
     "U16": "<u2",
+    "I8": "i1",
     "U8": "u1",
+    "BOOL": "?",
 }
 
 
 def read_safetensors(path: Path) -> dict[str, StoredTensor]:
-    """`path` is a file, the index of a sharded set, or a folder that holds one of the two."""
-    if path.is_dir():
-        found = sorted(path.glob("*.safetensors.index.json")) or sorted(path.glob("*.safetensors"))
-        if len(found) != 1:
-            raise InvalidInput(
-                f"{path} holds {len(found)} safetensors files or indexes; name the one to import"
-            )
-        path = found[0]
-    return _read_index(path) if path.suffix == ".json" else _read_file(path)
-
-
-def _read_index(path: Path) -> dict[str, StoredTensor]:
-    try:
-        weight_map = json.loads(path.read_bytes())["weight_map"]
-        files = {name: path.parent / file for name, file in weight_map.items()}
-    except (ValueError, KeyError, TypeError, AttributeError) as error:
-        raise InvalidInput(f"{path} is not a safetensors index with a weight_map") from error
-    shards = {file: _read_file(file) for file in set(files.values())}
-    for name, file in files.items():
-        if name not in shards[file]:
-            raise InvalidInput(f"{path} says that {file.name} holds {name}, but it does not")
-    return {name: shards[file][name] for name, file in files.items()}
+    return read_sharded(path, ("*.safetensors.index.json", "*.safetensors"), _read_file)
 
 
 def _read_file(path: Path) -> dict[str, StoredTensor]:
@@ -56,10 +44,10 @@ def _read_file(path: Path) -> dict[str, StoredTensor]:
         header_bytes = int.from_bytes(file.read(8), "little")
         text = file.read(min(header_bytes, _MAX_HEADER_BYTES))
     try:
-        return {
-            name: _map_tensor(path, 8 + header_bytes, entry)
-            for name, entry in json.loads(text).items()
-            if name != "__metadata__"
+        header = json.loads(text)
+        notes = noted_ids(path, header.pop("__metadata__", None) or {})
+        return {f"__metadata__.{name}": replace(ids, aside=True) for name, ids in notes.items()} | {
+            name: _map_tensor(path, 8 + header_bytes, entry) for name, entry in header.items()
         }
     except InvalidInput:
         raise

@@ -6,13 +6,14 @@ from fnmatch import fnmatchcase
 import numpy as np
 from numpy.typing import NDArray
 
-from embank_kernels.formats import BF16, FP16, FP32, RowFormat
-from embank_server.importers.keys import Keys, read_keys, tensor_keys
+from embank_kernels.formats import BF16, FP16, FP32
+from embank_server.importers.keys import Keys, is_keys, read_keys, tensor_keys
 from embank_server.importers.layouts import LAYOUTS, PackedTensor
 from embank_server.importers.options import ImportOptions
+from embank_server.importers.overlooked import could_be_ids
 from embank_server.importers.source import Array, Block, Source, block_rows, listing
 from embank_server.importers.stored_tensor import StoredTensor
-from embank_server.importers.tensors import torchrec_tables
+from embank_server.importers.tensors import quantized, torchrec_tables
 from embank_server.store.errors import InvalidInput
 
 Tensors = Mapping[str, StoredTensor]
@@ -23,20 +24,24 @@ _FORMATS = {"float64": FP32, "float32": FP32, "float16": FP16, "bfloat16": BF16}
 def tensor_sources(tensors: Tensors, options: ImportOptions) -> list[Source]:
     if options.layout is None:
         options.refuse(["dim"], "tensors without a --layout")
-    if options.keys is None or options.keys.suffix.lower() == ".npy":
-        options.refuse(["encoding", "header"], "anything but text")
-    return [_source(name, tensors, options) for name in _select(tensors, options)]
+    names = _select(tensors, options)
+    if not any(torchrec_tables.takes_fallback_id(name, tensors) for name in names):
+        options.refuse(["fallback_id"], "tables without an MCHManagedCollisionModule")
+    return [_source(name, tensors, options) for name in names]
 
 
 def _select(tensors: Tensors, options: ImportOptions) -> list[str]:
-    matrices = [
+    every = [
         name
         for name, tensor in tensors.items()
-        if len(tensor.shape) == 2 and not name.endswith(("_qscale", "_qbias"))
+        if len(tensor.shape) == 2
+        and name != options.keys_tensor
+        and not (name.endswith(("_qscale", "_qbias")) or quantized.is_fp8_scale(name, tensors))
     ]
-    if not matrices:
+    if not every:
         found = _describe(tensors, list(tensors)) or "no tensor"
         raise InvalidInput(f"{options.file} has no 2-D tensor [rows, dim]; it holds {found}")
+    matrices = [name for name in every if not tensors[name].aside] or every
     known = f"its 2-D tensors are {_describe(tensors, matrices)}"
     if not options.tensor:
         chosen = [name for name in matrices if torchrec_tables.table_name(name)]
@@ -45,7 +50,7 @@ def _select(tensors: Tensors, options: ImportOptions) -> list[str]:
         return chosen or matrices
     chosen = []
     for pattern in options.tensor:
-        matches = [name for name in matrices if name == pattern] or [
+        matches = [name for name in every if name == pattern] or [
             name
             for name in matrices
             if fnmatchcase(name, pattern) or fnmatchcase(_table_name(name), pattern)
@@ -66,13 +71,11 @@ def _source(name: str, tensors: Tensors, options: ImportOptions) -> Source:
         keys: Keys | None = Keys(managed.ids, "integer")
         used = managed.used
     else:
-        options.refuse(["fallback_id"], f"{name}, which has no managed collisions")
         keys = _given_keys(place, name, tensors, options)
 
     def locate(row: int) -> str:
         in_file = row if used is None else np.flatnonzero(used)[row]
-        key = f" (key in {keys.locate(row)})" if keys and keys.locate else ""
-        return f"{place}, row {in_file}{key}"
+        return f"{place}, row {in_file}{keys.note(row) if keys else ''}"
 
     return Source(
         name=_table_name(name),
@@ -82,15 +85,21 @@ def _source(name: str, tensors: Tensors, options: ImportOptions) -> Source:
         rows=rows if used is None else int(used.sum()),
         blocks=_blocks(values, rows, keys, used),
         locate=locate,
+        tensor=name if len(tensors) > 1 else None,
     )
 
 
-def _values(
-    place: str, name: str, tensors: Tensors, options: ImportOptions
-) -> tuple[int, RowFormat, Iterator[Array]]:
+def _values(place: str, name: str, tensors: Tensors, options: ImportOptions) -> quantized.Values:
     tensor = tensors[name]
+    if tensor.problem:
+        raise InvalidInput(f"{place} {tensor.problem}")
     if not tensor.shape[1]:
         raise InvalidInput(f"{place} has shape {list(tensor.shape)}; dim must be at least 1")
+    if tensor.scales is not None or tensor.dtype.startswith("float8"):
+        options.refuse(["layout"], f"{name}, which tells how it is quantized")
+        if tensor.scales is not None:
+            return quantized.affine_values(place, tensor)
+        return quantized.fp8_values(place, name, tensors)
     if tensor.dtype in _FORMATS:
         if options.layout:
             raise InvalidInput(f"{place} is {tensor.dtype}, and --layout is for packed uint8 rows")
@@ -116,7 +125,7 @@ def _given_keys(place: str, name: str, tensors: Tensors, options: ImportOptions)
     rows = tensors[name].shape[0]
     if options.keys is not None:
         options.refuse(["keys_tensor"], "a table with --keys")
-        origin, keys = str(options.keys), read_keys(options.keys, options)
+        origin, keys = str(options.keys), read_keys(options.keys, options, rows)
     elif options.keys_tensor is not None:
         if options.keys_tensor not in tensors:
             raise InvalidInput(
@@ -131,24 +140,34 @@ def _given_keys(place: str, name: str, tensors: Tensors, options: ImportOptions)
             _refuse_overlooked_keys(place, name, tensors)
         return None
     if options.ids == "none":
-        options.refuse(["keys", "keys_tensor"], "a table with --ids none")
+        options.refuse(["keys_tensor"], "a table with --ids none")
     if len(keys.values) != rows:
         raise InvalidInput(f"{place} has {rows} rows, but {origin} has {len(keys.values)} keys")
     return keys
 
 
 def _refuse_overlooked_keys(place: str, name: str, tensors: Tensors) -> None:
-    """Serving a keyed table by row number would answer with the wrong rows and no error."""
-    for other, tensor in tensors.items():
-        if (
-            tensor.shape == tensors[name].shape[:1]
-            and tensor.dtype.startswith(("int", "uint", "str", "object"))
-            and not torchrec_tables.table_name(name)
-        ):
-            raise InvalidInput(
-                f"{place}: {other} may be its ids; pass --keys-tensor {other}, "
-                "or --ids none to number the rows from 0"
-            )
+    rows = tensors[name].shape[0]
+    in_torchrec = bool(torchrec_tables.table_name(name))  # Which has many lists of its own.
+    found = [
+        other
+        for other, tensor in tensors.items()
+        if other != name
+        and not torchrec_tables.is_managed_state(other)
+        and could_be_ids(other, tensor, rows, by_name_only=in_torchrec)
+    ]
+    if not found:
+        return
+    usable = [each for each in found if is_keys(tensors[each])]
+    advice = (
+        f"pass --keys-tensor {usable[0]}"
+        if usable
+        else "save them as integers or strings, pass them as --keys"
+    )
+    raise InvalidInput(
+        f"{place}: {_describe(tensors, found)} may be its ids; {advice}, "
+        "or pass --ids none to number the rows from 0"
+    )
 
 
 def _blocks(

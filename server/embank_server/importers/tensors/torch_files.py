@@ -1,94 +1,112 @@
-"""What `torch.save` writes, read without running any code from the file."""
+"""Torch checkpoints and TorchScript archives, read without torch and without running their code."""
 
-import pickle
 import re
-import warnings
-import zipfile
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
+from dataclasses import replace
 from pathlib import Path
-from typing import Any, ClassVar
+from typing import Any
 
 import numpy as np
-import torch
 
-from embank_kernels.cpu.arrays import DTYPES
-from embank_server.importers.source import Array
-from embank_server.importers.stored_tensor import StoredTensor
-from embank_server.store.errors import InvalidInput
+from embank_server.importers.file_types import default_name
+from embank_server.importers.stored_tensor import StoredTensor, map_array
+from embank_server.importers.tensors.indexes import read_sharded
+from embank_server.importers.tensors.torch_pickle import Pickled, load
+from embank_server.importers.tensors.torch_values import as_plain, as_tensor, is_list
+
+Steps = tuple[Any, ...]  # The keys and positions that lead to a value.
 
 _WRAPPERS = ("state_dict", "model", "model_state_dict")
+_PACKED_WEIGHT = re.compile(r"_packed_params\._packed_weight$")  # torch.ao's name for `weight`.
+_MAX_DEPTH = 100
 
 
-class _PackedCodes(torch.Tensor):
-    """Is unpickled in place of TorchRec's sub-byte tensors, so that TorchRec is not needed."""
-
-    N: int  # Codes to a byte.
-    elem: torch.Tensor
-    NAMES: ClassVar = ("torchrec.tensor_types.UInt4Tensor", "torchrec.tensor_types.UInt2Tensor")
-
-    @classmethod
-    def __torch_dispatch__(cls, *args: Any, **kwargs: Any) -> Any:
-        return NotImplemented  # torch rebuilds only subclasses that define this.
+def read_torch(path: Path) -> dict[str, StoredTensor]:
+    return read_sharded(path, ("*.bin.index.json", "pytorch_model*.bin"), _read_file)
 
 
-def read_state_dict(path: Path) -> dict[str, StoredTensor]:
-    saved = _load(path)
-    if isinstance(saved, torch.Tensor):
-        saved = {path.stem: saved}
-    if not isinstance(saved, Mapping):
-        raise InvalidInput(f"{path} holds a {type(saved).__name__}, not a state dict or a tensor")
+def saved_tensors(file: Path, saved: Any, name: str) -> dict[str, StoredTensor]:
+    """All in `saved` that could be a table or its ids. `name` is for a bare tensor."""
+    found = list(_walk(file, saved, (), False, set()))
+    model = _model_steps([steps for steps, tensor in found if not tensor.aside])
+    tensors: dict[str, StoredTensor] = {}
+    places: dict[str, Steps] = {}
+    for steps, tensor in found:
+        inside = steps[: len(model)] == model
+        key = ".".join(map(str, steps[len(model) :] if inside else steps)) or name
+        if _PACKED_WEIGHT.search(key):
+            key, tensor = _PACKED_WEIGHT.sub("weight", key), _as_packed(tensor)
+        # Beside the model is the optimizer, whose state has the shapes of the tables.
+        tensor = replace(tensor, aside=tensor.aside or not (inside or len(steps) == 1))
+        if key in tensors and not (tensor.aside or tensors[key].aside):
+            both = " and ".join("".join(f"[{k!r}]" for k in each) for each in (places[key], steps))
+            tensor = replace(tensor, problem=f"is the name of both {both}; save them apart")
+        elif key in tensors and tensor.aside:
+            continue
+        tensors[key], places[key] = tensor, steps
+    return tensors
+
+
+def _read_file(path: Path) -> dict[str, StoredTensor]:
+    data = map_array(path, 0, (path.stat().st_size,), np.dtype(np.uint8))
+    return saved_tensors(path, load(str(path), data), default_name(path))
+
+
+def _as_packed(tensor: StoredTensor) -> StoredTensor:
+    """torch.ao looks up four-bit rows with their scales and biases rounded to fp16."""
+    if tensor.code_bits != 4 or tensor.scales is None or tensor.biases is None:
+        return tensor
+    scales, biases = (each.astype(np.float16) for each in (tensor.scales, tensor.biases))
+    return replace(tensor, scales=scales, biases=biases)
+
+
+def _model_steps(places: list[Steps]) -> Steps:
+    """The way to the state dict within a training checkpoint."""
+    model: Steps = ()
     for wrapper in _WRAPPERS:
-        if isinstance(saved.get(wrapper), Mapping):
-            # Beside the model is the optimizer, whose state has the shapes of the tables.
-            loose = {name: each for name, each in saved.items() if isinstance(each, torch.Tensor)}
-            saved = loose | dict(saved[wrapper])
-    return {name: _stored(path, tensor) for name, tensor in _flatten(saved, "")}
+        deeper = (*model, wrapper)
+        if any(steps[: len(deeper)] == deeper != steps for steps in places):
+            model = deeper
+    return model
 
 
-def numpy_dtype(dtype: torch.dtype) -> np.dtype[Any] | None:
-    if dtype == torch.bfloat16:
-        return DTYPES["bf16"]
-    name = str(dtype).removeprefix("torch.")
-    return np.dtype(name) if re.fullmatch(r"float(16|32|64)|u?int(8|16|32|64)", name) else None
+def _walk(
+    file: Path, value: Any, steps: Steps, aside: bool, seen: set[int]
+) -> Iterator[tuple[Steps, StoredTensor]]:
+    if tensor := as_tensor(file, value):
+        yield steps, replace(tensor, aside=aside)
+        return
+    if id(value) in seen or len(steps) > _MAX_DEPTH:
+        return
+    plain = as_plain(value)
+    if isinstance(plain, set | frozenset):
+        yield steps, StoredTensor.unreadable(file, (len(plain),), "object", "has no order")
+    if not isinstance(plain, dict | list | tuple | range):
+        return
+    if isinstance(plain, range):
+        ids = StoredTensor(file, (len(plain),), "int64", lambda rows: _range_slices(plain, rows))
+        yield steps, ids
+        return
+    seen.add(id(value))
+    if isinstance(plain, dict):
+        content: Any = {_scalar(key): _scalar(each) for key, each in plain.items()}
+    else:
+        content = list(map(_scalar, plain))
+    # The arguments of an object are no list of anything.
+    is_arguments = isinstance(value, Pickled) and isinstance(plain, list) and not is_list(value)
+    if not is_arguments and (listed := StoredTensor.of_ids(file, content)):
+        yield steps, replace(listed, aside=True)
+    children = content.items() if isinstance(content, dict) else enumerate(content)
+    for key, child in children:
+        if not isinstance(child, str | int | float):
+            in_list = aside or not isinstance(content, dict)
+            yield from _walk(file, child, (*steps, key), in_list, seen)
 
 
-def _load(path: Path) -> object:
-    stand_ins: list[Any] = [(_PackedCodes, name) for name in _PackedCodes.NAMES]
-    mappable = zipfile.is_zipfile(path)  # Files from before torch 1.6 are not.
-    try:
-        with torch.serialization.safe_globals(stand_ins), warnings.catch_warnings(action="ignore"):
-            return torch.load(path, map_location="cpu", weights_only=True, mmap=mappable)
-    except Exception as error:  # Unpickling damaged bytes can raise nearly anything.
-        unsafe = re.search(r"GLOBAL (\S+)", str(error))
-        if unsafe and isinstance(error, pickle.UnpicklingError):
-            raise InvalidInput(
-                f"{path} holds a pickled {unsafe[1]}, and loading that could run code; save only "
-                "the tensors, with torch.save(model.state_dict(), ...)"
-            ) from error
-        raise InvalidInput(f"{path} is cut off, damaged or not from torch.save") from error
+def _scalar(value: Any) -> Any:
+    is_numpy = isinstance(value, Pickled) and value.name.endswith("multiarray.scalar")
+    return as_plain(value) if is_numpy else value
 
 
-def _flatten(saved: Mapping[Any, Any], prefix: str) -> Iterator[tuple[str, torch.Tensor]]:
-    for name, value in saved.items():
-        if isinstance(value, torch.Tensor):
-            yield f"{prefix}{name}", value
-        elif isinstance(value, Mapping):
-            yield from _flatten(value, f"{prefix}{name}.")
-
-
-def _stored(path: Path, tensor: torch.Tensor) -> StoredTensor:
-    if isinstance(tensor, _PackedCodes):
-        return StoredTensor.of(path, tensor.elem.numpy(), code_bits=8 // tensor.N)
-    if tensor.is_meta or tensor.layout != torch.strided:
-        kind = "meta" if tensor.is_meta else str(tensor.layout)
-        return StoredTensor.unreadable(path, tuple(tensor.shape), kind)
-    if numpy_dtype(tensor.dtype) is None:
-        return StoredTensor.unreadable(path, tuple(tensor.shape), str(tensor.dtype))
-    return StoredTensor.of(path, _view(tensor.detach()))
-
-
-def _view(tensor: torch.Tensor) -> Array:
-    if tensor.dtype == torch.bfloat16:
-        bits: Array = tensor.view(torch.int16).numpy()
-        return bits.view(DTYPES["bf16"])
-    return tensor.numpy()
+def _range_slices(ids: range, rows: int) -> Iterator[Any]:
+    return (np.array(ids[start : start + rows]) for start in range(0, len(ids), rows))

@@ -30,6 +30,21 @@ def table_name(tensor_name: str) -> str | None:
     return match["table"] if match else None
 
 
+def takes_fallback_id(name: str, tensors: Mapping[str, StoredTensor]) -> bool:
+    """Whether the table has a row for unknown ids."""
+    match = _WEIGHT.fullmatch(name)
+    return match is not None and f"{_collision_module(match)}_mch_sorted_raw_ids" in tensors
+
+
+def is_managed_state(name: str) -> bool:
+    return "_managed_collision_modules." in name
+
+
+def _collision_module(weight: re.Match[str]) -> str:
+    owner = weight["module"].removesuffix("_embedding_module.")
+    return f"{owner}_managed_collision_collection._managed_collision_modules.{weight['table']}."
+
+
 def split_scales(name: str, tensors: Mapping[str, StoredTensor]) -> list[StoredTensor]:
     """The table's scales and biases, if they were saved apart from its codes."""
     found = [tensors[each] for each in (f"{name}_qscale", f"{name}_qbias") if each in tensors]
@@ -56,8 +71,7 @@ def managed_ids(
     match = _WEIGHT.fullmatch(name)
     if not match:
         return None
-    owner = match["module"].removesuffix("_embedding_module.")
-    module = f"{owner}_managed_collision_collection._managed_collision_modules.{match['table']}."
+    module = _collision_module(match)
     state = {key.removeprefix(module): tensors[key] for key in tensors if key.startswith(module)}
     place, rows = f"{tensors[name].file}, {name}", tensors[name].shape[0]
     if {"_mch_sorted_raw_ids", "_mch_remapped_ids_mapping"} <= state.keys():
@@ -66,13 +80,11 @@ def managed_ids(
             place, raw_ids, state["_mch_remapped_ids_mapping"].whole(), rows, fallback_id
         )
     if "_hash_zch_identities" in state:
-        if fallback_id is not None:
-            raise InvalidInput(f"{place}: --fallback-id does not apply to a hash ZCH table")
         ids = state["_hash_zch_identities"].whole().reshape(-1).astype(np.int64)
         if len(ids) != rows:
             raise InvalidInput(f"{place} has {rows} rows, but {len(ids)} managed ids")
         return ManagedIds(ids, ids != _HASH_EMPTY_SLOT)
-    if state or owner != match["module"]:
+    if state or match["module"].endswith("_embedding_module."):
         raise InvalidInput(
             f"{place} is behind managed collisions, but the file lacks the ids of an "
             "MCHManagedCollisionModule or a HashZchManagedCollisionModule"

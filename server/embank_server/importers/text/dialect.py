@@ -1,16 +1,22 @@
 """How a text table is written, told from its first lines. What they leave open is an error."""
 
-import io
 import itertools
 import re
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from embank_server.importers.columnar.arrow_values import NUMBER, is_number
+from embank_server.importers.columnar.arrow_values import (
+    is_number,
+    is_value,
+    is_vector,
+    text_id_kind,
+)
 from embank_server.importers.columnar.columns import ID_NAME, Column, Kind
 from embank_server.importers.options import ImportOptions
+from embank_server.importers.text.quoting import is_unquoted
 from embank_server.importers.text.records import BLANKS, SPACE, Record, split_records
+from embank_server.importers.text.words import is_phrase, split_token
 from embank_server.store.errors import InvalidInput
 
 _DELIMITERS = ("\t", ";", "|", ",", SPACE)  # The earlier wins a tie.
@@ -18,11 +24,7 @@ _DELIMITER_NAMES = {"tab": "\t", "\\t": "\t", "space": SPACE}
 _SAMPLE_RECORDS = 100
 
 _WHOLE = re.compile(r"[-+]?\d+", re.ASCII)
-_VECTOR = re.compile(
-    rf"[\[({{]+\s*(?:np\.float|{NUMBER}(?![a-zA-Z])).*"
-    rf"|(?>{NUMBER})(?:(?:,(?>{NUMBER}))+|(?:,\s+(?>{NUMBER}))+|(?:\s+(?>{NUMBER}))+)",
-    re.ASCII | re.DOTALL,
-)
+_WORD2VEC_HEADER = re.compile(r"([0-9]{1,18}) ([0-9]{1,9})")
 _MAY_GROUP_THOUSANDS = re.compile(r"[-+]?[1-9]\d{0,2},\d{3}")
 
 
@@ -39,15 +41,21 @@ class Dialect:
 
 def read_dialect(head: str, options: ImportOptions) -> Dialect:
     if "\0" in head:
-        raise InvalidInput(f"{options.file} is not plain text; if it is UTF-16, pass --encoding")
+        raise InvalidInput(
+            f"{options.file} is not plain text; pass --encoding if it is UTF-16, or "
+            "--file-type word2vec-binary if it is that"
+        )
     delimiter = _delimiter(head, options)
     records = _first_records(head, delimiter, options)
-    widths = Counter(len(each.cells) for each in records if any(map(_is_value, each.cells)))
+    widths = Counter(len(each.cells) for each in records if any(map(is_value, each.cells)))
     if not widths:
         raise InvalidInput(f"{options.file} has no rows of numbers in its first lines")
     width = max(widths, key=lambda each: (widths[each], each))
 
     spaced = delimiter == SPACE
+    if spaced:
+        options.refuse(["quoting"], "text with spaces between its cells")
+        records, width = _join_phrases(records, width, head, options)
     promised_rows = _word2vec_rows(records, width, options) if spaced else None
     names, start = _header(records, width, spaced, options) if promised_rows is None else (None, 1)
     filled, width = width, len(names) if names else width
@@ -82,10 +90,51 @@ def decimal_mark(cells: Sequence[str], options: ImportOptions) -> str:
 
 
 def _first_records(head: str, delimiter: str, options: ImportOptions) -> list[Record]:
+    quoted = options.quoting != "none"
+    if delimiter == "\t" and options.quoting is None:
+        quoted = not is_unquoted(head)
     skipped = options.skip_lines or 0
-    lines = itertools.islice(io.StringIO(head), skipped, None)
-    records = itertools.islice(split_records(lines, delimiter, skipped + 1), _SAMPLE_RECORDS)
-    return [Record(line, [cell.strip(BLANKS) for cell in cells]) for line, cells in records]
+    lines = head.split("\n")[skipped:]
+    count = _SAMPLE_RECORDS + 10
+    while True:  # A record may have many lines, and the last one here may be incomplete.
+        records = split_records("\n".join(lines[:count]), delimiter, quoted, skipped + 1)
+        if len(records) > _SAMPLE_RECORDS or count >= len(lines):
+            break
+        count *= 4
+    return [
+        Record(line, [cell.strip(BLANKS) for cell in cells])
+        for line, cells in records[:_SAMPLE_RECORDS]
+    ]
+
+
+def _join_phrases(
+    records: list[Record], width: int, head: str, options: ImportOptions
+) -> tuple[list[Record], int]:
+    """The records and their width, with each token of several words, or of none, as one cell."""
+    lines = head.split("\n")
+    header = options.header is not False and _WORD2VEC_HEADER.fullmatch(" ".join(records[0].cells))
+    rows = records[1:] if header else records
+    # A row starts with a word unless its token is a space, and ends with its values.
+    spaces = {line for line, _ in rows if lines[line - 1][:2].isspace()}
+    counts = [
+        len(list(itertools.takewhile(is_number, reversed(cells if line in spaces else cells[1:]))))
+        for line, cells in rows
+    ]
+    words = [cells[0] for line, cells in rows if line not in spaces]
+    dim = int(header[2]) if header else min(filter(None, counts), default=0)
+    if not dim or not (header or text_id_kind(words) == "string"):
+        return records, width
+    joined = {
+        line: split_token(lines[line - 1], dim, exact=False)
+        for (line, _), count in zip(rows, counts, strict=True)
+        if count >= dim
+    }
+    # Where all rows have as many words, these are columns and not phrases.
+    regular = len({len(cells) for line, cells in rows if line in joined}) == 1 and not header
+    phrases = sum(map(is_phrase, joined.values()))
+    if regular or 2 * phrases <= len(joined):
+        return records, width
+    return [Record(line, joined.get(line, cells)) for line, cells in records], dim + 1
 
 
 def _delimiter(head: str, options: ImportOptions) -> str:
@@ -95,11 +144,10 @@ def _delimiter(head: str, options: ImportOptions) -> str:
             raise InvalidInput(f"--delimiter is one character, tab or space, not {delimiter!r}")
         return delimiter
 
-    lines = (options.skip_lines or 0) + _SAMPLE_RECORDS
-    top = "".join(itertools.islice(io.StringIO(head), lines))
-
     understood = {
-        each: sum(_value_characters(cells, each) for _, cells in _first_records(top, each, options))
+        each: sum(
+            _value_characters(cells, each) for _, cells in _first_records(head, each, options)
+        )
         for each in _DELIMITERS
     }
     if 2 * understood["\t"] > understood[SPACE]:  # White space also splits ids such as Apollo 13.
@@ -110,13 +158,13 @@ def _delimiter(head: str, options: ImportOptions) -> str:
 def _value_characters(cells: Sequence[str], delimiter: str) -> int:
     if len(cells) == 1 and not (cells[0].startswith("[") and cells[0].endswith("]")):
         return 0  # Any line of numbers that was not split would pass for a vector.
-    return sum(map(len, filter(is_number if delimiter == SPACE else _is_value, cells)))
+    return sum(map(len, filter(is_number if delimiter == SPACE else is_value, cells)))
 
 
 def _word2vec_rows(records: Sequence[Record], width: int, options: ImportOptions) -> int | None:
     """The row count, if the first line is word2vec's `COUNT DIM`."""
     line, cells = records[0]
-    if options.header is False or not re.fullmatch(r"[0-9]{1,18} [0-9]{1,9}", " ".join(cells)):
+    if options.header is False or not _WORD2VEC_HEADER.fullmatch(" ".join(cells)):
         return None
     rows, dim = map(int, cells)
     if width == 2 and len(records) > 1 and not options.header:
@@ -139,9 +187,9 @@ def _header(
     full = [index for index, each in enumerate(records) if len(each.cells) == width]
     if options.header:
         return records[full[0]].cells, full[0] + 1
-    first = next(index for index in full if any(map(_is_value, records[index].cells)))
+    first = next(index for index in full if any(map(is_value, records[index].cells)))
     # Lines with values in between are ragged rows, which are reported when they are read.
-    texts = [at for at in range(first) if not any(map(_is_value, records[at].cells))]
+    texts = [at for at in range(first) if not any(map(is_value, records[at].cells))]
     names, after = (records[texts[-1]].cells, texts[-1] + 1) if texts else ([], 0)
     if len(names) == width:
         return names, after
@@ -152,26 +200,26 @@ def _header(
     if len(names) == width - 1 > 1 and _is_row_label(records[first].cells[0], names):
         return ["", *names], after
     # Above string ids, a line of text may be a row that has lost its values.
-    return None, first if len(texts) == first and _is_value(records[first].cells[0]) else 0
+    return None, first if len(texts) == first and is_value(records[first].cells[0]) else 0
 
 
 def _is_row_label(cell: str, names: Sequence[str]) -> bool:
     """R leaves the column of row names out of the header."""
-    return not ID_NAME.fullmatch(names[0]) and not _VECTOR.fullmatch(cell)
+    return not ID_NAME.fullmatch(names[0]) and not is_vector(cell)
 
 
 def _numbers_the_columns(records: Sequence[Record], options: ImportOptions) -> bool:
     """Whether the first record is a header such as pandas' `,0,1,2`."""
     (line, cells), below = records[0], records[1:]
-    numbers = [cell for cell in cells if _is_value(cell)]
+    numbers = [cell for cell in cells if is_value(cell)]
     start = int("0" not in numbers)
     counting = map(str, range(start, start + len(numbers)))
     if sorted(numbers) != sorted(counting) or not below:
         return False
     for name, cell in zip(cells, below[0].cells, strict=False):
-        if not _is_value(name) and (not name or ID_NAME.fullmatch(name) or _is_value(cell)):
+        if not is_value(name) and (not name or ID_NAME.fullmatch(name) or is_value(cell)):
             return True
-    fractions = [[_is_value(c) and not _WHOLE.fullmatch(c) for c in each.cells] for each in below]
+    fractions = [[is_value(c) and not _WHOLE.fullmatch(c) for c in each.cells] for each in below]
     if start == 0 and len(numbers) == len(cells) and any(each[0] for each in fractions):
         return True
     if start == 0 or any(map(any, fractions)):
@@ -185,10 +233,6 @@ def _unclear_header(line: int, options: ImportOptions) -> InvalidInput:
     )
 
 
-def _is_value(cell: str) -> bool:
-    return is_number(cell) or bool(_VECTOR.fullmatch(cell))
-
-
 def _kind(cells: Sequence[str], position: int) -> Kind:
     """By most of the cells, so that a bad one is reported and does not hide its column."""
     filled = [cell for cell in cells if cell]
@@ -196,7 +240,7 @@ def _kind(cells: Sequence[str], position: int) -> Kind:
         return "other"
     numbers = [cell for cell in filled if is_number(cell)]
     if 2 * len(numbers) < len(filled):
-        vectors = sum(bool(_VECTOR.fullmatch(cell)) for cell in filled)
+        vectors = sum(map(is_vector, filled))
         return "vector" if 2 * vectors >= len(filled) else "string"
     if position == 0:  # Ids that were saved as floats must not become a dimension.
         whole_cells = sum(float(cell.replace(",", ".")).is_integer() for cell in numbers)

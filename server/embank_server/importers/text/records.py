@@ -1,27 +1,18 @@
-"""A text file as blocks of whole records, and as records that know their line."""
+"""Delimited text as cells. Arrow's parser does all of it, for regular and for ragged rows."""
 
-import contextlib
-import csv
-import gzip
-import io
 import re
-import zlib
-from collections.abc import Iterable, Iterator
-from dataclasses import dataclass
-from pathlib import Path
-from typing import IO, NamedTuple
+from collections import defaultdict
+from collections.abc import Sequence
+from typing import Any, NamedTuple
 
-from embank_server.store.errors import InvalidInput
+import pyarrow as pa
+import pyarrow.csv
 
 SPACE = " "  # As a delimiter: any run of ASCII white space, and quotes mean nothing.
 BLANKS = " \t\n\v\f\r"
+WORD = re.compile(f"[^{BLANKS}]+")
 
-_BYTE_ORDER_MARK = "\ufeff"
-_BLOCK_CHARACTERS = 1 << 22
-_MAX_LINE_CHARACTERS = 1 << 24
-_WORD = re.compile(f"[^{BLANKS}]+")
-
-csv.field_size_limit(_MAX_LINE_CHARACTERS)
+_BYTES_A_THREAD = 1 << 19
 
 
 class Record(NamedTuple):
@@ -29,60 +20,75 @@ class Record(NamedTuple):
     cells: list[str]  # Without the blank ones at the end, which spreadsheets add at will.
 
 
-@dataclass(frozen=True)
-class Text:
-    path: Path
-    stream: IO[str]
-    raw: IO[bytes]
-
-    def lines(self) -> Iterator[str]:
-        return (line.removeprefix(_BYTE_ORDER_MARK) for line in iter(self.stream.readline, ""))
-
-    def block(self, quoted: bool) -> str:
-        """The next whole lines, or "" at the end. With `quoted`, it also ends outside of quotes."""
-        text, rest = self.stream.read(_BLOCK_CHARACTERS), self.stream.readline(_MAX_LINE_CHARACTERS)
-        if len(rest) == _MAX_LINE_CHARACTERS:
-            raise InvalidInput(f"{self.path} has a line of over {_MAX_LINE_CHARACTERS} characters")
-        parts = [text + rest]
-        quotes = parts[0].count('"') if quoted and '"' in parts[0] else 0
-        room = _BLOCK_CHARACTERS  # A stray quote must not draw in the rest of the file.
-        while quotes % 2 and room > 0 and (line := self.stream.readline(_MAX_LINE_CHARACTERS)):
-            parts.append(line)
-            quotes, room = quotes + line.count('"'), room - len(line)
-        return "".join(parts).removeprefix(_BYTE_ORDER_MARK)
+def read_columns(
+    text: str, delimiter: str, quoted: bool, types: Sequence[pa.DataType], decimal: str
+) -> list[pa.ChunkedArray]:
+    """On several threads. Raises ArrowInvalid unless every row fits `types`."""
+    schema = {str(position): type for position, type in enumerate(types)}
+    columns: list[pa.ChunkedArray] = pyarrow.csv.read_csv(
+        _buffer(text),
+        pyarrow.csv.ReadOptions(block_size=_BYTES_A_THREAD, column_names=list(schema)),
+        pyarrow.csv.ParseOptions(
+            delimiter=delimiter,
+            quote_char=quoted and '"',
+            newlines_in_values=quoted and '"' in text,
+        ),
+        pyarrow.csv.ConvertOptions(column_types=schema, null_values=[], decimal_point=decimal),
+    ).columns
+    return columns
 
 
-@contextlib.contextmanager
-def open_text(path: Path, encoding: str | None) -> Iterator[Text]:
-    with path.open("rb") as raw:
-        data = gzip.GzipFile(fileobj=raw) if path.suffix.lower() == ".gz" else raw
-        try:
-            stream = io.TextIOWrapper(data, encoding or "utf-8")
-        except LookupError:
-            raise InvalidInput(f"--encoding {encoding} is not a text encoding") from None
-        try:
-            with stream:
-                yield Text(path, stream, raw)
-        except UnicodeError as error:
-            raise InvalidInput(
-                f"{path} is not {stream.encoding} text; pass --encoding, such as utf-16 or cp1252"
-            ) from error
-        except (EOFError, zlib.error, gzip.BadGzipFile, csv.Error) as error:
-            raise InvalidInput(f"{path} is cut off or damaged: {error}") from error
-
-
-def split_records(lines: Iterable[str], delimiter: str, first_line: int) -> Iterator[Record]:
+def split_records(text: str, delimiter: str, quoted: bool, first_line: int) -> list[Record]:
     """Skips blank records. Exact and slow: for the top of a file, odd blocks, and errors."""
     if delimiter == SPACE:
-        for number, line in enumerate(lines, first_line):
-            if words := _WORD.findall(line):
-                yield Record(number, words)
-        return
-    reader = csv.reader(lines, delimiter=delimiter)
-    number = first_line
-    for cells in reader:
+        lines = enumerate(text.split("\n"), first_line)
+        return [Record(number, words) for number, line in lines if (words := WORD.findall(line))]
+    records, line = [], first_line
+    for cells in _ragged_rows(text, delimiter, quoted):
+        start, line = line, line + 1 + "".join(cells).count("\n")
         while cells and not cells[-1].strip(BLANKS):
             cells.pop()
         if cells:
-            yield Record(number, cells)
-        number = first_line + reader.line_num
+            records.append(Record(start, cells))
+    return records
+
+
+def _ragged_rows(text: str, delimiter: str, quoted: bool) -> list[list[str]]:
+    """Arrow reads one width at a time. Asked for one cell, it hands back each wider row with its
+    number and width, and those of each width are then read together."""
+    wider: dict[int, dict[int, str]] = defaultdict(dict)
+
+    def set_aside(row: Any) -> str:
+        wider[row.actual_columns][row.number - 1] = row.text
+        return "skip"
+
+    def read(text: str, width: int, other_width: Any = None) -> list[list[str]]:
+        schema, data = dict.fromkeys(map(str, range(width)), pa.string()), _buffer(text)
+        table = pyarrow.csv.read_csv(
+            data,
+            pyarrow.csv.ReadOptions(
+                use_threads=False, block_size=data.size + 1, column_names=list(schema)
+            ),
+            pyarrow.csv.ParseOptions(
+                delimiter=delimiter,
+                quote_char=quoted and '"',
+                newlines_in_values=quoted,
+                ignore_empty_lines=False,
+                invalid_row_handler=other_width,
+            ),
+            pyarrow.csv.ConvertOptions(column_types=schema),
+        )
+        return list(map(list, zip(*(each.to_pylist() for each in table.columns), strict=True)))
+
+    # The blank line keeps Arrow from taking a first U+FEFF for a byte order mark.
+    single = read(f"\n{text}", 1, set_aside)
+    rows: dict[int, list[str]] = {}
+    for width, texts in wider.items():
+        rows.update(zip(texts, read("\n".join(["", *texts.values()]), width)[1:], strict=True))
+    others = iter(single)
+    return [rows.get(number) or next(others) for number in range(len(rows) + len(single))][1:]
+
+
+def _buffer(text: str) -> pa.Buffer:
+    """In Arrow's memory, so that its threads never need the GIL to let go of it."""
+    return pa.scalar(text).as_buffer()

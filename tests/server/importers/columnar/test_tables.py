@@ -1,8 +1,10 @@
 import os
+import uuid
 from pathlib import Path
 
 import numpy as np
 import pandas as pd
+import polars as pl
 import pyarrow as pa
 import pyarrow.feather
 import pyarrow.parquet as pq
@@ -33,6 +35,29 @@ def test_a_list_column(importer, vectors, ids, file, type):
     table = pa.table({"vector": pa.array(vectors.tolist(), type), "movie": ids})
     WRITERS[file](table, file)
     importer.one(file).assert_holds(vectors, ids)
+
+
+@pytest.mark.parametrize("write", ["write_parquet", "write_ipc", "write_ipc_stream"])
+@pytest.mark.parametrize("kind", ["categorical", "enum", "string"])
+def test_what_polars_writes(importer, vectors, write, kind):
+    names = [f"a name that is too long to be inlined {each}" for each in range(50)]
+    type = {"categorical": pl.Categorical, "enum": pl.Enum(names[::-1]), "string": pl.String}[kind]
+    file = "t.parquet" if write == "write_parquet" else "t.arrow"
+    getattr(pl.DataFrame({"item": pl.Series(names, dtype=type), "v": vectors}), write)(file)
+    importer.one(file).assert_holds(vectors, names)
+
+
+@pytest.mark.parametrize("file", WRITERS)
+def test_uuid_ids_and_fixed_shape_tensors(importer, vectors, ids, file):
+    uuids = [uuid.UUID(int=int(id) << 64 | 0xAB) for id in ids]
+    columns = {"user": pa.array([each.bytes for each in uuids], pa.uuid())}
+    for shape in (50, 6), (50, 1, 6):
+        columns["v"] = pa.FixedShapeTensorArray.from_numpy_ndarray(vectors.reshape(shape))
+        WRITERS[file](pa.table(columns), file)
+        importer.one(file).assert_holds(vectors, list(map(str, uuids)))
+    columns["v"] = pa.FixedShapeTensorArray.from_numpy_ndarray(vectors.reshape(50, 2, 3))
+    WRITERS[file](pa.table(columns), file)
+    assert "shape=[2,3]" in importer.refuses(file, "--vector-columns", "v")
 
 
 def test_half_floats_stay_half_floats(importer, vectors):
@@ -140,8 +165,8 @@ def test_a_bad_row_is_named_with_its_part(importer, vectors, column, cell, probl
 
 def test_parts_must_agree(importer, vectors, ids):
     folder = spark_folder(pa.table({"id": ids, "v": list(vectors)}))
-    pq.write_table(pa.table({"id": ["7"], "v": list(vectors[:1])}), "out/part-3.parquet")
-    assert "part-3.parquet: column id is string, unlike" in importer.refuses(folder)
+    pq.write_table(pa.table({"id": ["7"], "v": list(vectors[:1])}), "out/part-00003.snappy.parquet")
+    assert "part-00003.snappy.parquet: column id is string, unlike" in importer.refuses(folder)
     Path("out/_delta_log").mkdir()
     assert "Delta table" in importer.refuses(folder)
 

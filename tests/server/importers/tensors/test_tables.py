@@ -1,4 +1,3 @@
-import argparse
 import json
 import os
 from pathlib import Path
@@ -100,15 +99,13 @@ def test_a_bare_strided_parameter(importer, vectors, zipped):
 
 
 def test_pickled_objects_are_never_loaded(importer, vectors):
-    torch.save({"w": torch.ones(2, 2), "args": argparse.Namespace()}, "t.pt")
-    assert "pickled argparse.Namespace" in importer.refuses("t.pt")
     np.save("t.npy", vectors.astype(object))
     assert "pickled" in importer.refuses("t.npy")
 
 
 def test_types_that_are_no_table_are_refused(importer):
-    safetensors.torch.save_file({"w": torch.ones(2, 2).to(torch.float8_e4m3fnuz)}, "t.safetensors")
-    assert "is F8_E4M3FNUZ" in importer.refuses("t.safetensors")
+    safetensors.torch.save_file({"w": torch.ones(2, 2, dtype=torch.complex64)}, "t.safetensors")
+    assert "is C64" in importer.refuses("t.safetensors")
     np.save("t.npy", np.ones((2, 2), np.int32))
     assert "is int32" in importer.refuses("t.npy")
     np.save("t.npy", np.ones((2, 2, 2)))

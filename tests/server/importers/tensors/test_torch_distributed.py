@@ -2,6 +2,7 @@ import os
 import shutil
 import subprocess
 import sys
+from pathlib import Path
 
 import pytest
 import torch
@@ -28,7 +29,10 @@ state = {
     "ebc.embedding_bags.replicated.weight": whole.T.contiguous().T,
     "top.weight": torch.ones(3, 3),
 }
-checkpoint.save({"model": state, "step": 7}, checkpoint_id=f"{folder}/checkpoint")
+beside = {"step": 7, "names": ["b", "a", "c"], "vocabulary": dict(a=0, b=1, c=2)}
+checkpoint.save({"model": state, **beside}, checkpoint_id=f"{folder}/checkpoint")
+if rank == 0:
+    torch.save(state, f"{folder}/rank0.pt")
 dist.barrier()
 os._exit(child and os.waitstatus_to_exitcode(os.waitpid(child, 0)[1]))
 """
@@ -55,3 +59,19 @@ def test_shards_are_put_together_but_only_when_trusted_and_whole(importer, check
     shutil.copytree(checkpoint, "broken")
     os.truncate("broken/__1_0.distcp", 100)
     assert "__1_0.distcp is cut off" in importer.refuses("broken", "--allow-pickle", "--replace")
+    Path("broken/__1_0.distcp").unlink()
+    assert "gather the files of every rank" in importer.refuses("broken", "--allow-pickle")
+
+
+@pytest.mark.parametrize("table", ["by_rows", "by_columns"])
+def test_a_ranks_share_is_refused_with_the_way_that_works(importer, checkpoint, table):
+    error = importer.refuses(checkpoint.with_name("rank0.pt"), "--tensor", table)
+    assert "one rank's share" in error and "torch.distributed.checkpoint.save" in error
+    assert "import its folder" in importer.refuses(checkpoint / "__0_0.distcp")
+
+
+def test_ids_that_are_no_tensor_are_not_overlooked(importer, checkpoint):
+    flags = "--allow-pickle", "--tensor", "model.top.weight"
+    error = importer.refuses(checkpoint, *flags)
+    assert "vocabulary" in error and "--keys-tensor names" in error
+    importer.one(checkpoint, *flags, "--keys-tensor", "names").assert_holds(torch.ones(3, 3), "bac")

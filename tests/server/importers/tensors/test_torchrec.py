@@ -169,6 +169,19 @@ def test_managed_collisions_become_keyed_tables(importer, make_model):
     table.assert_holds(pooled.values().detach(), table.ids)
 
 
+def test_a_fallback_id_goes_to_the_tables_that_have_such_a_row(importer):
+    model, _ = sorted_ids_model()
+    model["plain"] = model_of(config("movies", 8, 64))["sparse"]
+    torch.save(model.state_dict(), "model.pt")
+    importer.output("model.pt", "--fallback-id", -1)
+    movies, users = (importer.tables()[name] for name in ("movies", "users"))
+    movies.assert_holds(model["plain"].embedding_bags["movies"].weight.detach())
+    unknown, _ = model["sparse"](one_id_bags("users", [5]))
+    np.testing.assert_array_equal(users.values[[users.ids.index(-1)]], unknown.values().detach())
+    error = importer.refuses("model.pt", "--tensor", "movies", "--fallback-id", -1)
+    assert "--fallback-id does not apply" in error
+
+
 def test_a_managed_table_without_its_ids_is_refused(importer):
     state = sorted_ids_model()[0].state_dict()
     torch.save({name: each for name, each in state.items() if name.endswith("weight")}, "model.pt")

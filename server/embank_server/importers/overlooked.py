@@ -1,0 +1,62 @@
+"""What could be the ids of a table that was given none.
+
+Serving a keyed table by row number would answer with the wrong rows and no error.
+"""
+
+import json
+import math
+import re
+from collections.abc import Mapping
+from pathlib import Path
+
+import numpy as np
+
+from embank_server.importers.source import Array
+from embank_server.importers.stored_tensor import StoredTensor
+
+_IDS_NAME = re.compile(
+    r"(?i:(.*[\W_])?(ids?|keys?|index|indices|vocab(ulary)?|words|tokens|names|labels))"
+    r"|.*[a-z]I[dD]s?"
+)
+
+
+def could_be_ids(name: str, tensor: StoredTensor, rows: int, by_name_only: bool = False) -> bool:
+    named = bool(_IDS_NAME.fullmatch(name))
+    count = math.prod(tensor.shape)
+    if tensor.dtype == "object" and not tensor.shape:  # A pickle in an .npz, such as a dict.
+        return named or bool(re.search("(?i)id|vocab|map", name))
+    if not tensor.is_list or (by_name_only and not (named and count == rows)):
+        return False
+    if count != rows and not (named and rows / 2 <= count <= 2 * rows):  # A padding row has no id.
+        return False
+    if tensor.problem or not tensor.dtype.startswith(("int", "uint", "float", "bfloat")):
+        return tensor.dtype != "bool"
+    if "float" in tensor.dtype:
+        return named or looks_like_ids(tensor.whole())
+    # BERT keeps its position_ids so.
+    return len(tensor.shape) == 1 or not np.array_equal(tensor.whole(), [np.arange(count)])
+
+
+def looks_like_ids(floats: Array) -> bool:
+    """Whole numbers, most of them distinct. Rounding may have merged some."""
+    values = floats.astype(np.float64).reshape(-1)
+    values = values[np.isfinite(values)]
+    return (
+        bool((values == np.floor(values)).all()) and len(np.unique(values)) > len(values) / 2 > 0.5
+    )
+
+
+def noted_ids(file: Path, metadata: Mapping[str, str]) -> dict[str, StoredTensor]:
+    """The lists among a file's notes, which are strings: as JSON, or joined by commas or lines."""
+    found = {}
+    for name, text in metadata.items():
+        try:
+            value = json.loads(text)
+        except (ValueError, RecursionError):
+            count = len(re.split(r"[,\s]+", text.strip()))
+            if count > 1 and _IDS_NAME.fullmatch(name):
+                found[name] = StoredTensor.unreadable(file, (count,), "text", "is no JSON list")
+            continue
+        if isinstance(value, list | dict) and (ids := StoredTensor.of_ids(file, value)):
+            found[name] = ids
+    return found
