@@ -1,3 +1,5 @@
+# A string may be written as a number or a boolean. Quote one such as "1.10" or "007", whose zeros
+# YAML drops before the chart sees it.
 image:
   repository: embank # Built from the Dockerfile, and pushed to a registry of yours.
   tag: "" # The chart's appVersion by default.
@@ -23,8 +25,8 @@ server:
   gpus: 0 # Of nvidia.com/gpu, for each pod. Workers are spread over them.
   resources:
     requests: {cpu: 1, memory: 2Gi}
-  startupTimeoutSeconds: 900 # To load the tables.
-  strategy: # A new pod is ready before an old one stops.
+  startupTimeoutSeconds: 900 # To load the tables, before a rollout counts as stalled; 600 at least.
+  strategy: # A new pod is ready before an old one stops, unless this is {type: Recreate}.
     rollingUpdate: {maxSurge: 1, maxUnavailable: 0}
   maxUnavailable: 1 # The disruption budget, where there is more than one replica.
   autoscaling:
@@ -32,7 +34,7 @@ server:
     maxReplicas: 8 # `replicas` is the least.
     targetCpuPercent: 60
     metrics: [] # In the place of the CPU target.
-  extraArgs: []
+  extraArgs: [] # Such as --skip-unloadable or --io-threads=4.
   env: []
   initContainers: [] # They may mount the volume named `store`.
   podAnnotations: {}
@@ -40,9 +42,10 @@ server:
   tolerations: []
   affinity: {}
 
-# Each shard by its name, with its `tables` and any value of `server` that differs:
-#   users: {tables: ["user_*"], replicas: 2}
-#   items: {tables: ["item_*", genres], replicas: 3, gpus: 1}
+# Each shard by its name, with its `tables` and any value of `server` that differs. A glob matches
+# whole names, so tables that are imported under a prefix, such as tue/user_age, need `*/` in it:
+#   users: {tables: ["*/user_*"], replicas: 2}
+#   items: {tables: ["*/movies", genres], replicas: 3, gpus: 1}
 shards: {}
 
 # It runs if there are shards.

@@ -29,6 +29,35 @@ EVERYTHING = SHARDED | {
 }
 
 
+def strings_as(value):
+    """Values with `value` wherever a string is free to be anything."""
+    labels = {"day": value}
+    variables = [{"name": "DAY", "value": value}]
+    expression = {"key": "day", "operator": "In", "values": [value]}
+    terms = {"nodeSelectorTerms": [{"matchExpressions": [expression]}]}
+    own = {
+        "extraArgs": [value],
+        "env": variables,
+        "initContainers": [{"name": "first", "image": value, "args": [value], "env": variables}],
+        "podAnnotations": labels,
+        "nodeSelector": labels,
+        "tolerations": [{"key": value, "value": value}],
+        "affinity": {"nodeAffinity": {"requiredDuringSchedulingIgnoredDuringExecution": terms}},
+    }
+    return {
+        "image": {"repository": value, "tag": value, "pullSecrets": [value]},
+        "store": {"subPath": value, "claim": {"storageClassName": value}},
+        "router": own,
+        "shards": {7: own | {"tables": [value]}, "labels": {"tables": [value]}},
+        "allowWrites": True,
+        "tls": {"secretName": value, "serverName": value},
+        "tokens": dict.fromkeys(["secretName", "readKey", "writeKey", "routerKey"], value),
+        "service": {"annotations": labels},
+        "serviceMonitor": {"enabled": True, "labels": labels},
+        "prometheusRule": {"enabled": True, "labels": labels},
+    }
+
+
 def helm(action, release, values, *flags):
     command = [tool("helm"), action, release, CHART, "--values", "-", *flags]
     return subprocess.run(command, input=json.dumps(values), capture_output=True, text=True)

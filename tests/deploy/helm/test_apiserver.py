@@ -10,7 +10,7 @@ from contextlib import ExitStack, closing, suppress
 import pytest
 import trustme
 
-from tests.deploy.helm.chart import EVERYTHING, helm
+from tests.deploy.helm.chart import EVERYTHING, helm, strings_as
 from tests.server.router.clusters import free_address
 from tests.support.servers import wait_until
 from tests.support.tools import tool
@@ -137,3 +137,14 @@ def test_every_object_and_pod_is_accepted_under_the_restricted_level(api):
     del spec["securityContext"]
     status, text = api.request(pods, {"metadata": {"name": "control"}, "spec": spec})
     assert status == 403 and "violates PodSecurity" in text
+
+    recreate = {"strategy": {"type": "Recreate"}}
+    numbers = strings_as(20261227) | {"server": recreate}
+    for action, release, namespace, values in (
+        ("upgrade", "plain", "ranking", {"server": recreate}),
+        ("install", "2026.12", "default", numbers),
+    ):
+        done = helm(action, release, values, f"--namespace={namespace}", *api.helm_flags())
+        assert (done.returncode, done.stderr) == (0, "")
+    upgraded = api.request("/apis/apps/v1/namespaces/ranking/deployments/plain-embank-server")[1]
+    assert json.loads(upgraded)["spec"]["strategy"] == {"type": "Recreate"}

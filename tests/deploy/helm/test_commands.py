@@ -1,20 +1,30 @@
 """The rendered commands, as plain processes. Folders stand for volumes, and ports for services."""
 
 import re
+import shlex
+import subprocess
+import sys
+import urllib.error
 from contextlib import ExitStack
 
 import numpy as np
+import pytest
 import trustme
+import yaml
+from click.testing import CliRunner
 
-from embank import Client, Feature, Tls
+from embank import Client, Feature, NotFound, Tls
 from embank_server import Table, publish
+from embank_server.cli import main
 from tests.deploy.helm.chart import SHARDED, pod_of, render
-from tests.support.servers import launch
+from tests.server.router.clusters import free_address
+from tests.support.servers import DIRECT, ROOT, START_TIMEOUT_S, Server, launch, wait_until
 
+PROBES = "startupProbe", "readinessProbe", "livenessProbe"
 TABLES = ["users", "item: $(HOME)"]
 
 
-def start(stack, objects, component, folder, services):
+def local_arguments(objects, component, folder, services):
     pod = pod_of(objects, component)
     [container] = pod["containers"]
     volumes = {each["name"] for each in pod["volumes"]}
@@ -38,10 +48,26 @@ def start(stack, objects, component, folder, services):
         argument = re.sub(mount, lambda found: f"{found[1]}{folder / mounts[found[2]]}", argument)
         return argument.replace("$$", "$")
 
-    server = stack.enter_context(launch(*map(local, arguments)))
-    for probe in "startupProbe", "readinessProbe", "livenessProbe":
+    return list(map(local, arguments))
+
+
+def passing_probes(objects, component, address):
+    """Those that a kubelet would count as passed."""
+    [container] = pod_of(objects, component)["containers"]
+    passing = []
+    for probe in PROBES:
         assert container[probe]["httpGet"]["port"] == "metrics"
-        assert server.get(container[probe]["httpGet"]["path"]) == "SERVING\n"
+        try:
+            with DIRECT.open(f"http://{address}{container[probe]['httpGet']['path']}", timeout=30):
+                passing.append(probe)
+        except urllib.error.HTTPError as error:
+            error.close()
+    return tuple(passing)
+
+
+def start(stack, objects, component, folder, services):
+    server = stack.enter_context(launch(*local_arguments(objects, component, folder, services)))
+    assert passing_probes(objects, component, server.metrics_url.split("/")[2]) == PROBES
     return server
 
 
@@ -55,13 +81,67 @@ def look_up(client):
     return client.lookup(features, {name: [[1]] for name in TABLES}).pooled.tolist()
 
 
-def test_the_default_server(tmp_path):
-    fill_store(tmp_path)
-    with ExitStack() as stack:
-        server = start(stack, render({"drainDelaySeconds": 0}), "server", tmp_path, {})
+def test_the_default_server_waits_unready_for_its_store(tmp_path):
+    (tmp_path / "store").mkdir()
+    objects, metrics = render({"drainDelaySeconds": 0}), free_address()
+    arguments = local_arguments(objects, "server", tmp_path, {})
+    ports = "--listen=127.0.0.1:0", f"--metrics-listen={metrics}"
+    command = [sys.executable, "-m", "embank_server", *arguments, *ports]
+    pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT, "text": True}
+    server = Server(subprocess.Popen(command, **pipes))
+    try:
+        wait_until(lambda: "waiting for the first import" in server.log(), START_TIMEOUT_S)
+        assert passing_probes(objects, "server", metrics) == ("startupProbe", "livenessProbe")
+        fill_store(tmp_path)
+        server.wait_until_serving()
+        assert passing_probes(objects, "server", metrics) == PROBES
         with Client(server.address) as client:
             assert look_up(client) == [[0, 1]]
+    finally:
+        server.stop()
     assert server.process.returncode == 0
+
+
+def examples(page, language):
+    text = (ROOT / "docs" / page).read_text(encoding="utf-8")
+    return re.findall(rf"```{language}\n(.*?)```", text, re.DOTALL)
+
+
+def test_the_documented_shards_follow_the_documented_rollout(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "store").symlink_to("models")
+    publish("models", {"mon/user_age": Table(np.zeros((1, 1)))})
+    shards = yaml.safe_load(examples("cluster.md", "yaml")[0])["shards"]
+    globs = {name: {"tables": shard["tables"]} for name, shard in shards.items()}
+    objects = render({"shards": globs, "drainDelaySeconds": 0})
+    exec(examples("updates.md", "python")[0], {})
+    imports, drops, *_ = examples("updates.md", "sh")
+
+    def run(script):
+        for _, *arguments in map(shlex.split, script.splitlines()):
+            assert CliRunner().invoke(main, arguments).exit_code == 0
+
+    def first_rows(day, version):
+        features = [Feature(name, table=f"{day}/{name}") for name in ("user_age", "movies")]
+        return client.lookup(features, {"user_age": [[0]], "movies": [[0]]}, min_version=version)
+
+    with ExitStack() as stack:
+        services = {
+            f"embank-shard-{name}": start(stack, objects, f"shard-{name}", tmp_path, {})
+            for name in shards
+        }
+        router = start(stack, objects, "router", tmp_path, services)
+        client = stack.enter_context(Client(router.address, timeout_s=60))
+        run(imports)
+        version = publish("models", {"tue/user_age": Table(np.ones((1, 1)))})
+        for age, day in enumerate(["monday", "tuesday"]):
+            reply = first_rows(day[:3], version)
+            assert reply["user_age"].tolist() == [[age]]
+            np.testing.assert_allclose(reply["movies"], np.load(f"{day}.npy")[:1], atol=0.02)
+        run(drops)
+        assert first_rows("tue", version + 1)["user_age"].tolist() == [[1]]
+        with pytest.raises(NotFound):
+            first_rows("mon", version + 1)
 
 
 def test_shards_and_router_with_mutual_tls_and_tokens(tmp_path):

@@ -1,7 +1,10 @@
+import json
+import re
+
 import pytest
 import yaml
 
-from tests.deploy.helm.chart import CHART, EVERYTHING, SHARDED, helm, pod_of, render
+from tests.deploy.helm.chart import CHART, EVERYTHING, SHARDED, helm, pod_of, render, strings_as
 
 
 def test_the_default_is_one_read_only_server():
@@ -62,6 +65,27 @@ def test_the_rules_are_those_of_the_rule_file():
     assert render(EVERYTHING)["PrometheusRule", "embank"]["spec"] == rules
 
 
+@pytest.mark.parametrize("value", [20261227, 0, 1.5, True, False, "1e5"])
+def test_a_string_may_be_written_as_a_number_or_a_boolean(value):
+    text = json.dumps(value).strip('"')
+    objects = render(strings_as(value))
+    assert objects == render(strings_as(text))
+    [container] = pod_of(objects, "shard-7")["containers"]
+    assert container["image"] == f"{text}:{text}"
+    assert {f"--tables={text}", text} <= set(container["args"])
+
+
+def test_numbers_from_set_and_flags_of_ones_own():
+    flags = "--set", "image.tag=20261227093000123,server.extraArgs={--io-threads,4}"
+    text = helm("template", "embank", {"global": {"a": 1}}, *flags).stdout
+    assert 'image: "embank:20261227093000123"' in text
+    assert re.search(r'- "--io-threads"\s+- "4"', text)
+
+
+def test_releases_that_differ_by_a_dot_get_names_of_their_own():
+    assert not render({}, "a.b").keys() & render({}, "a-b").keys()
+
+
 def test_the_longest_names_fit():
     objects = render({"shards": {"s" * 20: {"tables": ["*"]}}}, release="r" * 53)
     assert max(len(name) for _, name in objects) <= 63
@@ -71,8 +95,13 @@ def test_the_longest_names_fit():
     ("values", "cause"),
     [
         ({"shards": {"Users": {"tables": ["u"]}}}, "lower-case letters"),
-        ({"shards": {"users": {"tables": "u*"}}}, "shards.users.tables must list"),
-        ({"shards": {"users": {"tables": ["u"], "replica": 2}}}, "replica is not a value"),
+        ({"shards": {"users": {"tables": "u*"}}}, "/shards/users/tables"),
+        ({"shards": {"users": {"replicas": 2}}}, "shards.users.tables must list"),
+        ({"shards": {"users": {"tables": ["u"], "replica": 2}}}, "'replica' not allowed"),
+        ({"replicas": 2}, "'replicas' not allowed"),
+        ({"server": {"autoscaling": {"enable": True}}}, "'enable' not allowed"),
+        ({"allowAnonymousWrites": "false"}, "/allowAnonymousWrites"),
+        ({"image": {"tag": 2**53 + 1}}, "tag: YAML has read"),
         ({"server": {"gpus": 2}}, "needs as many workers"),
         ({"allowWrites": True}, "allowWrites needs"),
         ({"tokens": {"secretName": "keys"}}, "goes together with"),

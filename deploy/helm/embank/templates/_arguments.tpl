@@ -3,12 +3,13 @@
 {{- define "embank.serveArguments" -}}
 - serve
 - /store
+- --wait-for-store
 {{- $devices := list }}
 {{- range until (int .gpus) }}{{ $devices = append $devices (printf "cuda:%d" .) }}{{ end }}
 - --device={{ join "," $devices | default "cpu" }}
 {{- range .tables }}
 {{- /* Kubernetes would expand $(NAME). */}}
-- {{ printf "--tables=%s" (toString .) | replace "$" "$$" | toJson }}
+- {{ printf "--tables=%s" . | replace "$" "$$" | toJson }}
 {{- end }}
 {{- end }}
 
@@ -37,8 +38,8 @@
 
 {{- define "embank.hostArguments" -}}
 {{- include "embank.checkAccess" . -}}
-- --listen={{ .listenHost }}:50051
-- --metrics-listen={{ .listenHost }}:9464
+- {{ printf "--listen=%s:50051" .listenHost | toJson }}
+- {{ printf "--metrics-listen=%s:9464" .listenHost | toJson }}
 - --log-format={{ .logFormat }}
 - --max-connection-age-s={{ int .maxConnectionAgeSeconds }}
 - --drain-delay-s={{ int .drainDelaySeconds }}

@@ -1,8 +1,12 @@
-{{/* Short enough to leave room for "-shard-NAME" in the 63 characters of a service's name. */}}
+{{/*
+A service's name starts with a letter and has no dots, unlike a release's. This one is also short
+enough to leave room for "-shard-NAME" in 63 characters. The hash keeps changed names distinct.
+*/}}
 {{- define "embank.name" -}}
 {{- $name := contains "embank" .Release.Name | ternary .Release.Name (printf "%s-embank" .Release.Name) -}}
-{{- if gt (len $name) 36 -}}
-{{ trunc 29 $name | trimSuffix "-" }}-{{ sha256sum $name | trunc 6 }}
+{{- $valid := regexReplaceAll "^([0-9])" (replace "." "-" $name) "r${1}" -}}
+{{- if or (ne $valid $name) (gt (len $name) 36) -}}
+{{ trunc 29 $valid | trimSuffix "-" }}-{{ sha256sum $name | trunc 6 }}
 {{- else -}}
 {{ $name }}
 {{- end -}}
@@ -29,15 +33,10 @@ app.kubernetes.io/managed-by: {{ .Release.Service }}
   {{- if not (and $own (kindIs "slice" $own.tables) $own.tables) -}}
     {{- fail (printf "shards.%s.tables must list the names or globs of its tables" $name) -}}
   {{- end -}}
-  {{- range $key, $_ := omit $own "tables" -}}
-    {{- if not (hasKey $.Values.server $key) -}}
-      {{- fail (printf "shards.%s.%s is not a value of server" $name $key) -}}
-    {{- end -}}
-  {{- end -}}
   {{- $_ := set $workloads (printf "shard-%s" $name) (mergeOverwrite (deepCopy $.Values.server) $own) -}}
 {{- end -}}
 {{- $_ := set $workloads (include "embank.front" .) (empty .Values.shards | ternary .Values.server .Values.router) -}}
-{{ toYaml $workloads }}
+{{ toJson $workloads }}
 {{- end }}
 
 {{/* The component that callers reach. */}}

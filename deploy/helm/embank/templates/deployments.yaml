@@ -1,5 +1,6 @@
+{{- include "embank.restoreStrings" .Values }}
 {{- $name := include "embank.name" . }}
-{{- range $component, $own := include "embank.workloads" . | fromYaml }}
+{{- range $component, $own := include "embank.workloads" . | fromJson }}
 {{- $serves := ne $component "router" }}
 {{- $selector := printf "%s\napp.kubernetes.io/component: %s" (include "embank.releaseLabels" $) $component }}
 {{- $resources := deepCopy ($own.resources | default dict) }}
@@ -19,7 +20,10 @@ spec:
   {{- if not $own.autoscaling.enabled }}
   replicas: {{ int $own.replicas }}
   {{- end }}
-  strategy: {{ toJson $own.strategy }}
+  {{- /* Helm merges the default's rollingUpdate into a strategy that must not have one. */}}
+  {{- $strategy := $own.strategy | default dict }}
+  strategy: {{ eq (get $strategy "type") "Recreate" | ternary (omit $strategy "rollingUpdate") $strategy | toJson }}
+  progressDeadlineSeconds: {{ max $own.startupTimeoutSeconds 600 }}
   selector:
     matchLabels: {{- $selector | nindent 6 }}
   template:
@@ -62,15 +66,16 @@ spec:
             - --workers={{ int $own.workers }}
             {{- include "embank.hostArguments" $.Values | nindent 12 }}
             {{- range $own.extraArgs }}
-            - {{ toString . | toJson }}
+            - {{ toJson . }}
             {{- end }}
           env: {{ toJson $own.env }}
           ports:
             - {name: grpc, containerPort: 50051}
             - {name: metrics, containerPort: 9464}
-          # Over HTTP, since the kubelet's gRPC probe cannot do TLS.
+          # Over HTTP, since the kubelet's gRPC probe cannot do TLS. /healthz fails for as long as
+          # a server waits for its store, so the two probes that restart a pod ask /metrics.
           startupProbe:
-            httpGet: {path: /healthz, port: metrics}
+            httpGet: {path: /metrics, port: metrics}
             periodSeconds: 2
             timeoutSeconds: 3
             failureThreshold: {{ div $own.startupTimeoutSeconds 2 | max 1 }}
@@ -79,7 +84,7 @@ spec:
             periodSeconds: 5
             timeoutSeconds: 3
           livenessProbe:
-            httpGet: {path: /healthz, port: metrics}
+            httpGet: {path: /metrics, port: metrics}
             timeoutSeconds: 5
             failureThreshold: 6
           resources: {{ toJson $resources }}

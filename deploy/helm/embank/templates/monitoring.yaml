@@ -1,3 +1,4 @@
+{{- include "embank.restoreStrings" .Values }}
 {{- if .Values.serviceMonitor.enabled }}
 ---
 apiVersion: monitoring.coreos.com/v1
@@ -11,7 +12,8 @@ spec:
   selector:
     matchLabels: {{- include "embank.releaseLabels" . | nindent 6 }}
   endpoints:
-    - {port: metrics, interval: {{ quote .Values.serviceMonitor.interval }}}
+    {{- $interval := toString .Values.serviceMonitor.interval }}
+    - {port: metrics, interval: {{ regexReplaceAll "^([0-9]+)$" $interval "${1}s" | quote }}}
 {{- end }}
 {{- if .Values.prometheusRule.enabled }}
 ---

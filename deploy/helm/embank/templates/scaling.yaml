@@ -1,5 +1,6 @@
+{{- include "embank.restoreStrings" .Values }}
 {{- $name := include "embank.name" . }}
-{{- range $component, $own := include "embank.workloads" . | fromYaml }}
+{{- range $component, $own := include "embank.workloads" . | fromJson }}
 {{- if or $own.autoscaling.enabled (gt (int $own.replicas) 1) }}
 ---
 apiVersion: policy/v1
@@ -8,7 +9,7 @@ metadata:
   name: {{ $name }}-{{ $component }}
   labels: {{- include "embank.labels" $ | nindent 4 }}
 spec:
-  maxUnavailable: {{ $own.maxUnavailable }}
+  maxUnavailable: {{ toString $own.maxUnavailable | hasSuffix "%" | ternary $own.maxUnavailable (int $own.maxUnavailable) }}
   unhealthyPodEvictionPolicy: AlwaysAllow
   selector:
     matchLabels:

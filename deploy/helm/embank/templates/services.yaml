@@ -1,3 +1,4 @@
+{{- include "embank.restoreStrings" .Values }}
 {{- $name := include "embank.name" . }}
 apiVersion: v1
 kind: Service
@@ -12,7 +13,7 @@ spec:
     app.kubernetes.io/component: {{ include "embank.front" . }}
   ports:
     - {name: grpc, port: 50051, targetPort: grpc}
-{{- range $component, $_ := include "embank.workloads" . | fromYaml }}
+{{- range $component, $_ := include "embank.workloads" . | fromJson }}
 ---
 # Headless: its name resolves to every pod, so that gRPC balances calls and not connections.
 apiVersion: v1

@@ -1,3 +1,4 @@
+{{- include "embank.restoreStrings" .Values }}
 {{- with .Values.store }}
 {{- if and .existingClaim .volume }}
 {{- fail "store.existingClaim and store.volume exclude each other" }}
@@ -15,6 +16,6 @@ spec:
   storageClassName: {{ quote . }}
   {{- end }}
   resources:
-    requests: {storage: {{ quote .claim.size }}}
+    requests: {storage: {{ toJson .claim.size }}}
 {{- end }}
 {{- end }}
