@@ -35,7 +35,7 @@ def check_quantize_rows(shape: Shape, format: RowFormat, seed: int | None, first
     _check_matrix("values", shape)
     _check_seed(seed)
     if seed is not None and format.kind == "plain":
-        raise ValueError(f"stochastic rounding is for FP8, uint8 and uint4, not for {format.name}")
+        raise rounds_only_to_nearest(format)
     if not 0 <= first_row * shape[1] < 2**63 - shape[0] * shape[1]:
         raise ValueError(f"first_row is {first_row}; it must be at least 0 and within the table")
 
@@ -134,6 +134,12 @@ def check_lengths(shape: Shape) -> None:
 
 def unsupported_dtype(name: str, dtype: object, supported: Sequence[str]) -> ValueError:
     return ValueError(f"the dtype of {name} must be one of {', '.join(supported)}, not {dtype}")
+
+
+def rounds_only_to_nearest(format: RowFormat) -> ValueError:
+    return ValueError(
+        f"stochastic rounding is for FP8, uint8, uint4 and uint2, not for {format.name}"
+    )
 
 
 def not_finite(row: int) -> BadRow:

@@ -12,7 +12,7 @@ class RowFormat:
     """A row is an optional header (fp32 scale, fp32 bias), its codes, then zeros up to the stride.
 
     An `affine` row decodes as code * scale + bias, an `fp8` row as code * scale, and a `plain`
-    row has no header. Four-bit codes go two to a byte, the earlier one in the low bits.
+    row has no header. Codes of under 8 bits share bytes, the earlier ones in the low bits.
     """
 
     name: str
@@ -47,6 +47,7 @@ FP8_E4M3 = RowFormat("fp8_e4m3", 3, "fp8", 8, "float8_e4m3fn", 448.0)
 FP8_E5M2 = RowFormat("fp8_e5m2", 4, "fp8", 8, "float8_e5m2", 57344.0)
 UINT8 = RowFormat("uint8", 5, "affine", 8, "uint8", 255.0)
 UINT4 = RowFormat("uint4", 6, "affine", 4, "uint8", 15.0)
+UINT2 = RowFormat("uint2", 7, "affine", 2, "uint8", 3.0)
 
 FORMATS = {each.name: each for each in (FP32, FP16, BF16, FP8_E4M3, FP8_E5M2, UINT8, UINT4)}
 

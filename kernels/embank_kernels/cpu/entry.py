@@ -6,6 +6,7 @@ the caller answers for dtype, size and contiguity.
 """
 
 import functools
+import operator
 from collections.abc import Callable
 from typing import Annotated, Any, get_type_hints
 
@@ -58,8 +59,8 @@ class EntryPoint:
         require_fp16_conversion()
         return self.dispatcher.compile(self._takes)  # type: ignore[no-any-return]
 
-    def __call__(self, *arguments: object) -> Any:
-        return self.compiled(*arguments)
+    # Unlike a method, this runs no Python on the way to the kernel.
+    __call__: Any = property(operator.attrgetter("compiled"))
 
 
 # For a function that only entry points call.
@@ -74,12 +75,14 @@ def warm_up() -> None:
 
 def _unbox_array(kind: Any, given: Any, unboxer: Any) -> Any:
     context, builder = unboxer.context, unboxer.builder
-    array = context.make_array(types.Array(types.uint8, _MOST_AXES, "C"))(context, builder)
+    any_array = types.Array(types.uint8, _MOST_AXES, "C")
+    with builder.goto_entry_block():  # Numba would fill its kilobyte with zeros, on every call.
+        room = builder.alloca(context.get_value_type(any_array))
+    array = context.make_array(any_array)(context, builder, ref=room)
+    array.data = array.data.type(None)
     signature = ir.FunctionType(cgutils.int32_t, [given.type, cgutils.voidptr_t])
     describe = cgutils.get_or_insert_function(builder.module, signature, "numba_adapt_ndarray")
-    status = builder.call(
-        describe, [given, builder.bitcast(array._getpointer(), cgutils.voidptr_t)]
-    )
+    status = builder.call(describe, [given, builder.bitcast(room, cgutils.voidptr_t)])
     is_something = builder.icmp_unsigned("!=", given, unboxer.pyapi.borrow_none())
     failed = builder.and_(cgutils.is_not_null(builder, status), is_something)
     with cgutils.if_unlikely(builder, failed):

@@ -2,6 +2,7 @@
 
 Numba's own cache raises on a read-only disk, misses changes to the files that a kernel imports,
 and shares an index file between racing processes. This one names each file by all that shaped it.
+Numba has no public way to replace its cache, which is why pyproject.toml bounds its version.
 """
 
 import ast

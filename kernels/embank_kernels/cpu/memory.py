@@ -47,13 +47,13 @@ def store_release(builder: Any, address: Any, value: Any) -> None:
     builder.store_atomic(value, builder.inttoptr(address, _INT64.as_pointer()), "release", 8)
 
 
-def emit_prefetch(builder: Any, address: Any, level: int = 1) -> None:
+def emit_prefetch(builder: Any, address: Any, level: int = 1, to_write: bool = False) -> None:
     """Asks for the line at `address`, which need not be valid, in the cache of that level."""
     signature = ir.FunctionType(ir.VoidType(), [cgutils.voidptr_t, _INT32, _INT32, _INT32])
     function = cgutils.get_or_insert_function(builder.module, signature, "llvm.prefetch.p0")
-    read, locality, data = _INT32(0), _INT32(4 - level), _INT32(1)
+    write, locality, data = _INT32(int(to_write)), _INT32(4 - level), _INT32(1)
     pointer = builder.inttoptr(address, cgutils.voidptr_t)
-    builder.call(function, [pointer, read, locality, data])
+    builder.call(function, [pointer, write, locality, data])
 
 
 @instruction(types.void, types.int64)

@@ -12,11 +12,11 @@ def _target() -> tuple[str, str, str]:
 
 
 def has_avx512() -> bool:
-    return "+avx512f" in _target()[2].split(",")
+    return "+avx512bw" in _target()[2].split(",")
 
 
 def is_zen() -> bool:
-    """AMD's cores, which want other prefetches and copies than Intel's."""
+    """AMD's cores, which want other prefetches than Intel's."""
     return _target()[1].startswith("znver")
 
 

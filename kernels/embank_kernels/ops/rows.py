@@ -3,6 +3,7 @@
 import torch
 from torch import Tensor
 
+from embank_kernels.checks import rounds_only_to_nearest
 from embank_kernels.formats import ROW_ALIGNMENT, RowFormat, row_format
 from embank_kernels.ops.arguments import Rounding, backend_seed, check_values, seed_arguments
 from embank_kernels.ops.dtypes import BYTES, VALUES, check_dtype
@@ -19,7 +20,7 @@ def quantize_rows(
     same bytes on every device; without one, each call draws its own from torch's generator.
     """
     if rounding == "stochastic" and row_format(format).kind == "plain":
-        raise ValueError(f"stochastic rounding is for FP8, uint8 and uint4, not for {format}")
+        raise rounds_only_to_nearest(row_format(format))
     rows: Tensor = _quantize_rows(values, format, *seed_arguments(rounding, seed))
     return rows
 

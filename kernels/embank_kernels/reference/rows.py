@@ -21,10 +21,9 @@ def quantize_rows(
         parts = [scale, torch.zeros_like(scale), codes]
     else:
         codes, scale, bias = to_affine(values.float(), layout.largest, seed, first_row)
-        if layout.bits == 4:
-            codes = pad(codes, (0, dim % 2))
-            codes = codes[:, 0::2] | codes[:, 1::2] << 4
-        parts = [scale, bias, codes]
+        shifts = _shifts(layout.bits)
+        shared = pad(codes, (0, -dim % len(shifts))).unflatten(1, (-1, len(shifts)))
+        parts = [scale, bias, (shared << shifts).sum(dim=2, dtype=torch.uint8)]
     rows = torch.cat([_cast_bytes(part, torch.uint8) for part in parts], dim=1)
     return pad(rows, (0, layout.stride(dim) - rows.shape[1]))
 
@@ -44,10 +43,15 @@ def dequantize_rows(
     if layout.kind == "plain":
         return _cast_bytes(rows, code_dtype)[:, :dim].to(dtype)
     codes, scales, biases = split_rows(rows, format, dim)
-    if layout.bits == 4:
-        codes = torch.stack([codes & 15, codes >> 4], dim=2).flatten(1)[:, :dim]
+    apart = codes[:, :, None].bitwise_right_shift(_shifts(layout.bits)) & (1 << layout.bits) - 1
+    codes = apart.flatten(1)[:, :dim]
     values = codes.view(code_dtype).float() * scales[:, None]
     return (values if layout.kind == "fp8" else values + biases[:, None]).to(dtype)
+
+
+def _shifts(bits: int) -> Tensor:
+    """Where in a byte each of its codes starts."""
+    return torch.arange(0, 8, bits, dtype=torch.uint8)
 
 
 def _cast_bytes(matrix: Tensor, dtype: torch.dtype) -> Tensor:

@@ -41,7 +41,7 @@ def test_no_kernel_passes_the_edge_of_an_input_an_output_or_its_scratch(edge, mo
     monkeypatch.setattr(np, "empty", functools.partial(guarded, edge=edge))
     monkeypatch.setattr(np, "zeros", functools.partial(guarded, edge=edge, fill=0))
     monkeypatch.setattr(
-        "embank_kernels.cpu.quantizing._empty_table", lambda *shape: np.empty(shape, np.uint8)
+        "embank_kernels.cpu.ops.quantizing._empty_table", lambda *shape: np.empty(shape, np.uint8)
     )
     # Outputs start as 0xA5 here, so a byte that a kernel leaves unwritten changes the digest.
     assert digest(exercise(place, dims)) == expected

@@ -7,7 +7,7 @@ import pytest
 
 KERNELS = """
 from embank_kernels.cpu.jit import kernel
-from embank_kernels.cpu.vectors import Int, vectorized
+from embank_kernels.cpu.vectors.values import Int, vectorized
 from embank_sample.constants import STEP
 
 

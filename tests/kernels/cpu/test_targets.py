@@ -13,19 +13,22 @@ from tests.kernels.cpu.exercise import digest, exercise
 pytestmark = pytest.mark.skipif(platform.machine() != "x86_64", reason="names x86 CPUs")
 
 PRINT_POOL = """
+import sys
 from llvmlite import binding
-from embank_kernels.cpu.pooling import _pool
+from embank_kernels.cpu.ops.pooling import _pool
 
 _pool.compiled
 (compiled,) = _pool.dispatcher.overloads.values()
-print(compiled.library.get_asm_str())
+if "arm" not in sys.argv:
+    print(compiled.library.get_asm_str())
+    sys.exit()
 
 binding.initialize_all_targets()
 binding.initialize_all_asmprinters()
 arm = binding.Target.from_triple("aarch64-linux-gnu").create_target_machine()
 module = binding.parse_assembly(compiled.library.get_llvm_str())
 module.triple, module.data_layout = arm.triple, str(arm.target_data)
-print("ARM", arm.emit_assembly(module))
+print(arm.emit_assembly(module))
 """
 
 
@@ -41,13 +44,23 @@ def test_other_cpus_give_the_same_bytes(cpu):
     assert run.stdout.strip() == digest(exercise()), run.stderr
 
 
-def test_pooling_is_vectorized_for_avx512_and_arm(tmp_path):
-    env = {"NUMBA_CPU_FEATURES": "+avx512f", "EMBANK_CACHE_DIR": str(tmp_path)}
-    run = run_for("skylake-avx512", "-c", PRINT_POOL, **env)
+def pooling_assembly(cpu, features, cache, *arguments):
+    env = {"NUMBA_CPU_FEATURES": features, "EMBANK_CACHE_DIR": str(cache)}
+    run = run_for(cpu, "-c", PRINT_POOL, *arguments, **env)
     assert run.returncode == 0, run.stderr
-    avx512, arm = run.stdout.split("ARM")
+    return run.stdout
+
+
+def test_pooling_is_vectorized_for_avx512(tmp_path):
+    avx512 = pooling_assembly("skylake-avx512", "+avx512bw", tmp_path)
+    assert re.search(r"vperm(d|ps).*%zmm", avx512)
     assert re.search(r"vpmovzxbd.*%zmm", avx512) and re.search(r"vfmadd\d+ps.*%zmm", avx512)
     assert not re.search(r"vfmadd\d+ps.*%[xy]mm", avx512)
+
+
+def test_pooling_is_vectorized_for_arm(tmp_path):
+    """Without AVX-512, the code names no instruction of x86."""
+    arm = pooling_assembly("haswell", "", tmp_path, "arm")
     assert re.search(r"fmla\s+v\d+\.4s", arm) and "fcvtl" in arm
     assert not re.search(r"\bbl\s+__", arm)  # No conversion is left to a library routine.
 

@@ -6,6 +6,7 @@ from embank_kernels.formats import FORMATS
 
 FLOATS = [torch.float32, torch.float16, torch.bfloat16]
 FP8 = {"fp8_e4m3": torch.float8_e4m3fn, "fp8_e5m2": torch.float8_e5m2}
+AFFINE = [name for name, format in FORMATS.items() if format.kind == "affine"]
 QUANTIZED = [name for name, format in FORMATS.items() if format.kind != "plain"]
 
 

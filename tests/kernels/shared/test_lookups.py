@@ -20,7 +20,7 @@ from tests.kernels.shared.samples import (
 ROWS = 23
 WIDE_DIMS = [96, 112, 113, 127, 128, 129, 200, 250, 1030]
 DIMS = sized([*range(1, 35), 47, 50, 63, 64, 65, *WIDE_DIMS], [1, 3, 64, 131])
-MIXED = list(zip(FORMATS, [3, 17, 1, 64, 33, 50, 7], strict=True))
+MIXED = list(zip(FORMATS, itertools.cycle([3, 17, 1, 64, 33, 50, 7, 37])))
 
 
 def table(format, dim):

@@ -6,6 +6,7 @@ from embank_kernels import reference
 from embank_kernels.formats import FORMATS, FP32
 from tests.kernels.shared.backend import DEVICE, call_kernel, run, sized
 from tests.kernels.shared.samples import (
+    AFFINE,
     FLOATS,
     FP8,
     QUANTIZED,
@@ -83,7 +84,7 @@ def test_ordinary_and_extreme_rows_come_back_within_the_formats_error(format, se
     assert ((decoded.double() - values).abs() <= bound).all()
 
 
-@pytest.mark.parametrize("format", ["uint8", "uint4"])
+@pytest.mark.parametrize("format", AFFINE)
 def test_a_constant_row_is_exact(format):
     values = torch.tensor([[0.1], [-3e38], [1e-44], [0.0]]).repeat(1, 3)
     rows = run(ek.quantize_rows, values, format)

@@ -9,7 +9,14 @@ import embank_kernels as ek
 from embank_kernels import reference
 from embank_kernels.formats import FORMATS
 from tests.kernels.shared.backend import DEVICE, call_kernel, run, sized
-from tests.kernels.shared.samples import FP8, QUANTIZED, assert_same_bytes, embeddings, rounding
+from tests.kernels.shared.samples import (
+    AFFINE,
+    FP8,
+    QUANTIZED,
+    assert_same_bytes,
+    embeddings,
+    rounding,
+)
 
 SIGMAS = 5
 
@@ -32,7 +39,7 @@ def round_rows(values, format, seed):
 def coin_flips(format, seed, rows, dim):
     """-1 or 1, for values halfway between two codes. The last columns make the scale 1."""
     values = torch.full(
-        (rows, dim), 8.5 if format not in FP8 else 8 + 4 * torch.finfo(FP8[format]).eps
+        (rows, dim), 1.5 if format not in FP8 else 8 + 4 * torch.finfo(FP8[format]).eps
     )
     values[:, -2:] = torch.tensor([0, FORMATS[format].largest])
     return (round_rows(values, format, seed) - values)[:, :-2].sign()
@@ -66,7 +73,7 @@ def test_fp8_is_unbiased_below_its_smallest_value(value):
     assert_unbiased(rounded.view(-1, 1), values, 0, 2.0**-9)
 
 
-@pytest.mark.parametrize("format", ["uint8", "uint4"])
+@pytest.mark.parametrize("format", AFFINE)
 def test_integer_formats_are_unbiased_between_every_two_codes(format):
     grid = torch.arange(FORMATS[format].largest + 1) / 4 - 3
     below, above = grid[:-1], grid[1:]

@@ -9,10 +9,10 @@ import numpy as np
 from embank_kernels import checks
 from embank_kernels.backend import Keep, Side
 from embank_kernels.cpu.arrays import Array
-from embank_kernels.cpu.bags import offsets_into, sum_lengths
-from embank_kernels.cpu.copying import clear_bytes, copy_bytes
 from embank_kernels.cpu.entry import Address, EntryPoint, Int64s, subroutine
 from embank_kernels.cpu.memory import load_int64
+from embank_kernels.cpu.ops.bags import offsets_into, sum_lengths
+from embank_kernels.cpu.vectors.copying import clear_bytes, copy_bytes
 
 
 def rebatch(

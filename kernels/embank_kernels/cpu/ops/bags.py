@@ -5,12 +5,12 @@ import operator
 import numpy as np
 
 from embank_kernels import checks
-from embank_kernels.cpu.access import load, store
 from embank_kernels.cpu.arrays import Array, contiguous, index_bytes
 from embank_kernels.cpu.entry import Address, EntryPoint, Int64s
-from embank_kernels.cpu.flow import branch, loop
 from embank_kernels.cpu.memory import load_int32, load_int64
-from embank_kernels.cpu.vectors import I32, I64, Flag, Int, Value, vectorized
+from embank_kernels.cpu.vectors.access import load, store
+from embank_kernels.cpu.vectors.flow import branch, loop
+from embank_kernels.cpu.vectors.values import I32, I64, Flag, Int, Value, vectorized
 
 _IDS_AT_ONCE = 8
 

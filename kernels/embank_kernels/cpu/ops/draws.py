@@ -4,9 +4,9 @@ Two neighbouring elements share one 32-bit hash. The key picks an arithmetic seq
 Wellons's `lowbias32` mixes its terms.
 """
 
-from embank_kernels.cpu.access import store
 from embank_kernels.cpu.entry import subroutine
-from embank_kernels.cpu.vectors import I32, LANES, Int, vectorized
+from embank_kernels.cpu.vectors.access import store
+from embank_kernels.cpu.vectors.values import I32, LANES, Int, vectorized
 
 # Scratch for `count` draws needs this many more.
 SPARE_DRAWS = 4 * LANES

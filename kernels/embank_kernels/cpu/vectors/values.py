@@ -6,7 +6,7 @@ fast-math flag is set, so each operation rounds as IEEE 754 says.
 """
 
 import inspect
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from typing import Annotated, Any, get_type_hints
 
 from llvmlite import ir
@@ -14,6 +14,7 @@ from numba import types
 from numba.core import cgutils
 
 from embank_kernels.cpu.memory import instruction
+from embank_kernels.cpu.processor import has_avx512
 
 LANES = 16
 
@@ -107,6 +108,28 @@ class Value:
     def rint(self) -> "Value":
         return self._call("rint")
 
+    def low_bits_to_float(self, bits: int) -> "Value":
+        """The number in the lowest bits, at most four, of each of 16 lanes of 32 bits."""
+        if not has_avx512():
+            return (self & (1 << bits) - 1).to(F32)
+        # A permutation reads four bits of each index, so it masks and converts in one instruction.
+        table = self.constant(F32, [index % 2**bits for index in range(LANES)])
+        return _intrinsic("x86.avx512.permvar.sf.512", table.llvm.type, table, self)
+
+    def saturated_bytes(self) -> "Value":
+        """Lanes of 32 bits, each clamped to a byte."""
+        if not has_avx512() or self.lanes != 4 * LANES:
+            return self.max(0).min(255).to(I8)  # For AVX2, LLVM finds the packing instructions.
+        parts, words, octets = self.split(), type_of(I16, 2 * LANES), type_of(I8, 4 * LANES)
+        halves = [_intrinsic("x86.avx512.packssdw.512", words, *parts[n : n + 2]) for n in (0, 2)]
+        packed = _intrinsic("x86.avx512.packuswb.512", octets, *halves).view(I32)
+        # Packing interleaves its inputs, in pieces of four lanes.
+        return packed[[lane % 4 * 4 + lane // 4 for lane in range(LANES)]].view(I8)
+
+    def is_number_with(self, other: "Value") -> "Value":
+        """Whether neither is NaN."""
+        return Value(self.builder, self.builder.fcmp_ordered("ord", *_match(self, other)))
+
     def multiply_add(self, factor: "Operand", addend: "Operand") -> "Value":
         """Rounds once on a CPU that can fuse the two, and twice on any other."""
         return self._call("fmuladd", factor, addend)
@@ -122,19 +145,19 @@ class Value:
     def halves(self) -> tuple["Value", "Value"]:
         return self[range(self.lanes // 2)], self[range(self.lanes // 2, self.lanes)]
 
+    def split(self) -> list["Value"]:
+        """Into vectors of 16 lanes."""
+        return [self[range(lane, lane + LANES)] for lane in range(0, self.lanes, LANES)]
+
     def _compare(self, symbol: str, other: "Operand", signed: bool = True) -> "Value":
         on_ints = self.builder.icmp_signed if signed else self.builder.icmp_unsigned
         emit = self.builder.fcmp_ordered if self.is_float else on_ints
         return Value(self.builder, emit(symbol, *_match(self, other)))
 
     def _call(self, intrinsic: str, *others: "Operand") -> "Value":
-        operands = _match(self, *others)
-        kind = operands[0].type
-        suffix = f"v{kind.count}f32" if isinstance(kind, ir.VectorType) else "f32"
-        signature = ir.FunctionType(kind, [kind] * len(operands))
-        name = f"llvm.{intrinsic}.{suffix}"
-        function = cgutils.get_or_insert_function(self.builder.module, signature, name)
-        return Value(self.builder, self.builder.call(function, operands))
+        first, *rest = (Value(self.builder, each) for each in _match(self, *others))
+        suffix = f"v{first.lanes}f32" if first.lanes else "f32"
+        return _intrinsic(f"{intrinsic}.{suffix}", first.llvm.type, first, *rest)
 
 
 Operand = Value | float
@@ -146,6 +169,31 @@ def size_of(element: Any) -> int:
 
 def type_of(element: Any, lanes: int) -> Any:
     return ir.VectorType(element, lanes) if lanes else element
+
+
+def joined(pieces: Sequence[Value]) -> Value:
+    """The lanes of one, two, four or more vectors of one size in a row."""
+    half = len(pieces) // 2
+    return joined(pieces[:half]).join(joined(pieces[half:])) if half else pieces[0]
+
+
+def reduce_each(vectors: Sequence[Value], combine: Callable[[Value, Value], Value]) -> Value:
+    """Reduces each of 16 vectors to its own lane of the result, two vectors at every step."""
+
+    def merge(first: Value, second: Value, step: int) -> Value:
+        kept = [lane + (LANES - step if lane & step else 0) for lane in range(LANES)]
+        return combine(first.join(second, kept), first.join(second, [n + step for n in kept]))
+
+    while step := len(vectors) // 2:
+        vectors = [merge(vectors[n], vectors[n + step], step) for n in range(step)]
+    return vectors[0]
+
+
+def _intrinsic(name: str, returns: Any, *arguments: Value) -> Value:
+    builder, operands = arguments[0].builder, [each.llvm for each in arguments]
+    signature = ir.FunctionType(returns, [each.type for each in operands])
+    function = cgutils.get_or_insert_function(builder.module, signature, f"llvm.{name}")
+    return Value(builder, builder.call(function, operands))
 
 
 def _match(first: Value, *others: Operand) -> list[Any]:

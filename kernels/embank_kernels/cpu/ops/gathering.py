@@ -4,17 +4,19 @@ import numpy as np
 
 from embank_kernels import checks
 from embank_kernels.backend import ZERO_ROW
-from embank_kernels.cpu.access import load
 from embank_kernels.cpu.arrays import DTYPES, Array, contiguous, plain_format
-from embank_kernels.cpu.blocks import BLOCK, FAR, NEAR, for_block, join_block, load_block
-from embank_kernels.cpu.codes import decode_factor, store_values
-from embank_kernels.cpu.copying import clear_bytes, copy_bytes
-from embank_kernels.cpu.entry import Address, EntryPoint, Int64s, subroutine
-from embank_kernels.cpu.memory import CACHE_LINE, load_float, load_int64, prefetch, store_float
-from embank_kernels.cpu.vectors import F32, Int, Value, vectorized
+from embank_kernels.cpu.entry import Address, EntryPoint, subroutine
+from embank_kernels.cpu.memory import load_float, load_int64, store_float
+from embank_kernels.cpu.ops.blocks import Block, block_width, for_block
+from embank_kernels.cpu.ops.prefetching import FAR, NEAR, request_rows, skip_padding
+from embank_kernels.cpu.ops.tiles import new_tile, store_tile, tile_vector
+from embank_kernels.cpu.vectors.access import load, store
+from embank_kernels.cpu.vectors.copying import clear_bytes, copy_bytes
+from embank_kernels.cpu.vectors.flow import loop
+from embank_kernels.cpu.vectors.values import I64, Int, Value, vectorized
 from embank_kernels.formats import HEADER_BYTES, RowFormat
 
-_PREFETCH_BYTES = 1024  # Further into a row, the CPU's own prefetcher has taken over.
+_STRETCH = 4  # Rows that share the cost of choosing their code. More would bunch up the prefetches.
 
 
 def gather(addresses: Array, format: RowFormat, out: Array) -> None:
@@ -29,7 +31,7 @@ def gather_to(
     """Like `gather`, but writes the rows of addresses[bounds[i]:bounds[i + 1]] one after another
     from the address `targets[i]`. bounds: int64 [runs + 1]. targets: int64 [runs]."""
     stride, size, runs = format.stride(dim), dtype.bits // 8, len(targets)
-    _gather_rows.compiled(
+    _gather_rows(
         addresses, format.number, stride, dim, dtype.number, size, runs, bounds, targets, 0, None
     )
 
@@ -46,7 +48,7 @@ def gather_codes_to(
     """Like `gather_to` for `gather_codes`. targets: int64 [runs, 3], where each run's codes, scales
     and biases go. Biases whose target is 0 are not written."""
     size = format.code_bytes(dim)
-    _split_rows.compiled(addresses, size, len(targets), bounds, targets, 0, None, None, None)
+    _split_rows(addresses, size, len(targets), bounds, targets, 0, None, None, None)
 
 
 def dequantize_rows(rows: Array, format: RowFormat, dim: int, dtype: RowFormat) -> Array:
@@ -58,37 +60,24 @@ def dequantize_rows(rows: Array, format: RowFormat, dim: int, dtype: RowFormat) 
     return out
 
 
-@subroutine
-def _prefetch_rows(addresses: Int64s, count: int, cursor: int, rows: int, row_bytes: int) -> int:
-    """Asks for the next `rows` real rows from `cursor` on, and returns the new cursor.
-
-    Padding does not count, so the next bag's rows arrive while a run of zeros is written.
-    """
-    reach = min(row_bytes, _PREFETCH_BYTES) - 8
-    while rows and cursor < count:
-        row = addresses[cursor]
-        cursor += 1
-        if row != ZERO_ROW:
-            rows -= 1
-            prefetch(row)
-            line = reach
-            while line > 0:
-                prefetch(row + line)
-                line -= CACHE_LINE
-    return cursor
-
-
 @vectorized
-def _convert_block(row: Int, number: Int, column: Int, width: Int, dtype: Int, out: Int) -> None:
-    def dequantize(format: RowFormat, vectors: int) -> Value:
-        values = list(load_block(format, vectors, row, column, width))
-        if format.kind != "plain":
-            values = [each * decode_factor(format) * load(row, F32, lanes=0) for each in values]
-        if format.kind == "affine":
-            values = [each + load(row + 4, F32, lanes=0) for each in values]
-        return join_block(values)
+def _decode_rows(
+    addresses: Int, rows: Int, final: Int, number: Int, column: Int, width: Int, tile: Int
+) -> None:
+    """Writes one block of each row's values. `final` is the last index that `addresses` has."""
 
-    store_values(dtype, out, for_block(number, width, dequantize), width)
+    def decode_rows(block: Block) -> None:
+        def decode_row(i: Value, _: list[Value]) -> list[Value]:
+            row = load(addresses + i * 8, I64, lanes=0)
+            ahead = load(addresses + (i + NEAR).min(final) * 8, I64, lanes=0)
+            block.request(row.where(ahead.equals(ZERO_ROW), ahead), level=1)
+            for position, values in enumerate(block.values(row)):
+                store(tile_vector(tile, i, position), values)
+            return []
+
+        loop(0, rows, [], decode_row)
+
+    for_block(number, column, width, decode_rows)
 
 
 @subroutine
@@ -99,7 +88,7 @@ def _bound(bounds: int, run: int, count: int) -> int:
 
 @EntryPoint
 def _gather_rows(
-    addresses: Int64s,
+    addresses: Address,
     format: int,
     row_bytes: int,
     dim: int,
@@ -113,29 +102,30 @@ def _gather_rows(
 ) -> None:
     """Takes `bounds` and `targets`, or else `count` and `out`."""
     i, total, size = _bound(bounds, 0, count), _bound(bounds, runs, count), dim * out_bytes
-    near = _prefetch_rows(addresses, total, i, NEAR, row_bytes)
-    far = _prefetch_rows(addresses, total, near, FAR - NEAR, row_bytes)
+    tile, far = new_tile(i), request_rows(addresses, i, total, FAR, row_bytes)
     for run in range(runs):
         end = _bound(bounds, run + 1, count)
         origin = (load_int64(targets + 8 * run) if targets != 0 else out + 0) - i * size
         while i < end:
-            row, target = addresses[i], origin + i * size
-            i += 1
-            if row == ZERO_ROW:
-                while i < end and addresses[i] == ZERO_ROW:
-                    i += 1
-                clear_bytes(target, origin + i * size - target)
+            first, target, most = i, origin + i * size, min(end, i + _STRETCH)
+            while i < most and load_int64(addresses + 8 * i) != ZERO_ROW:
+                i += 1
+            if i == first:
+                i = skip_padding(addresses, i, end)
+                clear_bytes(target, (i - first) * size)
                 continue
-            far = _prefetch_rows(addresses, total, far, 1, row_bytes)
-            near = _prefetch_rows(addresses, total, near, 1, row_bytes)
-            for column in range(0, dim, BLOCK):
-                width = min(dim - column, BLOCK)
-                _convert_block(row, format, column, width, dtype, target + column * out_bytes)
+            own, rows, column = addresses + 8 * first, i - first, 0
+            far = request_rows(addresses, far, total, rows, row_bytes)
+            while column < dim:
+                width = block_width(dim - column)
+                _decode_rows(own, rows, total - first - 1, format, column, width, tile)
+                store_tile(tile, rows, width, dtype, 0, target + column * out_bytes, size)
+                column += width
 
 
 @EntryPoint
 def _split_rows(
-    addresses: Int64s,
+    addresses: Address,
     size: int,
     runs: int,
     bounds: Address,
@@ -148,8 +138,7 @@ def _split_rows(
     """Takes `bounds` and `targets`, or else `count` and the three arrays."""
     row_bytes = HEADER_BYTES + (size + 7 & -8)
     first, total = _bound(bounds, 0, count), _bound(bounds, runs, count)
-    near = _prefetch_rows(addresses, total, first, NEAR, row_bytes)
-    far = _prefetch_rows(addresses, total, near, FAR - NEAR, row_bytes)
+    far = request_rows(addresses, first, total, FAR, row_bytes)
     codes, scales, biases = all_codes + 0, all_scales + 0, all_biases + 0
     for run in range(runs):
         if targets != 0:
@@ -157,13 +146,12 @@ def _split_rows(
             codes, scales, biases = load_int64(own), load_int64(own + 8), load_int64(own + 16)
         start = _bound(bounds, run, count)
         for i in range(_bound(bounds, run + 1, count) - start):
-            row = addresses[start + i]
+            row = load_int64(addresses + 8 * (start + i))
             if row == ZERO_ROW:
                 scale = bias = np.float32(0)
                 clear_bytes(codes + i * size, size)
             else:
-                far = _prefetch_rows(addresses, total, far, 1, row_bytes)
-                near = _prefetch_rows(addresses, total, near, 1, row_bytes)
+                far = request_rows(addresses, far, total, 1, row_bytes)
                 scale, bias = load_float(row), load_float(row + 4)
                 copy_bytes(codes + i * size, row + HEADER_BYTES, size)
             store_float(scales + 4 * i, scale)

@@ -2,13 +2,13 @@
 
 from typing import Any
 
-from embank_kernels.cpu.flow import branch
 from embank_kernels.cpu.memory import CACHE_LINE, emit_prefetch
-from embank_kernels.cpu.vectors import I8, I64, LANES, Value, size_of, type_of
+from embank_kernels.cpu.vectors.flow import branch
+from embank_kernels.cpu.vectors.values import I8, I64, LANES, Value, size_of, type_of
 
 
-def request_line(address: Value, level: int = 1) -> None:
-    emit_prefetch(address.builder, address.llvm, level)
+def request_line(address: Value, level: int = 1, to_write: bool = False) -> None:
+    emit_prefetch(address.builder, address.llvm, level, to_write)
 
 
 def scratch(beside: Value, size_bytes: int) -> Value:

@@ -4,15 +4,14 @@ import numpy as np
 
 from embank_kernels import checks
 from embank_kernels.backend import Scaling
-from embank_kernels.cpu.access import load, store
 from embank_kernels.cpu.arrays import DTYPES, Array, contiguous, fp8_format, plain_format
-from embank_kernels.cpu.codes import decode, decode_factor, load_values, store_values
+from embank_kernels.cpu.codecs import for_codec, load_values, store_values
+from embank_kernels.cpu.codecs.fp8 import Fp8Codec
 from embank_kernels.cpu.entry import Address, EntryPoint
-from embank_kernels.cpu.flow import branch
-from embank_kernels.cpu.fp8_encoder import Scales, encode_fp8, load_scales, scale_for
-from embank_kernels.cpu.groups import ALL_ENCODED, refusal
-from embank_kernels.cpu.vectors import F32, I8, LANES, Flag, Float, Int, Value, vectorized
-from embank_kernels.formats import FP8_E4M3, FP8_E5M2, FP32, RowFormat
+from embank_kernels.cpu.ops.encoder import Scales, encode_rows, load_scales
+from embank_kernels.cpu.vectors.access import load, store
+from embank_kernels.cpu.vectors.values import F32, I8, LANES, Flag, Float, Int, Value, vectorized
+from embank_kernels.formats import FP32, RowFormat
 
 
 def to_fp8(
@@ -37,23 +36,21 @@ def to_fp8(
         scales, width = np.empty(shape, np.float32), shape[1]
         source = values, dtype.number, values.itemsize, values.size
         peaks = np.zeros(width + LANES, np.float32)
-        _fit_columns(*source, width, bound, format.largest, peaks, scales)
+        _fit_columns(*source, width, bound, format.number, peaks, scales)
 
     codes = np.empty(values.shape, DTYPES[format.name])
     by_row = scaling == "row"
     scaled_by = Scales(scales, 4 * by_row, scaling == "column", by_row and scale is None, bound)
-    group = encode_fp8(values, format, seed, 0, codes, scaled_by)
-    if group != ALL_ENCODED:
-        raise refusal(values, group, format)
+    encode_rows(values, format, seed, 0, codes, scaled_by)
     return codes, scales
 
 
 def from_fp8(codes: Array, scale: Array, dtype: RowFormat) -> Array:
     checks.check_from_fp8(codes.shape, scale.shape, dtype)
-    is_e4m3 = fp8_format(codes) == FP8_E4M3
+    format = fp8_format(codes)
     scaled_by = contiguous("scale", scale, "float32"), 4 * (len(scale) > 1), scale.shape[1] > 1
     out = np.empty(codes.shape, DTYPES[dtype.name])
-    source = np.ascontiguousarray(codes), is_e4m3, *codes.shape
+    source = np.ascontiguousarray(codes), format.number, *codes.shape
     _decode_rows(*source, *scaled_by, out, dtype.number, out.itemsize)
     return out
 
@@ -64,10 +61,11 @@ def _raise_peaks(peaks: Int, dtype: Int, source: Int, count: Int) -> None:
 
 
 @vectorized
-def _store_scales(peaks: Int, width: Int, bound: Float, largest: Float, out: Int, n: Int) -> None:
+def _store_scales(peaks: Int, width: Int, bound: Float, number: Int, out: Int, n: Int) -> None:
     magnitudes = load(peaks, F32)
     magnitudes = magnitudes.where(width > 1, magnitudes.reduce(Value.max))
-    store(out, scale_for(magnitudes, bound, largest), n)
+    scales = for_codec(number, Fp8Codec, lambda codec: codec.fit(magnitudes, magnitudes, bound)[0])
+    store(out, scales, n)
 
 
 @EntryPoint
@@ -78,7 +76,7 @@ def _fit_columns(
     size: int,
     width: int,
     bound: float,
-    largest: float,
+    format: int,
     peaks: Address,
     scales: Address,
 ) -> None:
@@ -90,13 +88,13 @@ def _fit_columns(
             _raise_peaks(peaks + 4 * (i - start), dtype, values + i * value_bytes, end - i)
     for column in range(0, width, LANES):
         at = 4 * column
-        _store_scales(peaks + at, width, bound, largest, scales + at, width - column)
+        _store_scales(peaks + at, width, bound, format, scales + at, width - column)
 
 
 @vectorized
 def _decode_vector(
     source: Int,
-    is_e4m3: Flag,
+    number: Int,
     count: Int,
     scales: Int,
     by_column: Flag,
@@ -105,11 +103,7 @@ def _decode_vector(
     out: Int,
 ) -> None:
     packed = load(source, I8, LANES, count)
-    values = branch(
-        is_e4m3,
-        lambda: decode(FP8_E4M3, packed) * decode_factor(FP8_E4M3),
-        lambda: decode(FP8_E5M2, packed),
-    )
+    values = for_codec(number, Fp8Codec, lambda codec: codec.decode(packed) * codec.factor)
     scale = load_scales(scales, by_column, column, LANES, count)
     store_values(dtype, out, values * scale, count)
 
@@ -117,7 +111,7 @@ def _decode_vector(
 @EntryPoint
 def _decode_rows(
     codes: Address,
-    is_e4m3: bool,
+    format: int,
     count: int,
     dim: int,
     scales: Address,
@@ -132,6 +126,4 @@ def _decode_rows(
         for column in range(0, dim, LANES):
             i = row * dim + column
             target = out + i * out_bytes
-            _decode_vector(
-                codes + i, is_e4m3, dim - column, scale, by_column, column, dtype, target
-            )
+            _decode_vector(codes + i, format, dim - column, scale, by_column, column, dtype, target)

@@ -1,20 +1,17 @@
-"""Values to rows of any format. Plain rows are encoded here, the others in their own modules."""
+"""Values to rows of any format. Plain rows are cast here; the others go to the encoder."""
 
 import numpy as np
 
 from embank_kernels import checks
-from embank_kernels.cpu.affine import encode_affine
 from embank_kernels.cpu.arrays import Array, plain_format
-from embank_kernels.cpu.codes import load_values, store_values
+from embank_kernels.cpu.codecs import for_codec, load_values
+from embank_kernels.cpu.codecs.base import PlainCodec
 from embank_kernels.cpu.entry import Address, EntryPoint
-from embank_kernels.cpu.fp8_encoder import encode_fp8
-from embank_kernels.cpu.groups import ALL_ENCODED, refusal
 from embank_kernels.cpu.memory import CACHE_LINE
-from embank_kernels.cpu.vectors import LANES, Flag, Float, Int, Value, vectorized
-from embank_kernels.formats import BF16, FP16, FP32, RowFormat
-
-# The smallest magnitude that rounds to infinity.
-_OVERFLOW = {FP32: float("inf"), FP16: 65520.0, BF16: 2.0**128 - 2.0**119}
+from embank_kernels.cpu.ops.encoder import ALL_ENCODED, encode_rows, refusal
+from embank_kernels.cpu.vectors.access import store
+from embank_kernels.cpu.vectors.values import LANES, Flag, Int, Value, vectorized
+from embank_kernels.formats import RowFormat
 
 
 def quantize_rows(
@@ -24,30 +21,36 @@ def quantize_rows(
     dtype, values = plain_format("values", values), np.ascontiguousarray(values)
     out = _empty_table(len(values), format.stride(values.shape[1]))
     if format.kind == "plain":
-        source = values, dtype.number, values.itemsize, *values.shape, _OVERFLOW[format]
+        source = values, dtype.number, values.itemsize, *values.shape
         refused = _cast_rows(*source, out, format.number, format.bits // 8, out.shape[1])
+        if refused != ALL_ENCODED:
+            raise refusal(values, refused, format, first_row)
     else:
-        encode = encode_affine if format.kind == "affine" else encode_fp8
-        refused = encode(values, format, seed, first_row, out)
-    if refused != ALL_ENCODED:
-        raise refusal(values, refused, format, first_row)
+        encode_rows(values, format, seed, first_row, out)
     return out
 
 
 def _empty_table(rows: int, stride: int) -> Array:
     """Starts on a cache line, or else a lookup would fetch three lines for each 128-byte row."""
     memory = np.empty(rows * stride + CACHE_LINE, np.uint8)
-    start = -memory.ctypes.data % CACHE_LINE
-    return memory[start : start + rows * stride].reshape(rows, stride)
+    start = _to_next_line(memory)
+    return np.ndarray((rows, stride), np.uint8, memory, start)
+
+
+@EntryPoint
+def _to_next_line(memory: Address) -> int:
+    """NumPy's own way to an array's address takes as long as quantizing a hundred rows."""
+    return int(-memory % CACHE_LINE)
 
 
 @vectorized
-def _cast(
-    dtype: Int, source: Int, count: Int, overflow: Float, format: Int, out: Int, room: Int
-) -> Flag:
+def _cast(dtype: Int, source: Int, count: Int, format: Int, out: Int, room: Int) -> Flag:
+    def cast(codec: PlainCodec) -> Value:
+        store(out, codec.encode(values), room)
+        return (abs(values) < codec.overflow).reduce(Value.__and__)
+
     values = load_values(dtype, source, count)
-    store_values(format, out, values, room)
-    return (abs(values) < overflow).reduce(Value.__and__)
+    return for_codec(format, PlainCodec, cast)
 
 
 @EntryPoint
@@ -57,7 +60,6 @@ def _cast_rows(
     value_bytes: int,
     count: int,
     dim: int,
-    overflow: float,
     out: Address,
     format: int,
     out_bytes: int,
@@ -69,6 +71,6 @@ def _cast_rows(
         for column in range(0, dim, LANES):
             source = values + (row * dim + column) * value_bytes
             target = out + row * stride + column * out_bytes
-            if not _cast(dtype, source, dim - column, overflow, format, target, room - column):
+            if not _cast(dtype, source, dim - column, format, target, room - column):
                 return row
     return ALL_ENCODED

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Mapping
 from typing import Any, TypeVar
 
-from embank_kernels.cpu.vectors import Value
+from embank_kernels.cpu.vectors.values import Value
 
 Result = TypeVar("Result", Value, list[Value], None)
 

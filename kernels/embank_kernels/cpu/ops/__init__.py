@@ -1,0 +1,1 @@
+"""The kernels and their launchers. They reach the codes of a row only through its codec."""

@@ -1,0 +1,102 @@
+"""Reading values to quantize, in groups of rows.
+
+A group is 16 rows, so that one vector operation computes all their scales. It is read twice, to
+measure and to encode, and each pass prefetches half of the next group.
+"""
+
+import math
+from collections.abc import Callable
+
+from embank_kernels.cpu.codecs import load_values
+from embank_kernels.cpu.memory import CACHE_LINE
+from embank_kernels.cpu.vectors.access import load, request_line, scratch, store
+from embank_kernels.cpu.vectors.flow import branch, loop
+from embank_kernels.cpu.vectors.values import F32, I32, LANES, Int, Value, reduce_each, vectorized
+from embank_kernels.formats import FP32
+
+GROUP = LANES
+
+_STRETCH = 4 * LANES
+
+# Takes a column, a number of lanes, how many of those are in the row (None if all), and a state.
+Step = Callable[[Value, int, Value | None, list[Value]], list[Value]]
+
+
+def load_filled(address: Value, lanes: int, count: Value | None, fill: Value | float) -> Value:
+    """fp32 values, with `fill` in the lanes from `count` on."""
+    if count is None:
+        return load(address, F32, lanes)
+    inside = count.constant(I32, list(range(lanes))) < count.to(I32)
+    return branch(
+        count < lanes,
+        lambda: load(address, F32, lanes, count).where(inside, fill),
+        lambda: load(address, F32, lanes),
+    )
+
+
+def sweep(
+    dim: Value, upcoming: Value, value_bytes: Value, state: list[Value], step: Step
+) -> list[Value]:
+    """Steps along a row, 64 columns at a time and then 16, and prefetches half as many values."""
+
+    def advance(column: Value, lanes: int, count: Value | None, state: list[Value]) -> list[Value]:
+        for offset in range(0, 4 * lanes // 2, CACHE_LINE):
+            request_line(upcoming + (column * value_bytes >> 1) + offset)
+        return step(column, lanes, count, state)
+
+    stretches = dim // _STRETCH
+    state = loop(0, stretches, state, lambda n, s: advance(n * _STRETCH, _STRETCH, None, s))
+    rest = stretches * (_STRETCH // LANES), (dim + (LANES - 1)) // LANES
+    return loop(*rest, state, lambda n, s: advance(n * LANES, LANES, dim - n * LANES, s))
+
+
+@vectorized
+def as_fp32(values: Int, dtype: Int, count: Int, wide: Int) -> Int:
+    """The address of `count` values in fp32: their own, or `wide` with a copy."""
+
+    def widen(n: Value, state: list[Value]) -> list[Value]:
+        source = values + n * (2 * LANES)
+        store(wide + n * (4 * LANES), load_values(dtype, source, count - n * LANES))
+        return state
+
+    is_fp32 = dtype.equals(FP32.number)
+    loop(0, (count * 0).where(is_fp32, (count + (LANES - 1)) // LANES), [], widen)
+    return values.where(is_fp32, wide)
+
+
+def measure_rows(
+    source: Value, rows: Value, dim: Value, upcoming: Value, value_bytes: Value
+) -> tuple[Value, Value, Value]:
+    """The smallest and the largest value of each row, a lane each, and whether all are finite."""
+    size = 4 * LANES
+    lows, highs = scratch(source, GROUP * size), scratch(source, GROUP * size)
+
+    def keep(row: Value, low: Value, high: Value) -> list[Value]:
+        store(lows + row * size, low)
+        store(highs + row * size, high)
+        return []
+
+    def measure(row: Value, no_nan: list[Value]) -> list[Value]:
+        start = source + row * dim * 4
+        first = load(start, F32, lanes=0).spread()
+
+        def step(column: Value, lanes: int, count: Value | None, state: list[Value]) -> list[Value]:
+            low, high, numbers = state
+            values = load_filled(start + column * 4, lanes, count, first)
+            parts = values.split()
+            for one, other in zip(parts[::2], parts[::-2], strict=True):
+                numbers &= one.is_number_with(other)  # Minimum and maximum can drop a NaN.
+            lowest, highest = values.reduce(Value.min, LANES), values.reduce(Value.max, LANES)
+            return [low.min(lowest), high.max(highest), numbers]
+
+        ahead = upcoming + (row * dim * value_bytes >> 1)
+        low, high, numbers = sweep(dim, ahead, value_bytes, [first, first, *no_nan], step)
+        return [*keep(row, low, high), numbers]
+
+    zeros = source.constant(F32, [0] * LANES)
+    (numbers,) = loop(0, rows, [zeros.equals(zeros)], measure)
+    loop(rows, rows.constant(rows.element, GROUP), [], lambda row, _: keep(row, zeros, zeros))
+    low = reduce_each([load(lows + row * size, F32) for row in range(GROUP)], Value.min)
+    high = reduce_each([load(highs + row * size, F32) for row in range(GROUP)], Value.max)
+    finite = numbers & (abs(low).max(abs(high)) < math.inf)
+    return low, high, finite.reduce(Value.__and__)

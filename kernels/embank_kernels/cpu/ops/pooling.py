@@ -1,0 +1,153 @@
+"""Pooled lookups. A bag's sums stay in vector registers, one block of columns at a time."""
+
+import numpy as np
+
+from embank_kernels.backend import ZERO_ROW
+from embank_kernels.cpu.arrays import Array, plain_format
+from embank_kernels.cpu.entry import Address, EntryPoint, Int64s
+from embank_kernels.cpu.memory import CACHE_LINE, load_int64
+from embank_kernels.cpu.ops.blocks import Block, block_width, for_block
+from embank_kernels.cpu.ops.prefetching import FAR, FAR_LEVEL, NEAR, request_rows
+from embank_kernels.cpu.ops.tiles import TILE_ROWS, new_tile, store_tile, tile_vector
+from embank_kernels.cpu.vectors.access import load, request_line, store
+from embank_kernels.cpu.vectors.flow import branch, loop
+from embank_kernels.cpu.vectors.values import F32, I64, LANES, Int, Value, vectorized
+from embank_kernels.formats import RowFormat
+from embank_kernels.pooling import COLUMN, DIM, FIELDS, FORMAT, MEAN, WEIGHTED, PoolLayout
+
+_ONE = np.ones(1, np.float32)  # The weight of every id of an unweighted feature.
+
+# Bags are pooled in runs, so that short ones share the cost of choosing their code. A run's rows
+# stay in the first-level cache from one block to the next.
+_RUN_IDS = 64
+
+
+def pool(
+    addresses: Array, offsets: Array, weights: Array | None, layout: PoolLayout, out: Array
+) -> None:
+    table, dtype = layout.table, plain_format("out", out).number
+    bags = addresses, offsets, weights, _ONE
+    _pool(*bags, table, len(table), len(out), None, out, layout.total_dim, dtype, out.itemsize)
+
+
+def pool_to(
+    addresses: Array,
+    offsets: Array,
+    weights: Array | None,
+    layout: PoolLayout,
+    dtype: RowFormat,
+    targets: Array,
+) -> None:
+    """Like `pool`, but writes sample i's values to the address `targets[i]` (int64 [batch])."""
+    table, batch, number, size = layout.table, len(targets), dtype.number, dtype.bits // 8
+    _pool(
+        addresses, offsets, weights, _ONE, table, len(table), batch, targets, None, 0, number, size
+    )
+
+
+@vectorized
+def _sum_bags(
+    addresses: Int,
+    offsets: Int,
+    bags: Int,
+    final: Int,
+    weights: Int,
+    weight_step: Int,
+    number: Int,
+    column: Int,
+    width: Int,
+    tile: Int,
+) -> None:
+    """Writes one block of each bag's sums. `final` is the last index of the whole batch."""
+
+    def sum_bags(block: Block) -> None:
+        codec = block.codec
+
+        def add_row(row: Value, weight: Value, biases: Value, *sums: Value) -> list[Value]:
+            """A row's bias is the same in every column, so the biases are summed by themselves."""
+            scale, bias = codec.scale(row), codec.bias(row)
+            factor = ((weight * scale if scale else weight) * codec.factor).spread()
+            terms = zip(block.codes(row), sums, strict=True)
+            return [
+                weight.multiply_add(bias, biases) if bias else biases,
+                *(codes.multiply_add(factor, total) for codes, total in terms),
+            ]
+
+        def visit(i: Value, state: list[Value]) -> list[Value]:
+            def ahead(rows: int) -> Value:
+                return load(addresses + (i + rows).min(final) * 8, I64, lanes=0)
+
+            request_line(addresses + (i + 4 * FAR) * 8)  # Or a miss here holds up all the rest.
+            block.request(ahead(FAR), FAR_LEVEL)
+            block.request(ahead(NEAR), level=1)
+            row = load(addresses + i * 8, I64, lanes=0)
+            weight = load(weights + i * weight_step, F32, lanes=0)
+            return branch(row.equals(ZERO_ROW), lambda: state, lambda: add_row(row, weight, *state))
+
+        def sum_bag(bag: Value, _: list[Value]) -> list[Value]:
+            zero = bag.constant(F32, 0)
+            zeros = [zero] + [zero.spread()] * block.vectors
+            biases, *sums = loop(*_bounds(offsets, bag), zeros, visit)
+            for position, each in enumerate(sums):
+                total = each + biases if codec.format.kind == "affine" else each
+                store(tile_vector(tile, bag, position), total)
+            return []
+
+        loop(0, bags, [], sum_bag)
+
+    for_block(number, column, width, sum_bags)
+
+
+@vectorized
+def _average(tile: Int, offsets: Int, bags: Int, width: Int) -> None:
+    def divide(bag: Value, position: Value) -> list[Value]:
+        (start, end), sums = _bounds(offsets, bag), tile_vector(tile, bag, position)
+        store(sums, load(sums, F32) / (end - start).max(1).to(F32))
+        return []
+
+    vectors = (width + (LANES - 1)) // LANES
+    loop(0, bags, [], lambda bag, _: loop(0, vectors, [], lambda n, _: divide(bag, n)))
+
+
+def _bounds(offsets: Value, bag: Value) -> tuple[Value, Value]:
+    return load(offsets + bag * 8, I64, lanes=0), load(offsets + bag * 8 + 8, I64, lanes=0)
+
+
+@EntryPoint
+def _pool(
+    addresses: Address,
+    offsets: Address,
+    weights: Address,
+    one: Address,
+    table: Int64s,
+    features: int,
+    batch: int,
+    targets: Address,
+    out: Address,
+    total_dim: int,
+    dtype: int,
+    out_bytes: int,
+) -> None:
+    """Takes `targets`, or else `out` and `total_dim`."""
+    first, final = load_int64(offsets), load_int64(offsets + 8 * features * batch) - 1
+    request_rows(addresses, first, final + 1, FAR, 2 * CACHE_LINE)
+    tile, stride = new_tile(batch), total_dim * out_bytes
+    for feature in range(features):
+        own, bounds = feature * FIELDS, offsets + 8 * feature * batch
+        format, dim = table[own + FORMAT], table[own + DIM]
+        factors, step = (weights + 0, 4) if table[own + WEIGHTED] else (one + 0, 0)
+        ids = load_int64(bounds + 8 * batch) - load_int64(bounds)
+        bags_a_run = max(1, min(TILE_ROWS, _RUN_IDS * batch // (ids + 1)))
+        bag = 0
+        while bag < batch:
+            run, bags = bounds + 8 * bag, min(bags_a_run, batch - bag)
+            own_targets, column = targets + 8 * bag if targets != 0 else 0, 0
+            while column < dim:
+                width = block_width(dim - column)
+                _sum_bags(addresses, run, bags, final, factors, step, format, column, width, tile)
+                if table[own + MEAN]:
+                    _average(tile, run, bags, width)
+                target = out + bag * stride + (table[own + COLUMN] + column) * out_bytes
+                store_tile(tile, bags, width, dtype, own_targets, target, stride)
+                column += width
+            bag += bags

@@ -1,0 +1,49 @@
+"""A tile holds one block of a few results in fp32, on a kernel's stack.
+
+Lookups write to a tile with code for their row format, and it is stored with code for the result's
+dtype. So neither is compiled once for each of the other.
+"""
+
+from embank_kernels.cpu.codecs import for_codec
+from embank_kernels.cpu.codecs.base import PlainCodec
+from embank_kernels.cpu.ops.blocks import BLOCK, WIDE_BLOCK
+from embank_kernels.cpu.vectors.access import load, scratch, store
+from embank_kernels.cpu.vectors.flow import branch, loop
+from embank_kernels.cpu.vectors.values import F32, I64, LANES, Int, Value, vectorized
+
+TILE_ROWS = 16
+_ROW_BYTES = 4 * WIDE_BLOCK
+
+
+@vectorized
+def new_tile(beside: Int) -> Int:
+    return scratch(beside, TILE_ROWS * _ROW_BYTES)
+
+
+def tile_vector(tile: Value, row: Value, position: Value | int) -> Value:
+    """The address of a row's first, second or later 16 columns."""
+    return tile + row * _ROW_BYTES + position * (4 * LANES)
+
+
+@vectorized
+def store_tile(
+    tile: Int, rows: Int, width: Int, dtype: Int, targets: Int, out: Int, stride: Int
+) -> None:
+    """Row i goes to `out + i * stride` or, unless `targets` is 0, to `out + targets[i]`."""
+
+    def store_rows(codec: PlainCodec) -> None:
+        def store_row(row: Value, _: list[Value]) -> list[Value]:
+            def store_from(column: int, count: Value | None) -> None:
+                values = load(tile_vector(tile, row, column // LANES), F32, BLOCK)
+                store(target + codec.format.code_bytes(column), codec.encode(values), count)
+
+            target = out + branch(
+                targets.equals(0), lambda: row * stride, lambda: load(targets + row * 8, I64, 0)
+            )
+            store_from(0, width)
+            branch(width > BLOCK, lambda: store_from(BLOCK, None), lambda: None)
+            return []
+
+        loop(0, rows, [], store_row)
+
+    for_codec(dtype, PlainCodec, store_rows)

@@ -1,0 +1,1 @@
+"""The vector layer: Python expressions that emit LLVM IR. It knows nothing of rows or formats."""
