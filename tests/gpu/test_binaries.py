@@ -12,7 +12,7 @@ from embank_kernels.formats import FORMATS
 from tests.gpu.target import ROOT
 
 DIVIDING = {"_encode_rows", "_encode", "_peaks_to_scales", "_pool"}
-READING_VALUES = {"_cast", "_encode_rows", "_encode"}
+READING_VALUES = {"_cast", "_encode_rows", "_encode", "_find_peaks"}
 
 
 # One test an architecture: xdist would compile again in each worker that got some of the checks.
@@ -61,7 +61,7 @@ def check_arithmetic(kernel, ptx):
 def check_widths(kernel, variant, ptx):
     loads, stores = widths("ld", ptx), widths("st", ptx)
     if kernel in ("_gather", "_gather_codes"):
-        assert set(loads) == {8}
+        assert set(loads) == ({4, 8} if variant == "uint2" else {8})
     if kernel in ("_gather", "_pool"):
         assert max(stores) == (8 if variant == "fp32" else 16)
     if kernel in READING_VALUES:
@@ -77,8 +77,9 @@ def check_pooling_loop(format, ptx):
     """A round loads four rows, and no thread has to wait for another."""
     blocks = re.split(r"^\$L__BB\w+:", ptx, flags=re.MULTILINE)
     (loop,) = [each for each in blocks if "fma.rn" in each and "ld.global" in each]
-    words_a_row = 3 if format.header_bytes else 2  # Address, header and codes.
-    assert sorted(widths("ld", loop)) == [4] * 4 + [8] * 4 * words_a_row
+    weight, address, codes = 4, 8, min(8, 2 * format.bits)
+    a_row = [weight, address, codes] + [8] * bool(format.header_bytes)
+    assert sorted(widths("ld", loop)) == sorted(4 * a_row)
     assert not re.search(r"bar\.sync|shfl|\.shared", loop)
 
 

@@ -1,15 +1,14 @@
 """FP8 tensors with their scales beside them: one for each row, each column or the whole tensor."""
 
-import math
-
 import torch
 import triton.language as tl
 
-from embank_kernels import checks, formats
+from embank_kernels import checks
 from embank_kernels.backend import Scaling
-from embank_kernels.formats import HEADER_BYTES, RowFormat
-from embank_kernels.gpu.decoding import decode
-from embank_kernels.gpu.encoding import fp8_codes, fp8_scale, rounding_arguments
+from embank_kernels.formats import FORMATS, HEADER_BYTES, RowFormat
+from embank_kernels.gpu.codecs import READERS, code_limits
+from embank_kernels.gpu.codecs.fp8 import encode, fit
+from embank_kernels.gpu.codecs.scales import rounding_arguments
 from embank_kernels.gpu.indexing import new_report, places, report
 from embank_kernels.gpu.jit import Pointer, device_function, kernel, programs_for
 from embank_kernels.gpu.quantizing import encode_rows, max_abs_bits, refuse_bad_row
@@ -27,7 +26,9 @@ from embank_kernels.gpu.values import (
 
 _GROUPS = tl.constexpr(512)
 _SCALES = tl.constexpr(128)
-_E4M3 = tl.constexpr(formats.FP8_E4M3.number)
+# In the search for the largest magnitudes, a thread has four groups on their way: 64 bytes of fp32.
+_STRIP, _ROWS_IN_FLIGHT = tl.constexpr(512), tl.constexpr(4)
+_MOST_PEAK_PROGRAMS = 2048  # Each ends in atomic operations, on the same few addresses.
 
 
 def to_fp8(
@@ -40,7 +41,7 @@ def to_fp8(
 ) -> tuple[torch.Tensor, torch.Tensor]:
     given_shape = None if scale is None else scale.shape
     scale_shape = checks.check_to_fp8(values.shape, format, scaling, given_shape, max_abs, seed)
-    dtype = format_number("values", values, checks.VALUE_DTYPES)
+    dtype = format_number("values", values)
     count, dim = values.shape
     groups = programs_for(dim, GROUP.value)
     codes = values.new_empty((count, groups * GROUP.value), dtype=torch.uint8)
@@ -49,17 +50,17 @@ def to_fp8(
         encode_rows(values, format, headers, codes, seed, max_abs=max_abs)
         scale = headers.view(torch.float32)[:, :1].clone(memory_format=torch.contiguous_format)
     else:
-        scale = _fit(values, format, scale_shape, max_abs) if scale is None else _checked(scale)
+        grouped = in_groups(values)
+        scale = _fit(grouped, format, scale_shape, max_abs) if scale is None else _checked(scale)
         first_bad = new_report(values.device)
         _encode(
             programs_for(count * groups, _GROUPS.value),
-            in_groups(values),
+            grouped,
             dtype,
             count,
             dim,
             *_scale_arguments(scale),
-            format.number,
-            int(format.largest),
+            *code_limits(format),
             codes,
             *rounding_arguments(seed),
             first_bad,
@@ -70,13 +71,14 @@ def to_fp8(
 
 def from_fp8(codes: torch.Tensor, scale: torch.Tensor, dtype: RowFormat) -> torch.Tensor:
     checks.check_from_fp8(codes.shape, scale.shape, dtype)
-    format = format_number("codes", codes, checks.FP8_DTYPES)
+    check_dtype("codes", codes, checks.FP8_DTYPES)
     check_dtype("scale", scale, ("float32",))
     count, dim = codes.shape
     grouped = in_groups(codes.view(torch.uint8))
     out = codes.new_empty(grouped.shape, dtype=getattr(torch, dtype.dtype))
     programs = programs_for(grouped.numel(), GROUP.value * _GROUPS.value)
-    _decode(programs, grouped, format, count, dim, *_scale_arguments(scale), out, dtype.number)
+    source = grouped, count, dim, *_scale_arguments(scale)
+    _decode(programs, *source, out, format_number("out", out), variant=str(codes.dtype))
     return _trimmed(out, dim)
 
 
@@ -95,13 +97,19 @@ def _checked(scale: torch.Tensor) -> torch.Tensor:
 
 
 def _fit(
-    values: torch.Tensor, format: RowFormat, shape: tuple[int, int], max_abs: float | None
+    grouped: torch.Tensor, format: RowFormat, shape: tuple[int, int], max_abs: float | None
 ) -> torch.Tensor:
     """The scale of each column, or the one scale of all values."""
-    scale = values.new_zeros(shape, dtype=torch.float32)
-    if len(values):
-        axes = (0, 1) if shape == (1, 1) else (0,)
-        scale.copy_(torch.linalg.vector_norm(values, math.inf, axes, keepdim=True))
+    scale, size = grouped.new_zeros(shape, dtype=torch.float32), grouped.numel()
+    pitch = GROUP.value if shape[1] == 1 else grouped.shape[1]
+    width = pitch * max(1, _STRIP.value // pitch)
+    strips, steps = (
+        programs_for(width, _STRIP.value),
+        programs_for(size, width * _ROWS_IN_FLIGHT.value),
+    )
+    rounds = max(1, programs_for(strips * steps, _MOST_PEAK_PROGRAMS))
+    source = grouped, format_number("values", grouped), size, pitch, width
+    _find_peaks(strips * programs_for(steps, rounds), *source, rounds, shape[1], scale)
     programs = programs_for(shape[1], _SCALES.value)
     _peaks_to_scales(programs, scale, shape[1], int(format.largest), max_abs_bits(max_abs))
     return scale
@@ -114,13 +122,46 @@ def _scale_arguments(scale: torch.Tensor) -> tuple[torch.Tensor, int, int]:
 
 
 @kernel(4)
+def _find_peaks(
+    source: Pointer,
+    dtype: tl.int64,
+    size: tl.int64,
+    pitch: tl.int64,
+    width: tl.int64,
+    rounds: tl.int64,
+    scales: tl.int64,
+    peaks: Pointer,
+) -> None:
+    """Raises `scales` peaks, one a column or one in all, to the bits of the largest magnitudes.
+
+    The values are read as rows `width` wide, a multiple of their own `pitch`, so that a thread
+    stays in its columns and meets no other thread until the end.
+    """
+    strips = (width + _STRIP - 1) // _STRIP
+    columns = tl.program_id(0) % strips * _STRIP + tl.arange(0, _STRIP)[None, :]
+    first = tl.program_id(0) // strips * rounds * _ROWS_IN_FLIGHT
+    found = tl.full([_ROWS_IN_FLIGHT, _STRIP], 0, tl.int32)
+    for round in range(rounds):
+        rows = first + round * _ROWS_IN_FLIGHT + tl.arange(0, _ROWS_IN_FLIGHT)[:, None]
+        index = rows * (width // GROUP * GROUP) + columns
+        inside = (columns < width // GROUP * GROUP) & (index < size // GROUP * GROUP)
+        found = tl.maximum(found, magnitude_bits(load_values(source, dtype, index, inside)))
+    targets = peaks.to(tl.pointer_type(tl.int32))
+    if scales == 1:
+        tl.atomic_max(targets, tl.max(found), sem="relaxed")
+    else:
+        own = columns % pitch
+        tl.atomic_max(targets + own, tl.max(found, 0, keep_dims=True), own < scales, sem="relaxed")
+
+
+@kernel(4)
 def _peaks_to_scales(
     scales: Pointer, count: tl.int64, largest: tl.int64, max_abs_bits: tl.int64
 ) -> None:
     index = tl.program_id(0).to(tl.int64) * _SCALES + tl.arange(0, _SCALES)
     pointers = scales.to(tl.pointer_type(tl.float32)) + index
-    peaks = magnitude_bits(tl.load(pointers, index < count, other=0.0))
-    tl.store(pointers, fp8_scale(peaks, max_abs_bits, largest.to(tl.float32)), index < count)
+    peaks = tl.load(pointers, index < count, other=0.0)
+    tl.store(pointers, fit(peaks, peaks, max_abs_bits, (largest,))[0], index < count)
 
 
 @device_function
@@ -149,8 +190,9 @@ def _encode(
     scales: Pointer,
     by_row: tl.int64,
     by_column: tl.int64,
-    format: tl.int64,
     largest: tl.int64,
+    fraction_bits: tl.int64,
+    lowest_power: tl.int64,
     out: Pointer,
     stochastic: tl.int64,
     key_low: tl.int64,
@@ -160,18 +202,15 @@ def _encode(
     rows, columns, index, live, scale = _scaled_tile(count, dim, scales, by_row, by_column)
     values = load_values(source, dtype, index, live)
     elements = (rows * dim)[:, None] + columns
-    scaled = tl.div_rn(values, scale)
-    codes = fp8_codes(
-        scaled, format, largest.to(tl.float32), stochastic, elements, key_low, key_high
-    )
+    limits = largest, fraction_bits, lowest_power
+    codes = encode(values, (scale,), limits, stochastic, elements, key_low, key_high)
     tl.store(typed(out, index, tl.int8, GROUP), codes.to(tl.int8), live)
     report(first_bad, rows, tl.max(magnitude_bits(values), 1) >= INFINITY_BITS)
 
 
-@kernel(4)
+@kernel(4, {f"torch.{f.dtype}": READERS[f.name][:2] for f in FORMATS.values() if f.kind == "fp8"})
 def _decode(
     source: Pointer,
-    format: tl.int64,
     count: tl.int64,
     dim: tl.int64,
     scales: Pointer,
@@ -179,11 +218,10 @@ def _decode(
     by_column: tl.int64,
     out: Pointer,
     dtype: tl.int64,
+    DECODE: tl.constexpr,
+    FACTOR: tl.constexpr,
 ) -> None:
     _, _, index, live, scale = _scaled_tile(count, dim, scales, by_row, by_column)
     codes = tl.load(typed(source, index, tl.int8, GROUP), live, other=0).to(tl.int32)
-    if format == _E4M3:
-        values = decode(codes, "fp8_e4m3", KEEP_NAN=True)
-    else:
-        values = decode(codes, "fp8_e5m2", KEEP_NAN=True)
+    values = DECODE(codes, tl.full(codes.shape, 0, tl.int32), BITS=8, KEEP_NAN=True) * FACTOR
     store_values(out, dtype, index, values * scale, live, GROUP)

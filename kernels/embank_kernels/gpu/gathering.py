@@ -5,20 +5,27 @@ import triton.language as tl
 
 from embank_kernels import checks
 from embank_kernels.formats import FORMATS, ROW_ALIGNMENT, RowFormat
-from embank_kernels.gpu.decoding import decode, load_words, split_headers, store_words, unpack
+from embank_kernels.gpu.codecs import READERS
 from embank_kernels.gpu.indexing import int64s, places
 from embank_kernels.gpu.jit import Pointer, kernel, programs_for
 from embank_kernels.gpu.values import aligned, check_dtype, format_number
+from embank_kernels.gpu.words import (
+    dequantize_words,
+    load_words,
+    split_headers,
+    store_words,
+    words_in_row,
+)
 
 # Words a program. Narrower codes decode to more values, which take more registers.
-_WORDS = {32: 512, 16: 512, 8: 256, 4: 128}
+_WORDS = {32: 512, 16: 512, 8: 256, 4: 128, 2: 128}
 _CODE_WORDS = tl.constexpr(256)
 
 
 def gather(addresses: torch.Tensor, format: RowFormat, out: torch.Tensor) -> None:
     count, dim = out.shape
-    dtype = format_number("out", out, checks.VALUE_DTYPES)
-    words = programs_for(format.code_bytes(dim), 8)
+    dtype = format_number("out", out)
+    words = words_in_row(format, dim)
     programs = programs_for(count * words, _WORDS[format.bits])
     _gather(programs, addresses, count, words, out, dtype, dim, variant=format.name)
 
@@ -48,7 +55,7 @@ def dequantize_rows(
     return out
 
 
-@kernel(4, {name: (name, f.kind, f.bits, _WORDS[f.bits]) for name, f in FORMATS.items()})
+@kernel(4, {name: (*READERS[name], _WORDS[f.bits]) for name, f in FORMATS.items()})
 def _gather(
     addresses: Pointer,
     count: tl.int64,
@@ -56,21 +63,17 @@ def _gather(
     out: Pointer,
     dtype: tl.int64,
     dim: tl.int64,
-    FORMAT: tl.constexpr,
-    KIND: tl.constexpr,
+    DECODE: tl.constexpr,
+    FACTOR: tl.constexpr,
     BITS: tl.constexpr,
+    HEADER_VALUES: tl.constexpr,
     WORDS: tl.constexpr,
 ) -> None:
     rows, words = places(tl.program_id(0), words_per_row, WORDS)
     live = rows < count
     starts = tl.load(int64s(addresses) + rows, live, other=0)
-    packed, headers = load_words(starts, words, KIND)
-    scales, biases = split_headers(headers)
-    values = decode(unpack(packed, BITS), FORMAT, KEEP_NAN=True)
-    if KIND != "plain":
-        values *= scales[:, None]
-    if KIND == "affine":
-        values += biases[:, None]
+    packed, headers = load_words(starts, words, BITS, HEADER_VALUES)
+    values = dequantize_words(packed, headers, DECODE, FACTOR, BITS, HEADER_VALUES)
     store_words(out, dtype, dim, 0, dim, rows, words, values, live)
 
 
@@ -86,7 +89,7 @@ def _gather_codes(
     rows, words = places(tl.program_id(0), (code_bytes + 7) // 8, _CODE_WORDS)
     live = rows < count
     starts = tl.load(int64s(addresses) + rows, live, other=0)
-    packed, headers = load_words(starts, words, "affine")
+    packed, headers = load_words(starts, words, BITS=8, HEADER_VALUES=2)
     row_scales, row_biases = split_headers(headers)
     tl.store(scales.to(tl.pointer_type(tl.float32)) + rows, row_scales, live & (words == 0))
     tl.store(biases.to(tl.pointer_type(tl.float32)) + rows, row_biases, live & (words == 0))

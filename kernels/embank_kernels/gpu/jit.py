@@ -18,7 +18,7 @@ Pointer: Any = tl.pointer_type(tl.int8)
 # The CPU back end rounds after every operation and keeps subnormals, and the bytes must agree.
 _EXACT_ARITHMETIC = {"enable_fp_fusion": False, "enable_reflect_ftz": False}
 
-Variants = Mapping[Hashable, tuple[object, ...]]
+Variants = Mapping[Any, tuple[object, ...]]
 
 
 class Kernel:

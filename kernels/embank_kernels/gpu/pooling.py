@@ -10,12 +10,19 @@ from weakref import WeakKeyDictionary
 import torch
 import triton.language as tl
 
-from embank_kernels.checks import VALUE_DTYPES
 from embank_kernels.formats import FORMATS
-from embank_kernels.gpu.decoding import decode, load_words, split_headers, store_words, unpack
+from embank_kernels.gpu.codecs import READERS
 from embank_kernels.gpu.indexing import int64s, places
 from embank_kernels.gpu.jit import Pointer, device_function, kernel, programs_for
 from embank_kernels.gpu.values import format_number
+from embank_kernels.gpu.words import (
+    MOST_PER_WORD,
+    decode_words,
+    load_words,
+    split_headers,
+    store_words,
+    words_in_row,
+)
 from embank_kernels.pooling import PoolLayout
 
 _THREADS = tl.constexpr(128)
@@ -45,7 +52,7 @@ def pool(
     out: torch.Tensor,
 ) -> None:
     batch = out.shape[0]
-    dtype = format_number("out", out, VALUE_DTYPES)
+    dtype = format_number("out", out)
     by_stream = _groups.setdefault(layout, {})
     stream = torch.accelerator.current_stream(out.get_device()) if out.is_cuda else None
     if stream not in by_stream:
@@ -76,7 +83,7 @@ def _upload_groups(layout: PoolLayout, device: torch.device) -> list[_Group]:
     for name, rows in by_format.items():
         # CUDA has staged a copy from pageable memory by the time that the call returns.
         table = torch.tensor(rows, dtype=torch.int64, device="cpu").to(device, non_blocking=True)
-        most_words = programs_for(FORMATS[name].code_bytes(max(row[1] for row in rows)), 8)
+        most_words = words_in_row(FORMATS[name], max(row[1] for row in rows))
         groups.append(_Group(name, table, len(rows), most_words))
     return groups
 
@@ -97,19 +104,20 @@ def _load_rows(
     weights: tl.tensor,
     weighted: tl.tensor,
     first: tl.tensor,
-    left: tl.tensor,
-    KIND: tl.constexpr,
+    BITS: tl.constexpr,
+    HEADER_VALUES: tl.constexpr,
 ) -> tl.tuple:
     """The word, header and weight of each of those rows."""
     loaded: tl.tuple = ()
     for ahead in tl.static_range(_ROWS_IN_FLIGHT):
-        packed, header = load_words(addresses[ahead], words, KIND)
+        packed, header = load_words(addresses[ahead], words, BITS, HEADER_VALUES)
         pointers = weights.to(tl.pointer_type(tl.float32)) + first + ahead
-        loaded += ((packed, header, tl.load(pointers, weighted & (left > ahead), other=1.0)),)
+        weight = tl.load(pointers, weighted & (addresses[ahead] != 0), other=1.0)
+        loaded += ((packed, header, weight),)
     return loaded
 
 
-@kernel(_THREADS.value // 32, {name: (name, f.kind, f.bits) for name, f in FORMATS.items()})
+@kernel(_THREADS.value // 32, READERS)
 def _pool(
     addresses: Pointer,
     offsets: Pointer,
@@ -120,11 +128,12 @@ def _pool(
     out: Pointer,
     dtype: tl.int64,
     total_dim: tl.int64,
-    FORMAT: tl.constexpr,
-    KIND: tl.constexpr,
+    DECODE: tl.constexpr,
+    FACTOR: tl.constexpr,
     BITS: tl.constexpr,
+    HEADER_VALUES: tl.constexpr,
 ) -> None:
-    PER_WORD: tl.constexpr = 64 // BITS
+    PER_WORD: tl.constexpr = min(64 // BITS, MOST_PER_WORD)
     entry = int64s(table) + tl.program_id(0) // programs_per_feature * 5
     feature, dim, first_column = tl.load(entry), tl.load(entry + 1), tl.load(entry + 2)
     mean, weighted = tl.load(entry + 3) != 0, tl.load(entry + 4) != 0
@@ -142,20 +151,22 @@ def _pool(
     # Rows are loaded a round before they are added, and their addresses a round before that.
     # Within one round the assembler would move each load down to its use, one wait after another.
     upcoming = _load_addresses(addresses, starts, lengths)
-    rows = _load_rows(upcoming, words, weights, weighted, starts, lengths, KIND)
+    rows = _load_rows(upcoming, words, weights, weighted, starts, BITS, HEADER_VALUES)
     upcoming = _load_addresses(addresses, starts + _ROWS_IN_FLIGHT, lengths - _ROWS_IN_FLIGHT)
     for _ in range(0, tl.max(lengths), _ROWS_IN_FLIGHT):
         for row in tl.static_range(_ROWS_IN_FLIGHT):
             packed, header, weight = rows[row]
             scale, bias = split_headers(header)
-            codes = decode(unpack(packed, BITS), FORMAT, KEEP_NAN=False)
-            factor = weight if KIND == "plain" else weight * scale
+            codes = decode_words(packed, DECODE, BITS, KEEP_NAN=False)
+            factor = weight * scale if HEADER_VALUES > 0 else weight
+            if FACTOR != 1:
+                factor *= FACTOR
             sums = tl.fma(codes, tl.broadcast_to(factor[:, None], codes.shape), sums)
-            if KIND == "affine":
+            if HEADER_VALUES > 1:
                 bias_sums = tl.fma(weight, bias, bias_sums)
         starts += _ROWS_IN_FLIGHT
         left -= _ROWS_IN_FLIGHT
-        rows = _load_rows(upcoming, words, weights, weighted, starts, left, KIND)
+        rows = _load_rows(upcoming, words, weights, weighted, starts, BITS, HEADER_VALUES)
         upcoming = _load_addresses(addresses, starts + _ROWS_IN_FLIGHT, left - _ROWS_IN_FLIGHT)
 
     sums += bias_sums[:, None]

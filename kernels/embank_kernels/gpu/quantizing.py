@@ -7,13 +7,8 @@ import triton.language as tl
 
 from embank_kernels import checks, formats
 from embank_kernels.formats import HEADER_BYTES, RowFormat
-from embank_kernels.gpu.encoding import (
-    affine_codes,
-    affine_grid,
-    fp8_codes,
-    fp8_scale,
-    rounding_arguments,
-)
+from embank_kernels.gpu.codecs import CODECS, code_limits
+from embank_kernels.gpu.codecs.scales import rounding_arguments
 from embank_kernels.gpu.indexing import NONE_BAD, int64s, new_report, places, report
 from embank_kernels.gpu.jit import Pointer, device_function, kernel, programs_for
 from embank_kernels.gpu.values import (
@@ -57,7 +52,7 @@ def encode_rows(
 ) -> None:
     """Puts scale and bias at the start of each row of `headers`, and fills the rows of `codes`.
     Both are uint8 and may be views; `codes` is a whole number of groups wide."""
-    dtype = format_number("values", values, checks.VALUE_DTYPES)
+    dtype = format_number("values", values)
     count, dim = values.shape
     tile = _WIDE if dim >= _WIDE[1] else _NARROW
     first_bad = new_report(values.device)
@@ -67,8 +62,7 @@ def encode_rows(
         dtype,
         count,
         dim,
-        format.number,
-        int(format.largest),
+        *code_limits(format),
         max_abs_bits(max_abs),
         headers,
         headers.stride(0),
@@ -100,7 +94,7 @@ def refuse_bad_row(
 
 
 def _cast_rows(values: torch.Tensor, format: RowFormat, first_row: int) -> torch.Tensor:
-    dtype = format_number("values", values, checks.VALUE_DTYPES)
+    dtype = format_number("values", values)
     grouped = in_groups(values)
     count, pitch = grouped.shape
     rows = values.new_empty((count, format.code_bytes(pitch)), dtype=torch.uint8)
@@ -146,11 +140,21 @@ def _load_tile(
     return load_values(source, dtype, index, live[:, None] & (columns < pitch))
 
 
+@device_function
+def _pack(codes: tl.tensor, BITS: tl.constexpr) -> tl.tensor:
+    """Joins neighbours until they fill a byte."""
+    for doubling in tl.static_range(2):
+        if BITS << doubling < 8:
+            low, high = tl.split(tl.reshape(codes, [codes.shape[0], codes.shape[1] // 2, 2]))
+            codes = low | (high << (BITS << doubling))
+    return codes
+
+
 @kernel(
     4,
     {
-        (each.kind, each.bits, tile): (each.kind, each.bits, *tile)
-        for each in formats.FORMATS.values()
+        (each.kind, each.bits, tile): (CODECS[name].fit, CODECS[name].encode, each.bits, *tile)
+        for name, each in formats.FORMATS.items()
         for tile in (_NARROW, _WIDE)
         if each.kind != "plain"
     },
@@ -160,8 +164,9 @@ def _encode_rows(
     dtype: tl.int64,
     count: tl.int64,
     dim: tl.int64,
-    format: tl.int64,
-    largest_code: tl.int64,
+    largest: tl.int64,
+    fraction_bits: tl.int64,
+    lowest_power: tl.int64,
     max_abs_bits: tl.int64,
     headers: Pointer,
     header_stride: tl.int64,
@@ -173,7 +178,8 @@ def _encode_rows(
     key_low: tl.int64,
     key_high: tl.int64,
     first_bad: Pointer,
-    KIND: tl.constexpr,
+    FIT: tl.constexpr,
+    ENCODE: tl.constexpr,
     BITS: tl.constexpr,
     ROWS: tl.constexpr,
     COLUMNS: tl.constexpr,
@@ -181,53 +187,34 @@ def _encode_rows(
     """Two passes over a few rows: their range, then their codes. The second reads from cache."""
     rows = tl.program_id(0).to(tl.int64) * ROWS + tl.arange(0, ROWS)
     live = rows < count
-    largest = largest_code.to(tl.float32)
+    limits = largest, fraction_bits, lowest_power
     tile_columns = tl.arange(0, COLUMNS)[None, :].to(tl.int64)
 
-    peaks = tl.full([ROWS, COLUMNS], 0, tl.int32)
     lows = tl.full([ROWS, COLUMNS], float("inf"), tl.float32)
     highs = tl.full([ROWS, COLUMNS], float("-inf"), tl.float32)
     for tile in range((dim + COLUMNS - 1) // COLUMNS):
         columns = tile * COLUMNS + tile_columns
         values = _load_tile(source, dtype, dim, rows, live, columns)
-        if KIND == "fp8":
-            peaks = tl.maximum(peaks, magnitude_bits(values))
-        else:
-            # A minimum or maximum would pass over NaN.
-            values = tl.where(values == values, values, float("inf"))
-            lows = tl.where(columns < dim, tl.minimum(lows, values), lows)
-            highs = tl.where(columns < dim, tl.maximum(highs, values), highs)
+        lows = tl.where(columns < dim, tl.minimum(lows, values), lows)
+        highs = tl.where(columns < dim, tl.maximum(highs, values, tl.PropagateNan.ALL), highs)
+    # A reduction would pass over NaN.
+    highs = tl.where(highs == highs, highs, float("inf"))
+    lowest, highest = tl.min(lows, 1, keep_dims=True), tl.max(highs, 1, keep_dims=True)
 
-    if KIND == "fp8":
-        peak = tl.max(peaks, 1)
-        scale = fp8_scale(peak, max_abs_bits, largest)
-        lowest = tl.full([ROWS], 0.0, tl.float32)
-    else:
-        # Adding zero turns -0.0 into 0.0, whichever of the two a reduction happened to keep.
-        lowest, highest = tl.min(lows, 1) + 0.0, tl.max(highs, 1) + 0.0
-        peak = magnitude_bits(highest - lowest)
-        scale, boost, inverse, margin = affine_grid(lowest, highest, largest)
-    report(first_bad, rows, peak >= INFINITY_BITS)
-    header = lowest.to(tl.int32, bitcast=True).to(tl.int64) << 32
-    header |= scale.to(tl.uint32, bitcast=True).to(tl.int64)
-    tl.store(int64s(headers) + rows * (header_stride // 8), header, live)
+    grid = FIT(lowest, highest, max_abs_bits, limits)
+    worst = tl.maximum(magnitude_bits(lowest), magnitude_bits(highest))
+    worst = tl.maximum(worst, magnitude_bits(grid[0]))
+    report(first_bad, rows[:, None], live[:, None] & (worst >= INFINITY_BITS))
+    header = grid[1].to(tl.int32, bitcast=True).to(tl.int64) << 32
+    header |= grid[0].to(tl.uint32, bitcast=True).to(tl.int64)
+    tl.store(int64s(headers) + (rows * (header_stride // 8))[:, None], header, live[:, None])
 
     for tile in range((out_groups * GROUP + COLUMNS - 1) // COLUMNS):
         columns = tile * COLUMNS + tile_columns
         values = _load_tile(source, dtype, dim, rows, live, columns)
         elements = ((first_row + rows) * dim)[:, None] + columns
-        if KIND == "fp8":
-            scaled = tl.div_rn(values, scale[:, None])
-            codes = fp8_codes(scaled, format, largest, stochastic, elements, key_low, key_high)
-        else:
-            steps = (values - lowest[:, None]) * boost[:, None] * inverse[:, None]
-            codes = affine_codes(
-                steps, margin[:, None], largest, stochastic, elements, key_low, key_high
-            )
-            codes = tl.where(columns < dim, codes, 0)
-        if BITS == 4:
-            low, high = tl.split(tl.reshape(codes, [ROWS, COLUMNS // 2, 2]))
-            codes = low | (high << 4)
+        codes = ENCODE(values, grid, limits, stochastic, elements, key_low, key_high)
+        codes = _pack(tl.where(columns < dim, codes, 0), BITS)
         BYTES: tl.constexpr = COLUMNS * BITS // 8
         GROUP_BYTES: tl.constexpr = GROUP * BITS // 8
         within = tile * BYTES + tl.arange(0, BYTES)[None, :].to(tl.int64)

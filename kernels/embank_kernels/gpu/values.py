@@ -13,12 +13,12 @@ INFINITY_BITS = tl.constexpr(0x7F800000)
 
 _FP32 = tl.constexpr(formats.FP32.number)
 _FP16 = tl.constexpr(formats.FP16.number)
-_NUMBERS = {getattr(torch, each.dtype): each.number for each in formats.FORMATS.values()}
+_NUMBERS = {getattr(torch, f.dtype): f.number for f in (formats.FP32, formats.FP16, formats.BF16)}
 
 
-def format_number(name: str, tensor: torch.Tensor, supported: tuple[str, ...]) -> int:
-    """The number of the row format whose codes have this tensor's dtype."""
-    check_dtype(name, tensor, supported)
+def format_number(name: str, tensor: torch.Tensor) -> int:
+    """The number of the plain format with this tensor's dtype."""
+    check_dtype(name, tensor, checks.VALUE_DTYPES)
     return _NUMBERS[tensor.dtype]
 
 

@@ -8,7 +8,7 @@ import torch
 import embank_kernels as ek
 from embank_kernels import reference
 from embank_kernels.formats import FORMATS
-from tests.kernels.shared.backend import run, sized
+from tests.kernels.shared.backend import NAME, run, sized
 from tests.kernels.shared.samples import (
     FLOATS,
     FP8,
@@ -25,6 +25,18 @@ SHAPES = sized(
     [(0, 5), (7, 3), (9, 131)],
 )
 formats = pytest.mark.parametrize("format", FP8)
+
+
+@pytest.mark.parametrize("scaling", ["column", "tensor"])
+@pytest.mark.parametrize("shape", [(701, 5), (19, 517)])
+def test_the_largest_magnitude_is_found_wherever_it_is(shape, scaling, monkeypatch):
+    if NAME != "numba":  # So that each program takes several rounds.
+        monkeypatch.setattr("embank_kernels.gpu.fp8._MOST_PEAK_PROGRAMS", 1)
+    for place in (0, 0), (shape[0] // 2, 3), (-1, -1):
+        values = torch.rand(shape)
+        values[place] = -7
+        scale = run(ek.to_fp8, values, "fp8_e4m3", scaling)[1]
+        assert_same_bytes(scale, reference.to_fp8(values, "fp8_e4m3", scaling)[1])
 
 
 @formats
