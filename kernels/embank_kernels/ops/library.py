@@ -2,6 +2,8 @@
 
 The dispatcher and Python's autograd layer cost as much as a small kernel. So a call goes straight
 to the kernels unless something in torch has to see it: a tracer, a mode, a profiler or autograd.
+Torch has no public way to ask about a dispatch mode, a transform or a profiler, which is why
+pyproject.toml bounds its version.
 """
 
 from collections.abc import Callable
@@ -65,7 +67,7 @@ def _is_plain_call(arguments: tuple[Any, ...]) -> bool:
         torch.overrides.has_torch_function_unary(arguments[0])
         or is_in_torch_dispatch_mode()
         or torch._C._are_functorch_transforms_active()
-        or torch._C._is_tracing()
+        or torch.jit.is_tracing()  # type: ignore[attr-defined, no-untyped-call]
         or torch._C._autograd._profiler_enabled()
     )
 

@@ -3,17 +3,18 @@
 import functools
 from collections.abc import Callable
 from importlib import import_module
-from types import SimpleNamespace
 from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
+from torch.utils.dlpack import to_dlpack  # type: ignore[attr-defined]
 
 from embank_kernels.backend import Backend
 from embank_kernels.ops.dtypes import ELEMENTS
 
 _CPU = torch.device("cpu")
+_BITS = {1: torch.int8, 2: torch.int16}
 _TORCH_DTYPES = {twin: dtype for dtype, twin in ELEMENTS.items()}
 
 
@@ -48,19 +49,23 @@ def triton_target() -> Target:
     )
 
 
+class _Exported(NamedTuple):
+    """Skips the checks of `Tensor.__dlpack__`, which are in Python and which the ops have made."""
+
+    tensor: Tensor
+
+    def __dlpack__(self, **options: object) -> Any:
+        return to_dlpack(self.tensor)
+
+
 def _as_numpy(tensor: Tensor) -> np.ndarray[Any, Any]:
     # Tensor.numpy() refuses bf16 and FP8, and forbids its owner ever to resize the tensor again.
     dtype = ELEMENTS[tensor.dtype]
     if not tensor.numel():
         return np.empty(tensor.shape, dtype)
-    tensor = tensor.contiguous()
-    interface = {
-        "data": (tensor.data_ptr(), False),
-        "shape": tensor.shape,
-        "typestr": f"|V{dtype.itemsize}",
-        "version": 3,
-    }
-    return np.asarray(SimpleNamespace(__array_interface__=interface, owner=tensor)).view(dtype)
+    if dtype.isbuiltin == 1:
+        return np.from_dlpack(_Exported(tensor.contiguous()))
+    return np.from_dlpack(_Exported(tensor.contiguous().view(_BITS[dtype.itemsize]))).view(dtype)
 
 
 def _from_numpy(array: np.ndarray[Any, Any]) -> Tensor:

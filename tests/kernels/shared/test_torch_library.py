@@ -168,6 +168,19 @@ def test_a_profiler_and_a_tracer_see_the_op():
     assert traced(lengths * 2).tolist() == [0, 2, 6]
 
 
+@pytest.mark.filterwarnings("ignore:.*(torch.jit.trace|vmap|batching rule)")
+def test_torchscript_and_vmap_see_the_op():
+    lengths = torch.tensor([[1, 2], [3, 4]], device=DEVICE)
+    assert torch.jit.trace(ek.lengths_to_offsets, lengths[0])(lengths[1]).tolist() == [0, 3, 7]
+    assert torch.vmap(ek.lengths_to_offsets)(lengths).tolist() == [[0, 1, 3], [0, 3, 7]]
+
+
+def test_a_tensor_can_still_be_resized_after_an_op_has_read_it():
+    lengths = torch.tensor([1, 2], device=DEVICE)
+    ek.lengths_to_offsets(lengths)
+    assert len(lengths.resize_(1000)) == 1000
+
+
 def test_a_lazily_conjugated_input_is_read_by_its_value():
     values, lengths = to_device((torch.tensor([1 + 2j]), torch.tensor([1])))
     assert ek.pad(values.conj(), lengths, 2).tolist() == [[1 - 2j, 0]]
