@@ -12,6 +12,8 @@ from embank.options import choose
 from embank.v1.tensor_pb2 import QuantizedTensor as Message
 from embank.wire import DTYPES, FORMAT_NAMES
 
+_PACKED_BITS = {"uint4": 4, "uint2": 2}
+
 
 @dataclass(frozen=True, eq=False)
 class Quantized:
@@ -20,9 +22,10 @@ class Quantized:
     Attributes:
         format: Such as "uint8" or "fp8_e4m3".
         dim: The number of values in a row.
-        codes: [..., dim]. "uint4" has [..., ceil(dim / 2)], the earlier value in the low bits.
+        codes: [..., dim]. "uint4" has [..., ceil(dim / 2)] and "uint2" [..., ceil(dim / 4)], with
+            the earlier values in the low bits.
         scales: fp32, shaped to broadcast. None for "fp32", "fp16" and "bf16".
-        biases: Like `scales`, for "uint8" and "uint4" only.
+        biases: Like `scales`, for "uint8", "uint4" and "uint2" only.
         seed: The seed of stochastic rounding, whether given or drawn by the server.
     """
 
@@ -37,9 +40,9 @@ class Quantized:
         """The values, computed here with NumPy, in "fp32", "fp16" or "bf16"."""
         result = DTYPES[choose("dtype", dtype, VALUE_DTYPES)]
         codes = self.codes
-        if self.format == "uint4":
-            pairs = np.stack([codes & 15, codes >> 4], axis=-1)
-            codes = pairs.reshape(*codes.shape[:-1], 2 * codes.shape[-1])[..., : self.dim]
+        if bits := _PACKED_BITS.get(self.format):
+            apart = np.stack([codes >> at & 2**bits - 1 for at in range(0, 8, bits)], axis=-1)
+            codes = apart.reshape(*codes.shape[:-1], codes.shape[-1] * 8 // bits)[..., : self.dim]
         values = codes.astype(np.float32)
         with np.errstate(over="ignore"):
             if self.scales is not None:

@@ -1,12 +1,12 @@
 """Rows that TorchRec or PyTorch quantized, moved into our own rows with no value changed."""
 
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Literal
 
 import numpy as np
 
-from embank_kernels.formats import FP16, HEADER_BYTES, UINT4, UINT8, RowFormat
+from embank_kernels.formats import FP16, HEADER_BYTES, UINT2, UINT4, UINT8, RowFormat
 from embank_server.importers.source import Array, block_rows
 from embank_server.importers.stored_tensor import StoredTensor
 from embank_server.store.errors import InvalidInput
@@ -23,6 +23,10 @@ class Layout:
     format: RowFormat
     producer: Literal["torchrec", "torch"]  # TorchRec puts the codes last and pads; torch, first.
     scale_bytes: int
+
+    def stored_as(self, format: str | None) -> "Layout":
+        """Two-bit codes are widened to uint4 unless uint2 is asked for."""
+        return replace(self, format=UINT2) if (self.bits, format) == (2, UINT2.name) else self
 
 
 LAYOUTS = {
@@ -109,7 +113,7 @@ class PackedTensor:
 
     def _assemble(self, header: Array, codes: Array, dim: int) -> Array:
         format = self.layout.format
-        if self.layout.bits == 2:
+        if self.layout.bits < format.bits:
             nibbles = np.stack([codes & 0xF, codes >> 4], axis=2).reshape(len(codes), -1)
             codes = (nibbles & 3 | nibbles >> 2 << 4)[:, : format.code_bytes(dim)]
         rows = np.zeros((len(codes), format.stride(dim)), np.uint8)
