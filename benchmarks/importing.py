@@ -197,7 +197,21 @@ def write_other_files(folder: Path, scale: float) -> Iterator[Import]:
 
     glove = pyarrow.csv.WriteOptions(include_header=False, delimiter=" ", quoting_style="none")
     pyarrow.csv.write_csv(pa.table({"word": words, **columns}), folder / "glove.txt", glove)
-    yield Import(folder / "glove.txt", last, np.array([hash_id(w) for w in words[-CHECKED_ROWS:]]))
+    last_keys = np.array([hash_id(word) for word in words[-CHECKED_ROWS:]])
+    yield Import(folder / "glove.txt", last, last_keys)
+
+    # One token in a thousand has a quote, which costs a pass to see how the file is quoted.
+    tokens = [word + '"' * (at % 1000 == 1) for at, word in enumerate(words[:-CHECKED_ROWS])]
+    with (folder / "glove.txt").open() as lines, (folder / "unquoted.tsv").open("w") as file:
+        for token, line in zip(tokens + words[-CHECKED_ROWS:], lines, strict=True):
+            file.write(token + line[line.index(" ") :].replace(" ", "\t"))
+    yield Import(folder / "unquoted.tsv", last, last_keys)
+
+    entries = (
+        b"%b %b" % (word.encode(), row.tobytes()) for word, row in zip(words, values, strict=True)
+    )
+    (folder / "word2vec.bin").write_bytes(b"%d %d\n" % values.shape + b"".join(entries))
+    yield Import(folder / "word2vec.bin", last, last_keys)
 
 
 def other_files(folder: Path, scale: float) -> None:

@@ -95,7 +95,7 @@ def read_import_list(path: Path, prefix: str | None, allow_pickle: bool) -> list
     """Each [[import]] section has a `file` and options. Its paths start from the list's folder."""
     try:
         document = tomllib.loads(path.read_text(encoding="utf-8-sig"))
-    except ValueError as error:
+    except (ValueError, RecursionError) as error:
         raise click.ClickException(f"{path} is not valid TOML: {error}") from None
     sections = document.pop("import", None)
     if document:
@@ -137,5 +137,8 @@ def _read_section(section: dict[str, Any], folder: Path) -> dict[str, Any]:
     if "file" not in settings:
         raise click.BadParameter("file is missing")
     for name in settings.keys() & {"file", "keys"}:
-        settings[name] = folder / Path(settings[name]).expanduser()
+        try:
+            settings[name] = folder / Path(settings[name]).expanduser()
+        except RuntimeError:
+            raise click.BadParameter(f"{settings[name]} is in no known home folder") from None
     return settings

@@ -119,8 +119,8 @@ def _from_strings(place: str, array: Array, kind: IdKind) -> Keys:
 def _read_json(path: Path, options: ImportOptions) -> Keys:
     from embank_server.importers.columnar.arrow_values import text_id_kind
 
-    with open_text(path, None) as text:
-        document = "".join(text.lines())
+    with open_text(path, "utf-8-sig") as text:
+        document = text.stream.read()
     try:
         saved = json.loads(document)
     except (ValueError, RecursionError) as error:

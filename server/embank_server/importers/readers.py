@@ -21,7 +21,10 @@ def read_sources(options: ImportOptions) -> list[Source]:
     for path in filter(None, (options.file, options.keys)):
         if not path.exists():
             raise InvalidInput(f"{path} does not exist")
-        if not (path.is_file() or path.is_dir()):
+        # A plain list of keys is read only once, so that one may come from a pipe.
+        if not (
+            path.is_file() or path.is_dir() or (path == options.keys and path.suffix != ".tsv")
+        ):
             raise InvalidInput(f"{path} is a pipe or a device; save its content to a file")
     with _naming_the_file(options.file):
         sources = _read(tell_type(options), options)

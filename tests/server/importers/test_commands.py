@@ -163,6 +163,7 @@ def test_a_list_of_files_is_one_commit_or_none(importer, vectors, ids):
         ('[[import]]\nfile = "t.npy"\nformat = "int3"', "'int3' is not one of"),
         ('[[import]]\nfile = "t.npy"\nallow-pickle = true', "allow-pickle is not one of"),
         ('[[import]]\nfile = "t.npy"\ndim = 1.5', "dim takes"),
+        ('[[import]]\nfile = "~no such user/t.npy"', "no known home folder"),
         ('[[import]]\nfile = "t.npy"\n' * 2, "two tables the name t"),
     ],
 )
@@ -202,6 +203,27 @@ def test_a_failed_export_leaves_no_file(importer, vectors):
     assert "no table 'nope'" in importer.run("export", "nope", "out.parquet").stderr
     assert ".safetensors or .parquet" in importer.run("export", "t", "out.csv").stderr
     assert {each.name for each in Path().iterdir()} == {"store", "t.npy"}
+
+
+def test_no_damage_ends_in_a_traceback(importer, vectors):
+    small = vectors[:4, :3].copy()
+    frame = pd.DataFrame(small, ["a", '"b', "c d", "é"])
+    saved = {"w": torch.from_numpy(small), "other": np.arange(9)}
+    Path("in").mkdir()
+    torch.save(saved, "in/t.pt", pickle_protocol=4, _use_new_zipfile_serialization=False)
+    np.savez_compressed("in/t.npz", small)
+    frame.to_parquet("in/t.parquet")
+    frame.to_csv("in/t.tsv", sep="\t")
+    Path("in/t.vec").write_text("2 2\nroute 66 0.1 0.2\n  0.3 0.4\n")
+    Path("in/t.bin").write_bytes(b"1 3\na " + small[0].tobytes())
+    chance = np.random.default_rng(0)
+    for original in sorted(Path("in").iterdir()):
+        for _ in range(25):
+            data = bytearray(original.read_bytes())
+            data[chance.integers(len(data))] = chance.integers(256)
+            Path(original.name).write_bytes(data)
+            result = importer.run("import", original.name, "--dry-run")
+            assert result.exit_code == 0 or original.name in result.stderr
 
 
 def test_a_terminal_gets_a_progress_bar_and_npy_needs_no_torch_or_pyarrow(importer, vectors):

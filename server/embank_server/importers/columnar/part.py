@@ -112,9 +112,11 @@ class Part:
         kind = "Parquet" if self._parquet else "Arrow"
         try:
             yield
+        except InvalidInput:
+            raise
         except pa.ArrowNotImplementedError as error:
             raise InvalidInput(f"{self.path} uses what pyarrow cannot read: {error}") from error
-        except (pa.ArrowException, OSError, UnicodeError) as error:
+        except (pa.ArrowException, OSError, ValueError) as error:
             place = f" after row {row}" if row else ""
             raise InvalidInput(
                 f"{self.path} is cut off, damaged or not {kind}{place}: {error}"

@@ -47,7 +47,7 @@ def read_npz(path: Path) -> dict[str, StoredTensor]:
                 for member in archive.infolist()
                 if member.filename.endswith(".npy")
             }
-    except (zipfile.BadZipFile, zlib.error) as error:
+    except (zipfile.BadZipFile, zlib.error, EOFError) as error:
         raise InvalidInput(f"{path} is cut off, damaged or not an .npz file: {error}") from error
 
 

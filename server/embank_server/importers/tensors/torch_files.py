@@ -1,6 +1,7 @@
 """Torch checkpoints and TorchScript archives, read without torch and without running their code."""
 
 import re
+from collections import Counter
 from collections.abc import Iterator
 from dataclasses import replace
 from pathlib import Path
@@ -19,6 +20,7 @@ Steps = tuple[Any, ...]  # The keys and positions that lead to a value.
 _WRAPPERS = ("state_dict", "model", "model_state_dict")
 _PACKED_WEIGHT = re.compile(r"_packed_params\._packed_weight$")  # torch.ao's name for `weight`.
 _MAX_DEPTH = 100
+_MAX_VISITS = 8  # A small pickle can reach one container by exponentially many ways.
 
 
 def read_torch(path: Path) -> dict[str, StoredTensor]:
@@ -27,7 +29,7 @@ def read_torch(path: Path) -> dict[str, StoredTensor]:
 
 def saved_tensors(file: Path, saved: Any, name: str) -> dict[str, StoredTensor]:
     """All in `saved` that could be a table or its ids. `name` is for a bare tensor."""
-    found = list(_walk(file, saved, (), False, set()))
+    found = list(_walk(file, saved, (), False, Counter(), ()))
     model = _model_steps([steps for steps, tensor in found if not tensor.aside])
     tensors: dict[str, StoredTensor] = {}
     places: dict[str, Steps] = {}
@@ -71,12 +73,12 @@ def _model_steps(places: list[Steps]) -> Steps:
 
 
 def _walk(
-    file: Path, value: Any, steps: Steps, aside: bool, seen: set[int]
+    file: Path, value: Any, steps: Steps, aside: bool, visits: Counter[int], above: tuple[int, ...]
 ) -> Iterator[tuple[Steps, StoredTensor]]:
     if tensor := as_tensor(file, value):
         yield steps, replace(tensor, aside=aside)
         return
-    if id(value) in seen or len(steps) > _MAX_DEPTH:
+    if id(value) in above or visits[id(value)] == _MAX_VISITS or len(steps) > _MAX_DEPTH:
         return
     plain = as_plain(value)
     if isinstance(plain, set | frozenset):
@@ -87,7 +89,7 @@ def _walk(
         ids = StoredTensor(file, (len(plain),), "int64", lambda rows: _range_slices(plain, rows))
         yield steps, ids
         return
-    seen.add(id(value))
+    visits[id(value)] += 1
     if isinstance(plain, dict):
         content: Any = {_scalar(key): _scalar(each) for key, each in plain.items()}
     else:
@@ -100,7 +102,7 @@ def _walk(
     for key, child in children:
         if not isinstance(child, str | int | float):
             in_list = aside or not isinstance(content, dict)
-            yield from _walk(file, child, (*steps, key), in_list, seen)
+            yield from _walk(file, child, (*steps, key), in_list, visits, (*above, id(value)))
 
 
 def _scalar(value: Any) -> Any:

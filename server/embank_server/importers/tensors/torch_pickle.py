@@ -8,6 +8,7 @@ TorchScript, and stops at the first object that is not a tensor.
 import functools
 import io
 import pickle
+import re
 import struct
 import zipfile
 from collections.abc import Callable
@@ -80,7 +81,11 @@ def numpy_dtype(name: str) -> np.dtype[Any] | None:
     name = name.removeprefix("torch.")
     if name == "bfloat16" or name.startswith("float8_"):
         return np.dtype(getattr(ml_dtypes, name)) if hasattr(ml_dtypes, name) else None
-    return np.dtype(name) if name in np.sctypeDict else None
+    return (
+        np.dtype(name)
+        if re.fullmatch(r"(u?int|float)(8|16|32|64)|complex(64|128)|bool", name)
+        else None
+    )
 
 
 def load(place: str, data: Array) -> Any:

@@ -60,7 +60,7 @@ def as_plain(value: Any) -> Any:
         return value
     function, args = _function(value), value.args
     if value.name.startswith("torch.jit._pickle.") or function in ("Size", "set", "frozenset"):
-        return set(map(as_plain, args[0])) if function.endswith("set") else args[0]
+        return set(args[0]) if function.endswith("set") else args[0]
     if value.name == "_codecs.encode":
         return args[0].encode("latin-1")
     if function in ("range", "xrange") and all(type(each) is int for each in args):

@@ -129,10 +129,9 @@ def _join_phrases(
         for (line, _), count in zip(rows, counts, strict=True)
         if count >= dim
     }
-    # Where all rows have as many words, these are columns and not phrases.
-    regular = len({len(cells) for line, cells in rows if line in joined}) == 1 and not header
-    phrases = sum(map(is_phrase, joined.values()))
-    if regular or 2 * phrases <= len(joined):
+    # Where every row has several words, these are columns and not phrases.
+    plain = header or any(len(cells) == dim + 1 for _, cells in rows)
+    if not plain or 2 * sum(map(is_phrase, joined.values())) <= len(joined):
         return records, width
     return [Record(line, joined.get(line, cells)) for line, cells in records], dim + 1
 

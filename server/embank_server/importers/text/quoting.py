@@ -32,12 +32,12 @@ def is_unquoted(head: str) -> bool:
 
 def spans_rows(cell: str, delimiter: str, width: int) -> bool:
     """Whether a cell is really whole rows, from one stray quote to the next."""
-    return (
-        "\n" in cell
-        and cell.count(delimiter) == (width - 1) * cell.count("\n")
-        and not is_vector(cell)
-        and any(map(is_value, cell.replace("\n", delimiter).split(delimiter)[1:-1]))
-    )
+    lines = cell.count("\n")
+    if not lines or is_vector(cell):
+        return False
+    values = sum(map(is_value, cell.replace("\n", delimiter).split(delimiter)[1:-1]))
+    full_width = cell.count(delimiter) == lines * (width - 1)
+    return values >= lines * (1 if full_width else max(2, width // 2))
 
 
 def tsv_is_quoted(

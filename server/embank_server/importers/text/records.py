@@ -5,6 +5,7 @@ from collections import defaultdict
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
+import numpy as np
 import pyarrow as pa
 import pyarrow.csv
 
@@ -78,7 +79,10 @@ def _ragged_rows(text: str, delimiter: str, quoted: bool) -> list[list[str]]:
             ),
             pyarrow.csv.ConvertOptions(column_types=schema),
         )
-        return list(map(list, zip(*(each.to_pylist() for each in table.columns), strict=True)))
+        rows: list[list[str]] = np.column_stack(
+            [each.to_numpy() for each in table.columns]
+        ).tolist()
+        return rows
 
     # The blank line keeps Arrow from taking a first U+FEFF for a byte order mark.
     single = read(f"\n{text}", 1, set_aside)

@@ -20,7 +20,7 @@ from embank_server.importers.source import Array, BadValue, Block, Source
 from embank_server.importers.text import quoting, words
 from embank_server.importers.text.dialect import decimal_mark, read_dialect
 from embank_server.importers.text.records import SPACE, Record, read_columns, split_records
-from embank_server.importers.text.streams import codec_name, open_text
+from embank_server.importers.text.streams import codec_name, not_text, open_text
 from embank_server.store.errors import InvalidInput
 
 
@@ -183,7 +183,11 @@ class _TextTable:
             else:
                 keys = self._keys(pa.array(ids, pa.string()))
         values = [cells[position] for cells in rows for position in self._values]
-        return self._parse_values(pa.array(values, pa.string())), keys
+        try:
+            return self._parse_values(pa.array(values, pa.string())), keys
+        except UnicodeEncodeError as error:  # Bytes that only a token may keep.
+            row = values.index(error.object) // len(self._values)
+            raise BadValue(row, not_text(self._options.encoding)) from None
 
     def _keys(self, cells: pa.Array) -> Array:
         own_quotes = self.dialect.delimiter != SPACE or self._exact_tokens
@@ -198,6 +202,9 @@ class _TextTable:
 
     def _with_token(self, record: Record, line: str) -> Record:
         """Left as it is if it is short, or if its first words may be values."""
+        first, *values = record.cells
+        if len(values) == self.dialect.width - 1 and line.startswith(f"{first} {values[0]}"):
+            return record
         cells = words.split_token(line, self.dialect.width - 1, self._exact_tokens)
         whole = len(cells) == self.dialect.width and cells[0]
         if whole and (self._options.ids or words.is_phrase(cells)):
@@ -206,7 +213,7 @@ class _TextTable:
 
     def _full_width(self, record: Record, part: Path) -> list[str]:
         cells, extra = record.cells, len(record.cells) - self.dialect.width
-        if any(map(self._spans_rows, (cell for cell in cells if "\n" in cell))):
+        if "\n" in "".join(cells) and any(map(self._spans_rows, cells)):
             raise InvalidInput(
                 f"{part}, line {record.line} opens a quote that runs over whole rows; "
                 + quoting.ADVICE

@@ -36,11 +36,13 @@ def split_token(line: str, cells: int, exact: bool) -> list[str]:
 def is_phrase(cells: Sequence[str]) -> bool:
     """Whether a token of several words, such as `route 66`, is surely no row with extra values.
 
-    Its numbers must have fewer decimals than the values usually do.
+    Its numbers must have under half as many decimals as the values usually do.
     """
     token, *values = cells
     numbers = list(filter(is_number, WORD.findall(token)[1:]))
-    return not numbers or max(map(_decimals, numbers)) < statistics.median(map(_decimals, values))
+    return not numbers or 2 * max(map(_decimals, numbers)) < statistics.median(
+        map(_decimals, values)
+    )
 
 
 def _decimals(number: str) -> int:

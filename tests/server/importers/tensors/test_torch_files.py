@@ -45,13 +45,24 @@ def test_objects_beside_the_weights_are_passed_over_and_never_run(
 ):
     cycle = []
     cycle.append(cycle)
+    state, doubled = model_of(weight).state_dict(), []
+    for _ in range(60):
+        doubled = [doubled, doubled]
     saved = {
-        "state_dict": model_of(weight).state_dict(),
+        "best_state": state,
+        "state_dict": state,
+        "doubled": doubled,
         "best": np.float64(0.5),
         "args": argparse.Namespace(lr=0.1, out=Path("runs"), stage=Stage.FIT, type=torch.half),
         "random": np.random.RandomState(0).get_state(),
         "generator": np.random.default_rng(0),
-        "others": [collections.defaultdict(list, a=[1]), collections.deque([1]), {2}, b"", cycle],
+        "others": [
+            collections.defaultdict(list, a=[1]),
+            collections.deque([1]),
+            {Stage.FIT},
+            b"",
+            cycle,
+        ],
         "arrays": [np.ones(()), np.ones((0, 2)), np.zeros(2, "i4,O"), np.datetime64("2026-01-01")],
         "code": LeavesAFile(),
     }

@@ -36,6 +36,12 @@ def test_tokens_of_an_unquoted_tsv_stay_as_written(importer, vectors, tokens, he
     importer.one(file).assert_holds(vectors[: len(tokens)], tokens)
 
 
+def test_stray_quotes_in_rows_that_leave_out_a_blank_last_cell(importer):
+    rows = (f"{each}\t0.5\t1.5" + "\tseen" * (len(each) != 2) + "\n" for each in TOKENS)
+    Path("t.tsv").write_text("word\te0\te1\tnote\n" + "".join(rows))
+    importer.one("t.tsv").assert_holds([[0.5, 1.5]] * 5, TOKENS)
+
+
 def test_stray_quotes_in_another_column_lose_no_rows(importer):
     rows = (f"{id}\t{title}\t0.5\t1.5\n" for id, title in enumerate(TOKENS))
     Path("t.tsv").write_text("id\ttitle\te0\te1\n" + "".join(rows))

@@ -56,6 +56,14 @@ def test_a_phrase_is_told_from_a_row_with_a_value_too_many(importer):
     table.assert_holds([[0.5, 0.6], [0.1, 0.2], [0.3, 0.4]], ["a", "web 2.5", "the"])
 
 
+@pytest.mark.parametrize("header", [True, False])
+def test_no_extra_value_passes_for_part_of_a_token(importer, vectors, header):
+    lines = Path(saved(PLAIN, vectors, write_header=header)).read_text().splitlines()
+    for at in range(1, 20):
+        Path("t.vec").write_text("\n".join([*lines[:at], f"{lines[at]} 0.5", *lines[at + 1 :]]))
+        assert f"line {at + 1} ends at column 8" in importer.refuses("t.vec")
+
+
 @pytest.mark.parametrize("binary", [True, False])
 def test_a_token_cut_within_a_character_keeps_its_bytes(importer, vectors, binary):
     tokens = ["東京".encode()[:cut] for cut in (3, 4, 5, 6)] + ["café".encode()[:-1], b"a"]
