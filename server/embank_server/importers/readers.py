@@ -7,7 +7,7 @@ from dataclasses import replace
 from pathlib import Path
 
 from embank_server.importers.file_types import FILE_TYPES, unpacked
-from embank_server.importers.keys import read_keys, refuse_text_options, with_keys
+from embank_server.importers.ids.keys import read_keys, refuse_text_options, with_keys
 from embank_server.importers.options import ImportOptions
 from embank_server.importers.parts import check_order, part_files
 from embank_server.importers.source import Block, Source, listing

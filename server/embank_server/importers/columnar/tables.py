@@ -13,8 +13,8 @@ from embank_server.importers.columnar import arrow_values
 from embank_server.importers.columnar.columns import Column, Kind, choose_columns
 from embank_server.importers.columnar.part import UNNAMED_INDEX, Part
 from embank_server.importers.file_types import default_name
+from embank_server.importers.ids.overlooked import could_be_ids, looks_like_ids, noted_ids
 from embank_server.importers.options import IdKind, ImportOptions
-from embank_server.importers.overlooked import could_be_ids, looks_like_ids, noted_ids
 from embank_server.importers.parts import part_files
 from embank_server.importers.source import Array, BadValue, Block, Source, block_rows
 from embank_server.store.errors import InvalidInput
@@ -170,7 +170,8 @@ def _check_columns(part: Part, used: Sequence[Column], id: Column | None, first:
         if _kind(stored) != column.kind:
             raise InvalidInput(f"{has}, unlike in {first.path}")
         if column == id and column.kind not in ("integer", "string"):
-            raise InvalidInput(f"{has}, but ids are integers or strings; floats lose digits")
+            why = "; floats lose digits" if column.kind == "float" else ""
+            raise InvalidInput(f"{has}, but ids are integers, strings or UUIDs{why}")
         if column != id and (column.kind in ("string", "other") or pa.types.is_decimal(stored)):
             raise InvalidInput(f"{has}, but values are floats or lists of floats")
 

@@ -8,7 +8,7 @@ from typing import Any
 import ml_dtypes
 import numpy as np
 
-from embank_server.importers.overlooked import noted_ids
+from embank_server.importers.ids.overlooked import noted_ids
 from embank_server.importers.stored_tensor import StoredTensor, map_array
 from embank_server.importers.tensors.indexes import read_sharded
 from embank_server.store.errors import InvalidInput

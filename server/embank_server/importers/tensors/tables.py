@@ -7,10 +7,10 @@ import numpy as np
 from numpy.typing import NDArray
 
 from embank_kernels.formats import BF16, FP16, FP32
-from embank_server.importers.keys import Keys, is_keys, read_keys, tensor_keys
+from embank_server.importers.ids.keys import Keys, is_keys, read_keys, tensor_keys
+from embank_server.importers.ids.overlooked import could_be_ids
 from embank_server.importers.layouts import LAYOUTS, PackedTensor
 from embank_server.importers.options import ImportOptions
-from embank_server.importers.overlooked import could_be_ids
 from embank_server.importers.source import Array, Block, Source, block_rows, listing
 from embank_server.importers.stored_tensor import StoredTensor
 from embank_server.importers.tensors import quantized, torchrec_tables
@@ -159,11 +159,7 @@ def _refuse_overlooked_keys(place: str, name: str, tensors: Tensors) -> None:
     if not found:
         return
     usable = [each for each in found if is_keys(tensors[each])]
-    advice = (
-        f"pass --keys-tensor {usable[0]}"
-        if usable
-        else "save them as integers or strings, pass them as --keys"
-    )
+    advice = f"pass --keys-tensor {usable[0]}" if usable else "save them as integers or strings"
     raise InvalidInput(
         f"{place}: {_describe(tensors, found)} may be its ids; {advice}, "
         "or pass --ids none to number the rows from 0"

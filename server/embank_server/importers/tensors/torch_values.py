@@ -67,7 +67,8 @@ def as_plain(value: Any) -> Any:
         return range(*args)
     if value.name.startswith("numpy.") and function == "scalar" and len(args) == 2:
         dtype = _numpy_dtype(args[0])
-        return np.frombuffer(_bytes(args[1]), dtype)[0].item() if dtype.itemsize else ""
+        readable = dtype.itemsize and dtype.kind != "V"
+        return np.frombuffer(_bytes(args[1]), dtype)[0].item() if readable else None
     if function == "OrderedDict":
         return dict(args[0] if args else ()) | value.items
     state = value.state

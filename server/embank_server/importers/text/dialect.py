@@ -23,6 +23,7 @@ _DELIMITERS = ("\t", ";", "|", ",", SPACE)  # The earlier wins a tie.
 _DELIMITER_NAMES = {"tab": "\t", "\\t": "\t", "space": SPACE}
 _SAMPLE_RECORDS = 100
 
+_LINE = re.compile(r".*\n|.+")
 _WHOLE = re.compile(r"[-+]?\d+", re.ASCII)
 _WORD2VEC_HEADER = re.compile(r"([0-9]{1,18}) ([0-9]{1,9})")
 _MAY_GROUP_THOUSANDS = re.compile(r"[-+]?[1-9]\d{0,2},\d{3}")
@@ -94,11 +95,11 @@ def _first_records(head: str, delimiter: str, options: ImportOptions) -> list[Re
     if delimiter == "\t" and options.quoting is None:
         quoted = not is_unquoted(head)
     skipped = options.skip_lines or 0
-    lines = head.split("\n")[skipped:]
     count = _SAMPLE_RECORDS + 10
     while True:  # A record may have many lines, and the last one here may be incomplete.
-        records = split_records("\n".join(lines[:count]), delimiter, quoted, skipped + 1)
-        if len(records) > _SAMPLE_RECORDS or count >= len(lines):
+        lines = _lines(head, skipped + count)[skipped:]
+        records = split_records("".join(lines), delimiter, quoted, skipped + 1)
+        if len(records) > _SAMPLE_RECORDS or len(lines) < count:
             break
         count *= 4
     return [
@@ -107,11 +108,15 @@ def _first_records(head: str, delimiter: str, options: ImportOptions) -> list[Re
     ]
 
 
+def _lines(head: str, count: int) -> list[str]:
+    return [line[0] for line in itertools.islice(_LINE.finditer(head), count)]
+
+
 def _join_phrases(
     records: list[Record], width: int, head: str, options: ImportOptions
 ) -> tuple[list[Record], int]:
     """The records and their width, with each token of several words, or of none, as one cell."""
-    lines = head.split("\n")
+    lines = _lines(head, records[-1].line)
     header = options.header is not False and _WORD2VEC_HEADER.fullmatch(" ".join(records[0].cells))
     rows = records[1:] if header else records
     # A row starts with a word unless its token is a space, and ends with its values.

@@ -17,6 +17,7 @@ ADVICE = "pass --quoting csv if quotes enclose cells, or --quoting none if they 
 _QUOTED_CELL = re.compile(r'"(?<![^\t\n]")((?:[^"]++|"")*+)"(?![^\t\n])')
 _NEEDS_QUOTES = re.compile(r'["\t\n]')
 _QUOTED_BY_SOME = re.compile(r"[,;]|^\s|\s$|^$")  # Excel and Spark quote more than they must.
+_MARK = re.compile("\0")  # Stands for a quoted cell.
 _FILLED_LINE = re.compile(r"\S.*")
 
 
@@ -24,7 +25,7 @@ def is_unquoted(head: str) -> bool:
     """Whether the top of a TSV file has quotes where no CSV writer would put them."""
     if '"' not in head:
         return False
-    widths = Counter(line.count("\t") + 1 for line in head.split("\n") if "\t" in line)
+    widths = Counter(line.count("\t") + 1 for line in head.split("\n", 100)[:100] if "\t" in line)
     width = max(widths, key=widths.__getitem__, default=1)
     cells = _QUOTED_CELL.findall(head)
     return '"' in _QUOTED_CELL.sub("", head) or any(spans_rows(each, "\t", width) for each in cells)
@@ -60,11 +61,9 @@ def tsv_is_quoted(
             return False
         rows = _FILLED_LINE.findall(masked)
         places = [
-            (row, position)
+            (row, each.count("\t", 0, mark.start()))
             for row, each in enumerate(masked.split("\n"))
-            if "\0" in each
-            for position, cell in enumerate(each.split("\t"))
-            if cell == "\0"
+            for mark in _MARK.finditer(each)
         ]
         if not number and len(rows) in Counter(position for _, position in places).values():
             return True  # A writer that quotes every string.

@@ -229,4 +229,5 @@ class _TextTable:
         return cells + [""] * -extra
 
     def _hint(self, first_row: bool) -> str:
-        return " (--skip-lines passes over a title)" if first_row and not self.dialect.named else ""
+        headless = not self.dialect.named and self.dialect.promised_rows is None
+        return " (--skip-lines passes over a title)" if first_row and headless else ""

@@ -25,12 +25,13 @@ _DECIMALS = re.compile(r"[.,]([0-9]*)")
 def split_token(line: str, cells: int, exact: bool) -> list[str]:
     """The token, whatever spaces it has, and the last `cells` words of the line.
 
-    With `exact`, the token is all that comes before the one space that ends it. Otherwise spaces
-    around it are padding, unless it has nothing else.
+    With `exact`, the token is all that comes before the one space that ends it. Otherwise, and
+    where the values are aligned, spaces around it are padding unless it has nothing else.
     """
     words = list(WORD.finditer(line))[-cells:]
     token = line[: max(0, words[0].start() - 1)]
-    return [token if exact else token.strip(BLANKS) or token, *(word[0] for word in words)]
+    padded = not exact or "  " in line[words[0].start() : words[-1].end()]
+    return [(padded and token.strip(BLANKS)) or token, *(word[0] for word in words)]
 
 
 def is_phrase(cells: Sequence[str]) -> bool:

@@ -64,6 +64,7 @@ def test_objects_beside_the_weights_are_passed_over_and_never_run(
             cycle,
         ],
         "arrays": [np.ones(()), np.ones((0, 2)), np.zeros(2, "i4,O"), np.datetime64("2026-01-01")],
+        "record": np.zeros(1, "i4,O")[0],
         "code": LeavesAFile(),
     }
     torch.save(saved, "t.pth.tar", pickle_protocol=protocol, _use_new_zipfile_serialization=zipped)

@@ -46,6 +46,12 @@ def test_under_a_header_all_tokens_may_be_phrases_or_quoted(importer, vectors):
     importer.one(saved(tokens, vectors)).assert_holds(vectors[:3], tokens)
 
 
+def test_spaces_that_align_a_table_are_no_part_of_its_tokens(importer):
+    for header in "", "2 2\n":
+        Path("t.txt").write_text(f"{header}cat     0.5  0.25\n    a  -0.5  1.25\n")
+        importer.one("t.txt").assert_holds([[0.5, 0.25], [-0.5, 1.25]], ["cat", "a"])
+
+
 def test_a_phrase_is_told_from_a_row_with_a_value_too_many(importer):
     Path("t.txt").write_text("route 66 0.1 0.2\nthe 0.3 0.4\n")
     importer.one("t.txt").assert_holds([[0.1, 0.2], [0.3, 0.4]], ["route 66", "the"])
