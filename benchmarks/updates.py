@@ -6,6 +6,8 @@ All tables are uint8 with dim 64, and all load comes from this machine over loop
   rows, through the SDK. Compactions start by themselves meanwhile.
 - Updated rows: closed loops of `rank` lookups on a stream. Tables of which 5% of the rows were
   upserted take turns with untouched ones, in one server.
+- Erased ids: the same loops on keyed tables with a million ids erased, before and after compaction,
+  taking turns with a table that never had those ids. No lookup asks for an erased id.
 - Swaps: an open loop of `rank` lookups at half the closed loop's rate, one feature of which reads
   a 1 GB table. Each window lasts from the start of the change until the server has loaded it.
   Imports and rollbacks run in a process of idle priority, which stands in for another machine.
@@ -25,6 +27,7 @@ import tempfile
 import time
 from collections import defaultdict
 from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
+from contextlib import ExitStack
 from dataclasses import replace
 from pathlib import Path
 
@@ -44,6 +47,7 @@ from embank.table_calls import encode_lookup
 from embank_kernels.formats import UINT8
 from embank_server import Table, publish, upsert
 from embank_server.store import compaction
+from embank_server.store.erasing import erase
 from embank_server.store.history import Retention
 from embank_server.store.pruning import prune
 from embank_server.store.reader import Store
@@ -141,6 +145,45 @@ def updated_rows(path, size):
         lines.append([kind, *figures, f"{slower:+.0%}", verdict(slower <= 0.2)])
     header = ["tables", "requests a second", "with 5% updated", "server us", "with 5% updated"]
     print_table([*header, "time a request", "target +20%"], lines)
+
+
+def erased_ids(path, size):
+    rows, gone = 4 * size.keyed_rows, size.keyed_rows
+    shuffled = rng.permutation(rows + gone)  # The erased rows lie all over the base.
+    tables = {"never had them": table(rows, keyed=True)}
+    tables |= {name: replace(table(rows + gone), keys=shuffled) for name in ("hidden", "compacted")}
+    publish(path, tables)
+    store, ids = Store(path), np.arange(rows, rows + gone)
+    erase(store, "compacted", ids)
+    compaction.compact(store)
+    with serve(path) as server, Client(server.address) as client, ExitStack() as stack:
+        started = time.perf_counter()
+        version = erase(store, "hidden", ids)
+        durable_s = time.perf_counter() - started
+        served = client.tables(min_version=version)
+        visible_s = time.perf_counter() - started
+        assert {each.rows for each in served.values()} == {rows}
+        target, costs, loads = Target(server.address, stream=True), defaultdict(list), {}
+        for name in tables:
+            schema = schema_of([Feature(f"f{n}", table=name) for n in range(RANK.tables)])
+            drawn = (replace(RANK, rows=rows).draw(rng) for _ in range(size.requests))
+            requests = [encode_lookup(schema, Buffers(*each, None), RANK.dtype) for each in drawn]
+            loads[name] = stack.enter_context(Generators(target, requests))
+        for name in [*tables] * (size.rounds + 1):
+            before = cpu_seconds(server)
+            tally = loads[name].run(replace(FULL_LOAD, warmup_s=0))
+            assert not tally.errors, tally.errors
+            costs[name].append(
+                ((cpu_seconds(server) - before) / tally.answered * 1e6, tally.throughput)
+            )
+        assert store.head() == version, "a compaction interfered"
+    print_table(
+        [f"{gone:,} erased ids", "server us", "requests a second"],
+        [[name, *map(Figure, zip(*each[1:], strict=True))] for name, each in costs.items()],
+    )
+    print_table(
+        ["erasing them", "durable", "served"], [["seconds", f"{durable_s:.2f}", f"{visible_s:.2f}"]]
+    )
 
 
 def import_big(path, rows):
@@ -298,7 +341,8 @@ def many_tables(path, size):
 
 
 PARTS = {
-    part.__name__: part for part in (rows_a_second, updated_rows, swaps, small_upserts, many_tables)
+    part.__name__: part
+    for part in (rows_a_second, updated_rows, erased_ids, swaps, small_upserts, many_tables)
 }
 FULL = argparse.Namespace(
     rounds=5,

@@ -7,10 +7,10 @@ from importlib import import_module
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
-    from embank_server.store.api import Table, publish, upsert
+    from embank_server.store.api import Table, erase, publish, upsert
     from embank_server.store.errors import StoreError
 
-__all__ = ["StoreError", "Table", "publish", "upsert"]
+__all__ = ["StoreError", "Table", "erase", "publish", "upsert"]
 
 
 def __getattr__(name: str) -> object:

@@ -29,6 +29,8 @@ tests:
       - {series: 'embank_table_unloadable{instance="full", table="fine"}', values: 0x30}
       - {series: 'embank_store_replaced{instance="swapped"}', values: 1x30}
       - {series: 'embank_store_replaced{instance="put back"}', values: 1 1 1 0x30}
+      - {series: 'embank_erasure_overdue_seconds{instance="read-only"}', values: 30000x30}
+      - {series: 'embank_erasure_overdue_seconds{instance="sweeping"}', values: 600x30}
       - {series: 'embank_shard_up{shard="a"}', values: 0x30}
       - {series: 'embank_shard_up{shard="b"}', values: 1x30}
       - {series: 'embank_gpu_memory_used_bytes{device="cuda:0"}', values: 99x30}
@@ -47,6 +49,7 @@ tests:
           - {labels: '{alertname="EmbankMissingIds", job="bad", table="new"}', value: 1}
           - {labels: '{alertname="EmbankReloadFailing", instance="now"}', value: 1}
           - {labels: '{alertname="EmbankTableUnloadable", instance="full", table="tue/<b>"}', value: 1}
+          - {labels: '{alertname="EmbankErasureOverdue", instance="read-only"}', value: 1}
           - {labels: '{alertname="EmbankStoreReplaced", instance="swapped"}', value: 1}
           - {labels: '{alertname="EmbankStale", instance="behind"}', value: 1}
           - {labels: '{alertname="EmbankShardDown", shard="a"}', value: 1}

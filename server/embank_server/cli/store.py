@@ -27,6 +27,10 @@ def _parse_metadata(_: click.Context, __: click.Parameter, pairs: list[str]) -> 
     return metadata
 
 
+def _parse_imports(_: click.Context, __: click.Parameter, text: str | None) -> int | str | None:
+    return text if text in (None, "all") else int(click.IntRange(1)(text))
+
+
 metadata_option = click.option(
     "--metadata",
     multiple=True,
@@ -34,7 +38,7 @@ metadata_option = click.option(
     callback=_parse_metadata,
     help="A note to keep with the commit. Repeatable.",
 )
-_store_argument = click.argument("store", type=click.Path(path_type=Path))
+store_argument = click.argument("store", type=click.Path(path_type=Path))
 _tables_option = click.option(
     "--tables", multiple=True, metavar="GLOB", help="Only these tables. Repeatable."
 )
@@ -46,7 +50,7 @@ _backup_option = click.option(
     metavar="BACKUP",
     help="The store to read from.",
 )
-_json_option = click.option("--json", "as_json", is_flag=True, help="Print JSON, an object a line.")
+json_option = click.option("--json", "as_json", is_flag=True, help="Print JSON, an object a line.")
 
 
 def size_text(size_bytes: float) -> str:
@@ -56,39 +60,39 @@ def size_text(size_bytes: float) -> str:
     return f"{size_bytes:.0f} B"
 
 
-def _open(path: Path) -> "Store":
+def open_store(path: Path) -> "Store":
     from embank_server.store.reader import Store
 
     return Store(path)
 
 
-def _announce(store: "Store", version: int) -> None:
+def announce(store: "Store", version: int) -> None:
     from embank_server.store.listing import describe, summary
 
     click.echo(printable(f"version {version}: {summary(describe(store.header(version)))}"))
 
 
 @click.command()
-@_store_argument
+@store_argument
 @click.option("--all", "everything", is_flag=True, help="Do not shorten long runs of upserts.")
-@_json_option
+@json_option
 def versions(store: Path, everything: bool, as_json: bool) -> None:
     """List the versions that a store keeps, oldest first."""
     from embank_server.store.listing import kept_versions, text_lines
 
-    found = kept_versions(_open(store))
+    found = kept_versions(open_store(store))
     for line in map(json.dumps, found) if as_json else text_lines(found, everything):
         click.echo(printable(line))
 
 
 # Unknown options pass as arguments, so that an id can be negative.
 @click.command(context_settings={"ignore_unknown_options": True})
-@_store_argument
+@store_argument
 @click.argument("table")
 @click.argument("ids", nargs=-1, required=True)
 @click.option("--version", type=int, envvar=(), help="The version to read.  [default: the newest]")
 @click.option("--strings", is_flag=True, help="The ids are strings, to be hashed.")
-@_json_option
+@json_option
 def rows(
     store: Path, table: str, ids: list[str], version: int | None, strings: bool, as_json: bool
 ) -> int:
@@ -99,8 +103,8 @@ def rows(
     from embank_server.store.arrays import as_keys
     from embank_server.store.listing import read_values
 
-    typed = [_parse_id(text, strings) for text in ids]
-    opened = _open(store)
+    typed = [parse_id(text, strings) for text in ids]
+    opened = open_store(store)
     state = opened.state(opened.head() if version is None else version)
     found = read_values(state, table, as_keys(table, typed))
     for id, row in zip(typed, found, strict=True):
@@ -112,7 +116,7 @@ def rows(
     return int(any(row is None for row in found))
 
 
-def _parse_id(text: str, is_string: bool) -> int | str:
+def parse_id(text: str, is_string: bool) -> int | str:
     if text.startswith("--"):
         raise click.UsageError(f"no such option: {text!r}")
     try:
@@ -124,7 +128,7 @@ def _parse_id(text: str, is_string: bool) -> int | str:
 
 
 @click.command()
-@_store_argument
+@store_argument
 @click.option("--to", type=int, required=True, metavar="VERSION", help="The version to go back to.")
 @_tables_option
 @metadata_option
@@ -135,37 +139,37 @@ def rollback(store: Path, to: int, tables: list[str], metadata: dict[str, str]) 
     """
     from embank_server.store import rollback
 
-    opened = _open(store)
-    _announce(opened, rollback.rollback(opened, to, tables, metadata))
+    opened = open_store(store)
+    announce(opened, rollback.rollback(opened, to, tables, metadata))
 
 
 @click.command()
-@_store_argument
+@store_argument
 @click.argument("tables", nargs=-1, required=True)
 @metadata_option
 def drop(store: Path, tables: list[str], metadata: dict[str, str]) -> None:
     """Remove TABLES, given by name or glob. Until they are pruned, a rollback brings them back."""
     from embank_server.store import publishing
 
-    opened = _open(store)
-    _announce(opened, publishing.drop(opened, tables, metadata))
+    opened = open_store(store)
+    announce(opened, publishing.drop(opened, tables, metadata))
 
 
 @click.command()
-@_store_argument
+@store_argument
 def compact(store: Path) -> None:
-    """Fold all upserts into their tables' base files. No answer changes."""
+    """Fold all upserts and erasures into their tables' base files. No answer changes."""
     from embank_server.store import compaction
 
-    opened = _open(store)
+    opened = open_store(store)
     if (version := compaction.compact(opened)) is None:
         click.echo("nothing to compact")
     else:
-        _announce(opened, version)
+        announce(opened, version)
 
 
 @click.command()
-@_store_argument
+@store_argument
 @click.option(
     "--keep-days",
     type=click.FloatRange(0, 36_500),
@@ -177,58 +181,75 @@ def compact(store: Path) -> None:
     help="Keep every version back to this many compactions ago, and before that only those next "
     "to an import, drop or rollback.  [default: 3]",
 )
+@click.option(
+    "--keep-imports",
+    metavar="N|all",
+    callback=_parse_imports,
+    help="Keep only the N newest imports of each table, the current one included. Once saved, "
+    "this applies after every import.  [default: all]",
+)
 @click.option("--save", is_flag=True, help="Make these the defaults, for automatic pruning too.")
 @click.option("--dry-run", is_flag=True, help="Tell what would be deleted, and delete nothing.")
 def prune(
-    store: Path, keep_days: float | None, keep_compactions: int | None, save: bool, dry_run: bool
+    store: Path,
+    keep_days: float | None,
+    keep_compactions: int | None,
+    keep_imports: int | str | None,
+    save: bool,
+    dry_run: bool,
 ) -> None:
     """Forget old versions, and delete the files that only they need."""
-    from embank_server.store import history, pruning
+    from embank_server.store import history, pruning, remains
 
     if save and dry_run:
         raise click.UsageError("--dry-run writes nothing, so it cannot go with --save")
     if keep_days is not None and math.isnan(keep_days):
         raise click.UsageError("--keep-days must be a number")
-    opened = _open(store)
+    opened = open_store(store)
     keep = history.read_retention(opened.layout)
     if keep_days is not None:
         keep = replace(keep, days=keep_days)
     if keep_compactions is not None:
         keep = replace(keep, compactions=keep_compactions)
+    if keep_imports is not None:
+        keep = replace(keep, imports=None if keep_imports == "all" else int(keep_imports))
     pruned = pruning.prune(opened, keep, dry_run)
     if save:
         pruning.save_retention(opened, keep)
     click.echo(
         f"files {'to delete' if dry_run else 'deleted'}: {pruned.files:,} "
         f"({size_text(pruned.size_bytes)}); versions kept: {pruned.versions_kept:,} "
-        f"(--keep-days {keep.days:g} --keep-compactions {keep.compactions})"
+        f"(--keep-days {keep.days:g} --keep-compactions {keep.compactions}"
+        + (f" --keep-imports {keep.imports})" if keep.imports else ")")
     )
+    if remains.waiting_since(opened.state(opened.head())) is not None:
+        click.echo("the newest version may hold erased rows; run `compact`, and prune again")
 
 
 @click.command()
-@_store_argument
+@store_argument
 def verify(store: Path) -> None:
     """Check every file of every kept version, and name those that are damaged or missing."""
     from embank_server.store import verification
 
-    _report(verification.verify(_open(store)))
+    _report(verification.verify(open_store(store)))
 
 
 @click.command()
-@_store_argument
+@store_argument
 @_backup_option
 def repair(store: Path, backup: Path) -> None:
     """Put damaged and missing files back from a copy of the store. Servers may keep running."""
     from embank_server.store import repairing
 
-    mended, verified = repairing.repair(store, _open(backup))
+    mended, verified = repairing.repair(store, open_store(backup))
     for path in mended:
         click.echo(printable(f"{path} is repaired"))
     _report(verified)
 
 
 @click.command()
-@_store_argument
+@store_argument
 @_backup_option
 @click.option("--version", type=int, envvar=(), help="The backup's version.  [default: its newest]")
 @_tables_option
@@ -242,11 +263,11 @@ def restore(
     """
     from embank_server.store import rollback
 
-    opened, source = _open(store), _open(backup)
+    opened, source = open_store(store), open_store(backup)
     version = source.head() if version is None else version
     if not source.state(version).tables:
         raise click.ClickException(f"{source.path} has no tables at version {version}")
-    _announce(opened, rollback.rollback(opened, version, tables, metadata, source))
+    announce(opened, rollback.rollback(opened, version, tables, metadata, source))
 
 
 def _report(verified: "Verified") -> None:

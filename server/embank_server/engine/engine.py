@@ -20,8 +20,10 @@ from embank_server.monitoring.instruments import Labels
 from embank_server.monitoring.metrics import ServerMetrics
 from embank_server.settings import ServeSettings
 from embank_server.store.layout import Layout
+from embank_server.store.maintenance import Maintenance
 from embank_server.store.mappings import FileWatch
 from embank_server.store.reader import Store
+from embank_server.store.sweeper import Sweeper
 from embank_server.store.writer import UpsertWriter
 
 log = logging.getLogger(__name__)
@@ -51,8 +53,10 @@ class Engine:
         store = self._open_store(watch)
         self.follower = Follower(store, watch, self._loader, self.versions, skip)
         self.follower.load_head()
+        maintenance = Maintenance(store.layout, give_way=True)
+        self._sweeper = Sweeper(store, maintenance)
         if self._settings.allow_writes:
-            self.writer = UpsertWriter(store)
+            self.writer = UpsertWriter(store, maintenance)
         if self.device.name != "cpu":
             self.device.warm_up()
         newest = self.versions.newest
@@ -67,12 +71,14 @@ class Engine:
         """`on_dead_device` is called from another thread."""
         for run in self.follower.run, self._watch_device:
             threading.Thread(target=run, args=[on_dead_device], daemon=True).start()
+        self._sweeper.start()
 
     def close(self) -> None:
         """Blocks for as long as a commit is under way."""
         self.follower.stop()
         if self.writer is not None:
             self.writer.close()
+        self._sweeper.stop()
 
     async def snapshot(self, version: int, min_version: int, timeout_s: float | None) -> Snapshot:
         """Waits for a version that is yet to come."""
@@ -105,6 +111,8 @@ class Engine:
         metrics.store_lag_seconds.watch(lambda: follower.lag_s)
         metrics.reload_failures.watch(lambda: follower.failures)
         metrics.store_replaced.watch(lambda: store.lineage.broken_because is not None)
+        metrics.erasure_overdue.watch(lambda: self._sweeper.overdue_s)
+        metrics.dropped_writes.watch(self._dropped_by_table)
         metrics.table_unloadable.watch(self._unloadable_by_table)
         for metric, read in [
             (metrics.ids, lambda table: table.counters[counters.IDS]),
@@ -118,6 +126,11 @@ class Engine:
             (metrics.table_updated, lambda table: table.updated_at),
         ]:
             metric.watch(partial(self._by_table, read))
+
+    def _dropped_by_table(self) -> dict[Labels, float]:
+        dropped = dict.fromkeys(self.versions.newest.tables, 0)
+        dropped.update(self.writer.dropped if self.writer else {})
+        return {(name,): count for name, count in dropped.items()}
 
     def _unloadable_by_table(self) -> dict[Labels, float]:
         newest, obstacle = self.versions.newest, self.versions.obstacle

@@ -5,7 +5,8 @@ import errno
 import logging
 import threading
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
 
 from embank_server.engine.catalog import Unloadable
 from embank_server.engine.device import DeviceError
@@ -13,8 +14,8 @@ from embank_server.engine.loader import LOAD_ERRORS, Loader, Tables
 from embank_server.engine.rebuild import Rebuild
 from embank_server.engine.snapshot import Snapshot
 from embank_server.engine.versions import Obstacle, Versions
-from embank_server.store.commits import EMPTY, TableEntry, Upsert
-from embank_server.store.errors import Replaced
+from embank_server.store.commits import EMPTY, ErasureFile, TableEntry, Upsert
+from embank_server.store.errors import Replaced, StoreError
 from embank_server.store.mappings import FileWatch
 from embank_server.store.reader import State, Store
 
@@ -34,7 +35,7 @@ class Follower:
     A compaction changes no answer. Its version is served at once from the tables in memory, and
     upserts keep flowing while the new files are loaded. A table that is unloadable is tried again
     in the same way. It becomes so when its file changes, or with `skip_unloadable`, when it fails
-    to load; without that, such a table holds its version back.
+    to load; without that, such a table holds its version back. Erasures apply even then.
     """
 
     def __init__(
@@ -50,6 +51,7 @@ class Follower:
         self._versions = versions
         self._skip_unloadable = skip_unloadable
         self._manifest = EMPTY  # Of the newest version that is served.
+        self._erasures: Sequence[ErasureFile] = ()  # The newest that have been applied.
         self._rebuild: Rebuild | None = None
         self._compacted = False
         self._in_the_way: str | None = None
@@ -111,6 +113,7 @@ class Follower:
 
     def _catch_up(self) -> None:
         if self._versions.obstacle is not None:
+            self._erase_ahead()
             self.load_head()
             self._versions.obstacle = None
             log.info("recovered; serving version %d", self._head)
@@ -121,20 +124,37 @@ class Follower:
             commit = self._store.commit(version)
             self._store.lineage.witness(version)
             if isinstance(commit, Upsert):
-                self._serve_upsert(commit)
+                self._serve_change(commit, version)
+            elif commit.action in ("erase", "lift"):
+                self._serve_erasures(State(self._store, version, commit), version)
+                self._manifest = commit
             else:
                 self._serve_manifest(State(self._store, version, commit))
         self._behind_since = None
 
-    def _serve_upsert(self, upsert: Upsert) -> None:
+    def _serve_change(self, commit: Upsert | State, version: int) -> None:
         newest, failures = self._versions.newest, Failures()
-        changed = self._loader.apply(upsert, newest.tables, self._noting(failures))
+        changed = self._loader.apply(commit, newest.tables, self._noting(failures))
         if failures:
-            self._publish(upsert.version, {**newest.tables, **changed}, failures)
+            self._publish(version, {**newest.tables, **changed}, failures)
         else:
-            self._versions.publish_upsert(upsert.version, changed)
+            self._versions.publish_upsert(version, changed)
         if self._rebuild is not None:
-            self._rebuild.missed.append(upsert)
+            self._rebuild.missed.append(commit)
+
+    def _serve_erasures(self, state: State, version: int) -> None:
+        self._versions.forget_earlier_runs()  # Their tables would go on showing the rows.
+        self._serve_change(state, version)
+        self._versions.forget_earlier_runs()  # A table that failed has ended this run too.
+        self._erasures = state.erasures
+
+    def _erase_ahead(self) -> None:
+        """Takes the erasures of versions that cannot be loaded."""
+        version = self._versions.newest.version
+        with suppress(StoreError):  # Loading the head meets the same, and reports it.
+            erasures = self._store.newest_erasures(self._head)
+            if erasures and erasures != self._erasures:
+                self._serve_erasures(State(self._store, self._head, EMPTY, erasures), version)
 
     def _serve_manifest(self, state: State) -> None:
         def lasts(entry: TableEntry) -> bool:
@@ -158,8 +178,11 @@ class Follower:
         current = self._versions.newest.tables
         loaded = self._loader.load(state, names, current, self._noting(failures))
         self._store.lineage.check()
-        self._manifest = state.manifest
+        missed_erasures = state.erasures != self._erasures
+        self._manifest, self._erasures = state.manifest, state.erasures
         self._publish(state.version, {**kept, **loaded}, failures, unloadable)
+        if missed_erasures:
+            self._versions.forget_earlier_runs()
 
     def _noting(self, failures: Failures) -> Callable[[str, Exception], None]:
         def note(name: str, error: Exception) -> None:
@@ -205,7 +228,7 @@ class Follower:
                 or table.entry.updated_at != entries[name].updated_at
             ]
         if names:
-            state = State(self._store, newest.version, self._manifest)
+            state = State(self._store, newest.version, self._manifest, self._erasures)
             self._rebuild = Rebuild(self._loader, state, names, newest.tables)
 
     def _finish_rebuild(self, rebuild: Rebuild) -> None:

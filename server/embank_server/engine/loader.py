@@ -3,6 +3,7 @@
 import contextlib
 import os
 from collections.abc import Callable, Collection, Mapping, Sequence
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -61,18 +62,28 @@ class Loader:
         return tables
 
     def apply(
-        self, upsert: Upsert, tables: Tables, on_failure: OnFailure = _fail
+        self, commit: Upsert | State, tables: Tables, on_failure: OnFailure = _fail
     ) -> dict[str, LoadedTable]:
-        """The tables that it changes. As they are in `tables`, they take no more changes."""
+        """The tables that an upsert changes, or that the erasures of a later state do. As they are
+        in `tables`, they take no more changes."""
         changed = {}
-        for name in upsert.changes:
+        for name in commit.changes if isinstance(commit, Upsert) else list(tables):
             if table := tables.get(name):
-                change = upsert.change_to(table.entry)
                 try:
-                    changed[name] = table.changed(change, upsert.version, upsert.time, self._device)
+                    if (later := self._after(commit, table)) is not table:
+                        changed[name] = later
                 except (MemoryError, OSError) as error:
                     on_failure(name, error)
         return changed
+
+    def _after(self, commit: Upsert | State, table: LoadedTable) -> LoadedTable:
+        if isinstance(commit, Upsert):
+            change = commit.change_to(table.entry)
+            return table.changed(change, commit.version, commit.time, self._device)
+        if not len(ids := commit.erased(table.entry.name).after(table.erased_up_to)):
+            return table
+        newest = max(each.version for each in commit.erasures)
+        return replace(table.without(ids, self._device), erased_up_to=newest)
 
     def _with_room(
         self, state: State, names: Collection[str], current: Tables, on_failure: OnFailure
@@ -108,6 +119,7 @@ class Loader:
 
     def _patched(self, state: State, table: LoadedTable) -> LoadedTable:
         entry = table.entry
+        table = self._after(state, replace(table, erased_up_to=entry.base_swept))
         if not entry.patch:
             return table
         return table.changed(state.patch(entry.name), entry.covers, entry.updated_at, self._device)

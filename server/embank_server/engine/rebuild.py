@@ -12,12 +12,12 @@ from embank_server.store.reader import State
 
 
 class Rebuild(threading.Thread):
-    """Starts at once. The follower adds to `missed` each upsert that it serves after `state`."""
+    """Starts at once. The follower adds to `missed` each upsert and erasure after `state`."""
 
     def __init__(self, loader: Loader, state: State, names: list[str], current: Tables) -> None:
         super().__init__(name="embank-rebuild", daemon=True)
         self.state = state
-        self.missed: list[Upsert] = []
+        self.missed: list[Upsert | State] = []
         self.failures: dict[str, Exception] = {}
         self.took_s = 0.0
         self._loader, self._names, self._current = loader, names, current
@@ -35,12 +35,12 @@ class Rebuild(threading.Thread):
         self.took_s = time.monotonic() - started
 
     def result(self) -> Tables:
-        """Once the thread has ended: the tables that loaded, with the missed upserts applied."""
+        """Once the thread has ended: the tables that loaded, with the missed commits applied."""
         for error in self.failures.values():
             if isinstance(error, DeviceError):
                 raise error
-        for upsert in self.missed:
-            self._tables |= self._loader.apply(upsert, self._tables, self._note)
+        for commit in self.missed:
+            self._tables |= self._loader.apply(commit, self._tables, self._note)
         return self._tables
 
     def _note(self, name: str, error: Exception) -> None:

@@ -8,8 +8,9 @@ from numpy.typing import NDArray
 from embank_server.engine import addressing, slabs
 from embank_server.engine.addressing import MISSING
 from embank_server.engine.device import Device, Region
-from embank_server.store.changes import Change
+from embank_server.store.changes import Change, removal
 from embank_server.store.commits import TableEntry
+from embank_server.store.erased import locate
 from embank_server.store.key_index import EMPTY
 
 # The fields of a table's counters, which the resolve kernel adds to.
@@ -59,6 +60,7 @@ class LoadedTable:
     updated_at: float
     updates: _UpdateArea | None = None
     update_slots: Int64s | None = None  # Replaced as it grows; older versions keep their own.
+    erased_up_to: int = 0  # The version of the last erasure that it has taken.
 
     @property
     def base_bytes(self) -> int:
@@ -106,6 +108,19 @@ class LoadedTable:
         )
         updates.slots_taken += taken
         return replace(table, rows=self.rows + gained)
+
+    def without(self, ids: Int64s, device: Device) -> "LoadedTable":
+        """The table with these ascending ids erased, at all versions so far. As with `changed`,
+        this one takes no more changes. Ids that it never had take no memory and no time."""
+        addresses = np.empty_like(ids)
+        addressing.find_ids(self.descriptor(), 0, ids, addresses)
+        held = addresses != MISSING
+        if self.update_slots is not None and self.entry.keyed:
+            held[locate(ids, self.update_slots[self.update_slots[:, 1] != 0, 0])[1]] = True
+        if not held.any():
+            return self
+        change = removal(ids[held], self.entry.stride, self.entry.keyed)
+        return self.changed(change, 0, self.updated_at, device)  # No reader skips version 0.
 
     def sample_ids(self, count: int, version: int) -> Int64s:
         """Up to `count` ids of a keyed table, in hash order, which is as good as random."""

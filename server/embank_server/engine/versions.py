@@ -29,7 +29,7 @@ class Obstacle(NamedTuple):
 
 @dataclass
 class _Run:
-    """Versions between which there are only upserts. The last one can stand in for all."""
+    """Versions with only upserts and erasures between them. The last can stand in for all."""
 
     last: Snapshot
 
@@ -69,6 +69,12 @@ class Versions:
 
     def forget_superseded(self) -> None:
         self._forget_before(math.inf)
+
+    def forget_earlier_runs(self) -> None:
+        """Keeps only the versions that are read from the newest one's tables."""
+        for version, run in list(self._readable.items()):
+            if run is not self._run:
+                del self._readable[version]
 
     def _forget_before(self, moment: float) -> None:
         while self._superseded and self._superseded[0][0] < moment:

@@ -73,6 +73,14 @@ class ServerMetrics(CallMetrics):
         self.store_replaced = Number(
             "embank_store_replaced", "1 while another store is in the place of this one.", merge=max
         )
+        self.erasure_overdue = Number(
+            "embank_erasure_overdue_seconds",
+            "For how long the compaction that removes erased rows has been due.",
+            merge=max,
+        )
+        self.dropped_writes = Number(
+            "embank_erased_writes_total", "Upserted rows dropped as their ids are erased.", "table"
+        )
         self.table_unloadable = Number(
             "embank_table_unloadable", "1 while the table cannot be loaded.", "table", merge=max
         )

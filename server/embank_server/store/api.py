@@ -5,6 +5,7 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
+from embank_server.store import erasing
 from embank_server.store.edits import Edit
 from embank_server.store.errors import InvalidInput, Replaced
 from embank_server.store.layout import Layout, StorePath
@@ -14,7 +15,7 @@ from embank_server.store.reader import Store
 from embank_server.store.tables import Table, to_source
 from embank_server.store.writer import Job, commit_jobs
 
-__all__ = ["Table", "publish", "upsert"]
+__all__ = ["Table", "erase", "publish", "upsert"]
 
 
 def publish(
@@ -23,15 +24,17 @@ def publish(
     *,
     metadata: Mapping[str, str] | None = None,
     replace: bool = False,
+    strict: bool = False,
 ) -> int:
     """Adds whole tables as one durable commit, and makes the store if there is none.
 
     Returns the new version, which is also the generation of these tables. A name that is taken is
-    refused without `replace`. After a StoreError, no table has changed.
+    refused without `replace`. A replacement with another dim, another kind of ids or under half
+    the rows logs a warning, or with `strict` is refused. After a StoreError, no table has changed.
     """
     _check_by_table("tables", tables)
     sources = {name: to_source(name, table) for name, table in tables.items()}
-    return publish_rows(store, sources, metadata, replace)
+    return publish_rows(store, sources, metadata, replace, strict)
 
 
 def upsert(
@@ -60,12 +63,37 @@ def upsert(
             raise InvalidInput(f"table {name!r} takes a pair of (ids, vectors)")
         edits[name] = Edit(pair[0], pair[1], deleted.get(name), generations.get(name))
     path, job = Layout(store).root, Job(edits, metadata)
+    commit_jobs(_current_store(path), [job], _maintenance_of(path))
+    return job.result()
+
+
+def erase(
+    store: StorePath,
+    tables: str,
+    ids: Any,
+    *,
+    lift: bool = False,
+    metadata: Mapping[str, str] | None = None,
+) -> int:
+    """Erases ids from every table whose name matches the glob `tables`, and returns the version.
+
+    From then on they read as missing (as zeros in a dense table): in old versions, after a rollback
+    and in tables imported later. Writes of them are dropped. Compaction and pruning remove their
+    rows from the disk. With `lift`, ids that the same glob erased may be written again, and no old
+    row comes back.
+    """
+    path = Layout(store).root
+    version = erasing.erase(opened := _current_store(path), tables, ids, metadata, lift)
+    _maintenance_of(path).start_after(opened, version)
+    return version
+
+
+def _current_store(path: Path) -> Store:
     try:
         _store_at(path).lineage.check()
     except Replaced:  # Each call is meant for the store that is there now.
         _store_at.cache_clear()
-    commit_jobs(_store_at(path), [job], _maintenance_of(path))
-    return job.result()
+    return _store_at(path)
 
 
 @functools.lru_cache(16)

@@ -9,7 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from embank_kernels.formats import ROW_ALIGNMENT
-from embank_server.store.changes import Change
+from embank_server.store.changes import Change, removal
 from embank_server.store.commits import StoredFile, TableEntry
 from embank_server.store.errors import InvalidInput
 from embank_server.store.files import parsing
@@ -34,6 +34,13 @@ class Base:
         if self.index is not None:
             return find_rows(self.index, ids)
         return np.where((ids >= 0) & (ids < len(self.rows)), ids, EMPTY)
+
+    def removal(self, ids: NDArray[np.int64]) -> Change:
+        """Deletes those of the ids that it has. In a dense table, zeroes those that are not yet."""
+        held = ids[self.find(ids) != EMPTY] if len(ids) else ids
+        if self.index is None:
+            held = held[self.rows[held].any(axis=1)]
+        return removal(held, self.rows.shape[1], keyed=self.index is not None)
 
 
 def write_base(folder: Path, table: str, source: RowSource) -> tuple[StoredFile, int]:
@@ -148,4 +155,4 @@ def apply_change(entry: TableEntry, base: Base, change: Change) -> RowSource:
             base.file.check_unchanged()
 
     count = entry.rows + len(added) - int(np.count_nonzero(deleted != EMPTY))
-    return RowSource(entry.dim, entry.format, entry.keyed, chunks(), count)
+    return RowSource(entry.dim, entry.format, entry.keyed, chunks(), count, entry.string_ids)

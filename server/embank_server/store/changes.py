@@ -46,6 +46,13 @@ def no_change(stride: int) -> Change:
     return Change(np.empty(0, np.int64), np.empty((0, stride), np.uint8), np.empty(0, np.int64))
 
 
+def removal(ids: NDArray[np.int64], stride: int, keyed: bool) -> Change:
+    """A dense table cannot lose a row, so it gets zero bytes, which every format reads as zeros."""
+    if keyed:
+        return no_change(stride)._replace(deleted=ids)
+    return Change(ids, np.zeros((len(ids), stride), np.uint8), ids[:0])
+
+
 def last_wins(changes: Sequence[Change]) -> Change:
     """The sum of a few changes to one table, which may also repeat an id within themselves."""
     parts = [part for change in changes for part in (change.ids, change.deleted)]

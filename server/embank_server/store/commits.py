@@ -1,7 +1,7 @@
 """The two kinds of commit, and their form on disk."""
 
-from collections.abc import Mapping
-from dataclasses import asdict, dataclass, fields
+from collections.abc import Mapping, Sequence
+from dataclasses import MISSING, asdict, dataclass, fields, is_dataclass
 from functools import cached_property
 from pathlib import Path
 from typing import Any, Literal, NamedTuple, TypeVar
@@ -16,7 +16,7 @@ from embank_server.store.files import Record
 from embank_server.store.layout import TABLE_FILE_NAME
 
 T = TypeVar("T")
-Action = Literal["create", "import", "drop", "rollback", "restore", "compact"]
+Action = Literal["create", "import", "drop", "rollback", "restore", "compact", "erase", "lift"]
 Metadata = Mapping[str, str]
 
 _FORMAT_1_ROWS = {"fp32", "fp16", "bf16", "fp8_e4m3", "fp8_e5m2", "uint8", "uint4"}
@@ -44,6 +44,14 @@ class TableEntry:
     patch: StoredFile | None  # Upserts merged into one change, too few to rewrite the base for.
     covers: int
     updated_at: float  # Unix time of the last change up to `covers`.
+    # The erasures up to these versions left no row in the file. Later ones hide its rows.
+    base_swept: int = 0
+    patch_swept: int = 0
+    string_ids: bool | None = None  # Whether the keys are hashes of strings, if that is known.
+
+    @property
+    def swept(self) -> int:
+        return min(self.base_swept, self.patch_swept) if self.patch else self.base_swept
 
     @property
     def stride(self) -> int:
@@ -52,6 +60,16 @@ class TableEntry:
     @property
     def files(self) -> list[StoredFile]:
         return [self.base, self.patch] if self.patch else [self.base]
+
+
+@dataclass(frozen=True)
+class ErasureFile:
+    """Ids that were erased with one glob. Of two files that list an id, the later one counts."""
+
+    glob: str
+    file: StoredFile
+    ids: int
+    version: int  # The newest that erased one of them.
 
 
 @dataclass(frozen=True)
@@ -66,6 +84,10 @@ class Manifest:
     restored: int | None  # The version that a rollback or a restore went back to.
     backlog_bytes: int  # Upserted since the last compaction.
     tables: Mapping[str, TableEntry]
+    erasures: Sequence[ErasureFile] = ()  # All that were ever made, oldest first.
+    glob: str | None = None  # Of an erase or a lift,
+    ids: int = 0  # and the number of ids that it made a difference to.
+    dropped: int = 0  # Rows of erased ids that were left out.
 
     @property
     def manifest_version(self) -> int:
@@ -74,7 +96,13 @@ class Manifest:
     @cached_property
     def store_format(self) -> int:
         """The oldest format whose readers understand all of this."""
-        return 1 if all(each.format.name in _FORMAT_1_ROWS for each in self.tables.values()) else 2
+        old_rows = all(each.format.name in _FORMAT_1_ROWS for each in self.tables.values())
+        return 1 if old_rows and not self.erasures else 2
+
+    @property
+    def files(self) -> list[StoredFile]:
+        of_tables = [file for entry in self.tables.values() for file in entry.files]
+        return of_tables + [each.file for each in self.erasures]
 
     @cached_property
     def base_bytes(self) -> int:
@@ -127,6 +155,7 @@ class UpsertHeader:
     backlog_bytes: int
     sizes: Mapping[str, ChangeSize]
     payload_checksum: str
+    dropped: int = 0  # Rows of erased ids that were left out.
 
 
 Header = Manifest | UpsertHeader
@@ -138,7 +167,7 @@ def to_record(header: Header) -> Record:
         sizes = {name: size._asdict() for name, size in header.sizes.items()}
         return {"action": "upsert", **record, "sizes": sizes}
     tables = [{**asdict(entry), "format": entry.format.name} for entry in header.tables.values()]
-    return {**record, "tables": tables}
+    return {**record, "tables": tables, "erasures": [asdict(each) for each in header.erasures]}
 
 
 def from_record(record: Record) -> Header:
@@ -149,7 +178,15 @@ def from_record(record: Record) -> Header:
             raise ValueError(f"manifest_version is {record['manifest_version']}")
         return _build(UpsertHeader, record, sizes=sizes)
     tables = {table["name"]: _entry_from(table, record["version"]) for table in record["tables"]}
-    return _build(Manifest, record, tables=tables)
+    erasures = tuple(_erasure_from(each, record["version"]) for each in record.get("erasures", ()))
+    return _build(Manifest, record, tables=tables, erasures=erasures)
+
+
+def _erasure_from(record: Record, version: int) -> ErasureFile:
+    entry = _build(ErasureFile, record, file=_build(StoredFile, record["file"]))
+    if not (0 < entry.version <= version and TABLE_FILE_NAME.fullmatch(entry.file.name)):
+        raise ValueError(f"an erasure with {entry.glob!r} has an impossible version or file name")
+    return entry
 
 
 def _entry_from(record: Record, version: int) -> TableEntry:
@@ -161,6 +198,7 @@ def _entry_from(record: Record, version: int) -> TableEntry:
         and 0 < entry.dim < 2**32
         and 0 <= entry.generation <= version
         and 0 <= entry.covers <= version
+        and max(entry.base_swept, entry.patch_swept) <= version
         and all(TABLE_FILE_NAME.fullmatch(file.name) for file in entry.files)
     ):
         raise ValueError(f"table {entry.name!r} has an impossible name, dim, version or file name")
@@ -168,6 +206,8 @@ def _entry_from(record: Record, version: int) -> TableEntry:
 
 
 def _build(kind: type[T], record: Record, **decoded: Any) -> T:
+    defaults = {f.name: f.default for f in fields(kind)} if is_dataclass(kind) else {}
+    record = {name: value for name, value in defaults.items() if value is not MISSING} | record
     for name, declared in kind.__annotations__.items():
         if declared in _JSON_TYPES and type(record[name]) not in _JSON_TYPES[declared]:
             raise TypeError(f"{name} is {record[name]!r}")

@@ -28,16 +28,18 @@ def pressure(manifest: Manifest, head: Header) -> float:
 
 
 def compact(store: Store) -> int | None:
-    """Rewrites every base that has upserts. Returns the version, or None if there were none."""
+    """Rewrites every base with upserts or erased rows. Returns the version, if there was work."""
     with locked(store.layout.maintenance_lock):
-        return compact_locked(store, largest_patch=0)
+        return compact_locked(store, largest_patch=0, sweep=True)
 
 
-def compact_locked(store: Store, largest_patch: float, run: Runner = at_once) -> int | None:
+def compact_locked(
+    store: Store, largest_patch: float, run: Runner = at_once, sweep: bool = False
+) -> int | None:
     """For the holder of the maintenance lock. Other writers go on until the last moment.
 
     A table whose changes come to under `largest_patch` of its base gets a patch, not a new base.
-    `run` does the slow part.
+    With `sweep`, no erased row stays in a base, whatever that takes. `run` does the slow part.
     """
     head = store.header(store.head())
     state = store.state_at(head)
@@ -64,14 +66,14 @@ def compact_locked(store: Store, largest_patch: float, run: Runner = at_once) ->
         )
 
     with draft_folder(store.layout) as draft:
-        folded = run(lambda: fold(state, state.tables, draft, largest_patch))
+        folded = run(lambda: fold(state, state.tables, draft, largest_patch, sweep))
         if not folded and state.manifest.covers == state.version:
             return None
         return transact(store, build)
 
 
 def fold(
-    state: State, names: Collection[str], draft: Path, largest_patch: float
+    state: State, names: Collection[str], draft: Path, largest_patch: float, sweep: bool = False
 ) -> dict[str, TableEntry]:
     """Those of the tables that need new files to be as they are in `state`. These go to `draft`.
 
@@ -85,20 +87,28 @@ def fold(
             yield upsert.changes
 
     upserted, folded = merge(commits()), {}
+    # A later erasure than the version's own is in these files too, if the state knows of it.
+    swept = max([state.version, *(each.version for each in state.erasures)])
     for name in names:
         entry = replace(state.tables[name], covers=state.version, updated_at=updated_at[name])
-        if name in upserted or (entry.patch and not largest_patch):
-            change = last_wins([state.patch(name), upserted.pop(name, no_change(entry.stride))])
-            folded[name] = _rewrite(state.store, entry, change, draft, largest_patch)
+        erased = state.erased(name)
+        unswept = erased.first_time_after(entry.swept) is not None
+        if name not in upserted and not (entry.patch and not largest_patch) and not unswept:
+            continue
+        change = last_wins([state.patch(name), upserted.pop(name, no_change(entry.stride))])
+        hidden = len(erased.after(entry.base_swept))
+        # A deleted id is small in a patch, but stands for a whole row that the base could lose.
+        size_bytes = change.size_bytes + (len(change.deleted) + hidden) * entry.stride
+        is_small = size_bytes < max(entry.rows, 1) * entry.stride * largest_patch
+        if not is_small or (sweep and hidden):
+            base = state.store.open_base(entry)
+            removal = state.erased_in(name, base)
+            entry = replace(entry, base_swept=swept)
+            if removal.size_bytes or (change.size_bytes and not is_small):
+                source = apply_change(entry, base, last_wins([removal, change]))
+                file, rows = write_base(draft, name, source)
+                folded[name] = replace(entry, base=file, rows=rows, patch=None)
+                continue
+        patch = write_patch(draft, change) if change.size_bytes else None
+        folded[name] = replace(entry, patch=patch, patch_swept=swept)
     return folded
-
-
-def _rewrite(
-    store: Store, entry: TableEntry, change: Change, draft: Path, largest_patch: float
-) -> TableEntry:
-    # A deleted id is small in a patch, but stands for a whole row that the base could lose.
-    size_bytes = change.size_bytes + len(change.deleted) * entry.stride
-    if size_bytes < max(entry.rows, 1) * entry.stride * largest_patch:
-        return replace(entry, patch=write_patch(draft, change))
-    base, rows = write_base(draft, entry.name, apply_change(entry, store.open_base(entry), change))
-    return replace(entry, base=base, rows=rows, patch=None)

@@ -36,6 +36,18 @@ def encode_edits(edits: Mapping[str, Edit], state: State) -> dict[str, Change]:
     return {name: _encode(edit, state.table(name)) for name, edit in edits.items()}
 
 
+def drop_erased(
+    changes: Mapping[str, Change], state: State
+) -> tuple[dict[str, Change], dict[str, int]]:
+    """The changes without the rows of erased ids, and for each table how many those were."""
+    kept, dropped = dict(changes), {}
+    for name, (ids, rows, deleted) in changes.items() if state.erasures else ():
+        if (banned := state.erased(name).bans(ids)).any():
+            kept[name] = Change(ids[~banned], rows[~banned], deleted)
+            dropped[name] = int(banned.sum())
+    return kept, dropped
+
+
 def _encode(edit: Edit, entry: TableEntry) -> Change:
     name = entry.name
     ids = as_keys(name, () if edit.ids is None else edit.ids)

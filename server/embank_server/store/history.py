@@ -13,16 +13,19 @@ from embank_server.store.files import (
 )
 from embank_server.store.layout import Layout, names_in
 
+DAY_S = 86_400
 _MARK_NAME = re.compile(r"(oldest|landmark)-[0-9]{16}")
 
 
 @dataclass(frozen=True)
 class Retention:
     """A version is kept for `days` after it is superseded if it is next to an import, drop or
-    rollback, or if fewer than `compactions` compactions have followed it."""
+    rollback, or if fewer than `compactions` compactions have followed it. It goes sooner if it
+    has a table of which `imports` newer generations are kept."""
 
     days: float = 7.0
     compactions: int = 3
+    imports: int | None = None
 
 
 @dataclass(frozen=True)
@@ -73,7 +76,9 @@ def read_retention(layout: Layout) -> Retention:
         days, compactions = record["days"], operator.index(record["compactions"])
         if days < 0 or compactions < 0:
             raise ValueError(f"it keeps {days} days and {compactions} compactions")
-    return Retention(days, compactions)
+        if (imports := record.get("imports")) is not None and operator.index(imports) < 1:
+            raise ValueError(f"it keeps {imports} imports")
+    return Retention(days, compactions, imports)
 
 
 def write_retention(layout: Layout, retention: Retention) -> None:

@@ -37,13 +37,20 @@ def kept_versions(store: Store) -> Iterator[Record]:
             continue
 
 
+def time_text(unix_s: float) -> str:
+    return datetime.fromtimestamp(unix_s, UTC).strftime("%Y-%m-%dT%H:%M:%SZ")
+
+
 def describe(header: Header) -> Record:
-    time = datetime.fromtimestamp(header.time, UTC).strftime("%Y-%m-%dT%H:%M:%SZ")
-    record: Record = {"version": header.version, "time": time}
+    record: Record = {"version": header.version, "time": time_text(header.time)}
+    if header.dropped:
+        record["dropped"] = header.dropped
     if isinstance(header, Manifest):
         record |= {"action": header.action, "tables": header.changed}
         if header.restored is not None:
             record["to"] = header.restored
+        if header.glob is not None:
+            record |= {"glob": header.glob, "ids": header.ids}
         return record | {"metadata": [header.metadata] if header.metadata else []}
     return record | {
         "action": "upsert",
@@ -63,6 +70,12 @@ def summary(record: Record) -> str:
         words.append(f"(to version {record['to']})")
     if "written" in record:
         words.append(f"({record['written']:,} written, {record['deleted']:,} deleted)")
+    if "glob" in record:
+        words.append(
+            f"({record['ids']:,} {'id' if record['ids'] == 1 else 'ids'} under {record['glob']})"
+        )
+    if "dropped" in record:
+        words.append(f"({record['dropped']:,} dropped as erased)")
     words += [f"{key}={value}" for each in record["metadata"] for key, value in each.items()]
     return " ".join(filter(None, words))
 
@@ -85,7 +98,8 @@ def read_values(
         base = state.store.open_base(entry)
     places = zip(ids.tolist(), base.find(ids), strict=True)
     rows = {id: base.rows[place] for id, place in places if place != EMPTY}
-    for change in chain([state.patch(name)], (u.changes[name] for u in state.upserts([name]))):
+    first = state.erased_in(name, base), state.patch(name)
+    for change in chain(first, (upsert.changes[name] for upsert in state.upserts([name]))):
         asked = np.isin(change.ids, ids)
         rows.update(zip(change.ids[asked].tolist(), change.rows[asked], strict=True))
         for id in np.intersect1d(change.deleted, ids).tolist():

@@ -1,10 +1,11 @@
-"""Compaction and pruning that start by themselves, when upserts have piled up.
+"""Compaction and pruning that start by themselves, when upserts pile up or erased rows are due.
 
 They run in a child process, which shares neither the GIL nor memory with the server or trainer
 that started it, and which ends when its parent does.
 """
 
 import logging
+import math
 import os
 import subprocess
 import sys
@@ -16,10 +17,13 @@ from embank_server.store import background
 from embank_server.store.background import Runner, at_once
 from embank_server.store.commits import Header, Manifest
 from embank_server.store.compaction import SHARE_OF_BASE, compact_locked, pressure
+from embank_server.store.errors import StoreError
 from embank_server.store.files import locked, never
+from embank_server.store.history import read_retention
 from embank_server.store.layout import Layout
 from embank_server.store.pruning import prune_locked
-from embank_server.store.reader import Store
+from embank_server.store.reader import State, Store
+from embank_server.store.remains import sweep_due_at, waiting_since
 
 logger = logging.getLogger(__name__)
 
@@ -42,7 +46,18 @@ class Maintenance:
         that makes one upsert and ends would otherwise never see a compaction through."""
         if (due := pressure(manifest, head)) < 1:
             return
-        idle = self._give_way and due < _URGENT_PRESSURE
+        self.start(idle=self._give_way and due < _URGENT_PRESSURE)
+
+    def start_after(self, store: Store, version: int) -> None:
+        """`start_if_due`, for the writer of a manifest. It also starts for erased rows."""
+        with suppress(StoreError, OSError):  # The commit stands, and later ones look again.
+            state = store.state_at(header := store.header(version))
+            self.start_if_due(state.manifest, header)
+            if next_sweep_at(state) <= time.time():
+                self.start(idle=False)
+
+    def start(self, idle: bool) -> bool:
+        """False if a child is at work already, or has just failed."""
         with self._lock:
             if self._run and self._run.is_alive():
                 if self._run.idle and not idle:
@@ -52,6 +67,8 @@ class Maintenance:
                 with suppress(RuntimeError):  # No thread to be had; the next upsert tries again.
                     run.start()
                     self._run = run
+                    return True
+        return False
 
     def stop(self) -> None:
         if self._run:
@@ -109,13 +126,22 @@ class _Run(threading.Thread):
         return (complaint or f"exit status {status}") if status else None
 
 
+def next_sweep_at(state: State) -> float:
+    """The Unix time at which the version's erased rows are due to leave its files, or infinity."""
+    since = waiting_since(state)
+    return math.inf if since is None else sweep_due_at(since, read_retention(state.store.layout))
+
+
 def maintain(store: Store, run: Runner = at_once) -> None:
     """`run` does the slow parts, none of which holds the commit lock."""
     with locked(store.layout.maintenance_lock):
         head = store.header(store.head())
-        if pressure(store.state_at(head).manifest, head) < 1:
-            return
+        state = store.state_at(head)
+        sweep = next_sweep_at(state) <= time.time()
+        compact = sweep or pressure(state.manifest, head) >= 1
         try:
-            compact_locked(store, SHARE_OF_BASE, run)
+            if compact:
+                compact_locked(store, SHARE_OF_BASE, run, sweep)
         finally:
-            prune_locked(store, run=run)  # Above all if the disk was too full to compact.
+            if compact or state.erasures:
+                prune_locked(store, run=run)  # Above all if the disk was too full to compact.

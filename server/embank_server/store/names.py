@@ -18,6 +18,14 @@ def check_table_name(name: str) -> None:
         )
 
 
+def check_glob(glob: str) -> None:
+    size = _utf8_size(glob, "a table glob")
+    if not 1 <= size <= MAX_NAME_BYTES:
+        raise InvalidInput(
+            f"table glob {glob[:40]!r} has {size} bytes; a glob has from 1 to {MAX_NAME_BYTES}"
+        )
+
+
 def check_metadata(metadata: Metadata | None) -> Metadata:
     """Returns a copy."""
     if metadata is None:

@@ -1,17 +1,21 @@
 """Forgetting old versions, and deleting the files that only they need."""
 
+import logging
 import math
 import time
+from collections import defaultdict
 from collections.abc import Iterable
 from contextlib import suppress
+from dataclasses import replace
 from typing import NamedTuple
 
 from embank_server.store.background import Runner, at_once
-from embank_server.store.commits import Manifest, StoredFile
+from embank_server.store.commits import Manifest
 from embank_server.store.drafts import remove_commit_drafts, remove_dead_drafts
 from embank_server.store.errors import Damaged, StoreError
-from embank_server.store.files import locked, naming_full_disk, sync_folder
+from embank_server.store.files import locked, naming_full_disk, never, sync_folder
 from embank_server.store.history import (
+    DAY_S,
     History,
     Retention,
     read_history,
@@ -20,34 +24,19 @@ from embank_server.store.history import (
     write_retention,
 )
 from embank_server.store.layout import TABLE_FILE_NAME, names_in
+from embank_server.store.needs import Needs
 from embank_server.store.reader import State, Store
+from embank_server.store.remains import forget_due_at, waiting_since
 
-_DAY_S = 86_400
+logger = logging.getLogger(__name__)
+
+_ROLLOUTS = "import", "drop", "rollback", "restore"
 
 
 class Pruned(NamedTuple):
     versions_kept: int
     files: int
     size_bytes: int
-
-
-class Needs:
-    """The commits and table files that it takes to read some versions."""
-
-    def __init__(self) -> None:
-        self.commits: set[int] = set()
-        self.files: set[StoredFile] = set()
-        self._added: dict[int, int] = {}  # By manifest, the last version that is in `commits`.
-
-    def add(self, state: State) -> None:
-        manifest = state.manifest
-        if manifest.version not in self._added:
-            self._added[manifest.version] = manifest.covers
-            self.commits.add(manifest.version)
-            self.files.update(file for entry in manifest.tables.values() for file in entry.files)
-        added = self._added[manifest.version]
-        self.commits.update(range(added + 1, state.version + 1))
-        self._added[manifest.version] = max(added, state.version)
 
 
 def save_retention(store: Store, retention: Retention) -> None:
@@ -59,6 +48,18 @@ def save_retention(store: Store, retention: Retention) -> None:
 def prune(store: Store, retention: Retention | None = None, dry_run: bool = False) -> Pruned:
     with locked(store.layout.maintenance_lock):
         return prune_locked(store, retention, dry_run)
+
+
+def prune_after_rollout(store: Store) -> None:
+    """Applies a saved limit on imports. The rollout stands, so a failure is only logged."""
+    try:
+        if read_retention(store.layout).imports is not None:
+            with locked(store.layout.maintenance_lock, never):
+                prune_locked(store)
+    except BlockingIOError:
+        logger.info("%s is being compacted or pruned, so old imports stay for now", store.path)
+    except (StoreError, OSError) as error:
+        logger.warning("could not prune %s: %s", store.path, error)
 
 
 def prune_locked(
@@ -109,25 +110,65 @@ def prune_locked(
     return run(delete)
 
 
+class _Limits:
+    """What makes a version go before its time. It is asked about versions from the newest down."""
+
+    def __init__(self, newest: State, keep: Retention) -> None:
+        self._newest, self._keep = newest, keep
+        self._generations: dict[str, set[int]] = defaultdict(set)
+        self._allowed: dict[int, bool] = {}  # By manifest.
+        # Forgetting a version gains nothing for an erasure whose rows the newest has too.
+        self._unavoidable = waiting_since(newest) or math.inf
+
+    def allow(self, state: State) -> bool:
+        key = state.manifest.version
+        if key not in self._allowed:
+            self._allowed[key] = not self._holds_overdue_rows(state) and self._admit_imports(state)
+        return self._allowed[key]
+
+    def _holds_overdue_rows(self, state: State) -> bool:
+        since = waiting_since(
+            replace(self._newest, manifest=state.manifest, later=self._newest.erasures)
+        )
+        if since is None or since >= self._unavoidable:
+            return False
+        return forget_due_at(since, self._keep) <= time.time()
+
+    def _admit_imports(self, state: State) -> bool:
+        if (most := self._keep.imports) is None:
+            return True
+        seen, entries = self._generations, state.tables.values()
+        if any(len(seen[each.name] | {each.generation}) > most for each in entries):
+            return False
+        for each in entries:
+            seen[each.name].add(each.generation)
+        return True
+
+
 def _choose(store: Store, before: History, head: int, keep: Retention) -> tuple[History, Needs]:
     """Raises Damaged if a recent version is, since nothing then tells which files it needs."""
-    cutoff = time.time() - keep.days * _DAY_S if keep.days else math.inf
-    needs = Needs()
+    cutoff = time.time() - keep.days * DAY_S if keep.days else math.inf
+    needs, limits = Needs(), _Limits(store.state_at(store.header(head)), keep)
     oldest, compactions = before.oldest, 0
-    for oldest in range(head, before.oldest - 1, -1):
-        header = store.header(oldest)
-        needs.add(store.state_at(header))
+    for version in range(head, before.oldest - 1, -1):
+        header = store.header(version)
+        if not limits.allow(state := store.state_at(header)):
+            break
+        oldest = version
+        needs.add(state)
         compactions += isinstance(header, Manifest) and header.action == "compact"
         if header.time <= cutoff or compactions >= keep.compactions:
             break
 
     landmarks = []
-    for version in sorted(_next_to_rollouts(store, before.versions(min(oldest, head)), cutoff)):
+    candidates = _next_to_rollouts(store, before.versions(min(oldest, head)), cutoff)
+    for version in sorted(candidates, reverse=True):
         if version < oldest and before.keeps(version):
             with suppress(Damaged):
-                needs.add(store.state_at(store.header(version)))
-                landmarks.append(version)
-    return History(oldest, tuple(landmarks)), needs
+                if limits.allow(state := store.state_at(store.header(version))):
+                    needs.add(state)
+                    landmarks.append(version)
+    return History(oldest, tuple(sorted(landmarks))), needs
 
 
 def _next_to_rollouts(store: Store, versions: Iterable[int], cutoff: float) -> set[int]:
@@ -136,6 +177,6 @@ def _next_to_rollouts(store: Store, versions: Iterable[int], cutoff: float) -> s
     for version in versions:
         with suppress(Damaged):
             header = store.header(version)
-            if isinstance(header, Manifest) and header.action != "compact" and header.time > cutoff:
+            if isinstance(header, Manifest) and header.action in _ROLLOUTS and header.time > cutoff:
                 found |= {version - 1, version}
     return found

@@ -1,17 +1,24 @@
 """Adding whole tables to a store, and dropping them."""
 
+import logging
 from collections.abc import Iterable, Mapping, Sequence
+from pathlib import Path
 
 from embank_server.store.bases import write_base
-from embank_server.store.commits import Metadata, TableEntry
+from embank_server.store.commits import Metadata, StoredFile, TableEntry
 from embank_server.store.drafts import draft_folder
-from embank_server.store.errors import InvalidInput
+from embank_server.store.erased import Erased, Sieve
+from embank_server.store.errors import DuplicateKey, InvalidInput
 from embank_server.store.files import naming_full_disk
 from embank_server.store.layout import Layout, StorePath
 from embank_server.store.names import check_metadata, check_table_name, select_tables
+from embank_server.store.pruning import prune_after_rollout
 from embank_server.store.reader import State, Store
+from embank_server.store.replacing import surprises
 from embank_server.store.sources import RowSource
 from embank_server.store.transaction import Transaction, transact
+
+logger = logging.getLogger(__name__)
 
 
 def publish_rows(
@@ -19,23 +26,38 @@ def publish_rows(
     sources: Mapping[str, RowSource],
     metadata: Metadata | None = None,
     replace: bool = False,
+    strict: bool = False,
 ) -> int:
     """Writes the tables as one commit, making the store if need be, and returns the version."""
     notes = check_metadata(metadata)
     if not sources:
         raise InvalidInput("there are no tables to publish")
+    if strict and not replace:
+        raise InvalidInput("--strict applies only with --replace (strict and replace in Python)")
     for name, source in sources.items():
         check_table_name(name)
         if source.dim < 1:
             raise InvalidInput(f"table {name!r} has dim {source.dim}; a row needs at least 1 value")
     layout = Layout(path)
     store = Store(path) if layout.exists() else None
-    if store and not replace:  # Before hours of work, not only after.
-        _refuse_existing(store.state(store.head()), sources)
+    before = store.state(store.head()) if store else None
+    sieves = {name: Sieve(before.erased(name) if before else Erased([])) for name in sources}
+    warnings: list[str] = []
+
+    def check(state: State, rows: Mapping[str, int | None]) -> None:
+        if not replace:
+            _refuse_existing(state, sources)
+        replaced = (name for name in sources if name in state.tables)
+        found = (surprises(state.tables[name], sources[name], rows[name]) for name in replaced)
+        warnings[:] = filter(None, found)
+        if warnings and strict:
+            raise InvalidInput(f"{'; '.join(warnings)}; nothing was written, as --strict asks")
+
+    if before:  # Before hours of work, not only after.
+        check(before, {name: source.rows for name, source in sources.items()})
 
     def build(commit: Transaction) -> int:
-        if not replace:
-            _refuse_existing(commit.state, sources)
+        check(commit.state, {name: rows for name, (_, rows) in bases.items()})
         tables = dict(commit.state.tables)
         for name, (base, rows) in bases.items():
             tables[name] = TableEntry(
@@ -49,17 +71,49 @@ def publish_rows(
                 patch=None,
                 covers=commit.version,
                 updated_at=commit.time,
+                base_swept=before.version if before else 0,
+                string_ids=sources[name].string_ids,
             )
         backlog = commit.head.backlog_bytes
         return commit.commit_manifest(
-            "import", sources, tables, backlog_bytes=backlog, metadata=notes, draft=draft
+            "import",
+            sources,
+            tables,
+            backlog_bytes=backlog,
+            metadata=notes,
+            draft=draft,
+            dropped=sum(sieve.dropped for sieve in sieves.values()),
         )
 
     with naming_full_disk(layout.root), layout.founding(), draft_folder(layout) as draft:
-        bases = {name: write_base(draft, name, source) for name, source in sources.items()}
+        bases = {name: write_sifted(draft, name, sources[name], sieves[name]) for name in sources}
         if store is None:  # Only now, so that an import that is killed leaves no store either.
             layout.create()
-        return transact(store or Store(path), build)
+        store = store or Store(path)
+        version = transact(store, build)
+    for warning in warnings:
+        logger.warning("%s; --strict (strict=True in Python) would have refused it", warning)
+    for name, sieve in sieves.items():
+        if sieve.dropped:
+            logger.warning(
+                "table %r: rows dropped as their ids are erased: %d", name, sieve.dropped
+            )
+    prune_after_rollout(store)
+    return version
+
+
+def write_sifted(
+    folder: Path, table: str, source: RowSource, sieve: Sieve
+) -> tuple[StoredFile, int]:
+    """`write_base`, without the rows of erased ids."""
+    try:
+        file, rows = write_base(folder, table, sieve.sift(source))
+    except DuplicateKey as error:
+        first, second = map(sieve.row_in_source, (error.first_row, error.second_row))
+        raise DuplicateKey(table, error.id, first, second) from None
+    if source.rows not in (None, given := sieve.row_in_source(rows)):
+        raise InvalidInput(f"table {table!r} should have {source.rows} rows and has {given}")
+    return file, rows
 
 
 def _refuse_existing(state: State, names: Iterable[str]) -> None:

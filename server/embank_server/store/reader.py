@@ -1,7 +1,7 @@
 """Reading a store. It takes no lock and writes nothing, so a read-only mount will do."""
 
-from collections.abc import Collection, Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, replace
 from typing import BinaryIO
 
@@ -10,6 +10,7 @@ from embank_server.store.census import Census
 from embank_server.store.changes import Change, last_wins, merge, no_change
 from embank_server.store.commits import (
     EMPTY,
+    ErasureFile,
     Header,
     Manifest,
     TableEntry,
@@ -17,6 +18,7 @@ from embank_server.store.commits import (
     from_payload,
     from_record,
 )
+from embank_server.store.erased import Erased, IdList, read_list
 from embank_server.store.errors import (
     Damaged,
     InvalidInput,
@@ -29,6 +31,7 @@ from embank_server.store.history import read_history
 from embank_server.store.layout import Layout, StorePath
 from embank_server.store.lineage import Lineage
 from embank_server.store.mappings import FileWatch, MappedFile
+from embank_server.store.names import matches
 from embank_server.store.sources import RowSource
 
 
@@ -46,6 +49,7 @@ class Store:
         self._damaged: set[int] = set()
         # The last manifest that an upsert led to, with its seal. Most upserts lead to the same.
         self._manifest = b"", EMPTY
+        self._id_lists: dict[ErasureFile, IdList] = {}
 
     def head(self) -> int:
         """The newest version; 0 in an empty store."""
@@ -83,16 +87,37 @@ class Store:
         return Upsert(version, header.time, header.metadata, changes, path)
 
     def state(self, version: int) -> "State":
-        """The tables as they were at `version`."""
+        """The tables as they were at `version`, less all that has been erased since."""
         head = self.head()
         if not min(1, head) <= version <= head:
             raise InvalidInput(f"there is no version {version}; the store's newest is {head}")
-        if version < head:
-            self.check_kept(version)
-        return self.state_at(self.header(version))
+        if version == head:
+            return self.state_at(self.header(version))
+        self.check_kept(version)
+        return replace(self.state_at(self.header(version)), later=self.newest_erasures(head))
+
+    def newest_erasures(self, head: int) -> Sequence[ErasureFile]:
+        """Looks past damaged commits, as a rollback has to."""
+        with suppress(Damaged, VersionPruned):
+            return self.state_at(self.header(head)).erasures
+        for version in reversed(self.layout.listed_versions()):
+            with suppress(Damaged, VersionPruned):
+                if isinstance(header := self.header(version), Manifest):
+                    return header.erasures
+        return ()
+
+    def id_list(self, entry: ErasureFile, among: Sequence[ErasureFile]) -> IdList:
+        """Kept in memory for as long as it is `among` those in use."""
+        if (listed := self._id_lists.get(entry)) is None:
+            listed = read_list(self.layout.tables, entry)
+            known = self._id_lists
+            self._id_lists = {each: known[each] for each in among if each in known} | {
+                entry: listed
+            }
+        return listed
 
     def state_at(self, header: Header) -> "State":
-        """`state`, for a caller that has read the version's header already."""
+        """The state as it was then, with no later erasure applied."""
         if isinstance(header, Manifest):
             return State(self, header.version, header)
         seal, (known, manifest) = self.layout.seal(header.manifest_version), self._manifest
@@ -165,6 +190,22 @@ class State:
     store: Store
     version: int
     manifest: Manifest
+    later: Sequence[ErasureFile] = ()  # The erasures of a later version, which apply here too.
+
+    @property
+    def erasures(self) -> Sequence[ErasureFile]:
+        return self.later or self.manifest.erasures
+
+    def erasure_lists(
+        self, wanted: Callable[[ErasureFile], bool]
+    ) -> list[tuple[ErasureFile, IdList]]:
+        entries = self.erasures
+        with self.store.needed_by(self.version):
+            return [(each, self.store.id_list(each, entries)) for each in entries if wanted(each)]
+
+    def erased(self, name: str) -> Erased:
+        """What is erased from a table of this name, whether or not there is one."""
+        return Erased(self.erasure_lists(lambda entry: matches(name, entry.glob)))
 
     @property
     def tables(self) -> Mapping[str, TableEntry]:
@@ -176,7 +217,7 @@ class State:
         return self.tables[name]
 
     def patch(self, name: str) -> Change:
-        """What is to be applied to the table's base, before its `upserts`."""
+        """What is to be applied to the table's base, after `erased_in` and before `upserts`."""
         entry = self.table(name)
         if not entry.patch:
             return no_change(entry.stride)
@@ -184,7 +225,12 @@ class State:
         with self.store.needed_by(self.version):
             patch = {name: read_patch(folder, entry.patch, entry.stride)}
         as_upsert = Upsert(entry.covers, entry.updated_at, [], patch, folder / entry.patch.name)
-        return as_upsert.change_to(entry)
+        return self.erased(name).hide_in(as_upsert.change_to(entry), entry.patch_swept, entry.keyed)
+
+    def erased_in(self, name: str, base: Base) -> Change:
+        """The change that takes the erased rows out of the table's base."""
+        entry = self.table(name)
+        return base.removal(self.erased(name).after(entry.base_swept))
 
     def upserts(self, names: Collection[str]) -> Iterator[Upsert]:
         """Exactly the changes to these tables that their files do not cover, in order.
@@ -192,6 +238,7 @@ class State:
         Each commit is read once, and its rows only if some of them are wanted.
         """
         covers = {name: self.table(name).covers for name in names}
+        erased = {name: self.erased(name) for name in names}
         with self.store.needed_by(self.version):
             for version in range(min(covers.values(), default=self.version) + 1, self.version + 1):
                 header = self.store.header(version)
@@ -199,13 +246,19 @@ class State:
                 if wanted := [name for name in touched if covers.get(name, version) < version]:
                     commit = self.store.commit(version)
                     assert isinstance(commit, Upsert)
-                    changes = {name: commit.change_to(self.tables[name]) for name in wanted}
+                    changes = {
+                        each.name: erased[each.name].hide_in(
+                            commit.change_to(each), version, each.keyed
+                        )
+                        for each in map(self.table, wanted)
+                    }
                     yield replace(commit, changes=changes)
 
     def read_table(self, name: str) -> RowSource:
         """Every row, with the upserts applied."""
         entry = self.table(name)
         upserted = merge(upsert.changes for upsert in self.upserts([name]))
-        change = last_wins([self.patch(name), *upserted.values()])
         with self.store.needed_by(self.version):
-            return apply_change(entry, self.store.open_base(entry), change)
+            base = self.store.open_base(entry)
+        change = last_wins([self.erased_in(name, base), self.patch(name), *upserted.values()])
+        return apply_change(entry, base, change)

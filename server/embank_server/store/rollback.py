@@ -6,12 +6,15 @@ from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 
-from embank_server.store.commits import Metadata, StoredFile, TableEntry
+from embank_server.store.commits import EMPTY, Metadata, StoredFile, TableEntry
 from embank_server.store.compaction import fold
 from embank_server.store.drafts import draft_folder
+from embank_server.store.erased import Sieve
 from embank_server.store.errors import Damaged
 from embank_server.store.mappings import MappedFile
 from embank_server.store.names import check_metadata, select_tables
+from embank_server.store.pruning import prune_after_rollout
+from embank_server.store.publishing import write_sifted
 from embank_server.store.reader import State, Store
 from embank_server.store.table_files import copy_table_file
 from embank_server.store.transaction import Transaction, transact
@@ -57,16 +60,35 @@ def rollback(
             metadata=notes,
             restored=version,
             draft=draft,
+            dropped=sum(sieve.dropped for sieve in sieves.values()),
         )
 
+    names, head = selected & past.tables.keys(), store.head()
+    sieves: dict[str, Sieve] = {}
+    if (
+        backup
+    ):  # Its versions say nothing about our erasures, so its rows are sifted like an import.
+        ours = State(store, head, EMPTY, store.newest_erasures(head))
+        written_by = version if backup.id == store.id else None
+        for name in names:
+            if (erased := ours.erased(name)) or past.erased(name):
+                sieves[name] = Sieve(erased, written_by)
     with draft_folder(store.layout) as draft:
-        names = selected & past.tables.keys()
-        folded = fold(past, names, draft, largest_patch=math.inf)
+        whole = names - sieves.keys()
+        folded = fold(past, whole, draft, largest_patch=math.inf)
         restored = {
             name: _with_sound_files(past, folded.get(name, past.tables[name]), draft, bool(backup))
-            for name in names
+            for name in whole
         }
-        return transact(store, build)
+        for name, sieve in sieves.items():
+            base, rows = write_sifted(draft, name, past.read_table(name), sieve)
+            restored[name] = replace(past.tables[name], base=base, rows=rows, patch=None)
+        if backup:
+            for name, entry in restored.items():
+                restored[name] = replace(entry, base_swept=head, patch_swept=head)
+        new_version = transact(store, build)
+    prune_after_rollout(store)
+    return new_version
 
 
 def _with_sound_files(past: State, entry: TableEntry, draft: Path, copy: bool) -> TableEntry:

@@ -24,3 +24,4 @@ class RowSource:
     keyed: bool
     chunks: Iterable[Chunk]  # Read once.
     rows: int | None = None  # If known in advance.
+    string_ids: bool | None = None  # Whether the keys are hashes of strings, if that is known.

@@ -64,7 +64,14 @@ def to_source(name: str, table: Table) -> RowSource:
         seed = rounding_seed(table.rounding, table.seed, format)
     dim = first.shape[1]
     pieces = _pieces(name, chain([first], matrices), dim, None if table.format else format)
-    return RowSource(dim, format, keys is not None, _encode(name, pieces, keys, format, seed))
+    chunks = _encode(name, pieces, keys, format, seed)
+    return RowSource(dim, format, keys is not None, chunks, string_ids=_are_strings(table.keys))
+
+
+def _are_strings(keys: Any) -> bool | None:
+    """Unknown if there are none."""
+    first = None if keys is None else next(iter(keys), None)
+    return None if first is None else isinstance(first, str | bytes)
 
 
 def _is_chunked(rows: Any) -> bool:

@@ -6,7 +6,7 @@ while pruning deletes all such drafts before it deletes a file, so no commit res
 """
 
 import time
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
@@ -17,6 +17,7 @@ from numpy.typing import NDArray
 from embank_server.store.changes import Change
 from embank_server.store.commits import (
     Action,
+    ErasureFile,
     Header,
     Manifest,
     Metadata,
@@ -98,7 +99,7 @@ class Transaction:
         return self._store.state_at(self.head)
 
     def commit_upsert(
-        self, changes: Mapping[str, Change], metadata: list[Metadata]
+        self, changes: Mapping[str, Change], metadata: list[Metadata], dropped: int = 0
     ) -> UpsertHeader:
         sizes, payload = to_payload(changes)
         header = UpsertHeader(
@@ -109,6 +110,7 @@ class Transaction:
             backlog_bytes=self.head.backlog_bytes + sum(part.nbytes for part in payload),
             sizes=sizes,
             payload_checksum=checksum(*payload),
+            dropped=dropped,
         )
         self._write(header, payload, self.state.manifest, changes)
         return header
@@ -123,8 +125,17 @@ class Transaction:
         metadata: Metadata,
         restored: int | None = None,
         draft: Path | None = None,
+        erasures: Sequence[ErasureFile] | None = None,
+        glob: str | None = None,
+        ids: int = 0,
+        dropped: int = 0,
     ) -> int:
-        """Moves in those of the changed tables' files that are in `draft`. Returns the version."""
+        """Moves in those of the changed tables' files that are in `draft`. Returns the version.
+
+        The store's erasures carry over, unless `erasures` is given.
+        """
+        if erasures is None:
+            erasures = self._store.newest_erasures(self.version - 1)
         # A table that was up to date still is, and needs none of the commits before this one.
         tables = {
             name: replace(entry, covers=self.version) if entry.covers == self.version - 1 else entry
@@ -139,10 +150,16 @@ class Transaction:
             restored=restored,
             backlog_bytes=backlog_bytes,
             tables=tables,
+            erasures=tuple(erasures),
+            glob=glob,
+            ids=ids,
+            dropped=dropped,
         )
-        written = tables.keys() & manifest.changed
+        # An erasure writes no table, and must get through even if one's file is missing.
+        written = set() if glob else tables.keys() & manifest.changed
         if draft:
-            self._move_in(draft / file.name for name in written for file in tables[name].files)
+            files = [file for name in written for file in tables[name].files]
+            self._move_in(draft / file.name for file in files + [each.file for each in erasures])
         self._write(manifest, [], manifest, written)
         return self.version
 

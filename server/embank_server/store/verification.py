@@ -9,7 +9,7 @@ from embank_server.store.commits import StoredFile
 from embank_server.store.errors import Damaged, VersionPruned
 from embank_server.store.history import History, read_history, read_retention
 from embank_server.store.mappings import MappedFile
-from embank_server.store.pruning import Needs
+from embank_server.store.needs import Needs
 from embank_server.store.reader import Store
 from embank_server.store.table_files import read_tensors
 

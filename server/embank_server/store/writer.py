@@ -4,13 +4,15 @@ import math
 import threading
 import time
 import traceback
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import Future
+from typing import Any
 
 from embank_server.store.changes import Change, last_wins
 from embank_server.store.commits import Manifest, Metadata, UpsertHeader
-from embank_server.store.edits import Edit, encode_edits
+from embank_server.store.edits import Edit, drop_erased, encode_edits
+from embank_server.store.erasing import erase
 from embank_server.store.errors import WriterClosed
 from embank_server.store.files import forever
 from embank_server.store.maintenance import Maintenance
@@ -30,6 +32,7 @@ class Job(Future[int]):
         super().__init__()
         self.edits, self.metadata = edits, metadata
         self.changes: Mapping[str, Change] = {}
+        self.dropped: Mapping[str, int] = {}  # By table, the rows of erased ids.
         self._encoded_for: int | None = None
         self.add_done_callback(_let_go)
 
@@ -39,7 +42,7 @@ class Job(Future[int]):
             return
         try:
             self.metadata = check_metadata(self.metadata)
-            self.changes = encode_edits(self.edits, state)
+            self.changes, self.dropped = drop_erased(encode_edits(self.edits, state), state)
             self._encoded_for = state.manifest.version
         except Exception as error:
             self.fail(error)
@@ -64,9 +67,10 @@ def _let_go(job: Future[int]) -> None:
 class UpsertWriter:
     """Checks, quantizes and commits upserts on a thread of its own, in the order submitted."""
 
-    def __init__(self, store: Store) -> None:
+    def __init__(self, store: Store, maintenance: Maintenance | None = None) -> None:
+        self.dropped: Counter[str] = Counter()  # By table, the rows of erased ids.
         self._store = store
-        self._maintenance = Maintenance(store.layout, give_way=True)
+        self._maintenance = maintenance or Maintenance(store.layout, give_way=True)
         self._waiting: dict[Future[int], Job] = {}
         self._changed = threading.Condition()
         self._closed_at = math.inf
@@ -88,6 +92,21 @@ class UpsertWriter:
         job.add_done_callback(self._forget)
         return job
 
+    def erase(
+        self, glob: str, ids: Any, metadata: Metadata, lift: bool, wanted: Callable[[], bool]
+    ) -> int:
+        """Blocks until the version is durable. Behind the lock, it gives up unless `wanted()`."""
+        if self._closed_at < math.inf:
+            raise WriterClosed
+        try:
+            version = erase(
+                self._store, glob, ids, metadata, lift, lambda: wanted() and self._is_patient()
+            )
+        except BlockingIOError:
+            raise WriterClosed from None
+        self._maintenance.start_after(self._store, version)
+        return version
+
     def close(self) -> None:
         """Commits what was submitted, unless another writer keeps the lock, and abandons a
         compaction that is under way."""
@@ -103,7 +122,7 @@ class UpsertWriter:
 
     def _run(self) -> None:
         while jobs := self._take_waiting():
-            commit_jobs(self._store, jobs, self._maintenance, self._is_patient)
+            commit_jobs(self._store, jobs, self._maintenance, self._is_patient, self.dropped)
 
     def _take_waiting(self) -> list[Job]:
         with self._changed:
@@ -116,9 +135,16 @@ class UpsertWriter:
 
 
 def commit_jobs(
-    store: Store, jobs: Sequence[Job], maintenance: Maintenance, wait: Callable[[], bool] = forever
+    store: Store,
+    jobs: Sequence[Job],
+    maintenance: Maintenance,
+    wait: Callable[[], bool] = forever,
+    dropped: Counter[str] | None = None,
 ) -> None:
-    """Settles every job. A bad one fails alone, and the rest become one version."""
+    """Settles every job. A bad one fails alone, and the rest become one version.
+
+    The rows that were dropped as erased are added to `dropped`.
+    """
 
     def is_wanted() -> bool:
         return not all(job.done() for job in jobs)
@@ -128,7 +154,8 @@ def commit_jobs(
         for job in jobs:
             job.encode(state)  # A table may have been replaced since the rows were quantized.
         begun = [job for job in jobs if job.begin()]
-        return (state.manifest, commit.commit_upsert(*_combine(begun))) if begun else None
+        count = sum(sum(job.dropped.values()) for job in begun)
+        return (state.manifest, commit.commit_upsert(*_combine(begun), count)) if begun else None
 
     try:
         before = store.state(store.lineage.checked_head())
@@ -141,6 +168,8 @@ def commit_jobs(
         return
     if written:
         for job in filter(Job.running, jobs):
+            if dropped is not None:
+                dropped.update(job.dropped)
             job.set_result(written[1].version)
         maintenance.start_if_due(*written)
 

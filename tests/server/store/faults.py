@@ -16,6 +16,7 @@ from pathlib import Path
 
 from embank_server import StoreError, Table, publish
 from embank_server.store.compaction import compact
+from embank_server.store.erasing import erase
 from embank_server.store.errors import OutOfSpace
 from embank_server.store.history import Retention
 from embank_server.store.pruning import prune
@@ -32,6 +33,8 @@ WRITES = {
     "compact": lambda path: compact(Store(path)),
     "rollback": lambda path: rollback(Store(path), 2),
     "drop": lambda path: drop(Store(path), ["keyed"]),
+    "erase": lambda path: erase(Store(path), "*", [1, 10, 50]),
+    "lift": lambda path: erase(Store(path), "*", [60], lift=True),
     "prune": lambda path: prune(Store(path), Retention(compactions=1)),
 }
 SPACE_TAKING = {"write", "writelines", "flush", "fsync", "rename", "link", "mkdir"}
@@ -82,7 +85,7 @@ def exit_codes(folder, fault, write):
 if __name__ == "__main__":
     folder = Path(sys.argv[1])
     shutil.copytree(folder / "store", folder / "warm-up")
-    for write in ("compact", "import"):  # Loads the kernels before the forks.
+    for write in ("erase", "compact", "import"):  # Loads the kernels before the forks.
         WRITES[write](folder / "warm-up")
     codes = {
         fault: {write: exit_codes(folder, fault, write) for write in WRITES} for fault in STEPS

@@ -45,6 +45,13 @@ def test_the_store_page(run_page):
     assert found[2] is None
 
 
+def test_the_erasure_page(run_page):
+    run_page("erasure.md")
+    store = Store("store")
+    found = read_values(store.state(store.head()), "tue/users", np.array([7, 8, 9]))
+    assert [row is not None for row in found] == [False, False, True]
+
+
 @pytest.mark.filterwarnings("ignore:::torch", "ignore::DeprecationWarning")
 def test_the_updates_page(run_page):
     trained = run_page("updates.md")["weights"]["movies"].detach().numpy()

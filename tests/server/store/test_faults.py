@@ -8,7 +8,7 @@ import sys
 
 import pytest
 
-from embank_server import Table, publish
+from embank_server import Table, erase, publish
 from embank_server.store.compaction import compact
 from embank_server.store.history import Retention, read_history
 from embank_server.store.pruning import prune
@@ -18,6 +18,7 @@ from tests.server.store import faults
 from tests.server.store.contents import compact_to_patches, contents, files, put, vectors
 
 BEFORE = {"dense": {0: 5, 1: 1}, "keyed": {10: 10, 40: 4, 50: 5}}
+SECRET = 6060.5  # The row of id 60, which is erased.
 NEW = {"dense": {0: 9}, "new": {8: 8}}
 AFTER = {
     "create": NEW,
@@ -26,6 +27,8 @@ AFTER = {
     "compact": BEFORE,
     "rollback": {"dense": {0: 0, 1: 1}, "keyed": {10: 10, 40: 4}},
     "drop": {"dense": BEFORE["dense"]},
+    "erase": {"dense": {0: 5, 1: 0}, "keyed": {40: 4}},
+    "lift": BEFORE,
     "prune": BEFORE,
 }
 
@@ -38,21 +41,26 @@ def check_what_is_left(path, write, allowed):
         assert contents(store) in allowed
         assert not verify(store).damage
         for version in read_history(store.layout).versions(store.head()):
-            contents(store, version)
+            assert 60 not in contents(store, version).get("keyed", {})
 
     publish(path, {"next": Table(vectors(1))})
     store = Store(path)
     assert not list(store.layout.drafts.iterdir())
     prune(store, Retention(days=0))
     state = store.state(store.head())
-    needed = {f"tables/{file.name}" for entry in state.tables.values() for file in entry.files}
+    needed = {f"tables/{file.name}" for file in state.manifest.files}
     left = {name for name in files(path) if not name.startswith("commits/")}
     assert left == needed | {"embank-store.json"}
     assert contents(store) in [each | {"next": {0: 1}} for each in allowed]
 
+    if write == "compact":  # The sweep that was cut short can be made again.
+        compact(store)
+        prune(store, Retention(days=0))
+        assert not any(vectors(SECRET).tobytes() in data for data in files(path).values())
+
 
 def test_a_fault_at_any_step_of_any_write_leaves_the_version_before_or_after(tmp_path):
-    tables = {"dense": Table(vectors(0, 1)), "keyed": Table(vectors(10), keys=[10])}
+    tables = {"dense": Table(vectors(0, 1)), "keyed": Table(vectors(10, SECRET), keys=[10, 60])}
     publish(tmp_path / "store", tables)
     store = Store(tmp_path / "store")
     put(store, "keyed", {40: 4})
@@ -60,6 +68,7 @@ def test_a_fault_at_any_step_of_any_write_leaves_the_version_before_or_after(tmp
     put(store, "dense", {0: 5})
     compact_to_patches(store)
     put(store, "keyed", {50: 5})
+    erase(store.path, "*", [60])
     subprocess.run([sys.executable, "-m", faults.__name__, tmp_path], check=True)
 
     for fault, codes_by_write in json.loads((tmp_path / "codes.json").read_text()).items():

@@ -66,6 +66,12 @@ groups:
         annotations:
           summary: "The store of {{ $labels.instance }} was replaced; it serves old rows and takes no writes."
 
+      - alert: EmbankErasureOverdue
+        expr: embank_erasure_overdue_seconds > 6 * 3600
+        labels: {severity: warning}
+        annotations:
+          summary: "Erased rows should have been compacted out of the store of {{ $labels.instance }} {{ $value | humanizeDuration }} ago."
+
       - alert: EmbankStale
         expr: embank_store_lag_seconds > 300
         labels: {severity: critical}

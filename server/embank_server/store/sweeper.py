@@ -1,0 +1,69 @@
+"""A server's clock for erased rows, which have to leave the disk even if nobody writes."""
+
+import logging
+import math
+import os
+import threading
+import time
+
+from embank_server.store.commits import EMPTY
+from embank_server.store.errors import StoreError
+from embank_server.store.history import DAY_S, read_retention
+from embank_server.store.maintenance import Maintenance
+from embank_server.store.reader import State, Store
+from embank_server.store.remains import sweep_due_at, waiting_since
+
+logger = logging.getLogger(__name__)
+
+_LOOK_S = 1.0
+_LONGEST_PAUSE_S = 3600.0
+_PRUNINGS_PER_RETENTION = 14  # Twice in the time that `forget_due_at` leaves.
+
+
+class Sweeper(threading.Thread):
+    """Does nothing in a store without erasures, and only watches one that it cannot write to."""
+
+    def __init__(self, store: Store, maintenance: Maintenance) -> None:
+        super().__init__(name="embank-sweeper", daemon=True)
+        self._store, self._maintenance = store, maintenance
+        self._stopping = threading.Event()
+        self._state = State(store, 0, EMPTY)
+        self._manifest_version = 0
+        self._waiting_since: float | None = None
+        self._sweep_at, self._started_at = math.inf, -math.inf
+
+    @property
+    def overdue_s(self) -> float:
+        """For how long erased rows should have been out of the newest version's files."""
+        return max(0.0, time.time() - self._sweep_at)
+
+    def stop(self) -> None:
+        self._stopping.set()
+        if self.is_alive():
+            self.join()
+        self._maintenance.stop()
+
+    def run(self) -> None:
+        while not self._stopping.wait(_LOOK_S):
+            try:
+                self._look()
+            except (StoreError, OSError) as error:  # The follower reports what is wrong.
+                logger.debug("cannot look for erased rows: %s", error)
+
+    def _look(self) -> None:
+        store = self._store
+        if (head := store.lineage.checked_head()) != self._state.version:
+            self._state = store.state(head)
+        if not (state := self._state).erasures:
+            return
+        if state.manifest.version != self._manifest_version:
+            self._waiting_since = waiting_since(state)
+            self._manifest_version = state.manifest.version
+        keep, since = read_retention(store.layout), self._waiting_since
+        self._sweep_at = math.inf if since is None else sweep_due_at(since, keep)
+        pause_s = min(keep.days * DAY_S / _PRUNINGS_PER_RETENTION or math.inf, _LONGEST_PAUSE_S)
+        # With no days to keep, a pruning is due after every erasure, swept or not.
+        fresh = not keep.days and state.manifest.time > self._started_at
+        due = self.overdue_s or fresh or time.time() >= self._started_at + pause_s
+        if due and os.access(store.layout.commits, os.W_OK) and self._maintenance.start(idle=False):
+            self._started_at = time.time()
