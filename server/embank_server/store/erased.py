@@ -6,6 +6,7 @@ whichever version is read. Until the id is lifted, no new row for it is written 
 
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
+from functools import reduce
 from pathlib import Path
 from typing import NamedTuple
 
@@ -59,7 +60,9 @@ def read_list(folder: Path, entry: ErasureFile) -> IdList:
     tensors = read_tensors(MappedFile(folder, entry.file))
     with parsing(folder / entry.file.name):
         listed = IdList._make(tensors[name].copy() for name in IdList._fields)
-        if any((column.dtype, column.shape) != (np.int64, (entry.ids,)) for column in listed):
+        if any(
+            (column.dtype, column.shape) != (np.dtype(np.int64), (entry.ids,)) for column in listed
+        ):
             raise ValueError(f"each column must be int64 [{entry.ids}]")
         if (listed.ids[1:] <= listed.ids[:-1]).any():
             raise ValueError("the ids must ascend")
@@ -100,7 +103,7 @@ class Erased:
             found, places = locate(each.ids, ids)
             banned = by_glob.setdefault(entry.glob, np.zeros(len(ids), bool))
             banned[found] = each.lifted[places] == 0
-        return np.any([np.zeros(len(ids), bool), *by_glob.values()], axis=0)
+        return reduce(np.logical_or, by_glob.values(), np.zeros(len(ids), bool))
 
     def hide_in(self, change: Change, written_by: int, keyed: bool) -> Change:
         """What is left of an upsert or a patch. In a dense table the row becomes zeros."""

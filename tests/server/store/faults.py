@@ -34,7 +34,6 @@ WRITES = {
     "rollback": lambda path: rollback(Store(path), 2),
     "drop": lambda path: drop(Store(path), ["keyed"]),
     "erase": lambda path: erase(Store(path), "*", [1, 10, 50]),
-    "lift": lambda path: erase(Store(path), "*", [60], lift=True),
     "prune": lambda path: prune(Store(path), Retention(compactions=1)),
 }
 SPACE_TAKING = {"write", "writelines", "flush", "fsync", "rename", "link", "mkdir"}

@@ -38,9 +38,9 @@ def client(server):
 def read(client, table, ids, **options):
     """Each row's value, or None."""
     features = [Feature(table, output="jagged", missing="skip")]
-    found = client.lookup(features, {table: [[id] for id in ids]}, **options)[table]
-    values = iter(found.values[:, 0].tolist())
-    return [next(values) if length else None for length in found.lengths]
+    found = client.lookup(features, {table: [[id] for id in ids]}, **options)
+    values = iter(found[table][:, 0].tolist())
+    return [next(values) if length else None for length in found.lengths[table]]
 
 
 def test_erased_ids_are_missing_in_every_version_that_a_server_has(server, store, client):

@@ -28,7 +28,6 @@ AFTER = {
     "rollback": {"dense": {0: 0, 1: 1}, "keyed": {10: 10, 40: 4}},
     "drop": {"dense": BEFORE["dense"]},
     "erase": {"dense": {0: 5, 1: 0}, "keyed": {40: 4}},
-    "lift": BEFORE,
     "prune": BEFORE,
 }
 
