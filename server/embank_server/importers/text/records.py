@@ -55,12 +55,12 @@ def split_records(text: str, delimiter: str, quoted: bool, first_line: int) -> l
 
 
 def _ragged_rows(text: str, delimiter: str, quoted: bool) -> list[list[str]]:
-    """Arrow reads one width at a time. Asked for one cell, it hands back each wider row with its
-    number and width, and those of each width are then read together."""
-    wider: dict[int, dict[int, str]] = defaultdict(dict)
+    """Arrow reads one width at a time. It hands back each row of another with its number and
+    width, and those of each width are then read together."""
+    others: dict[int, dict[int, str]] = defaultdict(dict)
 
     def set_aside(row: Any) -> str:
-        wider[row.actual_columns][row.number - 1] = row.text
+        others[row.actual_columns][row.number - 1] = row.text
         return "skip"
 
     def read(text: str, width: int, other_width: Any = None) -> list[list[str]]:
@@ -84,13 +84,16 @@ def _ragged_rows(text: str, delimiter: str, quoted: bool) -> list[list[str]]:
         ).tolist()
         return rows
 
+    usual = text.count(delimiter, 0, text.find("\n")) + 1
+    if usual * text.count("\n") > len(text):  # Blank lines would be padded to that width.
+        usual = 1
     # The blank line keeps Arrow from taking a first U+FEFF for a byte order mark.
-    single = read(f"\n{text}", 1, set_aside)
-    rows: dict[int, list[str]] = {}
-    for width, texts in wider.items():
-        rows.update(zip(texts, read("\n".join(["", *texts.values()]), width)[1:], strict=True))
-    others = iter(single)
-    return [rows.get(number) or next(others) for number in range(len(rows) + len(single))][1:]
+    regular = read(f"\n{text}", usual, set_aside)
+    odd: dict[int, list[str]] = {}
+    for width, texts in others.items():
+        odd.update(zip(texts, read("\n".join(["", *texts.values()]), width)[1:], strict=True))
+    rest = iter(regular)
+    return [odd.get(number) or next(rest) for number in range(len(odd) + len(regular))][1:]
 
 
 def _buffer(text: str) -> pa.Buffer:
