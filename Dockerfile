@@ -1,5 +1,8 @@
 # Targets: cpu, and cuda, which is the default. BASE is any Debian or Ubuntu with Python 3.11+.
 ARG BASE=debian:bookworm-slim
+ARG RUST=rust:1.95-slim-bookworm
+
+FROM ${RUST} AS rust
 
 FROM ${BASE} AS python
 # Debian drops old versions from its mirrors, so pins would break the build.
@@ -23,13 +26,24 @@ ENTRYPOINT ["embank-server"]
 CMD ["serve", "/store"]
 COPY pyproject.toml /src/
 
+FROM python AS wheel
+COPY --from=rust /usr/local/rustup /usr/local/rustup
+COPY --from=rust /usr/local/cargo /usr/local/cargo
+ENV PATH=/usr/local/cargo/bin:$PATH RUSTUP_HOME=/usr/local/rustup EMBANK_NATIVE=require
+# hadolint ignore=DL3008
+RUN apt-get update \
+ && apt-get install -y --no-install-recommends gcc libc6-dev \
+ && rm -rf /var/lib/apt/lists/*
+COPY . /src
+RUN pip wheel --no-cache-dir --no-deps --wheel-dir /dist /src
+
 FROM python AS cpu
 # Where pip finds the CPU build of torch.
 ARG PIP_EXTRA_INDEX_URL=https://download.pytorch.org/whl/cpu
 ARG PIP_FIND_LINKS
 RUN pip install --no-cache-dir --group /src/pyproject.toml:image
-COPY . /src
-RUN sh /src/deploy/install-in-image.sh
+COPY --from=wheel /dist /src/deploy/install-in-image.sh /src/
+RUN sh /src/install-in-image.sh
 USER 10001
 
 FROM python AS cuda
@@ -39,7 +53,7 @@ RUN apt-get update \
  && apt-get install -y --no-install-recommends gcc libc6-dev python3-dev \
  && rm -rf /var/lib/apt/lists/* \
  && pip install --no-cache-dir --group /src/pyproject.toml:image
-COPY . /src
-RUN sh /src/deploy/install-in-image.sh
+COPY --from=wheel /dist /src/deploy/install-in-image.sh /src/
+RUN sh /src/install-in-image.sh
 ENV NVIDIA_DRIVER_CAPABILITIES=compute,utility
 USER 10001

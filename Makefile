@@ -5,20 +5,30 @@ OLDEST := .venv-oldest/bin
 OUT ?= build/gpu-check
 FUZZ_S ?= 120
 
-.PHONY: tools demo test lint compare stubs gpu-check image-check fuzz
+CRATE := --manifest-path server/native/Cargo.toml
 
-demo: .venv/demo
+.PHONY: tools demo test lint crate compare stubs gpu-check image-check fuzz
+
+demo: .venv/demo .venv/embank
 	$(BIN)/python -m examples.movielens
 
-test: .venv/dev .venv-oldest/ready
+test: .venv/dev .venv/embank .venv-oldest/ready
 	$(BIN)/python -m pytest -n 2 --dist worksteal -q
 
-lint: .venv/dev
+lint: .venv/dev .venv/embank
 	$(BIN)/ruff check
 	$(BIN)/ruff format --check
 	$(BIN)/mypy
 	$(BIN)/buf lint
 	$(BIN)/hadolint Dockerfile
+
+# The native transport's own checks. Its tests link against Python.
+crate: .venv/pip
+	cargo fmt $(CRATE) --check
+	PYO3_PYTHON=$(CURDIR)/$(BIN)/python cargo clippy $(CRATE) --locked --all-targets -- -D warnings
+	PYO3_PYTHON=$(CURDIR)/$(BIN)/python \
+	  LD_LIBRARY_PATH=$$($(BIN)/python -c 'import sysconfig; print(sysconfig.get_config_var("LIBDIR"))') \
+	  cargo test $(CRATE) --locked -q
 
 stubs: .venv-oldest/ready
 	$(OLDEST)/python -m grpc_tools.protoc -Iproto --python_out=$(or $(STUBS),client) \
@@ -26,11 +36,11 @@ stubs: .venv-oldest/ready
 	$(OLDEST)/python -m grpc_tools.protoc -Iproto --grpc_python_out=$(or $(STUBS),client) \
 	  proto/embank/v1/embeddings.proto
 
-compare: .venv/dev .venv-peers/ready
+compare: .venv/dev .venv/embank .venv-peers/ready
 	$(BIN)/python -m benchmarks.compare $(ARGS)
 
 # An input that fails is saved in build/fuzz/. Give its path to the same module to run it again.
-fuzz: .venv/fuzz
+fuzz: .venv/fuzz .venv/embank
 	mkdir -p build/fuzz
 	for target in requests store; do $(BIN)/python -m tests.server.fuzz.guided $$target \
 	  -max_total_time=$(FUZZ_S) -artifact_prefix=build/fuzz/$$target- || exit; done
@@ -58,12 +68,17 @@ gpu-check:
 	$(@D)/bin/pip install -q 'pip>=25.1'
 	touch $@
 
+# Builds the native transport too, if there is Rust.
+.venv/embank: pyproject.toml setup.py $(wildcard server/native/Cargo.* server/native/src/*) .venv/pip
+	$(BIN)/pip install -q --no-deps -e .
+	touch $@
+
 .venv/demo: pyproject.toml .venv/pip
-	$(BIN)/pip install -q --group demo -e .
+	$(BIN)/pip install -q --group demo
 	touch $@
 
 .venv/dev: pyproject.toml .venv/pip
-	$(BIN)/pip install -q --group dev -e .
+	$(BIN)/pip install -q --group dev
 	$(BIN)/pip install -q --no-deps --group torchrec
 	touch $@ .venv/demo
 
@@ -72,7 +87,7 @@ gpu-check:
 	touch $@
 
 .venv-oldest/ready: pyproject.toml .venv-oldest/pip
-	$(OLDEST)/pip install -q --group oldest -e .
+	EMBANK_NATIVE=skip $(OLDEST)/pip install -q --group oldest -e .
 	touch $@
 
 .venv-peers/ready: pyproject.toml .venv-peers/pip

@@ -1,6 +1,7 @@
 #!/usr/bin/env bash
 # Builds the CPU target on a debootstrap base, without an engine or a registry, and serves a lookup
-# from it: as its own user, with a read-only root, in a network of its own. Needs root.
+# from it: as its own user, with a read-only root, in a network of its own. Needs root,
+# and Rust.
 set -euo pipefail
 cd "$(dirname "$0")/.."
 work=$(mktemp -d)
@@ -14,13 +15,18 @@ buildah add -q "$base" "$work/base" / >/dev/null
 buildah config --env PATH=/usr/sbin:/usr/bin:/sbin:/bin "$base"
 buildah commit -q --rm "$base" localhost/base >/dev/null
 
+rust=$(buildah from scratch)  # This host's toolchain stands in for the Rust image.
+buildah add -q "$rust" "$(rustc --print sysroot)" /usr/local/cargo >/dev/null
+mkdir "$(buildah mount "$rust")/usr/local/rustup"
+buildah commit -q --rm "$rust" localhost/rust >/dev/null
+
 wheels=()
 if [[ -d ${PIP_FIND_LINKS:-} ]]; then  # A folder of wheels stands in for PyTorch's index.
   wheels=(--volume "$PIP_FIND_LINKS:/wheels:ro" --build-arg PIP_FIND_LINKS=/wheels
     --build-arg PIP_EXTRA_INDEX_URL=)
 fi
 buildah bud --isolation chroot --format docker --target cpu --build-arg BASE=localhost/base \
-  "${wheels[@]}" -t localhost/embank .
+  --build-arg RUST=localhost/rust "${wheels[@]}" -t localhost/embank .
 
 config() { buildah inspect --type image --format "$1" localhost/embank; }
 ROOT=$(buildah mount "$(buildah from localhost/embank)")
@@ -42,7 +48,7 @@ inside=(chroot --userspec "$IMAGE_USER:$IMAGE_USER" "$ROOT" env -i $IMAGE_ENV)
 "${inside[@]}" python -c 'import numpy; numpy.save("/tmp/items.npy", [[0.0, 255.0], [7.0, 262.0]])'
 "${inside[@]}" embank-server import /store /tmp/items.npy --format uint8
 started=$SECONDS
-"${inside[@]}" $SERVE &
+"${inside[@]}" $SERVE --transport native &
 server=$!
 trap 'kill $server 2>/dev/null || true' EXIT
 until "${inside[@]}" python -c "$HEALTH" 2>/dev/null; do

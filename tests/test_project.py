@@ -2,13 +2,17 @@
 
 import ast
 import os
+import shutil
 import subprocess
 import sys
 from pathlib import Path
 
 import pytest
 
-ROOT = Path(__file__).parents[1]
+from embank import Client
+from tests.support.servers import ROOT, serve
+from tests.support.tools import tool
+
 PROTOBUF = ["grpc", "google", "embank.v1", "embank.wire"]
 RPC = ["embank_server.rpc", "embank_server.router", "embank_server.cli"]
 
@@ -26,6 +30,11 @@ FORBIDDEN = {
     ],
     "server/embank_server/importers": ["embank_server.engine", *RPC, *PROTOBUF],
     "server/embank_server/engine": ["embank_server.importers", *RPC, *PROTOBUF],
+    "server/embank_server/lookup": ["embank_server.importers", "grpc", *RPC],
+    "server/embank_server/transport": [
+        *("embank", "embank_kernels", "google", *RPC),
+        *(f"embank_server.{name}" for name in ("engine", "lookup", "store", "limits")),
+    ],
     "server/embank_server/monitoring": [*RPC, *PROTOBUF],
     "server/embank_server/processes": PROTOBUF,
     "server/embank_server/cli": PROTOBUF,
@@ -68,10 +77,20 @@ def test_the_public_names_are_those_that_we_keep():
         assert all(callable(getattr(package, name)) for name in package.__all__)
 
 
-def test_the_package_runs_from_a_wheel_built_from_a_git_url(tmp_path):
+@pytest.mark.parametrize("has_rust", [True, False], ids=["with Rust", "without Rust"])
+def test_the_package_runs_from_a_wheel_built_from_a_git_url(tmp_path, has_rust):
+    env = os.environ | {"EMBANK_NATIVE": "auto"}
+    if has_rust:
+        tool("cargo")
+        env.setdefault("CARGO_TARGET_DIR", str(ROOT / "server/native/target"))  # It saves a minute.
+    else:
+        folders = env["PATH"].split(os.pathsep)
+        env["PATH"] = os.pathsep.join(
+            each for each in folders if not shutil.which("rustc", path=each)
+        )
     target = tmp_path / "installed"
     install = "-m", "pip", "install", "-q", "--no-deps", "--target", target, f"git+{ROOT.as_uri()}"
-    subprocess.run([sys.executable, *install], check=True)
+    subprocess.run([sys.executable, *install], check=True, env=env)
     script = """if True:
         import embank, embank_kernels, embank_server, numpy
         embank_server.publish("store", {"t": embank_server.Table(numpy.eye(2), format="uint8")})
@@ -84,3 +103,8 @@ def test_the_package_runs_from_a_wheel_built_from_a_git_url(tmp_path):
     )
     assert rows.startswith("1:")
     assert (target / "embank/py.typed").exists()
+    with serve(tmp_path / "store", env={"PYTHONPATH": str(target)}) as server:
+        with Client(server.address) as client:
+            assert client.rows("t", [1]).round().tolist() == [[0, 1]]
+        assert server.metric("embank_transport", name="native" if has_rust else "grpcio") == 1
+    assert server.log().count("the native transport is not built") == (not has_rust)

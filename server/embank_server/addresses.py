@@ -12,6 +12,8 @@ from typing import Any
 
 from embank_server.errors import CannotServe
 
+_BACKLOG = 4096
+
 
 class _Address:
     @contextlib.contextmanager
@@ -38,6 +40,25 @@ class TcpAddress(_Address):
 
     def is_local(self) -> bool:
         return all(ipaddress.ip_address(where[0]).is_loopback for _, where in self.resolved())
+
+    def listeners(self, is_shared: bool) -> list[socket.socket]:
+        """As gRPC does it: a wildcard takes both families, and any address of a name will do."""
+        places, listeners = self.resolved(), []
+        is_wildcard = any(where[0] in ("0.0.0.0", "::") for _, where in places)
+        if dual := is_wildcard and socket.has_dualstack_ipv6():
+            places = [(socket.AF_INET6, ("::", self.port))]
+        with self.binding():
+            for family, where in places:
+                try:
+                    options: Any = {"reuse_port": is_shared, "dualstack_ipv6": dual}
+                    listeners.append(
+                        socket.create_server(where, family=family, backlog=_BACKLOG, **options)
+                    )
+                except OSError as error:
+                    is_absent = error.errno in (errno.EADDRNOTAVAIL, errno.EAFNOSUPPORT)
+                    if not is_absent or (not listeners and (family, where) == places[-1]):
+                        raise
+        return listeners
 
     @contextlib.contextmanager
     def claim(self) -> Iterator["TcpAddress"]:
@@ -73,6 +94,10 @@ class UnixAddress(_Address):
 
     def is_local(self) -> bool:
         return True
+
+    def listeners(self, is_shared: bool) -> list[socket.socket]:
+        with self.binding():
+            return [socket.create_server(str(self.path), family=socket.AF_UNIX, backlog=_BACKLOG)]
 
     @contextlib.contextmanager
     def claim(self) -> Iterator["UnixAddress"]:

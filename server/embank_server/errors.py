@@ -47,7 +47,22 @@ def too_large(what: str, size: int, limit: str, allowed: int) -> Refusal:
     return Refusal("TOO_LARGE", f"{message}; split the request or raise {flag}", limit=limit)
 
 
-def overloaded(cause: str, limit: str) -> Refusal:
+# The ways to be overloaded, each with its cause and its limit.
+OVERLOADS = {
+    "bytes": (
+        "requests and replies hold all the memory that this caller may use",
+        "max_queued_bytes",
+    ),
+    "requests": ("as many requests are waiting as this caller may have", "max_queued_requests"),
+    "waiters": ("too many requests are waiting for a version", "max_queued_requests"),
+    "streams": ("as many streams are open as this caller may have", "max_streams"),
+    "backlog": ("this lookup would wait past the limit, or half its deadline", "max_queue_wait_ms"),
+    "stall": ("this call's client has stopped reading or writing", "max_stream_stall_s"),
+}
+
+
+def no_room(overload: str) -> Refusal:
+    cause, limit = OVERLOADS[overload]
     flag = "--" + limit.replace("_", "-")
     message = f"the server is overloaded: {cause} ({flag}); retry after a pause"
     return Refusal("OVERLOADED_RETRY", message, limit=limit)

@@ -24,4 +24,9 @@ class Limits:
     max_queue_wait_ms: int = _limit(500, "Refuse lookups that would wait longer for the engine.")
     max_streams: int = _limit(1024, "The most open lookup streams.")
     max_stream_bytes: int = _limit(32 * MIB, "Stop reading a stream with this much unanswered.")
-    max_stream_stall_s: int = _limit(10, "End a stream whose client reads nothing for this long.")
+    max_stream_stall_s: int = _limit(10, "End a call whose client stalls for this long.")
+
+    @property
+    def stream_bytes(self) -> int:
+        """A stream that merely runs ahead is slowed down well before its share would refuse it."""
+        return min(self.max_stream_bytes, self.max_queued_bytes // 8)

@@ -23,6 +23,8 @@ class HostSettings:
     listen: Sequence[Address]
     metrics_listen: TcpAddress | None
     workers: int
+    transport: str  # `launch` replaces "auto".
+    io_threads: int | None
     limits: Limits
     tls: TlsFiles | None
     read_tokens: Path | None

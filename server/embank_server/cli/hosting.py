@@ -43,6 +43,19 @@ _OPTIONS = [
         metavar="ADDRESS",
     ),
     _option("--workers", "Processes that share the port.", type=click.IntRange(1, 1024), default=1),
+    _option(
+        "--transport",
+        "auto takes the native one if it is built.",
+        type=click.Choice(["auto", "native", "grpcio"]),
+        default="auto",
+    ),
+    _option(
+        "--io-threads",
+        "Threads for the sockets of the native transport. With 0, the engine's thread serves them "
+        "between batches.  [default: 0 on the CPU, otherwise 1]",
+        type=click.IntRange(0, 256),
+        metavar="N",
+    ),
     _option("--tls-cert", "Serve TLS with this PEM chain, read again as it changes.", type=FILE),
     _option("--tls-key", "The certificate's PEM key.", type=FILE),
     _option("--tls-client-ca", "Require client certificates that these CAs signed.", type=FILE),

@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 
 from embank_kernels import cpu
 from embank_server.engine import slabs
-from embank_server.engine.device import Launch, Placement, Region
+from embank_server.engine.device import Placement, Region, Writer
 
 
 class _HostRegion:
@@ -21,6 +21,15 @@ class _HostRegion:
 
     def write(self, offset: int, rows: NDArray[np.uint8]) -> None:
         self._memory[offset : offset + rows.size] = rows.reshape(-1)
+
+
+class _CpuWriter:
+    pool_to = staticmethod(cpu.pool_to)
+    gather_to = staticmethod(cpu.gather_to)
+    gather_codes_to = staticmethod(cpu.gather_codes_to)
+
+    def finish(self) -> None:
+        pass
 
 
 class CpuDevice:
@@ -39,13 +48,8 @@ class CpuDevice:
     def reserve(self, size_bytes: int, placement: Placement) -> Region:
         return _HostRegion(slabs.zeros((size_bytes,), np.uint8))
 
-    def run(self, launches: Sequence[Launch]) -> list[list[NDArray[Any]]]:
-        results = []
-        for call, inputs, shapes in launches:
-            outputs = [np.empty(shape, dtype) for shape, dtype in shapes]
-            call(cpu, *inputs, *outputs)
-            results.append(outputs)
-        return results
+    def writer(self) -> Writer:
+        return _CpuWriter()
 
     def apply(
         self, call: Callable[..., Sequence[Any]], *inputs: NDArray[Any] | None

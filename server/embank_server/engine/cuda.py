@@ -15,7 +15,8 @@ from numpy.typing import NDArray
 from embank_kernels import gpu
 from embank_server.engine.cuda_lane import Lane, device_failure, to_host
 from embank_server.engine.cuda_runtime import CudaRuntime
-from embank_server.engine.device import DeviceError, Launch, Placement, Region
+from embank_server.engine.cuda_writer import CudaWriter
+from embank_server.engine.device import DeviceError, Launch, Placement, Region, Writer
 from embank_server.store.names import matches
 
 log = logging.getLogger(__name__)
@@ -84,7 +85,11 @@ class CudaDevice:
             weakref.finalize(region, setattr, self, "_region_freed", True)
         return region
 
+    def writer(self) -> Writer:
+        return CudaWriter(self.run)
+
     def run(self, launches: Sequence[Launch]) -> list[list[NDArray[Any]]]:
+        """Each launch's outputs, which stay valid until this thread calls `run` again."""
         with self._lane() as lane:
             return lane.run(launches)
 

@@ -7,8 +7,11 @@ import numpy as np
 from numpy.typing import NDArray
 
 from embank_kernels.backend import Backend
+from embank_kernels.formats import RowFormat
+from embank_kernels.pooling import PoolLayout
 
 Placement = Literal["cpu", "gpu", "pinned_host"]
+Int64s = NDArray[np.int64]
 
 
 class DeviceError(Exception):
@@ -36,12 +39,44 @@ class Launch(NamedTuple):
     outputs: Sequence[tuple[tuple[int, ...], np.dtype[Any]]]
 
 
+class Writer(Protocol):
+    """Writes the rows of one batch to addresses on the host. Its lookups are those of
+    `embank_kernels.cpu`; their arrays may be reused as soon as they return."""
+
+    def pool_to(
+        self,
+        addresses: Int64s,
+        offsets: Int64s,
+        weights: NDArray[np.float32] | None,
+        layout: PoolLayout,
+        dtype: RowFormat,
+        targets: Int64s,
+    ) -> None: ...
+
+    def gather_to(
+        self,
+        addresses: Int64s,
+        format: RowFormat,
+        dim: int,
+        dtype: RowFormat,
+        bounds: Int64s,
+        targets: Int64s,
+    ) -> None: ...
+
+    def gather_codes_to(
+        self, addresses: Int64s, format: RowFormat, dim: int, bounds: Int64s, targets: Int64s
+    ) -> None: ...
+
+    def finish(self) -> None:
+        """Returns when all has been written."""
+
+
 class Device(Protocol):
     """Every method blocks, runs on any thread, and raises MemoryError when out of room."""
 
     name: str
-    lanes: int  # How many threads can usefully be inside `run` at once.
-    runs_inline: bool  # Whether the event loop may call `run` for a small batch.
+    lanes: int  # How many threads can usefully be writing at once.
+    runs_inline: bool  # Whether a small batch is done sooner than it could be handed over.
 
     def warm_up(self) -> None:
         """Compiles every kernel."""
@@ -52,9 +87,7 @@ class Device(Protocol):
     def reserve(self, size_bytes: int, placement: Placement) -> Region:
         """Room for updated rows, beside a base with this placement."""
 
-    def run(self, launches: Sequence[Launch]) -> list[list[NDArray[Any]]]:
-        """Returns each launch's outputs. Unless the device `runs_inline`, they stay valid only
-        until this thread calls `run` again."""
+    def writer(self) -> Writer: ...
 
     def apply(
         self, call: Callable[..., Sequence[Any]], *inputs: NDArray[Any] | None

@@ -1,4 +1,4 @@
-"""A device, the tables on it and the queue before it, started and stopped as one."""
+"""A device and the tables on it, started and stopped as one."""
 
 import asyncio
 import logging
@@ -12,7 +12,6 @@ from embank_server.engine import table as counters
 from embank_server.engine.device import Device, DeviceError
 from embank_server.engine.follower import POLL_S, Follower
 from embank_server.engine.loader import Loader
-from embank_server.engine.queue import Queue
 from embank_server.engine.snapshot import Snapshot
 from embank_server.engine.table import LoadedTable
 from embank_server.engine.versions import Versions
@@ -39,14 +38,13 @@ class Engine:
         self.device = device
         self.versions = Versions(asyncio.get_running_loop())
         self._loader = Loader(device, settings.tables, settings.max_table_bytes)
-        self.queue = Queue(device, metrics, settings.host.limits.max_queue_wait_ms / 1000)
         self._metrics = metrics
         self._settings = settings
 
     def load(self) -> None:
         """Compiles every kernel and loads the newest version. Blocks."""
         try:
-            cpu.warm_up()  # Every device resolves, rebatches and pads addresses on the host.
+            cpu.warm_up()  # Every device decodes requests and resolves ids on the host.
         except RuntimeError as error:  # The CPU lacks an instruction.
             raise DeviceError(str(error)) from None
         watch, skip = FileWatch(), self._settings.skip_unloadable

@@ -1,7 +1,7 @@
 """Counters, gauges and histograms that are cheap to update and can be merged across processes.
 
 prometheus_client's own take a lock and cost microseconds, several times in every request. These
-are each written by one thread, and prometheus_client only renders them.
+rely on the GIL, and prometheus_client only renders them.
 """
 
 from bisect import bisect_left
@@ -16,6 +16,7 @@ from prometheus_client.utils import floatToGoString
 
 Labels = tuple[str, ...]
 Merge = Callable[[Iterable[float]], float]
+Series = Mapping[Labels, Sequence[float]]
 
 
 @dataclass(frozen=True)
@@ -26,7 +27,7 @@ class Reading:
     kind: Literal["counter", "gauge", "histogram"]
     meaning: str
     label_names: Labels
-    series: Mapping[Labels, Sequence[float]]
+    series: Series
     merge: Merge = sum
     bounds: Sequence[float] = ()
 
@@ -63,7 +64,21 @@ def merged(readings: Iterable[Reading]) -> Iterator[Reading]:
         yield replace(alike[0], series=series)
 
 
-class Number:
+class _Instrument:
+    def __init__(self, empty: Reading) -> None:
+        self._empty = empty
+        self._others: list[Callable[[], Series]] = []
+
+    def include(self, source: Callable[[], Series]) -> None:
+        """Adds, at every scrape, what is counted elsewhere: by a kernel or by the transport."""
+        self._others.append(source)
+
+    def _reading(self, own: Series) -> Reading:
+        every = [own, *(source() for source in self._others)]
+        return next(merged(replace(self._empty, series=series) for series in every))
+
+
+class Number(_Instrument):
     """A counter, if its name ends in `_total`, or else a gauge.
 
     Either write to `values`, or `watch` a function that is asked at every scrape.
@@ -71,7 +86,7 @@ class Number:
 
     def __init__(self, name: str, meaning: str, *label_names: str, merge: Merge = sum) -> None:
         kind: Any = "counter" if name.endswith("_total") else "gauge"
-        self._empty = Reading(name, kind, meaning, label_names, {}, merge)
+        super().__init__(Reading(name, kind, meaning, label_names, {}, merge))
         self.values: dict[Labels, float] = defaultdict(float)
         self._source: Callable[[], Mapping[Labels, float] | float] = self.values.copy
 
@@ -81,7 +96,7 @@ class Number:
     def read(self) -> Reading:
         values = self._source()
         by_labels = values if isinstance(values, Mapping) else {(): values}
-        return replace(self._empty, series={key: [float(v)] for key, v in by_labels.items()})
+        return self._reading({key: [float(v)] for key, v in by_labels.items()})
 
 
 class Buckets:
@@ -97,9 +112,9 @@ class Buckets:
         self.total += value
 
 
-class Histogram:
+class Histogram(_Instrument):
     def __init__(self, name: str, meaning: str, bounds: Sequence[float], *label_names: str) -> None:
-        self._empty = Reading(name, "histogram", meaning, label_names, {}, bounds=bounds)
+        super().__init__(Reading(name, "histogram", meaning, label_names, {}, bounds=bounds))
         self._series: dict[Labels, Buckets] = defaultdict(lambda: Buckets(bounds))
 
     def labels(self, *values: str) -> Buckets:
@@ -107,4 +122,4 @@ class Histogram:
 
     def read(self) -> Reading:
         series = {key: [*each.counts, each.total] for key, each in self._series.copy().items()}
-        return replace(self._empty, series=series)
+        return self._reading(series)

@@ -29,6 +29,9 @@ class CallMetrics:
         self.queue_requests = Number("embank_queue_requests", "Accepted, unanswered requests.")
         self.queue_bytes = Number("embank_queue_bytes", "Bytes of those and of their replies.")
         self.streams = Number("embank_streams", "Open lookup streams.")
+        self.transport = Number(
+            "embank_transport", "1 for the transport in use.", "name", merge=max
+        )
         self._process = ProcessCollector(registry=None)
 
     def read(self) -> list[Reading]:

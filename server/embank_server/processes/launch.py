@@ -1,6 +1,8 @@
 """From settings to a running server or router, and to its exit code."""
 
+import contextlib
 import logging
+import resource
 import sys
 from collections.abc import Callable
 from contextlib import AbstractContextManager, ExitStack
@@ -15,12 +17,15 @@ from embank_server.monitoring.logs import configure_logs
 from embank_server.processes.supervisor import Supervisor
 from embank_server.processes.worker import ServiceFactory, end_process, run_worker
 from embank_server.settings import HostSettings
+from embank_server.transport.choice import transport_name
 
 log = logging.getLogger(__name__)
 
 
 def launch(settings: HostSettings, make_service: ServiceFactory) -> NoReturn:
     configure_logs(settings.log_format, settings.log_level)
+    settings = replace(settings, transport=transport_name(settings.transport, settings.io_threads))
+    _allow_many_files()
     sources: list[Callable[[], list[Reading]]] = []
     with ExitStack() as stack:
         claims: list[AbstractContextManager[Address]] = [each.claim() for each in settings.listen]
@@ -55,3 +60,10 @@ def launch(settings: HostSettings, make_service: ServiceFactory) -> NoReturn:
     else:
         print(f"error: {printable(failure)}", file=sys.stderr, flush=True)
     end_process(0 if failure is None else 1)
+
+
+def _allow_many_files() -> None:
+    """The usual soft limit of 1,024 is there for programs that use `select`."""
+    _, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    with contextlib.suppress(ValueError, OSError):
+        resource.setrlimit(resource.RLIMIT_NOFILE, (hard, hard))

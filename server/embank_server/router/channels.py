@@ -10,7 +10,8 @@ import grpc
 
 from embank.channels import KEEPALIVE
 from embank_server.errors import CannotServe
-from embank_server.rpc.hosting import SERVICE, Rpc
+from embank_server.rpc.hosting import Rpc
+from embank_server.rpc.methods import SERVICE
 from embank_server.rpc.tokens import tokens_in
 from embank_server.settings import RouteSettings
 

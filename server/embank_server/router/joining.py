@@ -9,6 +9,8 @@ import numpy as np
 from embank.fields import read_fields, read_integers
 from embank.v1.lookup_pb2 import LookupResponse, Pooled, StageTime
 from embank.v1.tensor_pb2 import Tensor
+from embank_server.lookup.outputs import pooled
+from embank_server.lookup.plan import KINDS
 from embank_server.router.route import Route
 from embank_server.rpc.pieces import Pieces, nested, tensor
 
@@ -46,10 +48,10 @@ class Joiner:
             counts: dict[int, int] = {}
             for at in part.features:
                 feature = route.plan.features[at]
-                field = _SEQUENCES
-                if feature.pooled and feature.shared:
+                field, is_pooled = _SEQUENCES, KINDS[feature.output] is pooled.Pooled
+                if is_pooled and feature.shared:
                     field = _SHARED_POOLED
-                elif feature.pooled:
+                elif is_pooled:
                     field = _POOLED
                 counts[field] = counts.get(field, -1) + 1
                 places.setdefault(field, []).append((at, (number, counts[field])))
@@ -85,8 +87,8 @@ class Joiner:
         if columns is None or columns.given != given:
             columns = self._columns[field] = _columns(self._places[field], given)
         arrays = {}
-        for at, pooled in found.items():
-            values = read_fields(pooled[_VALUES][0])
+        for at, fields in found.items():
+            values = read_fields(fields[_VALUES][0])
             data = values.get(_DATA, [b""])[0]
             arrays[at] = np.ndarray((bags, columns.widths[at]), self.route.plan.dtype, data)
         runs: Iterator[Any] = map(

@@ -16,15 +16,12 @@ import grpc
 from embank.async_client import AsyncStream
 from embank.bundles import MAX_BUNDLE_BYTES, StreamEnded
 from embank.errors import EmbankError
-from embank_server.engine.intake import QUIET_TURNS
 from embank_server.router.channels import Headers
-from embank_server.rpc.hosting import SERVICE
+from embank_server.rpc.methods import SERVICE
 
 _AGE_S = 1.0  # Also how long a token that a shard has revoked goes on working.
 _MOST_LANES = 64
 _LONGEST_WAIT_S = 3600.0
-_LOADED = 2  # With this many lookups unanswered, the next waits for others to share its message.
-_LONGEST_GATHERING_S = 0.004
 
 
 class _Lane:
@@ -35,31 +32,6 @@ class _Lane:
         self.usable = True
 
 
-class _Gate:
-    """Holds requests until no more come. gRPC hands over one every few turns of the event loop, so
-    each would otherwise travel alone."""
-
-    def __init__(self) -> None:
-        self._opened: asyncio.Event | None = None
-        self._quiet_turns = 0
-
-    async def wait(self) -> None:
-        self._quiet_turns = 0
-        if self._opened is None:
-            self._opened = asyncio.Event()
-            until = perf_counter() + _LONGEST_GATHERING_S
-            asyncio.get_running_loop().call_soon(self._turn, self._opened, until)
-        await self._opened.wait()
-
-    def _turn(self, opened: asyncio.Event, until: float) -> None:
-        self._quiet_turns += 1
-        if self._quiet_turns < QUIET_TURNS and perf_counter() < until:
-            asyncio.get_running_loop().call_soon(self._turn, opened, until)
-        else:
-            self._opened = None
-            opened.set()
-
-
 class Lanes:
     """A stream for each channel and token."""
 
@@ -68,8 +40,6 @@ class Lanes:
         self._lanes: dict[tuple[int, Headers], _Lane] = {}
         self._keepers: set[asyncio.Task[None]] = set()
         self._turn = 0
-        self._gate = _Gate()
-        self._asked = 0
 
     async def ask(
         self, request: bytes, headers: Headers, deadline: float
@@ -78,11 +48,8 @@ class Lanes:
         # Trace headers belong to one request, and a stream has one set for all.
         if len(request) > MAX_BUNDLE_BYTES or any(key != "authorization" for key, _ in headers):
             return None
-        if self._asked >= _LOADED:
-            await self._gate.wait()
         if (lane := self._lane(headers)) is None:
             return None
-        self._asked += 1
         lane.asked += 1
         try:
             timeout_s = min(deadline - perf_counter(), _LONGEST_WAIT_S)
@@ -96,7 +63,6 @@ class Lanes:
             lane.usable = False
             raise
         finally:
-            self._asked -= 1
             lane.asked -= 1
 
     def _lane(self, headers: Headers) -> _Lane | None:

@@ -6,46 +6,74 @@ from collections.abc import Sequence
 import numpy as np
 
 from embank.v1.lookup_pb2 import LookupRequest
-from embank_server.budget import reply_too_large
-from embank_server.engine.bags import Bags, bad_weight
-from embank_server.engine.plan import Plan
 from embank_server.errors import Refusal, quoted
-from embank_server.limits import Limits
+from embank_server.lookup import workspace as ws
+from embank_server.lookup.decode import split_messages
+from embank_server.lookup.errors import Bags, bad_weight, explain, reply_too_large
+from embank_server.lookup.plan import Plan
 from embank_server.monitoring.metrics import RouterMetrics
 from embank_server.router.channels import Headers, forwarded
 from embank_server.router.directory import Directory, TableMap
 from embank_server.router.gathering import Answer, Gatherer, Question
 from embank_server.router.joining import Joiner
 from embank_server.router.route import Route, Starts
-from embank_server.rpc.calls import Call
+from embank_server.rpc.calls import Call, Calls
+from embank_server.rpc.census import parsed_bytes
 from embank_server.rpc.decoding import decode_bags, decode_schema, schema_bytes, value_dtype
-from embank_server.rpc.pieces import Pieces, size_of
+from embank_server.rpc.methods import METHODS
+from embank_server.rpc.pieces import Pieces
 from embank_server.rpc.schema_cache import SchemaCache
-from embank_server.rpc.views import LookupView
+from embank_server.rpc.views import LookupView, parse_lookup
+from embank_server.transport import seam
+from embank_server.transport.inbox import address_of
+from embank_server.transport.seam import Message
 
 _INLINE_BYTES = 8 << 20  # Joining more could hold up the event loop for a millisecond.
 _MOST_MAPS = 3
+_REQUESTS_PER_TURN = 64  # Of one stream. Then they are charged for their replies.
 # What a fresher map of the tables may mend, or which must not be said to a stranger.
 _DOUBTFUL = {"TABLE_NOT_FOUND", "NOT_SERVING", "INVALID_REQUEST", "TOO_LARGE"}
 
 
 class RoutedLookups:
-    def __init__(self, directory: Directory, limits: Limits, metrics: RouterMetrics) -> None:
+    def __init__(self, directory: Directory, calls: Calls, metrics: RouterMetrics) -> None:
         self._directory = directory
-        self._limits = limits
+        self._calls = calls
+        self._limits = calls.limits
         self._gatherer = Gatherer(metrics)
         self._joiners: SchemaCache[Joiner] = SchemaCache()
+        self._messages = np.zeros((1, seam.MESSAGE_COLUMNS), np.int64)
+        self._messages[0, seam.KIND] = seam.BUNDLE
+        self._requests = np.zeros((_REQUESTS_PER_TURN, ws.REQUEST_COLUMNS), np.int64)
 
-    def lookup(self, request: LookupView, call: Call) -> None:
-        call.run(self._answer(request, call))
+    def take(self, message: Message) -> None:
+        if not METHODS[message.path].reads_stream:
+            call = Call(self._calls, message, message.body)
+            call.run(self._answer(call))
+            return
+        row, body = self._messages[0], message.body
+        row[: seam.KIND] = message.offset, address_of(body), len(body)
+        row[seam.IS_GONE], row[seam.READ_NS] = message.is_gone, message.read_ns
+        for request in self._requests[: split_messages(self._messages, 1, self._requests)].tolist():
+            if request[ws.STATE] != ws.OK:
+                tag = None if request[ws.STATE] >= ws.BROKEN_BUNDLE else request[ws.TAG]
+                self._calls.refuse(message, tag, explain(request, None, self._limits))
+            elif split := self._calls.split(message, request):
+                call = Call(self._calls, *split, request[ws.TAG], request[ws.DEADLINE_NS])
+                call.run(self._answer(call))
+        if (offset := int(row[seam.NEXT])) == seam.DONE:
+            message.close()
+        else:
+            asyncio.get_running_loop().call_soon(message.resume, offset)
 
-    async def _answer(self, request: LookupView, call: Call) -> None:
-        headers = forwarded(call.context.invocation_metadata())
-        request_bytes = call.charged_bytes or 0
+    async def _answer(self, call: Call) -> Pieces:
+        headers = forwarded(call.message.headers())
+        call.charge(parsed_bytes(call.body, LookupRequest, self._limits))
+        request = parse_lookup(call.body)
         for _ in range(_MOST_MAPS):
             tables = self._directory.tables
             try:
-                return await self._look_up(request, call, tables, headers, request_bytes)
+                return await self._look_up(request, call, tables, headers)
             except Refusal as error:
                 if error.reason not in _DOUBTFUL:
                     raise
@@ -58,13 +86,8 @@ class RoutedLookups:
         raise unanswered or refusal
 
     async def _look_up(
-        self,
-        request: LookupView,
-        call: Call,
-        tables: TableMap,
-        headers: Headers,
-        request_bytes: int,
-    ) -> None:
+        self, request: LookupView, call: Call, tables: TableMap, headers: Headers
+    ) -> Pieces:
         joiner = self._joiner(request, tables)
         route, most_bytes = joiner.route, self._limits.max_reply_bytes
         bags = decode_bags(request, self._limits)
@@ -72,8 +95,7 @@ class RoutedLookups:
         reply_bytes = route.reply_bytes(bags, starts)
         if reply_bytes > most_bytes and not route.may_shrink:
             raise reply_too_large(reply_bytes, self._limits)
-        reserved = (call.charged_bytes or 0) - request_bytes  # By an earlier try.
-        call.reserve_reply(max(min(reply_bytes, most_bytes) - reserved, 0))
+        call.reserve_reply(min(reply_bytes, most_bytes))
         questions = _questions(route, request, bags, starts)
         results = await self._gatherer.gather(
             questions, request.version, request.min_version, headers, call.deadline
@@ -91,10 +113,8 @@ class RoutedLookups:
             return joiner.join([each.fields for each in answers], bags.batch_size)
 
         if reply_bytes <= _INLINE_BYTES:
-            pieces = join()
-        else:
-            pieces = [await asyncio.to_thread(lambda: b"".join(join()))]
-        call.finish(pieces, size_of(pieces))
+            return join()
+        return [await asyncio.to_thread(lambda: b"".join(join()))]
 
     def _joiner(self, request: LookupView, tables: TableMap) -> Joiner:
         key = schema_bytes(request, self._limits), request.dtype, tables

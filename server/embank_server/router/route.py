@@ -10,9 +10,9 @@ from numpy.typing import NDArray
 
 from embank.fields import tensor_header
 from embank.v1.lookup_pb2 import LookupRequest, Schema
-from embank_server.engine import plan as columns
-from embank_server.engine.bags import Bags, bad_lengths, bad_weight_count, check_bag_count
-from embank_server.engine.plan import Plan
+from embank_server.lookup import features as columns
+from embank_server.lookup.errors import Bags, bad_bag_count, bad_lengths, bad_weight_count
+from embank_server.lookup.plan import Plan
 from embank_server.router.directory import TableMap
 from embank_server.router.shard import Shard
 
@@ -49,21 +49,14 @@ class Route:
         options = plan.options
         self._shared_before = _starts(options[:, columns.SHARED])
         self._others_before = _starts(1 - options[:, columns.SHARED])
-
-        # Floats cannot overflow.
-        jagged = options[:, columns.OUTPUT] == columns.JAGGED
-        padded = options[:, columns.OUTPUT] == columns.PADDED
-        rows = np.where(padded, options[:, columns.MAX_LENGTH], ~jagged).astype(np.float64)
-        bag_bytes = rows * options[:, columns.ROW_BYTES] + 4 * (jagged | padded)
-        self._shared_bytes = float(bag_bytes @ options[:, columns.SHARED])
-        self._sample_bytes = float(bag_bytes.sum()) - self._shared_bytes
-        self._jagged_bytes = options[:, columns.ROW_BYTES] * jagged if jagged.any() else None
-        self.may_shrink = bool((options[jagged, columns.POLICY] == columns.SKIP).any())
+        self.may_shrink = bool((options[plan.id_bytes > 0, columns.POLICY] == columns.SKIP).any())
 
     def check(self, bags: Bags) -> Starts:
         """Refuses what a server would refuse before it looks at an id."""
         plan, lengths, ids = self.plan, bags.lengths, len(bags.ids)
-        offsets = np.zeros(check_bag_count(plan, bags) + 1, np.int64)
+        if refusal := bad_bag_count(plan, bags):
+            raise refusal
+        offsets = np.zeros(len(lengths) + 1, np.int64)
         np.cumsum(lengths, out=offsets[1:])
         if offsets[-1] != ids or lengths.view(np.uint64).max(initial=0) > ids:  # Or negative.
             raise bad_lengths(plan, bags)
@@ -77,13 +70,13 @@ class Route:
 
     def reply_bytes(self, bags: Bags, starts: Starts) -> int:
         """The bytes of the reply's tensors. With `may_shrink`, the most that they can be."""
-        size = self._sample_bytes * bags.batch_size + self._shared_bytes
-        if self._jagged_bytes is not None:
+        size = self.plan.sample_bytes * bags.batch_size + self.plan.fixed_bytes
+        if self.plan.has_jagged:
             counts = np.diff(starts.bags)
             most = np.repeat(self.plan.options[:, columns.MAX_LENGTH], counts)
             rows = np.where(most, np.minimum(bags.lengths, most), bags.lengths)
-            size += float(rows @ np.repeat(self._jagged_bytes, counts))
-        return int(size)
+            size += int(rows @ np.repeat(self.plan.id_bytes, counts))
+        return size
 
     def split(self, bags: Bags, starts: Starts) -> list[list[Any]]:
         """For each part, the pieces of its schema, ids, lengths and weights."""

@@ -2,20 +2,24 @@
 
 import asyncio
 import logging
-from collections.abc import Callable
+from collections.abc import Callable, Hashable, Mapping
 from time import perf_counter
 
 from embank.v1.table_pb2 import ListTablesRequest, ListTablesResponse
 from embank_server.errors import CannotServe, Refusal
+from embank_server.lookup.decode import split_messages
 from embank_server.monitoring.instruments import Labels
 from embank_server.monitoring.metrics import RouterMetrics
 from embank_server.router.channels import Dialer, Headers, forwarded
 from embank_server.router.directory import Directory
 from embank_server.router.lookups import RoutedLookups
 from embank_server.router.shard import Reply, Shard
-from embank_server.rpc.calls import Call
+from embank_server.rpc.calls import Call, Calls
+from embank_server.rpc.census import count_fields, parsed_bytes
 from embank_server.rpc.hosting import Rpc
+from embank_server.rpc.methods import REQUEST_TYPES
 from embank_server.settings import RouteSettings
+from embank_server.transport.seam import Message
 
 log = logging.getLogger(__name__)
 
@@ -35,8 +39,13 @@ class RouterService:
         self._problems: dict[object, str] = {}
         self._tasks: list[asyncio.Task[None]] = []
         self._turn = 0
-        self.lookup = RoutedLookups(self._directory, settings.host.limits, self.metrics).lookup
         self._export_gauges()
+
+    def lookups(self, calls: Calls) -> Callable[[Message], None]:
+        return RoutedLookups(self._directory, calls, self.metrics).take
+
+    def busy(self) -> Mapping[Hashable, int]:
+        return {}
 
     async def start(self, on_fatal: Callable[[Exception], object]) -> None:
         """A shard that is down does not hold up the others' tables."""
@@ -45,6 +54,7 @@ class RouterService:
             if not task.cancelled():
                 on_fatal(CannotServe(f"cannot follow the shards: {task.exception()!r}"))
 
+        await asyncio.to_thread(lambda: (split_messages.compiled, count_fields.compiled))
         for shard in self._shards:
             await shard.connect(self._dialer)
         await asyncio.gather(*map(self._poll, self._shards))
@@ -52,14 +62,18 @@ class RouterService:
             self._tasks.append(asyncio.create_task(work))
             self._tasks[-1].add_done_callback(ended)
 
-    async def answer(self, rpc: Rpc, request: bytes, call: Call) -> bytes:
-        headers = forwarded(call.context.invocation_metadata())
+    async def answer(self, rpc: Rpc, call: Call) -> list[bytes]:
+        headers = forwarded(call.message.headers())
+        # What is passed on is not parsed here, but this spares the shard and two copies.
+        parsed_bytes(call.body, REQUEST_TYPES[rpc], call.calls.limits)
+        call.charge(len(call.body))
+        request = bytes(call.body)
         if rpc == "ListTables":
             reply = await self._list_tables(ListTablesRequest.FromString(request), headers, call)
         else:
             reply = await self._ask_any(rpc, request, headers, call.deadline)
         call.reserve_reply(len(reply))
-        return reply
+        return [reply]
 
     async def close(self) -> None:
         for task in self._tasks:

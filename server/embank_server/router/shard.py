@@ -18,7 +18,8 @@ from embank_server.monitoring.metrics import RouterMetrics
 from embank_server.router.channels import Dialer, Headers
 from embank_server.router.hedging import Hedging
 from embank_server.router.lanes import Lanes
-from embank_server.rpc.hosting import SERVICE, Rpc
+from embank_server.rpc.hosting import Rpc
+from embank_server.rpc.methods import SERVICE
 from embank_server.rpc.status import CODES
 
 log = logging.getLogger(__name__)

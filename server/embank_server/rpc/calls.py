@@ -1,166 +1,173 @@
-"""The life of one request, unary or of a stream: admitted, answered, written, and counted."""
+"""A request that is answered from the event loop, from its arrival to its reply."""
 
 import asyncio
+import contextlib
 import math
-from collections.abc import Callable, Coroutine, Sequence
-from time import perf_counter
+from collections.abc import Callable, Coroutine, Iterator, Sequence
+from concurrent.futures import Future
+from time import monotonic, monotonic_ns
 from typing import Any, TypeVar
 
-from embank_server.budget import Budget
-from embank_server.errors import Refusal
+from embank.v1.lookup_pb2 import LookupStreamResponse, TaggedResponse
+from embank.wire import field_header
+from embank_server.errors import no_room
 from embank_server.limits import Limits
+from embank_server.lookup import workspace as ws
+from embank_server.lookup.errors import reply_too_large
 from embank_server.monitoring.metrics import CallMetrics
-from embank_server.rpc.status import CODES, Context, abort, as_refusal
+from embank_server.rpc.status import CODES, as_refusal, error_message, status_of
+from embank_server.transport import seam
+from embank_server.transport.inbox import address_of
+from embank_server.transport.seam import Bytes, Message
 
-Request = TypeVar("Request")
-Answer = tuple[Sequence[Any], int] | Refusal
+Result = TypeVar("Result")
+
+_RESPONSES = LookupStreamResponse.RESPONSES_FIELD_NUMBER
+_RESPONSE = TaggedResponse.RESPONSE_FIELD_NUMBER
+_UINT64 = 2**64 - 1
 
 
 class Calls:
-    """What the calls of one process share."""
+    """What the calls of one process share. `refuse` and `split` may be used from any thread."""
 
-    def __init__(self, limits: Limits, metrics: CallMetrics) -> None:
+    def __init__(
+        self, limits: Limits, metrics: CallMetrics, on_fatal: Callable[[Exception], object]
+    ) -> None:
         self.limits = limits
-        self.metrics = metrics
-        self.budget = Budget(limits)
-        self.closed_because: str | None = "starting"
-        metrics.queue_requests.watch(lambda: self.budget.requests)
-        metrics.queue_bytes.watch(lambda: self.budget.bytes)
+        self.on_fatal = on_fatal
+        self.running: dict[int, set[asyncio.Task[Any]]] = {}  # By the transport's id of a call.
+        self._metrics = metrics
+        self._waiters = 0
 
-    def check_open(self) -> None:
-        if self.closed_because:
-            raise Refusal("NOT_SERVING", f"the server is {self.closed_because}")
+    def on_gone(self, call_id: int) -> None:
+        for task in self.running.get(call_id, ()):
+            task.cancel()
 
-    def count(self, rpc: str, code: str, seconds: float, refusal: Refusal | None = None) -> None:
-        self.metrics.requests.values[rpc, code] += 1
-        self.metrics.request_seconds.labels(rpc).observe(seconds)
-        if refusal is not None:
-            self.metrics.refusals.values[refusal.reason,] += 1
+    def count(self, message: Message, code: str) -> None:
+        rpc = message.path.rpartition("/")[2]
+        self._metrics.requests.values[rpc, code] += 1
+        self._metrics.request_seconds.labels(rpc).observe((monotonic_ns() - message.read_ns) / 1e9)
+
+    def refuse(self, message: Message, tag: int | None, error: Exception | None) -> None:
+        """Fails a call, or with a tag one request of its stream. Without an error, it has gone."""
+        if error is None:
+            is_late = monotonic_ns() > message.deadline_ns - 5_000_000
+            self.count(message, "DEADLINE_EXCEEDED" if is_late else "CANCELLED")
+            return
+        refusal = as_refusal(error)
+        self.count(message, CODES[refusal.reason].name)
+        self._metrics.refusals.values[refusal.reason,] += 1
+        if tag is None:
+            message.fail(status_of(refusal))
+        else:
+            response = TaggedResponse(tag=tag & _UINT64, error=error_message(refusal))
+            message.send(LookupStreamResponse(responses=[response]).SerializeToString())
+
+    def split(
+        self, bundle: Message, request: Sequence[int], reply_bytes: int = 0
+    ) -> tuple[Message, Bytes] | None:
+        """One row of a stream's message as a message of its own, and its body. Without room for it
+        and for `reply_bytes`, it is refused."""
+        size_bytes, body = request[ws.BODY_BYTES], memoryview(bundle.body)
+        split = bundle.split(size_bytes + reply_bytes)
+        if isinstance(split, str):
+            self.refuse(bundle, request[ws.TAG], no_room(split))
+            return None
+        start = request[ws.BODY] - address_of(body) if size_bytes else 0
+        own = body[start : start + size_bytes]
+        # A view keeps the whole message, of which only this part stays charged.
+        return split, own if 8 * size_bytes > 7 * len(body) else bytes(own)
+
+    @contextlib.contextmanager
+    def waiting_for_version(self) -> Iterator[None]:
+        """Such calls may have half of the queue, so that those which can be answered still are."""
+        if 2 * self._waiters >= self.limits.max_queued_requests:
+            raise no_room("waiters")
+        self._waiters += 1
+        try:
+            yield
+        finally:
+            self._waiters -= 1
 
 
 class Call:
-    """A service answers with `finish` or `fail`, now or later, or hands a coroutine to `run`.
+    """Its bytes stay charged until its work has ended, even if its caller has gone."""
 
-    Its bytes stay charged to the budget until `close`: when the answer has been written, or the
-    client has gone. It belongs to the event loop.
-    """
-
-    __slots__ = (
-        "_answered",
-        "_calls",
-        "_rpc",
-        "_task",
-        "charged_bytes",
-        "closed",
-        "context",
-        "deadline",
-        "started_at",
-    )
-
-    def __init__(self, calls: Calls, rpc: str, context: Context, deadline_s: float | None) -> None:
-        self._calls = calls
-        self._rpc = rpc
-        self._answered = False
-        self._task: asyncio.Task[bytes | None] | None = None
-        self.context = context
-        self.charged_bytes: int | None = None
-        self.closed = False
-        self.started_at = perf_counter()
-        self.deadline = math.inf if deadline_s is None else self.started_at + deadline_s
+    def __init__(
+        self,
+        calls: Calls,
+        message: Message,
+        body: Bytes,
+        tag: int | None = None,
+        deadline_ns: int | None = None,
+    ) -> None:
+        self.calls = calls
+        self.message = message
+        self.body = body
+        self.stream_tag = tag
+        self.reply_bytes = 0  # Reserved so far.
+        self.deadline_ns = message.deadline_ns if deadline_ns is None else deadline_ns
+        self.deadline = math.inf if self.deadline_ns == seam.NO_DEADLINE else self.deadline_ns / 1e9
 
     def remaining_s(self) -> float | None:
-        return None if self.deadline == math.inf else self.deadline - perf_counter()
+        return None if self.deadline == math.inf else self.deadline - monotonic()
 
-    def begin(self, handle: Callable[[Request, "Call"], None], request: Request, size: int) -> None:
-        try:
-            self._calls.check_open()
-            self._calls.budget.admit(size)
-            self.charged_bytes = size
-            handle(request, self)
-        except Exception as error:
-            self.fail(error)
+    def charge(self, size_bytes: int) -> None:
+        """Call it before the memory is taken."""
+        if not self.message.reserve(size_bytes):
+            raise no_room("bytes")
 
     def reserve_reply(self, size_bytes: int) -> None:
-        """Call it before the reply is allocated."""
-        assert self.charged_bytes is not None
-        self._calls.budget.reserve_reply(size_bytes)
-        self.charged_bytes += size_bytes
+        if size_bytes > self.calls.limits.max_reply_bytes:
+            raise reply_too_large(size_bytes, self.calls.limits)
+        self.charge(max(size_bytes - self.reply_bytes, 0))
+        self.reply_bytes = max(size_bytes, self.reply_bytes)
 
-    def run(self, work: Coroutine[Any, Any, bytes | None]) -> None:
-        """Answers with what `work` raises, or returns unless that is None. `close` cancels it."""
-        self._task = asyncio.create_task(work)
-        self._task.add_done_callback(self._task_done)
+    def run(self, work: Coroutine[Any, Any, Sequence[Any] | None]) -> None:
+        """Answers with what `work` raises, or with the buffers that it returns, joined. If it
+        returns None, it has handed the call on."""
+        task = asyncio.create_task(work)
+        self.calls.running.setdefault(self.message.call_id, set()).add(task)
+        task.add_done_callback(self._answer)
+        if self.message.is_gone:
+            task.cancel()
 
-    def finish(self, pieces: Sequence[Any], size_bytes: int) -> None:
-        """The reply is these buffers joined, and has so many bytes."""
-        if not self._answered:
-            self._answered = True
-            self._calls.count(self._rpc, "OK", perf_counter() - self.started_at)
-            self._deliver((pieces, size_bytes))
+    def close(self) -> None:
+        self.body = b""
+        self.message.close()
 
-    def fail(self, error: Exception) -> None:
-        if not self._answered:
-            self._answered = True
-            refusal = as_refusal(error)
-            code = CODES[refusal.reason].name
-            self._calls.count(self._rpc, code, perf_counter() - self.started_at, refusal)
-            # The traceback would keep the request's buffers alive until a garbage collection.
-            self._deliver(refusal.with_traceback(None))
-
-    def close(self, _: object = None) -> None:
-        self.closed = True
-        if self.charged_bytes is not None:
-            self._calls.budget.release(self.charged_bytes)
-            self.charged_bytes = None
-        if not self._answered:
-            self._answered = True
-            now = perf_counter()
-            code = "DEADLINE_EXCEEDED" if now > self.deadline - 0.005 else "CANCELLED"
-            self._calls.count(self._rpc, code, now - self.started_at)
-            if self._task is not None:
-                self._task.cancel()
-
-    def _task_done(self, task: "asyncio.Task[bytes | None]") -> None:
-        if self._task is task:  # It may have handed on to another.
-            self._task = None
+    def _answer(self, task: "asyncio.Task[Sequence[Any] | None]") -> None:
+        calls, message = self.calls, self.message
+        calls.running[message.call_id].remove(task)
+        if not calls.running[message.call_id]:
+            del calls.running[message.call_id]
         if task.cancelled():
+            calls.refuse(message, self.stream_tag, None)
+        elif isinstance(error := task.exception(), Exception):
+            calls.refuse(message, self.stream_tag, error)
+            error.__traceback__ = None  # It would keep the buffers until a garbage collection.
+        elif (pieces := task.result()) is None:
             return
-        if isinstance(error := task.exception(), Exception):
-            self.fail(error)
-        elif (reply := task.result()) is not None:
-            self.finish([reply], len(reply))
+        else:
+            calls.count(message, "OK")
+            message.send(self._joined(pieces))
+        self.close()
 
-    def _deliver(self, answer: Answer) -> None:
-        raise NotImplementedError
-
-
-class _UnaryCall(Call):
-    __slots__ = ("answer",)
-    answer: "asyncio.Future[Answer]"
-
-    def _deliver(self, answer: Answer) -> None:
-        if not self.answer.cancelled():
-            self.answer.set_result(answer)
+    def _joined(self, pieces: Sequence[Any]) -> bytes:
+        if self.stream_tag is None:
+            return b"".join(pieces)
+        size_bytes = sum(len(each) if isinstance(each, bytes) else each.nbytes for each in pieces)
+        head = TaggedResponse(tag=self.stream_tag & _UINT64).SerializeToString()
+        head += field_header(_RESPONSE, size_bytes)
+        return b"".join([field_header(_RESPONSES, len(head) + size_bytes), head, *pieces])
 
 
-def unary_handler(
-    calls: Calls, rpc: str, handle: Callable[[bytes, Call], None]
-) -> Callable[[bytes, Context], Coroutine[Any, Any, bytes]]:
-    create_future = asyncio.get_running_loop().create_future
-
-    async def answer(request: bytes, context: Context) -> bytes:
-        call = _UnaryCall(calls, rpc, context, context.time_remaining())
-        call.answer = create_future()
-        # gRPC's task ends when the reply has been written. A callback on the context would make a
-        # reference cycle, which would keep the reply alive until a garbage collection.
-        task = asyncio.current_task()
-        assert task is not None
-        task.add_done_callback(call.close)
-        call.begin(handle, request, len(request))
-        reply = await call.answer
-        if isinstance(reply, Refusal):
-            await abort(context, reply)
-        del call.answer  # Its pieces may hold a whole batch, and the write may stall.
-        return b"".join(reply[0])
-
-    return answer
+async def outcome(work: Future[Result]) -> Result:
+    """Awaits work on a thread. If cancelled, it still waits for work that cannot be called off."""
+    waiting = asyncio.wrap_future(work)
+    try:
+        return await asyncio.shield(waiting)
+    except asyncio.CancelledError:
+        if not work.cancel():
+            await asyncio.gather(waiting, return_exceptions=True)
+        raise

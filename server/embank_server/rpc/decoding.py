@@ -12,10 +12,11 @@ from embank.v1 import lookup_pb2, tensor_pb2
 from embank.v1.tensor_pb2 import Tensor
 from embank.wire import DTYPES, decode_tensor
 from embank_kernels.backend import Keep, Side
-from embank_server.engine.bags import Bags
-from embank_server.engine.plan import Feature, Missing, Output
 from embank_server.errors import invalid, quoted, too_large
 from embank_server.limits import Limits
+from embank_server.lookup.errors import Bags
+from embank_server.lookup.features import Feature, Missing, OutputName
+from embank_server.rpc.census import parsed_bytes
 from embank_server.rpc.views import LookupView
 
 Choice = TypeVar("Choice")
@@ -27,7 +28,7 @@ VALUE_DTYPES = (tensor_pb2.D_TYPE_FP32, tensor_pb2.D_TYPE_FP16, tensor_pb2.D_TYP
 
 KEEPS: dict[int, Keep | None] = {0: None, 1: "first", 2: "last"}
 SIDES: dict[int, Side | None] = {0: None, 1: "right", 2: "left"}
-_OUTPUTS: dict[int, Output] = {0: "sum", 1: "sum", 2: "mean", 3: "jagged", 4: "padded"}
+_OUTPUTS: dict[int, OutputName] = {0: "sum", 1: "sum", 2: "mean", 3: "jagged", 4: "padded"}
 _POLICIES: dict[int, Missing] = {0: "error", 1: "error", 2: "zero", 3: "skip", 4: "fallback"}
 
 _SCHEMA_BYTES_PER_FEATURE = 1024
@@ -93,9 +94,14 @@ def schema_bytes(request: LookupView, limits: Limits) -> bytes:
     return b"".join(pieces[:])
 
 
+def check_schema_size(size_bytes: int, limits: Limits) -> None:
+    if size_bytes > (most_bytes := limits.max_features * _SCHEMA_BYTES_PER_FEATURE):
+        raise too_large("the schema has {} bytes", size_bytes, "max_features", most_bytes)
+
+
 def decode_schema(schema: bytes, limits: Limits) -> list[Feature]:
-    if len(schema) > (most_bytes := limits.max_features * _SCHEMA_BYTES_PER_FEATURE):
-        raise too_large("the schema has {} bytes", len(schema), "max_features", most_bytes)
+    check_schema_size(len(schema), limits)
+    parsed_bytes(schema, lookup_pb2.Schema, limits)
     features = lookup_pb2.Schema.FromString(schema).features
     if len(features) > limits.max_features:
         count = len(features)

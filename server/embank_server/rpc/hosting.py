@@ -1,47 +1,55 @@
-"""Runs a service on gRPC, from its first listen to the end of its drain."""
+"""Runs a service on a transport, from its first listen to the end of its drain."""
 
 import asyncio
 import gc
 import logging
 import signal
-from collections.abc import Callable
-from functools import partial
-from typing import Any, Literal, Protocol, get_args
+import threading
+from collections import Counter
+from collections.abc import Callable, Hashable, Mapping, Sequence
+from typing import TYPE_CHECKING, Any, Literal, Protocol, cast
 
-import grpc
-from grpc_health.v1 import health, health_pb2, health_pb2_grpc
-from grpc_reflection.v1alpha import reflection
-
-from embank.v1 import embeddings_pb2
 from embank_server.errors import CannotServe
-from embank_server.monitoring.metrics import CallMetrics
-from embank_server.rpc.calls import Call, Calls, unary_handler
-from embank_server.rpc.streams import Streams
-from embank_server.rpc.tls import server_credentials
-from embank_server.rpc.tokens import TokenCheck
-from embank_server.rpc.views import LookupView, parse_lookup
+from embank_server.monitoring.instruments import Labels
+from embank_server.monitoring.metrics import SECONDS, CallMetrics
+from embank_server.rpc import standard
+from embank_server.rpc.calls import Call, Calls
+from embank_server.rpc.methods import METHODS, REFLECTION, rpc_name
+from embank_server.rpc.rules import REFUSALS, rules_of
+from embank_server.rpc.status import CODES, status_of
+from embank_server.rpc.tls import Certificates
+from embank_server.rpc.tokens import Tokens
+from embank_server.rpc.watchdog import Watchdog
 from embank_server.settings import HostSettings
+from embank_server.transport import seam
+from embank_server.transport.choice import open_transport
+from embank_server.transport.seam import Message, Wiring
+
+if TYPE_CHECKING:
+    from embank_server.rpc.tracing import Tracing
 
 log = logging.getLogger(__name__)
 
-SERVICE = embeddings_pb2.DESCRIPTOR.services_by_name["Embeddings"].full_name
 Rpc = Literal["Convert", "Rebatch", "Pad", "ListTables", "Upsert"]
 
 
 class Service(Protocol):
-    """A server or a router. Whatever a method raises fails that one request."""
+    """A server or a router."""
 
     @property
     def metrics(self) -> CallMetrics: ...
 
+    def lookups(self, calls: Calls) -> seam.Engine | Callable[[Message], None]:
+        """What takes the messages of lookups: in batches, or one by one on the event loop."""
+
     async def start(self, on_fatal: Callable[[Exception], object]) -> None:
         """Returns when ready to serve. `on_fatal` ends the process, from any thread."""
 
-    def lookup(self, request: LookupView, call: Call) -> None:
-        """Answers a unary or streamed request through `call`."""
+    async def answer(self, rpc: Rpc, call: Call) -> Sequence[Any]:
+        """The buffers of the reply to any other RPC. What it raises fails that one request."""
 
-    async def answer(self, rpc: Rpc, request: bytes, call: Call) -> bytes:
-        """The reply to any other RPC."""
+    def busy(self) -> Mapping[Hashable, int]:
+        """For the watchdog, from its thread."""
 
     async def close(self) -> None: ...
 
@@ -50,12 +58,32 @@ class Host:
     def __init__(self, settings: HostSettings, service: Service) -> None:
         self._settings = settings
         self._service = service
-        self._calls = Calls(settings.limits, service.metrics)
-        self._streams = Streams(self._calls, service.lookup, settings.max_connection_age_s)
-        self._health = health.aio.HealthServicer()
-        self._tracing = _tracing(settings.trace_endpoint)
         self._loop = asyncio.get_running_loop()
         self._stopping: asyncio.Future[Exception | None] = self._loop.create_future()
+        self._calls = Calls(settings.limits, service.metrics, self.stop)
+        self._lookups = service.lookups(self._calls)
+        self._health = standard.Health()
+        self._is_ready = False
+        self._watchdog = Watchdog(service.busy, self._update)
+        self._tracing = _tracing(settings.trace_endpoint)
+        self._tokens = Tokens(settings.read_tokens, settings.write_tokens)
+        wiring = Wiring(
+            listen=settings.listen,
+            shares_port=settings.workers > 1,
+            io_threads=settings.io_threads,
+            rules=rules_of(settings),
+            refusals={name: status_of(refusal) for name, refusal in REFUSALS.items()},
+            pems=Certificates(settings.tls).current if settings.tls else None,
+            engine=self._lookups if isinstance(self._lookups, seam.Engine) else None,
+            on_message=self._on_message,
+            on_gone=self._on_gone,
+            on_span=self._tracing.record if self._tracing else lambda _: None,
+            on_fatal=self.stop,
+        )
+        self._transport = open_transport(settings.transport, wiring)
+        self._transport.set_tokens(self._tokens.verdicts)
+        self._transport.set_closed("starting")
+        self._export_metrics()
 
     def stop(self, cause: Exception | None = None) -> None:
         """From any thread. With a `cause`, `run` raises it and does not drain."""
@@ -68,108 +96,101 @@ class Host:
     async def run(self, on_ready: Callable[[], object]) -> None:
         for number in signal.SIGTERM, signal.SIGINT:
             self._loop.add_signal_handler(number, self.stop)
-        server = self._listen()
-        await self._set_health(serving=False)
-        await server.start()
+        await self._transport.start()
         starting: asyncio.Future[Any] = asyncio.ensure_future(self._service.start(self.stop))
         await asyncio.wait([starting, self._stopping], return_when=asyncio.FIRST_COMPLETED)
         if not starting.done():
             return
         starting.result()
         gc.freeze()  # What start-up made stays, and a full collection need not walk it.
-        self._calls.closed_because = None
-        await self._set_health(serving=True)
+        self._set_ready(True)
+        self._transport.set_closed(None)
+        threading.Thread(target=self._watchdog.run, daemon=True).start()
         on_ready()
         cause = await self._stopping
-        await self._set_health(serving=False)
+        self._set_ready(False)
         if cause is not None:
             raise cause
-        await self._drain(server)
+        await self._drain()
 
-    async def _drain(self, server: grpc.aio.Server) -> None:
+    async def _drain(self) -> None:
         log.info("draining")
         await asyncio.sleep(self._settings.drain_delay_s)  # Load balancers take time to notice.
-        self._calls.closed_because = "stopping"
-        self._streams.end_all()
-        budget = self._calls.budget
+        self._transport.set_closed("stopping")
         give_up_at = self._loop.time() + self._settings.drain_timeout_s
         while True:
             await asyncio.sleep(0.05)
-            if not (budget.requests or self._streams.open):
+            _, requests, streams = self._transport.held()
+            if not (requests or streams):
                 break
             if self._loop.time() > give_up_at:
-                log.warning("gave up on %d requests at --drain-timeout-s", budget.requests)
+                log.warning("gave up on %d requests at --drain-timeout-s", requests)
                 break
-        await server.stop(1)  # Health watchers would otherwise hold it open.
+        self._health.end_watches()
+        await self._transport.stop(grace_s=1)
         await self._service.close()
         if self._tracing is not None:
             await asyncio.to_thread(self._tracing.close)
 
-    async def _set_health(self, serving: bool) -> None:
-        statuses = health_pb2.HealthCheckResponse
-        self._service.metrics.serving.values[()] = serving
-        for name in "", SERVICE:
-            await self._health.set(name, statuses.SERVING if serving else statuses.NOT_SERVING)
+    def _on_message(self, message: Message) -> None:
+        method = METHODS[message.path]
+        if method.is_health:
+            self._health.answer(message)
+        elif method.path == REFLECTION:
+            standard.reflect(message)
+        elif method.is_lookup:
+            assert not isinstance(self._lookups, seam.Engine)
+            self._lookups(message)
+        else:
+            call = Call(self._calls, message, message.body)
+            call.run(self._service.answer(cast(Rpc, rpc_name(method.path)), call))
 
-    def _listen(self) -> grpc.aio.Server:
-        settings = self._settings
-        interceptors = [] if self._tracing is None else [self._tracing]
-        if settings.read_tokens or settings.write_tokens:
-            interceptors.append(
-                TokenCheck(self._calls, settings.read_tokens, settings.write_tokens)
-            )
-        server = grpc.aio.server(interceptors=interceptors, options=_options(settings))
-        server.add_generic_rpc_handlers(
-            [grpc.method_handlers_generic_handler(SERVICE, self._handlers())]
-        )
-        health_pb2_grpc.add_HealthServicer_to_server(self._health, server)
-        reflection.enable_server_reflection([SERVICE, health.SERVICE_NAME], server)
-        credentials = settings.tls and server_credentials(settings.tls)
-        for address in settings.listen:
-            try:
-                if credentials:
-                    server.add_secure_port(str(address), credentials)
-                else:
-                    server.add_insecure_port(str(address))
-            except RuntimeError:
-                raise CannotServe(f"cannot listen on {address}") from None
-        return server
+    def _on_gone(self, call_id: int) -> None:
+        self._calls.on_gone(call_id)
+        self._health.on_gone(call_id)
 
-    def _handlers(self) -> dict[str, Any]:
-        """Without serializers, so that handlers take and give bytes."""
-        service = self._service
+    def _set_ready(self, is_ready: bool) -> None:
+        self._is_ready = is_ready
+        self._update()
 
-        def lookup(request: bytes, call: Call) -> None:
-            service.lookup(parse_lookup(request), call)
+    def _is_serving(self) -> bool:
+        return self._is_ready and not self._watchdog.is_stuck
 
-        def other(rpc: Rpc, request: bytes, call: Call) -> None:
-            call.run(service.answer(rpc, request, call))
+    def _update(self) -> None:
+        """Also runs twice a second."""
+        self._health.set(self._is_serving())
+        if self._tokens.reread():
+            self._transport.set_tokens(self._tokens.verdicts)
 
-        unary = {"Lookup": lookup} | {rpc: partial(other, rpc) for rpc in get_args(Rpc)}
-        return {
-            rpc: grpc.unary_unary_rpc_method_handler(unary_handler(self._calls, rpc, handle))
-            for rpc, handle in unary.items()
-        } | {"LookupStream": grpc.stream_stream_rpc_method_handler(self._streams.handle)}
+    def _export_metrics(self) -> None:
+        metrics, held = self._service.metrics, self._transport.held
+        metrics.serving.watch(self._is_serving)
+        metrics.transport.values[self._settings.transport,] = 1
+        metrics.queue_bytes.watch(lambda: held()[0])
+        metrics.queue_requests.watch(lambda: held()[1])
+        metrics.streams.watch(lambda: held()[2])
 
+        def refused(labels: Callable[[str, str], Labels], whole: bool) -> dict[Labels, list[float]]:
+            """A stream's end and an unread reply are refusals, but no further requests."""
+            counts: Counter[Labels] = Counter()
+            for (path, name), count in self._transport.refused().items():
+                is_request = name != "stall" and not METHODS[path].reads_stream
+                is_request |= REFUSALS[name].reason in ("BAD_TOKEN", "WRITE_DENIED")
+                if not METHODS[path].is_health and (is_request or not whole):
+                    counts[labels(rpc_name(path), REFUSALS[name].reason)] += count
+            return {key: [count] for key, count in counts.items()}
 
-def _options(settings: HostSettings) -> list[tuple[str, int]]:
-    options = {
-        "grpc.so_reuseport": settings.workers > 1,
-        "grpc.max_receive_message_length": settings.limits.max_request_bytes,
-        "grpc.max_send_message_length": -1,
-        # A client that has vanished gives back what it holds within half a minute.
-        "grpc.keepalive_time_ms": 20_000,
-        "grpc.keepalive_timeout_ms": 10_000,
-        "grpc.keepalive_permit_without_calls": 1,
-        "grpc.http2.min_ping_interval_without_data_ms": 5_000,
-        "grpc.enable_channelz": 0,
-    }
-    if settings.max_connection_age_s is not None:
-        options["grpc.max_connection_age_ms"] = settings.max_connection_age_s * 1000
-    return [(name, int(value)) for name, value in options.items()]
+        def instant() -> dict[Labels, list[float]]:
+            counts = refused(lambda rpc, _: (rpc,), whole=True)
+            return {key: [*count, *[0] * (len(SECONDS) + 1)] for key, count in counts.items()}
+
+        codes = {str(reason): code.name for reason, code in CODES.items()}
+        metrics.refusals.include(lambda: refused(lambda _, reason: (reason,), whole=False))
+        metrics.requests.include(lambda: refused(lambda rpc, why: (rpc, codes[why]), whole=True))
+        metrics.request_seconds.include(instant)
 
 
-def _tracing(endpoint: str | None) -> Any:
+def _tracing(endpoint: str | None) -> "Tracing | None":
     if endpoint is None:
         return None
     try:

@@ -1,90 +1,169 @@
-"""The path of a lookup up to the queue: version, plan, decode, resolve."""
+"""What the step leaves to Python: compiling plans, wording refusals, and the lookups set aside.
+
+A lookup is set aside if protobuf must parse it, if its version is yet to come, or if it is heavy.
+Once it is ready, it goes through a step again.
+"""
 
 import asyncio
-from time import perf_counter
+from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 
-from embank_server.engine.bags import Bags
-from embank_server.engine.batch import Parts
+from embank.fields import tensor_header
+from embank.v1.lookup_pb2 import LookupRequest
+from embank.wire import field_header
+from embank_server.engine.catalog import Catalog
 from embank_server.engine.engine import Engine
-from embank_server.engine.plan import Plan
-from embank_server.engine.queue import Reply, Times
-from embank_server.engine.resolve import Resolved, resolve
-from embank_server.engine.snapshot import Snapshot
-from embank_server.limits import Limits
+from embank_server.lookup import workspace as ws
+from embank_server.lookup.plan import Plan
+from embank_server.lookup.step import Step
+from embank_server.lookup.workspace import Workspace
 from embank_server.monitoring.metrics import ServerMetrics
-from embank_server.rpc.calls import Call
-from embank_server.rpc.decoding import decode_bags, decode_schema, schema_bytes, value_dtype
-from embank_server.rpc.replies import ReplyEncoder
+from embank_server.rpc import decoding
+from embank_server.rpc.calls import Call, Calls, outcome
+from embank_server.rpc.census import parsed_bytes
 from embank_server.rpc.schema_cache import SchemaCache
-from embank_server.rpc.views import LookupView
+from embank_server.rpc.views import LookupView, parse_lookup
+from embank_server.transport import seam
+from embank_server.transport.inbox import Inbox
+from embank_server.transport.seam import Batch, Bytes, Headers, Message, Status
 
-_INLINE_IDS = 200_000  # More could hold up the event loop for a millisecond.
+_INLINE_BYTES = 256 << 10  # Parsing more could hold up the event loop for a millisecond.
+_UINT64 = 2**64 - 1
 
 
-class _Job:
-    __slots__ = ("caller", "encoder", "queued_at", "resolved", "resolving_at", "wants_times")
-    resolved: Resolved
-    queued_at: float
+class _Aside(Call):
+    """A lookup that has left the step, in the form in which an inbox takes it back."""
 
-    def __init__(self, caller: Call, encoder: ReplyEncoder, wants_times: bool) -> None:
-        self.caller = caller
-        self.encoder = encoder
-        self.wants_times = wants_times
-        self.resolving_at = perf_counter()
+    offset = queued_ns = 0
 
-    def encode(self, parts: Parts, started_at: float, times: Times) -> Reply:
-        report = None
-        if self.wants_times:
-            report = {
-                "decode": self.resolving_at - self.caller.started_at,
-                "resolve": self.queued_at - self.resolving_at,
-                "queue": started_at - self.queued_at,
-                **times,
-            }
-        return self.encoder.encode(self.resolved, parts, report)
+    def __init__(
+        self, calls: Calls, message: Message, body: Bytes, tag: int | None, deadline_ns: int
+    ) -> None:
+        super().__init__(calls, message, body, tag, deadline_ns)
+        self.path, self.call_id, self.read_ns = message.path, message.call_id, message.read_ns
+        self.kind, self.tag = (seam.UNARY, 0) if tag is None else (seam.TAGGED, tag)
+
+    @property
+    def is_gone(self) -> bool:
+        return self.message.is_gone
+
+    def reserve(self, size_bytes: int) -> bool:
+        return self.message.reserve(max(size_bytes - self.reply_bytes, 0))
+
+    def park(self) -> bool:
+        return False
+
+    def headers(self) -> Headers:
+        return self.message.headers()
+
+    def split(self, size_bytes: int) -> Message | str:
+        return self.message.split(size_bytes)
+
+    def send(self, reply: bytes) -> None:
+        self.message.send(reply)
+
+    def fail(self, status: Status) -> None:
+        self.message.fail(status)
+
+    def resume(self, offset: int) -> None:
+        raise AssertionError("only a stream's whole message is resumed")
 
 
 class Lookups:
-    def __init__(self, engine: Engine, limits: Limits, metrics: ServerMetrics) -> None:
+    """The `step.Caller` of every step of a process. Those methods run on the steps' threads."""
+
+    def __init__(self, engine: Engine, calls: Calls, metrics: ServerMetrics) -> None:
         self._engine = engine
-        self._limits = limits
-        self._encoders: SchemaCache[ReplyEncoder] = SchemaCache()
-        self._decode_seconds = metrics.stage_seconds.labels("decode")
-        self._resolve_seconds = metrics.stage_seconds.labels("resolve")
+        self._calls = calls
+        self._limits = calls.limits
+        self._metrics = metrics
+        self._loop = asyncio.get_running_loop()
+        self._plans: SchemaCache[Plan] = SchemaCache()
+        self._parser = ThreadPoolExecutor(1, "embank-parse")
+        self.steps: list[Step] = []
+        device = engine.device
+        threads = 1 if device.runs_inline else device.lanes
+        self.for_transport = seam.Engine(self._new_step, threads, blocks=not device.runs_inline)
+        self._returning = Inbox(self.for_transport, calls.on_fatal)
+        heavy = seam.Engine(partial(self._new_step, takes_heavy=True), device.lanes, blocks=True)
+        self._heavy = Inbox(heavy, calls.on_fatal)
 
-    def lookup(self, request: LookupView, call: Call) -> None:
-        self._engine.queue.check_wait(call)
-        snapshot = self._engine.versions.find(request.version, request.min_version)
-        if snapshot is None:
-            call.run(self._wait_and_look_up(request, call))
-            return
-        encoder = self._encoder(request, snapshot)
-        bags = decode_bags(request, self._limits)
-        job = _Job(call, encoder, request.report_stage_times)
-        if len(bags.ids) + len(bags.lengths) > _INLINE_IDS:
-            call.run(self._resolve_on_thread(job, snapshot, bags))
+    def _new_step(self, takes_heavy: bool = False) -> Step:
+        engine = self._engine
+        step = Step(self, engine.versions, engine.device, self._limits, self._metrics, takes_heavy)
+        self.steps.append(step)
+        return step
+
+    def plan(self, schema: bytes, dtype: int, catalog: Catalog) -> Plan:
+        key = schema, dtype, catalog
+        if plan := self._plans.get(key):
+            return plan
+        features = decoding.decode_schema(schema, self._limits)
+        return self._plans.put(key, Plan(features, catalog, decoding.value_dtype(dtype)))
+
+    def check_schema_size(self, size_bytes: int) -> None:
+        decoding.check_schema_size(size_bytes, self._limits)
+
+    def refuse(self, batch: Batch, work: Workspace, row: int, error: Exception | None) -> None:
+        number, state, tag = work.requests[row, [seam.MESSAGE, ws.STATE, ws.TAG]].tolist()
+        is_whole = work.messages[number, seam.KIND] == seam.UNARY or state >= ws.BROKEN_BUNDLE
+        self._calls.refuse(batch.message(number), None if is_whole else tag, error)
+
+    def set_aside(self, batch: Batch, work: Workspace, row: int) -> None:
+        request = work.requests[row].tolist()
+        number, deadline_ns = request[seam.MESSAGE], request[ws.DEADLINE_NS]
+        message = batch.message(number)
+        if work.messages[number, seam.KIND] != seam.BUNDLE:
+            work.messages[number, seam.NEXT] = seam.KEPT
+            if not isinstance(call := message, _Aside):
+                call = _Aside(self._calls, message, message.body, None, deadline_ns)
         else:
-            self._submit(job, resolve(encoder.plan, snapshot, bags, self._limits.max_reply_bytes))
+            # Charging the reply now stops the stream before it has set aside all that it asks for.
+            reply_bytes = request[ws.DETAIL] if request[ws.STATE] == ws.HEAVY else 0
+            reply_bytes *= reply_bytes <= self._limits.max_reply_bytes
+            if (split := self._calls.split(message, request, reply_bytes)) is None:
+                return
+            call = _Aside(self._calls, *split, request[ws.TAG], deadline_ns)
+            call.reply_bytes = reply_bytes
+        self._loop.call_soon_threadsafe(lambda: call.run(self._prepare(call, request)))
 
-    def _encoder(self, request: LookupView, snapshot: Snapshot) -> ReplyEncoder:
-        key = schema_bytes(request, self._limits), request.dtype, snapshot.catalog
-        if encoder := self._encoders.get(key):
-            return encoder
-        features = decode_schema(key[0], self._limits)
-        plan = Plan(features, snapshot.catalog, value_dtype(request.dtype))
-        return self._encoders.put(key, ReplyEncoder(plan))
+    async def _prepare(self, call: _Aside, request: list[int]) -> None:
+        state = request[ws.STATE]
+        if state == ws.HEAVY:
+            call.charge(ws.scratch_bytes(request[ws.ID_COUNT], request[ws.LENGTH_COUNT]))
+        elif state == ws.EARLY:
+            await self._wait(call, request[ws.VERSION] & _UINT64, request[ws.MIN_VERSION] & _UINT64)
+        else:
+            await self._rewrite(call)
+        (self._heavy if state == ws.HEAVY else self._returning).submit(call)
 
-    def _submit(self, job: _Job, resolved: Resolved) -> None:
-        job.caller.reserve_reply(resolved.reply_bytes)
-        job.resolved, job.queued_at = resolved, perf_counter()
-        self._decode_seconds.observe(job.resolving_at - job.caller.started_at)
-        self._resolve_seconds.observe(job.queued_at - job.resolving_at)
-        self._engine.queue.submit(job)
+    async def _wait(self, call: Call, version: int, min_version: int) -> Catalog:
+        if snapshot := self._engine.versions.find(version, min_version):
+            return snapshot.catalog
+        with self._calls.waiting_for_version():
+            return (await self._engine.snapshot(version, min_version, call.remaining_s())).catalog
 
-    async def _wait_and_look_up(self, request: LookupView, call: Call) -> None:
-        await self._engine.snapshot(request.version, request.min_version, call.remaining_s())
-        self.lookup(request, call)
+    async def _rewrite(self, call: _Aside) -> None:
+        """Checks the request in the step's order, and writes it as programs send it."""
+        call.charge(parsed_bytes(call.body, LookupRequest, self._limits))
+        is_small = len(call.body) <= _INLINE_BYTES
+        parse = partial(parse_lookup, call.body)
+        request = parse() if is_small else await outcome(self._parser.submit(parse))
+        catalog = await self._wait(call, request.version, request.min_version)
+        write = partial(self._usual_form, request, catalog)
+        call.body = write() if is_small else await outcome(self._parser.submit(write))
 
-    async def _resolve_on_thread(self, job: _Job, snapshot: Snapshot, bags: Bags) -> None:
-        arguments = job.encoder.plan, snapshot, bags, self._limits.max_reply_bytes
-        self._submit(job, await asyncio.to_thread(resolve, *arguments))
+    def _usual_form(self, request: LookupView, catalog: Catalog) -> bytes:
+        schema = decoding.schema_bytes(request, self._limits)
+        self.plan(schema, request.dtype, catalog)
+        bags = decoding.decode_bags(request, self._limits)
+        scalars = "batch_size", "dtype", "version", "min_version", "report_stage_times"
+        pieces = [
+            LookupRequest(**{name: getattr(request, name) for name in scalars}).SerializeToString(),
+            field_header(LookupRequest.SCHEMA_FIELD_NUMBER, len(schema)),
+            schema,
+        ]
+        for name in "ids", "lengths", "weights":
+            field, array = LookupRequest.DESCRIPTOR.fields_by_name[name], getattr(bags, name)
+            pieces += tensor_header(field.number, array.dtype, array.nbytes), array
+        return b"".join(pieces)

@@ -2,9 +2,7 @@
 
 import functools
 import logging
-from typing import Any, NoReturn
 
-import grpc
 from google.protobuf.message import DecodeError
 from google.rpc import error_details_pb2, status_pb2
 from grpc import StatusCode
@@ -13,10 +11,9 @@ from embank.v1 import error_pb2
 from embank_server.engine.device import DeviceError
 from embank_server.errors import Reason, Refusal, invalid, table_not_found
 from embank_server.store import errors as store
+from embank_server.transport.seam import Status
 
 log = logging.getLogger(__name__)
-
-Context = grpc.aio.ServicerContext[Any, Any]
 
 CODES: dict[Reason, StatusCode] = {
     "INVALID_REQUEST": StatusCode.INVALID_ARGUMENT,
@@ -74,12 +71,11 @@ def error_message(refusal: Refusal) -> error_pb2.Error:
     return _encoded(refusal)[0]
 
 
-async def abort(context: Context, refusal: Refusal) -> NoReturn:
-    error, trailers = _encoded(refusal)
-    await context.abort(CODES[refusal.reason], error.message, trailers)
+def status_of(refusal: Refusal) -> Status:
+    return _encoded(refusal)[1]
 
 
-def _encoded(refusal: Refusal) -> tuple[error_pb2.Error, Any]:
+def _encoded(refusal: Refusal) -> tuple[error_pb2.Error, Status]:
     metadata = tuple((key, _cut(str(v), _VALUE_BYTES)) for key, v in refusal.metadata.items())
     return _encode(refusal.reason, _cut(str(refusal), _MESSAGE_BYTES), metadata)
 
@@ -87,8 +83,8 @@ def _encoded(refusal: Refusal) -> tuple[error_pb2.Error, Any]:
 @functools.lru_cache(64)  # An overloaded server says the same thing over and over.
 def _encode(
     reason: Reason, message: str, metadata: tuple[tuple[str, str], ...]
-) -> tuple[error_pb2.Error, Any]:
-    """The error for a stream, and the trailers for a call."""
+) -> tuple[error_pb2.Error, Status]:
+    """The error for a stream, and the status for a call."""
     code, details = CODES[reason].value[0], dict(metadata)
     status = status_pb2.Status(code=code, message=message)
     info = error_details_pb2.ErrorInfo(reason=reason, domain=DOMAIN, metadata=details)
@@ -98,9 +94,8 @@ def _encode(
         # The deadline is nearly over. A retry by gRPC itself would only hide the cause.
         trailers.append(("grpc-retry-pushback-ms", "-1"))
     named = f"ERROR_REASON_{reason}"
-    return error_pb2.Error(code=code, reason=named, message=message, metadata=details), tuple(
-        trailers
-    )
+    error = error_pb2.Error(code=code, reason=named, message=message, metadata=details)
+    return error, Status(code, message, trailers)
 
 
 def _cut(text: str, size_bytes: int) -> str:

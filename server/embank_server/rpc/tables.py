@@ -1,6 +1,7 @@
 """The ListTables and Upsert RPCs."""
 
-import asyncio
+from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 
 from embank.v1 import table_pb2 as pb
 from embank.wire import FORMAT_NUMBERS, encode_tensor
@@ -8,24 +9,51 @@ from embank_server.engine.engine import Engine
 from embank_server.engine.snapshot import Snapshot
 from embank_server.errors import Refusal, invalid, quoted, too_large
 from embank_server.limits import Limits
-from embank_server.rpc.calls import Call
+from embank_server.rpc.calls import Call, outcome
+from embank_server.rpc.census import parsed_bytes
 from embank_server.rpc.decoding import VALUE_DTYPES, array, id_vector
 from embank_server.store.edits import Edit
+from embank_server.transport.seam import Bytes
 
 _INLINE_BYTES = 1 << 20
+_TABLE_INFO_BYTES = 100
 
 
-async def list_tables(engine: Engine, limits: Limits, data: bytes, call: Call) -> bytes:
-    request = pb.ListTablesRequest.FromString(data)
-    snapshot = await engine.snapshot(0, request.min_version, call.remaining_s())
-    if not request.sample_ids:
-        return _describe(snapshot, 0)
-    keyed = [table for table in snapshot.tables.values() if table.entry.keyed]
-    ids = sum(min(table.rows, request.sample_ids) for table in keyed)
-    if ids > limits.max_ids:
-        raise too_large("the reply would have {} ids", ids, "max_ids", limits.max_ids)
-    call.reserve_reply(8 * ids)
-    return await asyncio.to_thread(_describe, snapshot, request.sample_ids)
+class Tables:
+    def __init__(self, engine: Engine) -> None:
+        self._engine = engine
+        self._thread = ThreadPoolExecutor(1, "embank-tables")
+
+    async def describe(self, call: Call) -> bytes:
+        limits = call.calls.limits
+        call.charge(parsed_bytes(call.body, pb.ListTablesRequest, limits))
+        request = pb.ListTablesRequest.FromString(bytes(call.body))
+        if not (snapshot := self._engine.versions.find(0, request.min_version)):
+            with call.calls.waiting_for_version():
+                snapshot = await self._engine.snapshot(0, request.min_version, call.remaining_s())
+        keyed = [table for table in snapshot.tables.values() if table.entry.keyed]
+        ids = sum(min(table.rows, request.sample_ids) for table in keyed)
+        if ids > limits.max_ids:
+            raise too_large("the reply would have {} ids", ids, "max_ids", limits.max_ids)
+        call.charge(_TABLE_INFO_BYTES * len(snapshot.tables))
+        if not request.sample_ids:
+            return _describe(snapshot, 0)
+        call.reserve_reply(8 * ids)
+        return await outcome(self._thread.submit(_describe, snapshot, request.sample_ids))
+
+    async def upsert(self, call: Call) -> bytes:
+        """Takes any table of the store, loaded here or not, so that one commit can span shards."""
+        if (writer := self._engine.writer) is None:
+            cause = "this server takes no writes; start it with --allow-writes"
+            raise Refusal("WRITE_DENIED", cause)
+        limits = call.calls.limits
+        call.charge(parsed_bytes(call.body, pb.UpsertRequest, limits))
+        decode = partial(_decode_upsert, call.body, limits)
+        is_small = len(call.body) <= _INLINE_BYTES
+        edits, metadata = decode() if is_small else await outcome(self._thread.submit(decode))
+        version = await outcome(writer.submit(edits, metadata))
+        self._engine.follower.wake()
+        return pb.UpsertResponse(version=version).SerializeToString()
 
 
 def _describe(snapshot: Snapshot, sample_ids: int) -> bytes:
@@ -56,21 +84,8 @@ def _describe(snapshot: Snapshot, sample_ids: int) -> bytes:
     return response.SerializeToString()
 
 
-async def upsert(engine: Engine, limits: Limits, data: bytes, call: Call) -> bytes:
-    """Takes any table of the store, loaded here or not, so that one commit can span shards."""
-    if (writer := engine.writer) is None:
-        raise Refusal("WRITE_DENIED", "this server takes no writes; start it with --allow-writes")
-    if len(data) <= _INLINE_BYTES:
-        edits, metadata = _decode_upsert(data, limits)
-    else:
-        edits, metadata = await asyncio.to_thread(_decode_upsert, data, limits)
-    version = await asyncio.wrap_future(writer.submit(edits, metadata))
-    engine.follower.wake()
-    return pb.UpsertResponse(version=version).SerializeToString()
-
-
-def _decode_upsert(data: bytes, limits: Limits) -> tuple[dict[str, Edit], dict[str, str]]:
-    request = pb.UpsertRequest.FromString(data)
+def _decode_upsert(data: Bytes, limits: Limits) -> tuple[dict[str, Edit], dict[str, str]]:
+    request = pb.UpsertRequest.FromString(bytes(data))
     if (tables := len(request.tables)) > limits.max_features:
         raise too_large("the upsert has {} tables", tables, "max_features", limits.max_features)
     edits = {}

@@ -1,43 +1,36 @@
-"""TLS credentials that follow their files, so that a certificate is renewed without a restart."""
+"""Follows the TLS files, so that a certificate is renewed without a restart."""
 
 import logging
 import ssl
-from typing import Any
-
-import grpc
 
 from embank_server.errors import CannotServe
 from embank_server.settings import TlsFiles
+from embank_server.transport.seam import Pems
 
 log = logging.getLogger(__name__)
 
-_Contents = tuple[bytes, bytes, bytes | None]
 
+class Certificates:
+    def __init__(self, files: TlsFiles) -> None:
+        self._files = files
+        self._seen = self._in_use = _read(files)
+        _check(files)
 
-def server_credentials(files: TlsFiles) -> grpc.ServerCredentials:
-    seen = _read(files)
-    _check(files)
-
-    def renewed() -> Any:
-        """gRPC asks before every handshake for a configuration. None keeps what it has."""
-        nonlocal seen
+    def current(self) -> Pems:
+        """The newest contents that are usable. A transport asks before every handshake."""
         try:
-            contents = _read(files)
-            if contents == seen:
-                return None
-            seen = contents
-            _check(files)
+            contents = _read(self._files)
+            if contents != self._seen:
+                self._seen = contents
+                _check(self._files)
+                self._in_use = contents
+                log.info("using the renewed certificate in %s", self._files.cert)
         except CannotServe as error:  # Such as a new certificate whose key is not yet written.
             log.warning("%s; keeping the certificate in use", error)
-            return None
-        log.info("using the renewed certificate in %s", files.cert)
-        return _configuration(contents)
-
-    mutual = files.client_ca is not None
-    return grpc.dynamic_ssl_server_credentials(_configuration(seen), renewed, mutual)
+        return self._in_use
 
 
-def _read(files: TlsFiles) -> _Contents:
+def _read(files: TlsFiles) -> Pems:
     try:
         client_ca = files.client_ca.read_bytes() if files.client_ca else None
         return files.key.read_bytes(), files.cert.read_bytes(), client_ca
@@ -46,7 +39,7 @@ def _read(files: TlsFiles) -> _Contents:
 
 
 def _check(files: TlsFiles) -> None:
-    """gRPC would take bad files, and fail every handshake."""
+    """A transport would take bad files, and fail every handshake."""
     context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
     what = f"{files.cert} and {files.key} are not a PEM certificate and its unencrypted key"
     try:
@@ -56,8 +49,3 @@ def _check(files: TlsFiles) -> None:
             context.load_verify_locations(files.client_ca)
     except OSError as error:
         raise CannotServe(f"{what} ({getattr(error, 'reason', None) or 'unreadable'})") from None
-
-
-def _configuration(contents: _Contents) -> grpc.ServerCertificateConfiguration:
-    key, cert, client_ca = contents
-    return grpc.ssl_server_certificate_configuration([(key, cert)], client_ca)

@@ -1,10 +1,8 @@
 """OpenTelemetry spans that join the caller's trace. Imported only when an endpoint is named."""
 
 import os
-from collections.abc import Awaitable, Callable
-from typing import Any
+import time
 
-import grpc
 from opentelemetry import propagate
 from opentelemetry.exporter.otlp.proto.grpc.trace_exporter import OTLPSpanExporter
 from opentelemetry.sdk.resources import Resource
@@ -12,13 +10,13 @@ from opentelemetry.sdk.trace import TracerProvider, sampling
 from opentelemetry.sdk.trace.export import BatchSpanProcessor
 from opentelemetry.trace import SpanKind, StatusCode
 
-from embank_server.rpc.status import Context
+from embank_server.rpc.methods import SERVICE
+from embank_server.transport.seam import Span
 
-_SERVICE = "embank.v1.Embeddings"
 _EXPORT_TIMEOUT_S = 2
 
 
-class Tracing(grpc.aio.ServerInterceptor):
+class Tracing:
     """A span for each call, or stream, that its caller has sampled."""
 
     def __init__(self, endpoint: str) -> None:
@@ -37,34 +35,23 @@ class Tracing(grpc.aio.ServerInterceptor):
         """Sends what is left. Blocks."""
         self._provider.shutdown()
 
-    async def intercept_service(
-        self,
-        continuation: Callable[[grpc.HandlerCallDetails], Awaitable[Any]],
-        handler_call_details: grpc.HandlerCallDetails,
-    ) -> Any:
-        handler = await continuation(handler_call_details)
-        service, _, method = handler_call_details.method[1:].partition("/")
-        if handler is None or service != _SERVICE:
-            return handler
-        kind = "stream_stream" if handler.response_streaming else "unary_unary"
-        parent = propagate.extract(dict(handler_call_details.invocation_metadata))
-        attributes = {"rpc.system": "grpc", "rpc.service": service, "rpc.method": method}
-
-        async def traced(request: Any, context: Context) -> Any:
-            span = self._tracer.start_span(
-                f"{service}/{method}", parent, SpanKind.SERVER, attributes
-            )
-            code = grpc.StatusCode.CANCELLED
-            try:
-                reply = await getattr(handler, kind)(request, context)
-                code = grpc.StatusCode.OK
-                return reply
-            except grpc.aio.AbortError:
-                code = context.code()
-                span.set_status(StatusCode.ERROR, context.details())
-                raise
-            finally:
-                span.set_attribute("rpc.grpc.status_code", code.value[0])
-                span.end()
-
-        return handler._replace(**{kind: traced})
+    def record(self, call: Span) -> None:
+        """Of a call that has ended."""
+        service, _, method = call.path[1:].partition("/")
+        if service != SERVICE:
+            return
+        to_epoch_ns = time.time_ns() - time.monotonic_ns()
+        attributes: dict[str, str | int] = {
+            "rpc.system": "grpc",
+            "rpc.service": service,
+            "rpc.method": method,
+            "rpc.grpc.status_code": call.code,
+        }
+        parent = propagate.extract(dict(call.headers))
+        began = call.began_ns + to_epoch_ns
+        span = self._tracer.start_span(
+            call.path[1:], parent, SpanKind.SERVER, attributes, start_time=began
+        )
+        if call.code:
+            span.set_status(StatusCode.ERROR, call.message)
+        span.end(call.ended_ns + to_epoch_ns)

@@ -1,6 +1,5 @@
 """The Convert, Rebatch and Pad RPCs."""
 
-import asyncio
 import secrets
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -17,8 +16,10 @@ from embank_server.engine.device import Device
 from embank_server.engine.transforms import Array, Transform
 from embank_server.errors import invalid
 from embank_server.rpc import decoding, pieces
-from embank_server.rpc.calls import Call
+from embank_server.rpc.calls import Call, outcome
+from embank_server.rpc.census import parsed_bytes
 from embank_server.rpc.decoding import FP32_ONLY, LENGTH_DTYPES, VALUE_DTYPES, array, choice, vector
+from embank_server.rpc.methods import REQUEST_TYPES
 from embank_server.rpc.pieces import Pieces
 
 Result = TypeVar("Result")
@@ -36,15 +37,18 @@ class Transforms:
         self._device = device
         self._threads = ThreadPoolExecutor(device.lanes, "embank-transform")
 
-    async def answer(self, decode: Callable[[bytes], Decoded], request: bytes, call: Call) -> bytes:
-        transform, encode = await self._do(lambda: decode(request), len(request) <= _INLINE_BYTES)
+    async def answer(self, rpc: str, call: Call) -> bytes:
+        decode, request = DECODERS[rpc], call.body
+        call.charge(parsed_bytes(request, REQUEST_TYPES[rpc], call.calls.limits))
+        is_small = len(request) <= _INLINE_BYTES
+        transform, encode = await self._do(lambda: decode(bytes(request)), is_small)
         call.reserve_reply(transform.result_bytes)
         small = len(request) + transform.result_bytes <= _INLINE_BYTES and self._device.runs_inline
         return await self._do(lambda: b"".join(encode(transform.run(self._device))), small)
 
     async def _do(self, work: Callable[[], Result], inline: bool) -> Result:
         try:
-            return work() if inline else await asyncio.wrap_future(self._threads.submit(work))
+            return work() if inline else await outcome(self._threads.submit(work))
         except ValueError as error:
             raise invalid(str(error)) from None
 
@@ -146,3 +150,6 @@ def _format(number: int) -> RowFormat:
     if not number:
         raise invalid(f"format is required; use one of {', '.join(FORMATS)}")
     return FORMATS[choice(FORMAT_NAMES, number, "format")]
+
+
+DECODERS = {"Convert": decode_convert, "Rebatch": decode_rebatch, "Pad": decode_pad}

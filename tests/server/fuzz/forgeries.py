@@ -1,18 +1,16 @@
 """Changed store files whose checksums are right again, and a reading of all that a store has."""
 
+import functools
 import json
 import re
 
 import numpy as np
 
 from embank_server import StoreError, Table, publish
-from embank_server.engine.bags import Bags
-from embank_server.engine.batch import run_batch
 from embank_server.engine.cpu import CpuDevice
 from embank_server.engine.loader import Loader
-from embank_server.engine.plan import Feature, Plan
-from embank_server.engine.resolve import resolve
 from embank_server.engine.snapshot import Snapshot
+from embank_server.limits import Limits
 from embank_server.store.commits import Upsert
 from embank_server.store.files import checksum
 from embank_server.store.history import Retention, read_retention
@@ -20,7 +18,9 @@ from embank_server.store.pruning import save_retention
 from embank_server.store.reader import Store
 from embank_server.store.table_files import HEADER_BYTES
 from tests.server.fuzz.mutants import INTEGERS, mutate_bytes
+from tests.server.fuzz.stepping import Stepper
 from tests.server.store.contents import compact_to_patches, overwrite, put, vectors
+from tests.support.raw import lookup_request
 
 _JSON_VALUE = re.compile(rb'"[^"]*"|-?[0-9][0-9.]*|true|false|null|\[[^][{}]*\]')
 _ODD_VALUES = [None, True, False, [], {}, "", "..", "\0", "\ud800", 0.5, 1e400, [1, 1, 1], "uint4"]
@@ -132,22 +132,26 @@ def _read_all(store):
             tables = tables | loader.apply(commit, tables)
         else:
             tables = loader.load(store.state(version), commit.tables, tables)
-        _look_up(device, Snapshot(version, tables))
+        _look_up(Snapshot(version, tables))
     state = store.state(store.head())
-    _look_up(device, Snapshot(state.version, loader.load(state, state.tables, {})))
+    _look_up(Snapshot(state.version, loader.load(state, state.tables, {})))
     for name in state.tables:
         list(state.read_table(name).chunks)
     retention = read_retention(store.layout)
     assert not (retention.days < 0 or retention.compactions < 0)
 
 
-def _look_up(device, snapshot):
+def _look_up(snapshot):
     for name, table in snapshot.tables.items():
-        name.encode()
-        feature = Feature("f", name, "jagged", False, False, "skip", None, None, None, None, False)
-        plan = Plan([feature], snapshot.catalog, np.dtype(np.float32))
+        feature = {"name": "f", "table": name, "output": "OUTPUT_JAGGED", "missing": "MISSING_SKIP"}
         ids = _IDS
         if table.entry.keyed:
             ids = np.concatenate([ids, table.sample_ids(100, snapshot.version)])
-        bags = Bags(1, ids, np.array([len(ids)]), np.empty(0, np.float32))
-        run_batch(device, [resolve(plan, snapshot, bags, 1 << 20)], {})
+        request = lookup_request([feature], ids, [len(ids)]).SerializeToString()
+        [[reply]] = _stepper().outcomes(snapshot, [request])
+        assert isinstance(reply, bytes), reply
+
+
+@functools.cache
+def _stepper():
+    return Stepper(CpuDevice(), Limits())

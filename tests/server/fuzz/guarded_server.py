@@ -6,9 +6,10 @@ from tests.server.fuzz import guards
 
 # isort: split
 from embank_server.cli import main
-from embank_server.engine import addressing, resolve
+from embank_server.engine import addressing
 from embank_server.engine.table import LoadedTable
 from embank_server.engine.versions import Versions
+from embank_server.lookup.workspace import Workspace
 
 
 def wait_briefly_for_versions():
@@ -30,7 +31,8 @@ def drop_checks():
         return fields
 
     LoadedTable.descriptor = with_a_row_too_many
-    resolve.check_bag_count = lambda _, bags: len(bags.lengths)
+    resize = Workspace.resize
+    Workspace.resize = lambda work, ids, bags, tallies: resize(work, ids, min(bags, 1), tallies)
 
 
 if __name__ == "__main__":

@@ -24,10 +24,15 @@ numba.config.reload_config()
 from embank_server.engine import slabs  # noqa: E402
 from embank_server.store.bases import Base  # noqa: E402
 from embank_server.store.reader import Store  # noqa: E402
+from embank_server.transport import inbox  # noqa: E402
 
 MAX_REPLY_BYTES = 1 << 20
-_LARGEST_ARRAY_BYTES = 16 * MAX_REPLY_BYTES
-_GUARDED_MODULES = "embank.wire", "embank_kernels.", "embank_server.engine.", "embank_server.rpc."
+_LARGEST_ARRAY_BYTES = 32 * MAX_REPLY_BYTES
+_GUARDED_MODULES = (
+    "embank.wire",
+    "embank_kernels.",
+    *(f"embank_server.{name}." for name in ("engine", "lookup", "rpc")),
+)
 _edges = itertools.cycle(["end", "end", "start"])
 
 
@@ -45,6 +50,36 @@ def install():
     _replace("empty", _allocate)
     _replace("zeros", slabs.zeros)
     _replace("frombuffer", lambda *arguments: _copy(frombuffer(*arguments), next(_edges)))
+    _guard_messages_and_replies()
+
+
+def _guard_messages_and_replies():
+    run, reserve, settle = (
+        getattr(inbox.ObjectBatch, name) for name in ("run", "reserve", "settle")
+    )
+
+    def run_on_copies(batch):
+        for lookup in batch._lookups:
+            if isinstance(lookup.body, bytes) and lookup.body:
+                body = _copy(np.ndarray(len(lookup.body), np.uint8, lookup.body), next(_edges))
+                lookup.body = memoryview(body)
+        batch.stand_ins = {}
+        run(batch)
+
+    def reserve_stand_ins(batch, count):
+        refused = reserve(batch, count)
+        for row in batch._replies.keys() - batch.stand_ins.keys():
+            stand_in = batch.stand_ins[row] = _allocate(len(batch._replies[row][1]), np.uint8)
+            batch._step.requests[row, inbox.seam.REPLY] = stand_in.ctypes.data
+        return refused
+
+    def settle_stand_ins(batch):
+        for row, stand_in in getattr(batch, "stand_ins", {}).items():
+            batch._replies[row] = batch._replies[row][0], stand_in.tobytes()
+        return settle(batch)
+
+    inbox.ObjectBatch.run, inbox.ObjectBatch.reserve = run_on_copies, reserve_stand_ins
+    inbox.ObjectBatch.settle = settle_stand_ins
 
 
 def _replace(name, guarding):

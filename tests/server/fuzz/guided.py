@@ -18,37 +18,31 @@ from tests.server.fuzz import guards
 
 # isort: split
 from embank import wire
-from embank.v1.lookup_pb2 import LookupResponse
+from embank.v1.lookup_pb2 import LookupResponse, LookupStreamResponse
 from embank_kernels import checks
-from embank_server.engine.batch import run_batch
 from embank_server.engine.cpu import CpuDevice
 from embank_server.engine.loader import Loader
-from embank_server.engine.plan import Plan
-from embank_server.engine.resolve import resolve
 from embank_server.engine.snapshot import Snapshot
 from embank_server.errors import Refusal
 from embank_server.limits import Limits
 from embank_server.rpc import decoding, tables, transforms
-from embank_server.rpc.replies import ReplyEncoder
 from embank_server.rpc.views import parse_lookup
 from embank_server.store.edits import encode_edits
 from embank_server.store.errors import GenerationMismatch, InvalidInput, TableNotFound
 from embank_server.store.reader import Store
+from embank_server.transport import seam
 from tests.server.fuzz import seeds
 from tests.server.fuzz.forgeries import Forger, mutate_content, refusal_of
 from tests.server.fuzz.mutants import mutant
+from tests.server.fuzz.stepping import Stepper
 
 LIMITS = Limits(max_reply_bytes=guards.MAX_REPLY_BYTES)
 REFUSALS = Refusal, DecodeError, InvalidInput, TableNotFound, GenerationMismatch
-TRANSFORMS = {
-    "Convert": transforms.decode_convert,
-    "Rebatch": transforms.decode_rebatch,
-    "Pad": transforms.decode_pad,
-}
+TRANSFORMS = transforms.DECODERS
 
 
 class Requests:
-    RPCS = "Lookup", "Upsert", *TRANSFORMS
+    RPCS = "Lookup", "LookupStream", "Upsert", *TRANSFORMS
 
     def __init__(self, path):
         seeds.publish_tables(path)
@@ -56,7 +50,9 @@ class Requests:
         loaded = Loader(self._device, [], None).load(self._state, self._state.tables, {})
         self._snapshot = Snapshot(1, loaded)
         rng = np.random.default_rng(0)
-        self._good = [[seeds.UNARY[rpc](rng) for _ in range(100)] for rpc in self.RPCS]
+        self._stepper = Stepper(self._device, LIMITS)
+        makers = seeds.UNARY | {"LookupStream": seeds.stream_message}
+        self._good = [[makers[rpc](rng) for _ in range(100)] for rpc in self.RPCS]
 
     def corpus(self):
         for number, messages in enumerate(self._good):
@@ -70,7 +66,10 @@ class Requests:
         with contextlib.suppress(*REFUSALS):
             match self.RPCS[first % len(self.RPCS)]:
                 case "Lookup":
-                    self._look_up(parse_lookup(data))
+                    self._look_up(data)
+                case "LookupStream":
+                    [outcomes] = self._stepper.outcomes(self._snapshot, [data], seam.BUNDLE)
+                    _check(outcomes, LookupStreamResponse)
                 case "Upsert":
                     encode_edits(tables._decode_upsert(data, LIMITS)[0], self._state)
                 case rpc:
@@ -79,22 +78,22 @@ class Requests:
                         if transform.result_bytes <= LIMITS.max_reply_bytes:
                             encode(transform.run(self._device))
 
-    def _look_up(self, request):
-        features = decoding.decode_schema(decoding.schema_bytes(request, LIMITS), LIMITS)
-        plan = Plan(features, self._snapshot.catalog, decoding.value_dtype(request.dtype))
-        bags = decoding.decode_bags(request, LIMITS)
-        resolved = resolve(plan, self._snapshot, bags, LIMITS.max_reply_bytes)
-        if resolved.reply_bytes > LIMITS.max_reply_bytes:
-            return
-        [alone] = run_batch(self._device, [resolved], {})
-        assert sum(part.nbytes for part in alone) == resolved.reply_bytes
-        for batched in run_batch(self._device, [resolved] * 2, {}):
-            assert [part.tobytes() for part in batched] == [part.tobytes() for part in alone]
-        pieces, size_bytes = ReplyEncoder(plan).encode(resolved, alone, None)
-        reply = b"".join(pieces)
-        assert len(reply) == size_bytes
+    def _look_up(self, data):
+        [[alone]] = self._stepper.outcomes(self._snapshot, [data])
+        _check([alone], LookupResponse)
+        if alone is None:
+            decoding.decode_bags(parse_lookup(data), LIMITS)
+        elif isinstance(alone, bytes) and not parse_lookup(data).report_stage_times:
+            assert self._stepper.outcomes(self._snapshot, [data] * 2) == [[alone]] * 2
+
+
+def _check(outcomes, reply_type):
+    for outcome in outcomes:
+        if not isinstance(outcome, bytes):
+            assert outcome is None or isinstance(outcome, REFUSALS), outcome
+            continue
         try:
-            LookupResponse.FromString(reply)
+            reply_type.FromString(outcome)
         except DecodeError as error:
             raise AssertionError("the reply is no message") from error
 

@@ -8,14 +8,13 @@ from dataclasses import replace
 import grpc
 import numpy as np
 import pytest
-from google.protobuf import message_factory
+from google.protobuf import descriptor_pb2, descriptor_pool, message_factory
 from google.protobuf.message import DecodeError
 
 from embank import Client
-from embank.v1 import embeddings_pb2, error_pb2
+from embank.v1 import embeddings_pb2, error_pb2, tensor_pb2
 from embank.v1 import lookup_pb2 as pb
-from embank_server.rpc.hosting import SERVICE
-from embank_server.rpc.views import tagged_requests
+from embank_server.rpc.methods import SERVICE
 from tests.server.fuzz import seeds
 from tests.server.fuzz.mutants import mutant
 from tests.server.rpc.model import ROWS, expected, random_bags, random_features
@@ -38,6 +37,22 @@ FAIR_OUTCOMES = {
 }
 
 
+def _unparsed_bundle_class():
+    """Leaves each LookupRequest as bytes, since one that is damaged fails by itself."""
+    files = [
+        descriptor_pb2.FileDescriptorProto.FromString(module.DESCRIPTOR.serialized_pb)
+        for module in (tensor_pb2, error_pb2, pb)
+    ]
+    [tagged] = [each for each in files[-1].message_type if each.name == "TaggedRequest"]
+    tagged.field[1].type = tagged.field[1].TYPE_BYTES
+    tagged.field[1].ClearField("type_name")
+    classes = message_factory.GetMessages(files, descriptor_pool.DescriptorPool())
+    return classes["embank.v1.LookupStreamRequest"]
+
+
+_UNPARSED = _unparsed_bundle_class()
+
+
 @pytest.fixture(scope="module")
 def store(tmp_path_factory):
     path = tmp_path_factory.mktemp("fuzz") / "store"
@@ -53,7 +68,8 @@ def serve_guarded(store, **env):
 
 @pytest.fixture(scope="module")
 def server(store):
-    with serve_guarded(store) as running:
+    # With grpcio the messages and replies are Python's, and so lie against guard pages.
+    with serve_guarded(store, EMBANK_TRANSPORT="grpcio") as running:
         yield running
     assert running.process.returncode == 0, running.log()
 
@@ -75,13 +91,13 @@ def outcomes_of(server, channel, rpc, requests):
 
 def stream_outcomes_of(server, channel, messages):
     """Every request before the first bytes that are no message must be answered, once."""
-    tags, ending = [], None
+    tags, later_tags, ending = Counter(), Counter(), None
     for message in messages:
         try:
-            tags += [each.tag for each, _ in tagged_requests(message)]
+            parsed = _UNPARSED.FromString(message).requests
+            (later_tags if ending else tags).update(each.tag for each in parsed)
         except DecodeError:
             ending = "INVALID_REQUEST"
-            break
     method = channel.stream_stream(f"/{SERVICE}/LookupStream")
     responses, ended = [], None
     try:
@@ -94,7 +110,8 @@ def stream_outcomes_of(server, channel, messages):
     context = f"{[message.hex() for message in messages]}\n{server.log()}"
     too_little_time = {"DEADLINE_PASSED", "OVERLOADED_RETRY"}  # A mutant may allow a microsecond.
     assert set(outcomes) <= FAIR_OUTCOMES | too_little_time, context
-    assert (ended, sorted(each.tag for each in responses)) == (ending, sorted(tags)), context
+    answered = Counter(each.tag for each in responses)
+    assert ended == ending and tags <= answered <= tags + later_tags, context
     return outcomes
 
 
@@ -156,7 +173,7 @@ def test_the_guards_catch_a_server_that_trusts_its_requests(store):
     with serve_guarded(store, CARELESS="1") as server, connect(server.address) as stub:
         assert send([ROWS - 1], [1], 1) == ["OK"]
         with pytest.raises(AssertionError, match=r"INTERNAL.*IndexError"):
-            send([1], [1], 2)
+            send([1], [1, 0], 2)
         with pytest.raises(AssertionError, match="UNAVAILABLE"):
             send([ROWS], [1], 1)
         assert server.process.wait(HANG_S) == -signal.SIGSEGV

@@ -86,7 +86,7 @@ def test_a_busy_port_is_one_line(store, flag):
     assert f"cannot listen on {address}: Address already in use" in line
 
 
-def test_variables_json_logs_and_a_unix_socket(store, tmp_path_factory):
+def test_variables_json_logs_and_a_unix_socket(store, tmp_path_factory, on_each_transport):
     path = tmp_path_factory.mktemp("s") / "socket"
     with socket.socket(socket.AF_UNIX) as stale:
         stale.bind(str(path))

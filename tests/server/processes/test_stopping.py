@@ -11,6 +11,8 @@ from embank_server import upsert
 from tests.support.raw import bundle, connect, failure, failure_of, lookup_request
 from tests.support.servers import serve, wait_until
 
+pytestmark = pytest.mark.usefixtures("on_each_transport")
+
 
 def row(**fields):
     return lookup_request([{"name": "t"}], [1], [1], **fields)

@@ -20,7 +20,9 @@ def all_ended(processes):
     return wait_until(lambda: all(map(ended, processes)))
 
 
-def test_workers_share_a_port_the_tables_and_the_metrics(store, tmp_path_factory):
+def test_workers_share_a_port_the_tables_and_the_metrics(
+    store, tmp_path_factory, on_each_transport
+):
     path = tmp_path_factory.mktemp("s") / "socket"
     listen = "--listen", "127.0.0.1:0", "--listen", f"unix:{path}"
     with serve(store, "--workers", 2, "--allow-writes", *listen) as server:

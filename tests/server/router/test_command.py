@@ -43,7 +43,7 @@ def test_workers_start_without_shards_and_stop_cleanly():
     assert router.process.returncode == 0
 
 
-def test_no_kernels_are_imported():
+def test_torch_is_not_imported():
     code = "import sys, embank_server.cli, embank_server.router.service; print(*sys.modules)"
     modules = subprocess.check_output([sys.executable, "-c", code], text=True).split()
-    assert not {"numba", "torch", "triton"} & set(modules)
+    assert not {"torch", "triton"} & set(modules)

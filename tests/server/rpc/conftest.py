@@ -19,8 +19,8 @@ def store(tmp_path_factory):
 
 
 @pytest.fixture(scope="session")
-def server(store):
-    with serve(store) as running:
+def server(store, transport):
+    with serve(store, "--transport", transport) as running:
         yield running
 
 

@@ -30,11 +30,11 @@ def folder(tmp_path_factory):
 
 
 @pytest.fixture(scope="module")
-def guarded(folder):
+def guarded(folder, transport):
     (folder / "read").write_bytes(b"\xef\xbb\xbfr3ad-secret \r\n\r\n# ranking\r\nr3ad-other\r\n")
     (folder / "write").write_text("wr1te-secret")
     tokens = "--read-tokens", folder / "read", "--write-tokens", folder / "write"
-    with serve(folder / "store", "--allow-writes", *tokens) as running:
+    with serve(folder / "store", "--transport", transport, "--allow-writes", *tokens) as running:
         yield running
     assert "secret" not in running.log()
 
@@ -97,7 +97,7 @@ def test_reflection_describes_the_service(stub):
     assert request.field[0].type_name == ".embank.v1.Schema"
 
 
-def test_mutual_tls_takes_renewed_certificates_without_a_restart(folder):
+def test_mutual_tls_takes_renewed_certificates_without_a_restart(folder, transport):
     def issue(authority, name, stem):
         issued = authority.issue_cert(name)
         issued.private_key_pem.write_to_path(folder / f"{stem}.key")
@@ -110,7 +110,7 @@ def test_mutual_tls_takes_renewed_certificates_without_a_restart(folder):
     own = issue(old, "127.0.0.1", "server")
     known, stranger = issue(old, "ranker", "known"), issue(new, "ranker", "stranger")
     flags = "--tls-cert", own["cert"], "--tls-key", own["key"], "--tls-client-ca", folder / "old.ca"
-    with serve(folder / "store", *flags) as server:
+    with serve(folder / "store", "--transport", transport, *flags) as server:
         assert can_read(server.address, tls=Tls(ca=folder / "old.ca", **known))
         assert not can_read(server.address)
         assert not can_read(server.address, tls=Tls(ca=folder / "old.ca"))

@@ -33,8 +33,9 @@ def padded(max_length, bags=1):
 
 
 @pytest.fixture(scope="module")
-def server(store):
-    with serve(store, *(f"--{flag}={value}" for flag, value in LIMITS.items())) as running:
+def server(store, transport):
+    flags = (f"--{flag}={value}" for flag, value in LIMITS.items())
+    with serve(store, "--transport", transport, *flags) as running:
         yield running
 
 
@@ -97,19 +98,24 @@ def test_writes_are_off_by_default(stub):
     assert "--allow-writes" in refused.message
 
 
-def test_a_full_queue_says_retry_and_cancelled_requests_leave_it(server, stub):
-    waiting = [stub.Lookup.future(ones(1, min_version=2)) for _ in range(40)]
-    wait_until(lambda: server.metric("embank_queue_requests") == 40)
-    refused = failure(stub.Lookup, ones(1))
-    assert (refused.code, refused.reason) == ("RESOURCE_EXHAUSTED", "OVERLOADED_RETRY")
-    for call in waiting:
-        call.cancel()
-    wait_until(lambda: server.metric("embank_requests_total", code="CANCELLED", rpc="Lookup") == 40)
-    assert stub.Lookup(ones(1)).version == 1
+def test_a_connection_past_its_share_is_told_to_retry_and_others_are_served(server, stub):
+    with connect(server.address) as greedy:
+        waiting = [greedy.Lookup.future(ones(1, min_version=2)) for _ in range(20)]
+        wait_until(lambda: server.metric("embank_queue_requests") == 20)
+        refused = failure(greedy.Lookup, ones(1))
+        assert (refused.code, refused.reason) == ("RESOURCE_EXHAUSTED", "OVERLOADED_RETRY")
+        assert refused.metadata == {"limit": "max_queued_requests"}
+        assert "waiting for a version" in failure(stub.Lookup, ones(1, min_version=2)).message
+        assert stub.Lookup(ones(1)).version == 1
+        for call in waiting:
+            call.cancel()
+        cancelled = {"code": "CANCELLED", "rpc": "Lookup"}
+        wait_until(lambda: server.metric("embank_requests_total", **cancelled) == 20)
+        assert greedy.Lookup(ones(1)).version == 1
 
 
 def test_one_stream_too_many_says_retry(server, stub):
-    with open_stream(stub), open_stream(stub):
+    with connect(server.address) as other, open_stream(stub), open_stream(other):
         wait_until(lambda: server.metric("embank_streams") == 2)
         with open_stream(stub) as (_, third), pytest.raises(grpc.RpcError) as raised:
             next(third)
@@ -128,28 +134,35 @@ def test_a_client_that_never_reads_holds_little_and_is_cut_off(server, stub):
     with connect(server.address) as deaf, open_stream(deaf) as (messages, _):
         messages.put(bundle(*[padded(4096)] * 1000))
         wait_until(cut_off)
-    assert 4 * MIB <= most_bytes < 6 * MIB
+    assert 4 * MIB <= most_bytes < 9 * MIB  # The limit, and the replies of one more turn.
     assert server.metric("embank_requests_total", rpc="LookupStream", code="OK") < 100
 
 
-def test_replies_past_the_byte_budget_say_retry(store):
-    with serve(store, f"--max-queued-bytes={3 * MIB}") as small, connect(small.address) as stub:
-        assert stub.Lookup(padded(20_000)).version == 1  # Alone, a request always fits.
+def test_a_stream_that_runs_ahead_is_slowed_down_and_not_refused(store, transport):
+    flags = "--transport", transport, f"--max-queued-bytes={8 * MIB}"
+    with serve(store, *flags) as small, connect(small.address) as stub:
+        assert stub.Lookup(padded(100_000)).version == 1  # Alone, a request always fits.
         wait_until(lambda: not small.metric("embank_queue_requests"))
-        responses = [
-            each
-            for reply in stub.LookupStream(iter([bundle(*[padded(4000)] * 5)]))
-            for each in reply.responses
-        ]
-    limits = sorted(each.error.metadata.get("limit", "") for each in responses)
-    assert limits == ["", "", "", "max_queued_bytes", "max_queued_bytes"]
+        by_tag = answers(stub.LookupStream(iter([bundle(*[padded(4000)] * 50)])))
+        assert [each.response.version for each in by_tag.values()] == [1] * 50
+
+        waiting = stub.Lookup.future(ones(1, min_version=2))
+        wait_until(lambda: small.metric("embank_queue_requests") == 1)
+        assert failure(stub.Lookup, padded(20_000)).metadata == {"limit": "max_queued_bytes"}
+        waiting.cancel()
 
 
-def test_lookups_that_would_wait_too_long_are_shed_and_the_rest_are_answered(store):
-    flags = "--max-queue-wait-ms=1", f"--max-stream-bytes={512 * MIB}"
-    heavy = lookup_request([{"name": "keyed/uint4"}], [0] * 150_000, [150_000])
+def test_lookups_that_would_wait_too_long_are_shed_and_the_rest_are_answered(store, transport):
+    heavy = lookup_request([{"name": "keyed/uint4"}], [0] * 300_000, [300_000])
+    limits = set()
+
+    def some_of_each():
+        calls = [stub.Lookup.future(heavy) for _ in range(60)]
+        errors = [call.exception() for call in calls]
+        limits.update(each and failure_of(each).metadata["limit"] for each in errors)
+        return len(limits) > 1
+
+    flags = "--transport", transport, "--max-queue-wait-ms=2"
     with serve(store, *flags) as hasty, connect(hasty.address) as stub:
-        stub.Lookup(heavy)  # From this it learns what work costs.
-        by_tag = answers(stub.LookupStream(iter([bundle(*[heavy] * 30)])))
-    limits = {each.error.metadata.get("limit") for each in by_tag.values()}
+        wait_until(some_of_each)
     assert limits == {None, "max_queue_wait_ms"}

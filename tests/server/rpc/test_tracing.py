@@ -20,14 +20,16 @@ class Collector(trace_service_pb2_grpc.TraceServiceServicer):
         return trace_service_pb2.ExportTraceServiceResponse()
 
 
-def test_spans_join_the_traces_that_callers_have_sampled(store):
+def test_spans_join_the_traces_that_callers_have_sampled(store, transport):
     collector, listener = Collector(), grpc.server(ThreadPoolExecutor(1))
     trace_service_pb2_grpc.add_TraceServiceServicer_to_server(collector, listener)
     port = listener.add_insecure_port("127.0.0.1:0")
     listener.start()
     sampled = {"traceparent": f"00-{TRACE}-{PARENT}-01"}
     try:
-        with serve(store, "--trace-endpoint", f"http://127.0.0.1:{port}") as server:
+        with serve(
+            store, "--transport", transport, "--trace-endpoint", f"http://127.0.0.1:{port}"
+        ) as server:
             with Client(server.address) as client:
                 client.rows("fp32", [1], headers=sampled)
                 with pytest.raises(NotFound):

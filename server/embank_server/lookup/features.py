@@ -1,0 +1,54 @@
+"""A feature of a schema, and the row of numbers that kernels know it by."""
+
+from dataclasses import dataclass
+from typing import Literal
+
+from embank_kernels.backend import Keep, Side
+
+OutputName = Literal["sum", "mean", "jagged", "padded"]
+Missing = Literal["error", "zero", "skip", "fallback"]
+
+# The columns of `Plan.options`, which has a row for each feature.
+TABLE, SHARED, WEIGHTED, POLICY, FALLBACK_ID, MAX_LENGTH, KEEP_LAST = range(7)
+POLICIES: list[Missing] = ["error", "zero", "skip", "fallback"]
+ERROR, ZERO, SKIP, FALLBACK = range(4)
+
+
+@dataclass(frozen=True)
+class Feature:
+    """See Feature in lookup.proto. An option that was not set is None."""
+
+    name: str
+    table: str
+    output: OutputName
+    weighted: bool
+    shared: bool
+    missing: Missing
+    fallback_id: int | None
+    max_length: int | None
+    keep: Keep | None
+    side: Side | None
+    quantized: bool
+
+    def options(self, table_position: int) -> tuple[int, ...]:
+        return (
+            table_position,
+            self.shared,
+            self.weighted,
+            POLICIES.index(self.missing),
+            self.fallback_id or 0,
+            self.max_length or 0,
+            self.keep == "last",
+        )
+
+    def problem(self) -> str | None:
+        """What is wrong with the options that every output has."""
+        if self.max_length == 0:
+            return "max_length is 0, and must be at least 1"
+        if self.keep and not self.max_length:
+            return f"keep {self.keep} needs max_length"
+        if self.missing == "fallback" and self.fallback_id is None:
+            return "missing fallback needs fallback_id"
+        if self.missing != "fallback" and self.fallback_id is not None:
+            return f"fallback_id {self.fallback_id} does not apply to missing {self.missing}"
+        return None

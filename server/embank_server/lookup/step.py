@@ -1,0 +1,185 @@
+"""The step: from a batch of waiting messages to their replies. Python runs once for all of them."""
+
+import ctypes
+from time import monotonic_ns
+from typing import Protocol
+
+import numpy as np
+
+from embank_server.engine.catalog import Catalog
+from embank_server.engine.device import Device
+from embank_server.engine.snapshot import Snapshot
+from embank_server.engine.versions import Versions
+from embank_server.limits import Limits
+from embank_server.lookup import workspace as ws
+from embank_server.lookup.admit import admit
+from embank_server.lookup.counting import count_answers, new_histograms
+from embank_server.lookup.decode import decode_requests, split_messages
+from embank_server.lookup.errors import explain
+from embank_server.lookup.frame import frame
+from embank_server.lookup.plan import Plan
+from embank_server.lookup.rebatch import rebatch
+from embank_server.lookup.resolve import resolve
+from embank_server.lookup.workspace import Workspace
+from embank_server.monitoring.metrics import ServerMetrics
+from embank_server.transport import seam
+from embank_server.transport.seam import Batch
+
+Group = tuple[Plan, Snapshot] | Exception | None  # None if its version is yet to come.
+_UINT64 = 2**64 - 1
+
+
+class Caller(Protocol):
+    """Who has the step run, and does what takes Python for each request."""
+
+    def plan(self, schema: bytes, dtype: int, catalog: Catalog) -> Plan: ...
+
+    def check_schema_size(self, size_bytes: int) -> None: ...
+
+    def refuse(self, batch: Batch, work: Workspace, row: int, error: Exception | None) -> None:
+        """Without an error, the request's caller has gone."""
+
+    def set_aside(self, batch: Batch, work: Workspace, row: int) -> None: ...
+
+
+class Step:
+    """A `seam.Step`. One that `takes_heavy` requests takes them one by one."""
+
+    def __init__(
+        self,
+        caller: Caller,
+        versions: Versions,
+        device: Device,
+        limits: Limits,
+        metrics: ServerMetrics,
+        takes_heavy: bool = False,
+    ) -> None:
+        self._caller = caller
+        self._versions = versions
+        self._device = device
+        self._limits = limits
+        self.takes_heavy = takes_heavy
+        wait_ns = limits.max_queue_wait_ms * 10**6
+        self._policy = wait_ns, limits.max_ids, limits.stream_bytes, takes_heavy
+        self._histograms = new_histograms(metrics)
+        self._work = work = Workspace(1 if takes_heavy else ws.MAX_REQUESTS)
+        if not takes_heavy:
+            work.resize(ws.MAX_ENTRIES, ws.MAX_ENTRIES, ws.MAX_ENTRIES)
+        self.messages, self.requests = work.messages, work.requests
+        self.busy_since_ns: int | None = None
+
+    def __call__(self, batch: Batch, count: int) -> None:
+        work, newest = self._work, self._versions.newest
+        self.busy_since_ns = started = monotonic_ns()
+        rows = split_messages.compiled(work.messages, count, work.requests)
+        found = decode_requests.compiled(work.requests, rows, work.leaders, newest.version)
+        groups = [self._prepare(number, newest) for number in range(found)]
+        rows = admit.compiled(
+            work.messages, work.requests, rows, work.costs, started, *self._policy
+        )
+        decode_ns = (monotonic_ns() - started) // (rows or 1)
+        answered = 0
+        for number, group in enumerate(groups):
+            if isinstance(group, tuple):
+                try:
+                    answered += self._answer(batch, rows, number, *group, decode_ns)
+                except Exception as error:
+                    groups[number] = error
+                    self._withdraw(rows, number)
+        if answered < rows:
+            self._finish_others(batch, rows, groups)
+            groups.clear()  # An error's traceback would keep this frame, and so the snapshots.
+        if self.takes_heavy:
+            work.resize(0, 0, 0)
+        self.busy_since_ns = None
+
+    def _answer(
+        self, batch: Batch, rows: int, group: int, plan: Plan, snapshot: Snapshot, decode_ns: int
+    ) -> int:
+        """Answers the good requests of one group, and returns their number."""
+        work, template, version = self._work, plan.template, snapshot.version
+        messages, requests, members = work.messages, work.requests, work.members
+        if self.takes_heavy:
+            ids, bags = requests[0, [ws.ID_COUNT, ws.LENGTH_COUNT]].tolist()
+            work.resize(ids, bags, len(plan.features) + 1)
+        tallies, schema = work.tallies, (plan.options, plan.order)
+        started, is_first = monotonic_ns(), True
+        while True:  # Requests seldom fail, so the others then simply start over.
+            count, work.samples = rebatch.compiled(
+                requests,
+                rows,
+                group,
+                *schema,
+                members,
+                tallies,
+                work.ids,
+                work.weights,
+                work.offsets,
+            )
+            if not count:
+                return 0
+            rebatched = monotonic_ns()
+            failed = resolve.compiled(
+                *(requests, members, count, *schema, snapshot.descriptors, version, tallies),
+                *(work.ids, work.addresses, work.weights, work.offsets, is_first),
+            )
+            resolved = monotonic_ns()
+            replies = (
+                *(messages, requests, members, count, len(plan.features), tallies),
+                *(template.program, template.literals, version, self._limits.max_reply_bytes),
+            )
+            if not failed + frame.compiled(*replies, True) + batch.reserve(rows):
+                break
+            is_first = False
+        frame.compiled(*replies, False)
+        framed = monotonic_ns()
+
+        work.count, work.pad_ns = count, 0
+        writer = self._device.writer()
+        for output in plan.outputs:
+            output.launch(writer, work, snapshot.descriptors)
+        writer.finish()
+        times = decode_ns, started, rebatched, resolved, framed, work.pad_ns, monotonic_ns()
+        count_answers.compiled(messages, requests, members, count, self._histograms, *times)
+        return int(count)
+
+    def _prepare(self, group: int, snapshot: Snapshot | None) -> Group:
+        """Finds a group's plan and snapshot, and tells `admit` what its requests cost."""
+        work = self._work
+        key = work.requests[work.leaders[group], ws.SCHEMA : ws.MIN_VERSION + 1].tolist()
+        address, size_bytes, dtype, version, min_version = key
+        try:
+            if version or min_version:
+                snapshot = self._versions.find(version & _UINT64, min_version & _UINT64)
+            if snapshot is None:
+                work.costs[group, ws.GROUP_STATE] = ws.EARLY
+                return None
+            self._caller.check_schema_size(size_bytes)
+            plan = self._caller.plan(ctypes.string_at(address, size_bytes), dtype, snapshot.catalog)
+        except Exception as error:
+            work.costs[group, ws.GROUP_STATE] = ws.GROUP_FAILED
+            return error
+        work.costs[group] = plan.costs
+        return plan, snapshot
+
+    def _withdraw(self, rows: int, group: int) -> None:
+        """Takes back the replies of a group whose launch has failed."""
+        requests = self._work.requests[:rows]
+        state = requests[:, ws.STATE]  # Those from BAD_LENGTHS on need the plan to be explained.
+        own = (requests[:, ws.GROUP] == group) & ((state == ws.OK) | (state >= ws.BAD_LENGTHS))
+        requests[own, ws.STATE], requests[own, seam.REPLY_BYTES] = ws.GROUP_FAILED, 0
+
+    def _finish_others(self, batch: Batch, rows: int, groups: list[Group]) -> None:
+        work = self._work
+        for row in np.flatnonzero(work.requests[:rows, ws.STATE]).tolist():
+            request = work.requests[row].tolist()
+            if request[ws.STATE] <= ws.HEAVY:
+                self._caller.set_aside(batch, work, row)
+                continue
+            group = groups[request[ws.GROUP]] if request[ws.GROUP] >= 0 else None
+            if request[ws.STATE] == ws.GROUP_FAILED:
+                assert isinstance(group, Exception)
+                self._caller.refuse(batch, work, row, group)
+            else:
+                plan = group[0] if isinstance(group, tuple) else None
+                self._caller.refuse(batch, work, row, explain(request, plan, self._limits))

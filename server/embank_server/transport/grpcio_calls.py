@@ -1,0 +1,368 @@
+"""The calls of the grpcio transport: admitting their messages, and writing their replies."""
+
+import asyncio
+import hashlib
+import itertools
+import threading
+from collections import Counter, deque
+from collections.abc import Callable, Mapping
+from time import monotonic, monotonic_ns
+from typing import Any, NamedTuple
+
+import grpc
+
+from embank_server.transport import seam
+from embank_server.transport.inbox import Inbox
+from embank_server.transport.ledger import Charge, Pool
+from embank_server.transport.seam import Headers, Held, Method, Status, Verdicts, Wiring
+
+Context = grpc.aio.ServicerContext[Any, Any]
+
+_ROOM_POLL_S = 0.005
+_DROPPED = Status(grpc.StatusCode.INTERNAL.value[0], "the server dropped this call")
+_NO_MESSAGE = Status(
+    grpc.StatusCode.UNIMPLEMENTED.value[0], "this method takes exactly one message"
+)
+_call_ids = itertools.count()
+
+
+class _Pools(NamedTuple):
+    bytes: Pool
+    requests: Pool
+    streams: Pool
+
+    @classmethod
+    def of(cls, most: Held) -> "_Pools":
+        return cls(Pool(most.bytes, lone_fits=True), Pool(most.requests), Pool(most.streams))
+
+
+class Hub:
+    """What all calls share. It belongs to the event loop, but for `on_loop`."""
+
+    def __init__(self, wiring: Wiring) -> None:
+        self.wiring = wiring
+        self.rules = wiring.rules
+        self.pools = _Pools.of(self.rules.held)
+        self.health_pools = _Pools.of(self.rules.held_by_health)
+        self.inbox = wiring.engine and Inbox(wiring.engine, wiring.on_fatal)
+        self.tokens: Mapping[str, Verdicts] = {}
+        self.closed: str | None = None
+        self.refused: Counter[tuple[str, str]] = Counter()
+        self.exchanges: set[Exchange] = set()
+        self.loop = asyncio.get_running_loop()
+        self._thread = threading.get_ident()
+
+    def on_loop(self, function: Callable[..., object], *arguments: object) -> None:
+        if threading.get_ident() == self._thread:
+            function(*arguments)
+        else:
+            self.loop.call_soon_threadsafe(function, *arguments)
+
+    def refuse(self, path: str, name: str) -> Status:
+        self.refused[path, name] += 1
+        return self.wiring.refusals[name]
+
+    def check_token(self, path: str, metadata: Any) -> Status | None:
+        if (verdicts := self.tokens.get(path)) is None:
+            return None
+        header = next((value for key, value in metadata if key == "authorization"), "")
+        scheme, _, token = str(header).partition(" ")
+        token = token.strip() if scheme.lower() == "bearer" else ""
+        digest = hashlib.sha256(token.encode(errors="replace")).digest() if token else b""
+        refusal = verdicts.get(digest, "unknown_token")
+        return None if refusal is None else self.refuse(path, refusal)
+
+    def close(self, refusal: str | None) -> None:
+        self.closed = refusal
+        for exchange in self.exchanges:
+            if refusal and exchange.method.reads_stream:
+                exchange.end(refusal)
+
+    def unsent(self) -> int:
+        return sum(len(each.outbox) + len(each.writing) for each in self.exchanges.copy())
+
+
+class Message:
+    """See `seam.Message`."""
+
+    __slots__ = (
+        *("_charge", "_exchange", "_reserved", "_slot", "body", "call_id", "deadline_ns"),
+        *("is_split", "kind", "offset", "path", "queued_ns", "read_ns"),
+    )
+    tag = 0
+
+    def __init__(self, exchange: "Exchange", body: bytes, is_split: bool = False) -> None:
+        self._exchange = exchange
+        self._slot = Charge(exchange.pools.requests, exchange.peer)
+        self._charge = Charge(exchange.pools.bytes, exchange.peer)
+        self._reserved = Charge(exchange.pools.bytes, exchange.peer)
+        self.body, self.is_split, self.offset = body, is_split, 0
+        self.path, self.call_id = exchange.method.path, exchange.id
+        self.kind = seam.BUNDLE if exchange.method.reads_stream else seam.UNARY
+        self.deadline_ns = exchange.deadline_ns
+        self.read_ns = self.queued_ns = monotonic_ns()
+
+    @property
+    def is_gone(self) -> bool:
+        return self._exchange.is_gone
+
+    @property
+    def held_bytes(self) -> int:
+        return self._charge.amount + self._reserved.amount
+
+    def admit(self, size_bytes: int, beside: int = 0) -> str | None:
+        """Returns the name of the refusal if there is no room."""
+        if not self._slot.grow(1):
+            return "requests"
+        if not self._charge.grow(size_bytes + self._exchange.hub.rules.overhead_bytes, beside):
+            self._slot.release()
+            return "bytes"
+        self._exchange.open.add(self)
+        return None
+
+    def headers(self) -> Headers:
+        return Exchange.text_headers(self._exchange.context)
+
+    def reserve(self, size_bytes: int) -> bool:
+        return self._reserved.grow(size_bytes, self._charge.counted)
+
+    def split(self, size_bytes: int) -> "Message | str":
+        split = Message(self._exchange, b"", is_split=True)
+        split.read_ns = self.read_ns
+        return split.admit(size_bytes, self._charge.counted) or split
+
+    def send(self, reply: bytes) -> None:
+        self._exchange.hub.on_loop(self._exchange.send, reply)
+
+    def fail(self, status: Status) -> None:
+        self._exchange.hub.on_loop(self._exchange.fail, status)
+
+    def park(self) -> bool:
+        exchange = self._exchange
+        if self.kind == seam.UNARY or exchange.is_gone or exchange.has_room(to_read=False):
+            return False
+        exchange.parked.append(self)
+        return True
+
+    def resume(self, offset: int) -> None:
+        self.offset = offset
+        self._reserved.release()
+        self._exchange.hub.on_loop(self._exchange.submit, self)
+
+    def close(self) -> None:
+        self.body = b""
+        for charge in self._slot, self._charge, self._reserved:
+            charge.release()
+        self._exchange.hub.on_loop(self._exchange.closed, self)
+
+
+class Exchange:
+    """One call. It belongs to the event loop."""
+
+    def __init__(self, hub: Hub, method: Method, context: Context) -> None:
+        self.hub, self.method, self.context = hub, method, context
+        self.id, self.peer = next(_call_ids), context.peer()
+        self.pools = hub.health_pools if method.is_health else hub.pools
+        self.began_ns = monotonic_ns()
+        remaining_s = context.time_remaining()
+        self.deadline_ns = seam.NO_DEADLINE
+        if remaining_s is not None and remaining_s < 1 << 30:
+            self.deadline_ns = self.began_ns + int(remaining_s * 1e9)
+        self.is_gone = False
+        self.open: set[Message] = set()
+        self.parked: list[Message] = []
+        self.outbox: deque[tuple[bytes, Charge]] = deque()
+        self.writing: list[Charge] = []
+        self._unsent_bytes = self._writes = 0
+        self._failure: Status | None = None
+        self._slot: Charge | None = None
+        self._reader: asyncio.Task[None] | None = None
+        self._news: asyncio.Future[None] | None = None
+        self._room: asyncio.Event | None = None
+        hub.exchanges.add(self)
+
+    @staticmethod
+    def text_headers(context: Context) -> Headers:
+        metadata: Any = context.invocation_metadata() or ()
+        return [(key, value) for key, value in metadata if isinstance(value, str)]
+
+    async def unary(self, request: bytes | None) -> bytes | Status:
+        if refusal := self._admit_only(request):
+            return refusal
+        while self.open and not self.outbox:
+            await self._wait()
+        if not self.outbox:
+            return self._failure or _DROPPED
+        reply, charge = self.outbox.popleft()
+        self.writing.append(charge)
+        return reply
+
+    async def stream(self, request: Any) -> Status | None:
+        """Answers all that was read, and returns why the call fails, if it does."""
+        if (
+            refusal := self._begin_reading()
+            if self.method.reads_stream
+            else self._admit_only(request)
+        ):
+            return refusal
+        watchdog = asyncio.create_task(self._watch())
+        try:
+            while self.outbox or self.open or (self._reader and not self._reader.done()):
+                await (self._write() if self.outbox else self._wait())
+        except grpc.aio.BaseError:  # The caller went during a write.
+            return None
+        finally:
+            watchdog.cancel()
+        return self._failure
+
+    def has_room(self, to_read: bool) -> bool:
+        held = [each.held_bytes for each in self.open.copy() if to_read or each.is_split]
+        count, rules = len(held) + len(self.outbox) + len(self.writing), self.hub.rules
+        return (
+            count < rules.stream_messages and sum(held) + self._unsent_bytes <= rules.stream_bytes
+        )
+
+    def submit(self, message: Message) -> None:
+        if self.hub.inbox and self.method.is_lookup:
+            self.hub.inbox.submit(message)
+        else:
+            self.hub.loop.call_soon(self._deliver, message)
+
+    def send(self, reply: bytes) -> None:
+        if not self.is_gone:
+            charge = Charge(self.pools.bytes, self.peer)
+            charge.force(len(reply) + self.hub.rules.overhead_bytes)
+            self._unsent_bytes += charge.amount
+            self.outbox.append((reply, charge))
+            self._wake()
+
+    def fail(self, status: Status) -> None:
+        self._failure = self._failure or status
+        if self._reader is not None:
+            self._reader.cancel()
+
+    def end(self, refusal: str) -> None:
+        if self._reader is not None and not self._reader.done() and self._failure is None:
+            self.fail(self.hub.refuse(self.method.path, refusal))
+
+    def closed(self, message: Message) -> None:
+        self.open.discard(message)
+        self._wake()
+        self._make_room()
+
+    def leave(self, _: object = None) -> None:
+        """The call has ended."""
+        self._abandon()
+        self._written()
+        self.hub.exchanges.discard(self)
+
+    def _abandon(self) -> None:
+        """Lets go of all that waits for the caller, but what gRPC is writing."""
+        self.is_gone = True
+        if self._reader is not None:
+            self._reader.cancel()
+        if self._slot is not None:
+            self._slot.release()
+        while self.outbox:
+            self.outbox.pop()[1].release()
+        while self.parked:
+            self.parked.pop().close()
+        if self.open:
+            self.hub.wiring.on_gone(self.id)
+
+    def _admit_only(self, request: bytes | None) -> Status | None:
+        hub, method = self.hub, self.method
+        if request is None:
+            return _NO_MESSAGE
+        refusal = None if method.is_health else hub.closed
+        if hub.inbox and method.is_lookup and hub.inbox.waited_s() > hub.rules.backlog_s:
+            refusal = refusal or "backlog"
+        message = Message(self, request)
+        if refusal := refusal or message.admit(len(request)):
+            return hub.refuse(method.path, refusal)
+        self.submit(message)
+        return None
+
+    def _begin_reading(self) -> Status | None:
+        kind = "streams" if self.method.is_lookup else "requests"
+        self._slot = Charge(getattr(self.pools, kind), self.peer)
+        if refusal := self.hub.closed or (None if self._slot.grow(1) else kind):
+            return self.hub.refuse(self.method.path, refusal)
+        self._room = asyncio.Event()
+        self._reader = asyncio.create_task(self._read(self._room))
+        self._reader.add_done_callback(self._wake)
+        return None
+
+    async def _read(self, room: asyncio.Event) -> None:
+        hub, path = self.hub, self.method.path
+        while (body := await self.context.read()) is not grpc.aio.EOF:
+            if hub.tokens and (status := hub.check_token(path, self.context.invocation_metadata())):
+                self.fail(status)  # The token has been revoked.
+                return
+            message, give_up_at = Message(self, body), monotonic() + hub.rules.stall_s
+            while refusal := message.admit(len(body)):
+                if monotonic() > give_up_at:
+                    self.end(refusal)
+                    return
+                await asyncio.sleep(_ROOM_POLL_S)
+            self.submit(message)
+            del body, message
+            while not self.has_room(to_read=True):
+                room.clear()
+                await room.wait()
+
+    def _deliver(self, message: Message) -> None:
+        if not message.park():
+            self.hub.wiring.on_message(message)
+
+    async def _write(self) -> None:
+        most_bytes = self.hub.rules.bundle_bytes if self.method.is_lookup else 0
+        replies: list[bytes] = []
+        while self.outbox and (not replies or len(self.outbox[0][0]) < most_bytes):
+            reply, charge = self.outbox.popleft()
+            most_bytes -= len(reply)
+            replies.append(reply)
+            self.writing.append(charge)
+        reply = b"".join(replies)
+        del replies
+        await self.context.write(reply)
+        self._written()
+        self._make_room()
+
+    def _written(self) -> None:
+        self._writes += 1
+        while self.writing:
+            charge = self.writing.pop()
+            self._unsent_bytes -= charge.amount
+            charge.release()
+
+    def _make_room(self) -> None:
+        if self._room is not None:
+            self._room.set()
+            if self.parked and self.has_room(to_read=False):
+                parked, self.parked = self.parked, []
+                for message in parked:
+                    self.submit(message)
+
+    async def _watch(self) -> None:
+        """Looks once a second, which costs far less than a timer for every write."""
+        rules, stalled_s, writes = self.hub.rules, 0, -1
+        for age_s in itertools.count(1):
+            await asyncio.sleep(1)
+            stalled_s = stalled_s + 1 if self.writing and self._writes == writes else 0
+            writes = self._writes
+            if stalled_s >= rules.stall_s:
+                # grpcio cannot reset a stream, so the status waits behind the reply being written.
+                self._failure = self.hub.refuse(self.method.path, "stall")
+                self._abandon()
+                return
+            if rules.age_s is not None and age_s >= rules.age_s:
+                self.end("age")
+
+    async def _wait(self) -> None:
+        self._news = self.hub.loop.create_future()
+        await self._news
+
+    def _wake(self, _: object = None) -> None:
+        if self._news is not None and not self._news.done():
+            self._news.set_result(None)

@@ -1,0 +1,151 @@
+"""Runs the step over lookups that are Python objects: all of grpcio's, and those set aside."""
+
+import asyncio
+import ctypes
+from collections import deque
+from collections.abc import Callable
+from concurrent.futures import Future, ThreadPoolExecutor
+from time import monotonic_ns
+from typing import Protocol
+
+import numpy as np
+
+from embank_server.transport import seam
+from embank_server.transport.seam import Bytes, Engine, Message, Step
+
+# A step that takes longer than this goes to a thread next time. The event loop then keeps reading,
+# which lets batches form and brings a backlog to where it can be shed.
+_INLINE_NS = 2_000_000
+
+# The C API's way to make a bytes object and fill it afterwards. grpcio sends nothing else.
+_new_bytes = ctypes.PYFUNCTYPE(ctypes.py_object, ctypes.c_void_p, ctypes.c_ssize_t)(
+    ("PyBytes_FromStringAndSize", ctypes.pythonapi)
+)
+_bytes_address = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.py_object)(
+    ("PyBytes_AsString", ctypes.pythonapi)
+)
+
+
+def address_of(body: Bytes) -> int:
+    if isinstance(body, bytes):
+        return int(_bytes_address(body))
+    return int(np.frombuffer(body, np.uint8).ctypes.data)
+
+
+class Lookup(Message, Protocol):
+    kind: int
+    tag: int
+    queued_ns: int
+
+    def park(self) -> bool:
+        """True if its stream has no room for answers, and will submit it again when it has."""
+
+
+class ObjectBatch:
+    def __init__(self, step: Step, lookups: list[Lookup]) -> None:
+        self._step = step
+        self._lookups = lookups
+        self._replies: dict[int, tuple[Lookup, bytes]] = {}
+        self.message = lookups.__getitem__
+
+    def run(self) -> None:
+        self._step.messages[: len(self._lookups)] = [
+            (
+                *(each.offset, address_of(body := each.body), len(body), each.kind, each.tag),
+                *(each.is_gone, each.deadline_ns, each.read_ns, each.queued_ns),
+            )
+            for each in self._lookups
+        ]
+        self._step(self, len(self._lookups))
+
+    def reserve(self, count: int) -> int:
+        requests, refused = self._step.requests, 0
+        for row, (message, size_bytes, _, reply) in enumerate(requests[:count, :4].tolist()):
+            if size_bytes and not reply:
+                lookup = self._lookups[message]
+                if lookup.reserve(size_bytes):
+                    self._replies[row] = lookup, (buffer := _new_bytes(None, size_bytes))
+                    requests[row, seam.REPLY] = _bytes_address(buffer)
+                else:
+                    requests[row, seam.REPLY] = seam.REFUSED
+                    refused += 1
+        return refused
+
+    def settle(self) -> list[Lookup]:
+        """Sends the replies. Returns the messages that the step did not come to."""
+        for row, (lookup, reply) in self._replies.items():
+            if self._step.requests[row, seam.REPLY_BYTES]:
+                lookup.send(reply)
+        untouched = []
+        for row, lookup in enumerate(self._lookups):
+            offset = self._step.messages.item(row, seam.NEXT)
+            if offset == seam.DONE:
+                lookup.close()
+            elif offset == lookup.offset:
+                untouched.append(lookup)
+            elif offset != seam.KEPT:
+                lookup.resume(offset)
+        return untouched
+
+
+class Inbox:
+    """Belongs to the event loop. A free step takes what is waiting, so batches grow with load."""
+
+    def __init__(self, engine: Engine, on_fatal: Callable[[Exception], object]) -> None:
+        self._engine = engine
+        self._on_fatal = on_fatal
+        self._loop = asyncio.get_running_loop()
+        self._threads = ThreadPoolExecutor(engine.threads, "embank-step")
+        self._free = [engine.new_step() for _ in range(engine.threads)]
+        self._waiting: deque[Lookup] = deque()
+        self._is_scheduled = False
+        self._was_slow = False
+
+    def submit(self, lookup: Lookup) -> None:
+        lookup.queued_ns = monotonic_ns()
+        self._waiting.append(lookup)
+        self._schedule()
+
+    def waited_s(self) -> float:
+        return (monotonic_ns() - self._waiting[0].queued_ns) / 1e9 if self._waiting else 0.0
+
+    def _schedule(self) -> None:
+        if self._waiting and self._free and not self._is_scheduled:
+            self._is_scheduled = True
+            self._loop.call_soon(self._turn)
+
+    def _turn(self) -> None:
+        self._is_scheduled = False
+        step, lookups, size_bytes = self._free.pop(), list[Lookup](), 0
+        while self._waiting and len(lookups) < len(step.messages) and size_bytes < seam.BATCH_BYTES:
+            if not (lookup := self._waiting.popleft()).park():
+                lookups.append(lookup)
+                size_bytes += len(lookup.body) - lookup.offset
+        batch = ObjectBatch(step, lookups)
+        if not lookups:
+            self._finish(step, batch, True)
+        elif self._engine.blocks or self._was_slow:
+
+            def done(running: Future[bool]) -> None:
+                self._loop.call_soon_threadsafe(self._finish, step, batch, running.result())
+
+            self._threads.submit(self._run, batch).add_done_callback(done)
+            self._schedule()
+        else:
+            self._finish(step, batch, self._run(batch))
+
+    def _run(self, batch: ObjectBatch) -> bool:
+        started = monotonic_ns()
+        try:
+            batch.run()
+        except Exception as error:  # The step answers for each request, so this is a bug.
+            self._on_fatal(error)
+            return False
+        self._was_slow = monotonic_ns() - started > _INLINE_NS
+        return True
+
+    def _finish(self, step: Step, batch: ObjectBatch, has_run: bool) -> None:
+        if has_run:
+            self._waiting.extendleft(reversed(batch.settle()))
+            self._free.append(step)
+            self._schedule()

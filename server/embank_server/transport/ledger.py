@@ -1,0 +1,67 @@
+"""The admission policy: what calls may hold, in all and for each connection.
+
+A connection may never hold more than is left free. So one gets half at most, n of them get
+n / (n + 1), and there is always room for a modest newcomer. A request that is alone fits whatever
+its size, and counts for half at most, so that it does not lock others out either.
+
+The native transport counts in the same way, in `ledger.rs`.
+"""
+
+import threading
+from collections.abc import Hashable
+
+
+class Pool:
+    """A limited amount of one thing. Any thread may use it."""
+
+    def __init__(self, limit: int, lone_fits: bool = False) -> None:
+        self.limit = limit
+        self.lone_fits = lone_fits
+        self.counted = self.total = 0
+        self.by_connection: dict[Hashable, int] = {}
+        self.lock = threading.Lock()
+
+
+class Charge:
+    """What one message holds of a pool, until `release`."""
+
+    __slots__ = ("_connection", "_pool", "amount", "counted")
+
+    def __init__(self, pool: Pool, connection: Hashable) -> None:
+        self._pool = pool
+        self._connection = connection
+        self.amount = self.counted = 0
+
+    def grow(self, amount: int, beside: int = 0) -> bool:
+        """`beside` is what the same request holds through another charge."""
+        pool = self._pool
+        with pool.lock:
+            own = pool.by_connection.get(self._connection, 0)
+            if own + pool.counted + 2 * amount <= pool.limit + 1:
+                self._add(amount, amount)
+            elif pool.lone_fits and pool.counted == self.counted + beside:
+                self._add(amount, min(amount, max(pool.limit // 2 - pool.counted, 0)))
+            else:
+                return False
+        return True
+
+    def force(self, amount: int) -> None:
+        """For bytes that exist already."""
+        with self._pool.lock:
+            self._add(amount, min(amount, self._pool.limit // 2))
+
+    def release(self) -> None:
+        if self.amount:
+            with self._pool.lock:
+                self._add(-self.amount, -self.counted)
+
+    def _add(self, amount: int, counted: int) -> None:
+        pool = self._pool
+        self.amount += amount
+        self.counted += counted
+        pool.total += amount
+        pool.counted += counted
+        if held := pool.by_connection.get(self._connection, 0) + counted:
+            pool.by_connection[self._connection] = held
+        else:
+            pool.by_connection.pop(self._connection, None)

@@ -1,0 +1,105 @@
+"""The native transport: Python's side of the Rust crate in server/native."""
+
+import asyncio
+import contextlib
+import functools
+import logging
+import socket
+import threading
+from collections.abc import Callable
+
+from embank_server.addresses import UnixAddress
+from embank_server.errors import CannotServe
+from embank_server.transport import _native, seam
+from embank_server.transport.seam import Pems, Span, Wiring
+
+log = logging.getLogger(__name__)
+
+
+class NativeTransport:
+    def __init__(self, wiring: Wiring) -> None:
+        self._wiring = wiring
+        engine, io_threads = wiring.engine, wiring.io_threads
+        if io_threads is None:
+            io_threads = 0 if engine and not engine.blocks else 1
+        self._bell, doorbell = socket.socketpair()
+        self._bell.setblocking(False)
+        doorbell.setblocking(False)
+        self._server = _native.Server(
+            wiring.rules,
+            dict(wiring.refusals),
+            wiring.pems and _Certificates(wiring.pems).current,
+            doorbell.detach(),
+            io_threads if engine else max(io_threads, 1),
+            engine is not None,
+        )
+        self.set_tokens = self._server.set_tokens
+        self.set_closed = self._server.set_closed
+        self.held = self._server.held
+        self.refused = self._server.refused
+
+    async def start(self) -> None:
+        wiring = self._wiring
+        for address in wiring.listen:
+            for listener in address.listeners(wiring.shares_port):
+                listener.setblocking(False)
+                self._server.listen(listener.detach(), isinstance(address, UnixAddress))
+        asyncio.get_running_loop().add_reader(self._bell, self._deliver)
+        if engine := wiring.engine:
+            for _ in range(engine.threads):
+                steps = [engine.new_step()]
+                threading.Thread(None, self._run, "embank-engine", steps, daemon=True).start()
+
+    async def stop(self, grace_s: float) -> None:
+        self._server.stop()
+        with contextlib.suppress(TimeoutError):
+            async with asyncio.timeout(grace_s):
+                while self._server.connections():
+                    await asyncio.sleep(0.01)
+        for address in self._wiring.listen:
+            if isinstance(address, UnixAddress):
+                address.path.unlink(missing_ok=True)
+
+    def _run(self, step: seam.Step) -> None:
+        batch = self._server.batch(step.messages, step.requests)
+        try:
+            while True:
+                step(batch, batch.take(seam.BATCH_BYTES))
+        except Exception as error:  # The step answers for each request, so this is a bug.
+            self._wiring.on_fatal(error)
+
+    def _deliver(self) -> None:
+        self._bell.recv(64)
+        messages, gone, spans = self._server.events()
+        for message in messages:
+            self._wiring.on_message(message)
+        for call_id in gone:
+            self._wiring.on_gone(call_id)
+        for span in spans:
+            self._wiring.on_span(Span(*span))
+
+
+class _Certificates:
+    """rustls is stricter than OpenSSL, so it may refuse files that have passed their check."""
+
+    def __init__(self, pems: Callable[[], Pems]) -> None:
+        self._pems = pems
+        self._configure = functools.lru_cache(1)(self._configure_anew)
+        try:
+            self._tls = _native.Tls(*pems())
+        except ValueError as error:
+            raise CannotServe(_unusable(error)) from None
+
+    def current(self) -> _native.Tls:
+        self._configure(self._pems())
+        return self._tls
+
+    def _configure_anew(self, pems: Pems) -> None:
+        try:
+            self._tls = _native.Tls(*pems)
+        except ValueError as error:
+            log.warning("%s; keeping the certificate in use", _unusable(error))
+
+
+def _unusable(error: ValueError) -> str:
+    return f"the native transport cannot use the TLS files ({error}); --transport grpcio may"

@@ -1,0 +1,205 @@
+"""What a transport and the server ask of each other.
+
+A transport knows nothing of tables or schemas. It is given numbers, token digests and ready-made
+refusals, and enforces them. Times are by `time.monotonic_ns`.
+"""
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import NamedTuple, Protocol
+
+import numpy as np
+from numpy.typing import NDArray
+
+from embank_server.addresses import Address
+
+# The columns of a batch's table of messages, which the transport fills.
+(
+    NEXT,  # In: the first byte not yet handled. Out: the same, DONE or KEPT.
+    ADDRESS,
+    SIZE,
+    KIND,
+    MESSAGE_TAG,  # Of a TAGGED message.
+    IS_GONE,
+    DEADLINE_NS,
+    READ_NS,
+    QUEUED_NS,
+) = range(9)
+MESSAGE_COLUMNS = 9
+DONE, KEPT = -1, -2  # The transport closes the message; or whoever has kept it will.
+# A LookupRequest, a LookupStreamRequest, or a LookupRequest that was split from a stream.
+UNARY, BUNDLE, TAGGED = range(3)
+
+# The first columns of a batch's table of requests, which the step fills.
+(
+    MESSAGE,
+    REPLY_BYTES,  # 0 for no reply, also to take back one that was reserved.
+    ALIGNED_AT,  # The byte of the reply that had best start a cache line.
+    REPLY,  # 0; after `reserve`, the reply's address or REFUSED.
+) = range(4)
+REFUSED = -1
+
+NO_DEADLINE = 2**63 - 1
+# A turn of the engine takes waiting messages until they have this many bytes.
+BATCH_BYTES = 1 << 20
+
+Bytes = bytes | memoryview
+Headers = Sequence[tuple[str, str]]
+# For one method, the name of the refusal that each SHA-256 of a token gets, or None. The empty
+# digest stands for no token, and one that is not listed gets "unknown_token".
+Verdicts = Mapping[bytes, str | None]
+Pems = tuple[bytes, bytes, bytes | None]  # A key, its certificate chain, and the clients' CAs.
+
+
+class Status(NamedTuple):
+    code: int
+    message: str
+    trailers: Sequence[tuple[str, str | bytes]] = ()
+
+
+class Method(NamedTuple):
+    path: str
+    reads_stream: bool = False
+    writes_stream: bool = False
+    is_lookup: bool = False  # It goes to the engine, and its replies may be joined.
+    is_health: bool = False  # Never closed, and has a ledger of its own.
+
+
+class Held(NamedTuple):
+    bytes: int
+    requests: int
+    streams: int
+
+
+@dataclass(frozen=True)
+class Rules:
+    methods: Sequence[Method]
+    request_bytes: int
+    held: Held  # The most; see `ledger.py`.
+    held_by_health: Held
+    overhead_bytes: int  # Charged for each message and reply, beyond its size.
+    # A stream that holds this much is not read, and no more of its requests are answered.
+    stream_bytes: int
+    stream_messages: int
+    bundle_bytes: int  # A stream's replies are joined up to this.
+    window_bytes: int  # What a call may send before it is read.
+    connections: int
+    stall_s: float
+    backlog_s: float  # While a lookup has waited this long, new ones are refused unread.
+    ping_after_s: float
+    ping_timeout_s: float
+    age_s: float | None
+    traced: str | None  # Calls that have this header are reported as spans; all, if it is empty.
+
+
+class Span(NamedTuple):
+    path: str
+    headers: Headers
+    began_ns: int
+    ended_ns: int
+    code: int
+    message: str
+
+
+class Message(Protocol):
+    """One message of a call. It is charged, and keeps its call open, until `close` or `resume`.
+
+    Any thread may use it, but only one at a time.
+    """
+
+    @property
+    def path(self) -> str: ...
+    @property
+    def call_id(self) -> int: ...
+    @property
+    def body(self) -> Bytes: ...
+    @property
+    def offset(self) -> int: ...
+    @property
+    def deadline_ns(self) -> int: ...
+    @property
+    def read_ns(self) -> int: ...
+    @property
+    def is_gone(self) -> bool: ...
+
+    def headers(self) -> Headers: ...
+
+    def reserve(self, size_bytes: int) -> bool:
+        """Charges this much more, if there is room."""
+
+    def split(self, size_bytes: int) -> "Message | str":
+        """An empty message of the same stream, charged for one request of this size. Without room,
+        the name of the refusal."""
+
+    def send(self, reply: bytes) -> None:
+        """The reply is charged until it has been written."""
+
+    def fail(self, status: Status) -> None:
+        """Ends the call, once all that has been read of it is answered."""
+
+    def resume(self, offset: int) -> None:
+        """Has a stream's message delivered again, when its caller has read enough replies."""
+
+    def close(self) -> None: ...
+
+
+class Batch(Protocol):
+    """The messages of one turn. After the step, the transport sends their reserved replies."""
+
+    def message(self, row: int) -> Message: ...
+
+    def reserve(self, count: int) -> int:
+        """Allocates the replies that the first `count` requests ask for, and counts the refused.
+        The step must write every byte of them."""
+
+
+class Step(Protocol):
+    """Answers batches of lookups, on one thread at a time."""
+
+    messages: NDArray[np.int64]
+    requests: NDArray[np.int64]
+
+    def __call__(self, batch: Batch, count: int) -> None: ...
+
+
+class Engine(NamedTuple):
+    new_step: Callable[[], Step]
+    threads: int  # How many steps can usefully run at once.
+    blocks: bool  # Whether a step waits for a device, so that sockets need another thread.
+
+
+@dataclass(frozen=True)
+class Wiring:
+    """What a transport is made with. The callbacks run on the event loop, but for `on_fatal`."""
+
+    listen: Sequence[Address]
+    shares_port: bool
+    io_threads: int | None
+    rules: Rules
+    # Besides those that `Verdicts` and `set_closed` name: "unknown_token", "bytes", "requests",
+    # "streams", "backlog", "stall" and "age".
+    refusals: Mapping[str, Status]
+    pems: Callable[[], Pems] | None  # Asked before each handshake.
+    engine: Engine | None  # Without one, lookups go to `on_message` too.
+    on_message: Callable[[Message], None]
+    on_gone: Callable[[int], None]  # A call has ended while one of its messages is open.
+    on_span: Callable[[Span], None]
+    on_fatal: Callable[[Exception], object]
+
+
+class Transport(Protocol):
+    async def start(self) -> None: ...
+
+    def set_tokens(self, tokens: Mapping[str, Verdicts]) -> None:
+        """By a method's path. One that is left out needs no token."""
+
+    def set_closed(self, refusal: str | None) -> None:
+        """Refuses new calls, and ends streams once what has been read is answered."""
+
+    def held(self) -> tuple[int, int, int]:
+        """Like `Held`. Replies that are yet to be written count as requests."""
+
+    def refused(self) -> Mapping[tuple[str, str], int]:
+        """How many of each refusal there have been, by path and name."""
+
+    async def stop(self, grace_s: float) -> None: ...

@@ -1,0 +1,215 @@
+//! Hands the engine all waiting lookups at once, as rows of two int64 tables that Python owns.
+//!
+//! `seam.py` documents the columns.
+
+use std::sync::Arc;
+use std::sync::atomic::Ordering::Relaxed;
+
+use bytes::Bytes;
+use pyo3::buffer::PyBuffer;
+use pyo3::exceptions::{PyIndexError, PyValueError};
+use pyo3::prelude::*;
+use tokio::runtime::Runtime;
+
+use crate::exchange::{Hold, Message, Role};
+use crate::hub::Hub;
+use crate::message::{PyMessage, Shared};
+
+const NEXT: usize = 0;
+const MESSAGE_COLUMNS: usize = 9;
+const DONE: i64 = -1;
+const KEPT: i64 = -2;
+
+const MESSAGE: usize = 0;
+const REPLY_BYTES: usize = 1;
+const ALIGNED_AT: usize = 2;
+const REPLY: usize = 3;
+const REFUSED: i64 = -1;
+
+const CACHE_LINE: usize = 64;
+
+/// A two-dimensional array that only the engine's thread touches.
+struct Table(PyBuffer<i64>);
+
+impl Table {
+    fn new(array: PyBuffer<i64>, columns: usize) -> PyResult<Self> {
+        let is_wide = matches!(array.shape(), [_, width] if *width >= columns);
+        if !is_wide || array.readonly() || !array.is_c_contiguous() {
+            return Err(PyValueError::new_err(format!("need a writable [n, {columns}] array")));
+        }
+        Ok(Self(array))
+    }
+
+    fn rows(&mut self) -> std::slice::ChunksExactMut<'_, i64> {
+        // SAFETY: the buffer is contiguous and writable, and lives as long as `self`.
+        let all =
+            unsafe { std::slice::from_raw_parts_mut(self.0.buf_ptr().cast(), self.0.item_count()) };
+        all.chunks_exact_mut(self.0.shape()[1])
+    }
+}
+
+/// A message of the batch. It is shared once Python has asked for it as an object.
+enum Slot {
+    Own(Message),
+    Shared(Shared, Py<PyMessage>),
+    Empty,
+}
+
+struct Reserved {
+    row: usize,
+    memory: Vec<u8>,
+    start: usize,
+    size: usize,
+    hold: Hold,
+}
+
+#[pyclass]
+pub struct Batch {
+    hub: Arc<Hub>,
+    runtime: Arc<Runtime>,
+    messages: Table,
+    requests: Table,
+    slots: Vec<Slot>,
+    reserved: Vec<Reserved>,
+}
+
+impl Batch {
+    pub fn new(
+        hub: Arc<Hub>,
+        runtime: Arc<Runtime>,
+        messages: PyBuffer<i64>,
+        requests: PyBuffer<i64>,
+    ) -> PyResult<Self> {
+        let messages = Table::new(messages, MESSAGE_COLUMNS)?;
+        let requests = Table::new(requests, REPLY + 1)?;
+        Ok(Self { hub, runtime, messages, requests, slots: Vec::new(), reserved: Vec::new() })
+    }
+
+    /// Sends the replies, and closes each message or hands it back.
+    fn settle(&mut self) {
+        for Reserved { row, mut memory, start, size, hold } in self.reserved.drain(..) {
+            if self.requests.rows().nth(row).is_some_and(|row| row[REPLY_BYTES] != 0) {
+                // SAFETY: `reserve` wrote the bytes before `start`, and the engine all the others.
+                unsafe { memory.set_len(start + size) };
+                hold.exchange.clone().send(Bytes::from(memory).slice(start..), hold);
+            }
+        }
+        let mut untouched = Vec::new();
+        for (slot, row) in self.slots.drain(..).zip(self.messages.rows()) {
+            let message = match slot {
+                Slot::Own(message) => Some(message),
+                Slot::Shared(shared, _) if row[NEXT] != KEPT => shared.lock().take(),
+                _ => None,
+            };
+            match message {
+                Some(message) if row[NEXT] == message.offset as i64 => untouched.push(message),
+                Some(mut message) if row[NEXT] > DONE => {
+                    message.offset = row[NEXT] as usize;
+                    self.hub.submit(message);
+                }
+                _ => {}
+            }
+        }
+        if !untouched.is_empty() {
+            let mut lookups = self.hub.lookups.lock();
+            untouched.into_iter().rev().for_each(|message| lookups.push_front(message));
+        }
+    }
+
+    fn fill(&mut self, most_bytes: usize) {
+        let mut bytes = 0;
+        for row in self.messages.rows() {
+            let next = std::iter::from_fn(|| self.hub.lookups.lock().pop_front());
+            let Some(message) = next.filter_map(Message::unless_parked).next() else { return };
+            let exchange = &message.exchange;
+            row[..MESSAGE_COLUMNS].copy_from_slice(&[
+                message.offset as i64,
+                message.body.as_ptr() as i64,
+                message.body.len() as i64,
+                exchange.method().reads_stream.into(),
+                0,
+                exchange.is_gone.load(Relaxed).into(),
+                exchange.deadline_ns,
+                message.read_ns,
+                message.queued_ns,
+            ]);
+            bytes += message.body.len() - message.offset;
+            self.slots.push(Slot::Own(message));
+            if bytes >= most_bytes {
+                break;
+            }
+        }
+        self.hub.lookups_waiting.notify_one(); // Another engine thread may take the rest.
+    }
+}
+
+#[pymethods]
+impl Batch {
+    /// Settles the last batch, and waits for the next. Meanwhile this thread serves its sockets.
+    fn take(&mut self, py: Python<'_>, most_bytes: usize) -> usize {
+        let (runtime, hub) = (self.runtime.clone(), self.hub.clone());
+        py.detach(|| {
+            runtime.block_on(async {
+                self.settle();
+                if !hub.lookups.lock().is_empty() {
+                    // The first turn writes the replies, and the second reads what has come since.
+                    tokio::task::yield_now().await;
+                    tokio::task::yield_now().await;
+                }
+                loop {
+                    self.fill(most_bytes);
+                    if !self.slots.is_empty() {
+                        return self.slots.len();
+                    }
+                    hub.lookups_waiting.notified().await;
+                }
+            })
+        })
+    }
+
+    fn message(&mut self, py: Python<'_>, row: usize) -> PyResult<Py<PyMessage>> {
+        let slot = self.slots.get_mut(row).ok_or_else(|| PyIndexError::new_err(row))?;
+        let (shared, object) = match std::mem::replace(slot, Slot::Empty) {
+            Slot::Own(message) => {
+                let message = PyMessage::new(message);
+                (message.shared(), Py::new(py, message)?)
+            }
+            Slot::Shared(shared, object) => (shared, object),
+            Slot::Empty => return Err(PyIndexError::new_err(row)),
+        };
+        *slot = Slot::Shared(shared, object.clone_ref(py));
+        Ok(object)
+    }
+
+    fn reserve(&mut self, count: usize) -> usize {
+        let mut refused = 0;
+        for (row, request) in self.requests.rows().take(count).enumerate() {
+            if request[REPLY_BYTES] <= 0 || request[REPLY] != 0 {
+                continue;
+            }
+            let size = request[REPLY_BYTES] as usize;
+            let hold_for = |message: &Message| {
+                let charge = message.hold.charge.sibling(size + self.hub.rules.overhead_bytes)?;
+                Some(message.exchange.hold(Role::Reply, charge))
+            };
+            let hold = match self.slots.get(request[MESSAGE] as usize) {
+                Some(Slot::Own(message)) => hold_for(message),
+                Some(Slot::Shared(shared, _)) => shared.lock().as_ref().and_then(hold_for),
+                _ => None,
+            };
+            let mut memory = Vec::new();
+            let Some(hold) = hold.filter(|_| memory.try_reserve_exact(size + CACHE_LINE).is_ok())
+            else {
+                request[REPLY] = REFUSED;
+                refused += 1;
+                continue;
+            };
+            let aligned = (memory.as_ptr() as usize).wrapping_add(request[ALIGNED_AT] as usize);
+            let start = aligned.wrapping_neg() % CACHE_LINE;
+            memory.resize(start, 0);
+            request[REPLY] = (memory.as_mut_ptr() as usize + start) as i64;
+            self.reserved.push(Reserved { row, memory, start, size, hold });
+        }
+        refused
+    }
+}

@@ -1,0 +1,205 @@
+//! Accepts connections and keeps each alive, until it is too old, silent, or in the way.
+
+use std::collections::BTreeMap;
+use std::hash::{BuildHasher, RandomState};
+use std::io;
+use std::os::fd::OwnedFd;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
+use std::time::Duration;
+
+use h2::{Ping, PingPong};
+use parking_lot::Mutex;
+use pyo3::prelude::*;
+use tokio::io::{AsyncRead, AsyncWrite};
+use tokio::net::{TcpListener, TcpStream, UnixListener, UnixStream};
+use tokio::runtime::Handle;
+use tokio::select;
+use tokio::sync::Notify;
+use tokio::time::{sleep, timeout};
+
+use crate::call::{self, sleep_for};
+use crate::cork::Cork;
+use crate::hub::Hub;
+use crate::ledger::Account;
+use crate::tls::Tls;
+
+const HANDSHAKE_TIMEOUT: Duration = Duration::from_secs(10);
+const ACCEPT_RETRY: Duration = Duration::from_millis(20);
+const MAX_FRAME_BYTES: u32 = 256 << 10;
+const MAX_HEADER_BYTES: u32 = 16 << 10;
+/// A caller whose deadlines all pass at once resets this many calls in good faith.
+const MAX_UNSEEN_RESETS: usize = 1024;
+
+/// The far end of one connection. Each of its open calls holds a reference.
+pub struct Peer {
+    pub account: Arc<Account>,
+    pub health_account: Arc<Account>,
+    evicted: Notify,
+}
+
+pub struct Acceptor {
+    pub hub: Arc<Hub>,
+    /// Returns the `Tls` for a new connection.
+    pub tls: Option<Py<PyAny>>,
+    pub threads: Vec<Handle>,
+    pub peers: Mutex<BTreeMap<u64, Arc<Peer>>>,
+    pub accepted: AtomicU64,
+}
+
+impl Acceptor {
+    /// Takes over a socket that is listening, and does not block.
+    pub fn listen(self: &Arc<Self>, socket: OwnedFd, is_unix: bool) -> io::Result<()> {
+        let _context = self.threads[0].enter();
+        // A socket moves to the thread that serves it by way of its standard form.
+        if is_unix {
+            let listener = Arc::new(UnixListener::from_std(socket.into())?);
+            tokio::spawn(self.clone().accept(UnixStream::from_std, move || {
+                let listener = listener.clone();
+                async move { listener.accept().await?.0.into_std() }
+            }));
+        } else {
+            let listener = Arc::new(TcpListener::from_std(socket.into())?);
+            tokio::spawn(self.clone().accept(TcpStream::from_std, move || {
+                let listener = listener.clone();
+                async move {
+                    let (socket, _) = listener.accept().await?;
+                    socket.set_nodelay(true)?;
+                    socket.into_std()
+                }
+            }));
+        }
+        Ok(())
+    }
+
+    async fn accept<S, T, F>(
+        self: Arc<Self>,
+        register: fn(S) -> io::Result<T>,
+        next: impl Fn() -> F,
+    ) where
+        S: Send + 'static,
+        T: AsyncRead + AsyncWrite + Unpin + Send + 'static,
+        F: Future<Output = io::Result<S>>,
+    {
+        let mut stopping = self.hub.stopping.subscribe();
+        loop {
+            let accepted = select! {
+                accepted = next() => accepted,
+                _ = stopping.wait_for(|stopping| *stopping) => return,
+            };
+            let Ok(socket) = accepted else {
+                sleep(ACCEPT_RETRY).await; // Out of files, most likely.
+                continue;
+            };
+            let Some((id, peer)) = self.admit() else { continue };
+            let acceptor = self.clone();
+            self.threads[id as usize % self.threads.len()].spawn(async move {
+                if let Ok(socket) = register(socket) {
+                    select! {
+                        biased;
+                        _ = acceptor.secure(socket, &peer) => {}
+                        () = peer.evicted.notified() => {}
+                    }
+                }
+                acceptor.peers.lock().remove(&id);
+            });
+            tokio::task::yield_now().await; // So that an evicted socket is closed first.
+        }
+    }
+
+    /// At the limit, the oldest connection without a call makes way.
+    fn admit(&self) -> Option<(u64, Arc<Peer>)> {
+        let mut peers = self.peers.lock();
+        if peers.len() >= self.hub.rules.connections {
+            let (&idle, _) = peers.iter().find(|(_, peer)| Arc::strong_count(peer) <= 2)?;
+            peers.remove(&idle)?.evicted.notify_one();
+        }
+        let peer = Arc::new(Peer {
+            account: self.hub.ledger.open_account(),
+            health_account: self.hub.health_ledger.open_account(),
+            evicted: Notify::new(),
+        });
+        let id = self.accepted.fetch_add(1, Relaxed);
+        peers.insert(id, peer.clone());
+        Some((id, peer))
+    }
+
+    async fn secure<T>(&self, socket: T, peer: &Arc<Peer>) -> Option<()>
+    where
+        T: AsyncRead + AsyncWrite + Unpin + Send + 'static,
+    {
+        let Some(current) = &self.tls else {
+            return serve(&self.hub, socket, peer).await;
+        };
+        let tls = Python::attach(|py| {
+            let tls = current.bind(py).call0().and_then(|tls| Ok(tls.cast_into::<Tls>()?));
+            tls.map(|tls| tls.get().0.clone()).map_err(|error| error.print(py)).ok()
+        })?;
+        let secured = async {
+            let socket = timeout(HANDSHAKE_TIMEOUT, tls.accept(socket)).await.ok()?.ok()?;
+            serve(&self.hub, socket, peer).await
+        };
+        Box::pin(secured).await
+    }
+}
+
+/// Speaks HTTP/2 until the connection ends. Errors are the peer's, and `h2` has told it of them.
+async fn serve<T>(hub: &Arc<Hub>, socket: T, peer: &Arc<Peer>) -> Option<()>
+where
+    T: AsyncRead + AsyncWrite + Unpin,
+{
+    let (socket, cork) = Cork::pair(socket);
+    let rules = &hub.rules;
+    let handshake = h2::server::Builder::new()
+        .initial_window_size(rules.window_bytes)
+        .initial_connection_window_size(4 * rules.window_bytes)
+        .max_frame_size(MAX_FRAME_BYTES.min(rules.window_bytes))
+        .max_header_list_size(MAX_HEADER_BYTES)
+        // More than the ledger lets one connection have, so that callers are told, not held up.
+        .max_concurrent_streams((rules.held.1 + rules.held.2).clamp(1024, 1 << 20) as u32)
+        .max_pending_accept_reset_streams(MAX_UNSEEN_RESETS)
+        .handshake(socket);
+    let mut connection =
+        timeout(HANDSHAKE_TIMEOUT, cork.drive(handshake)).await.ok()?.ok()?.ok()?;
+
+    let silent = keep_alive(hub, connection.ping_pong()?);
+    let mut stopping = hub.stopping.subscribe();
+    // Within a tenth, so that connections made together do not all end together.
+    let jitter = 0.9 + (RandomState::new().hash_one(()) % 1000) as f64 / 5000.0;
+    let retired = async {
+        select! {
+            () = sleep_for(rules.age_s.map(|age| Duration::from_secs_f64(age * jitter))) => {}
+            _ = stopping.wait_for(|stopping| *stopping) => {}
+        }
+    };
+    tokio::pin!(silent, retired);
+    let mut is_retired = false;
+    let work = async {
+        loop {
+            select! {
+                biased;
+                accepted = connection.accept() => {
+                    let (request, respond) = accepted?.ok()?;
+                    tokio::spawn(call::serve(hub.clone(), peer.clone(), request, respond));
+                }
+                () = &mut retired, if !is_retired => {
+                    is_retired = true;
+                    connection.graceful_shutdown();
+                }
+                () = &mut silent => return Some(()),
+            }
+        }
+    };
+    cork.drive(work).await.ok()?
+}
+
+/// Returns once a ping has gone unanswered.
+async fn keep_alive(hub: &Hub, mut pings: PingPong) {
+    let patience = Duration::from_secs_f64(hub.rules.ping_timeout_s);
+    loop {
+        sleep(Duration::from_secs_f64(hub.rules.ping_after_s)).await;
+        if !matches!(timeout(patience, pings.ping(Ping::opaque())).await, Ok(Ok(_))) {
+            return;
+        }
+    }
+}

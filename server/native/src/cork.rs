@@ -1,0 +1,138 @@
+//! Gathers HTTP/2's small writes into one system call.
+//!
+//! `h2` flushes after every frame that has a payload. This ignores those flushes, and flushes once
+//! when the connection's task has nothing more to do.
+
+use std::future::{Future, poll_fn};
+use std::io::{self, IoSlice};
+use std::pin::{Pin, pin};
+use std::sync::Arc;
+use std::task::{Context, Poll, ready};
+
+use parking_lot::Mutex;
+use tokio::io::{AsyncRead, AsyncWrite, ReadBuf};
+
+use crate::authority::AuthorityFilter;
+
+const CAPACITY: usize = 64 << 10;
+
+pub struct Cork<T>(Arc<Mutex<Corked<T>>>);
+
+struct Corked<T> {
+    io: T,
+    pending: Vec<u8>,
+    filter: AuthorityFilter,
+}
+
+impl<T: AsyncWrite + Unpin> Cork<T> {
+    /// The end for `h2`, and the end to `drive` it with.
+    pub fn pair(io: T) -> (Self, Self) {
+        let shared = Arc::new(Mutex::new(Corked {
+            io,
+            pending: Vec::new(),
+            filter: AuthorityFilter::new(),
+        }));
+        (Self(shared.clone()), Self(shared))
+    }
+
+    /// Runs `work`, and flushes whenever it waits.
+    pub async fn drive<F: Future>(&self, work: F) -> io::Result<F::Output> {
+        let mut work = pin!(work);
+        poll_fn(|context| {
+            let outcome = work.as_mut().poll(context);
+            match (outcome, self.0.lock().poll_flush(context)) {
+                (Poll::Ready(output), _) => Poll::Ready(Ok(output)),
+                (_, Poll::Ready(Err(error))) => Poll::Ready(Err(error)),
+                _ => Poll::Pending,
+            }
+        })
+        .await
+    }
+}
+
+impl<T: AsyncWrite + Unpin> Corked<T> {
+    /// Writes what is pending and `more`. Returns how much of `more` went out.
+    fn poll_write(&mut self, context: &mut Context<'_>, more: &[u8]) -> Poll<io::Result<usize>> {
+        let slices = [IoSlice::new(&self.pending), IoSlice::new(more)];
+        let count = ready!(Pin::new(&mut self.io).poll_write_vectored(context, &slices))?;
+        if count == 0 {
+            return Poll::Ready(Err(io::ErrorKind::WriteZero.into()));
+        }
+        let own = count.min(self.pending.len());
+        self.pending.drain(..own);
+        Poll::Ready(Ok(count - own))
+    }
+
+    fn poll_flush(&mut self, context: &mut Context<'_>) -> Poll<io::Result<()>> {
+        while !self.pending.is_empty() {
+            ready!(self.poll_write(context, &[]))?;
+        }
+        Pin::new(&mut self.io).poll_flush(context)
+    }
+}
+
+impl<T: AsyncRead + Unpin> AsyncRead for Cork<T> {
+    fn poll_read(
+        self: Pin<&mut Self>,
+        context: &mut Context<'_>,
+        buffer: &mut ReadBuf<'_>,
+    ) -> Poll<io::Result<()>> {
+        let (mut corked, before) = (self.0.lock(), buffer.filled().len());
+        ready!(Pin::new(&mut corked.io).poll_read(context, buffer))?;
+        corked.filter.apply(&mut buffer.filled_mut()[before..]);
+        Poll::Ready(Ok(()))
+    }
+}
+
+impl<T: AsyncWrite + Unpin> AsyncWrite for Cork<T> {
+    fn poll_write(
+        self: Pin<&mut Self>,
+        context: &mut Context<'_>,
+        bytes: &[u8],
+    ) -> Poll<io::Result<usize>> {
+        let mut corked = self.0.lock();
+        while corked.pending.len() + bytes.len() > CAPACITY {
+            if let count @ 1.. = ready!(corked.poll_write(context, bytes))? {
+                return Poll::Ready(Ok(count));
+            }
+        }
+        corked.pending.extend_from_slice(bytes);
+        Poll::Ready(Ok(bytes.len()))
+    }
+
+    fn poll_flush(self: Pin<&mut Self>, _: &mut Context<'_>) -> Poll<io::Result<()>> {
+        Poll::Ready(Ok(()))
+    }
+
+    fn poll_shutdown(self: Pin<&mut Self>, context: &mut Context<'_>) -> Poll<io::Result<()>> {
+        let mut corked = self.0.lock();
+        ready!(corked.poll_flush(context))?;
+        Pin::new(&mut corked.io).poll_shutdown(context)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use tokio::io::{AsyncReadExt, AsyncWriteExt, duplex};
+
+    use super::*;
+
+    #[tokio::test]
+    async fn bytes_keep_their_order_through_a_narrow_pipe() {
+        let (near, mut far) = duplex(1000);
+        let (mut corked, driver) = Cork::pair(near);
+        let sent: Vec<u8> = (0..400_000_u32).map(|number| (number % 251) as u8).collect();
+        let write = driver.drive(async {
+            let mut rest = &sent[..];
+            for size in [1, 9, CAPACITY, 3, 3 * CAPACITY, 70, CAPACITY - 1] {
+                corked.write_all(&rest[..size]).await.unwrap();
+                rest = &rest[size..];
+            }
+            corked.write_all(rest).await.unwrap();
+            corked.shutdown().await.unwrap();
+        });
+        let mut received = Vec::new();
+        let (written, read) = tokio::join!(write, far.read_to_end(&mut received));
+        assert!(written.is_ok() && read.is_ok() && received == sent);
+    }
+}

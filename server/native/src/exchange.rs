@@ -1,0 +1,275 @@
+//! The state of one call that its socket's thread and Python share: messages in, replies out.
+
+use std::collections::VecDeque;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, AtomicU64, AtomicUsize, Ordering::Relaxed};
+
+use bytes::{Buf, Bytes};
+use http::HeaderMap;
+use parking_lot::Mutex;
+use tokio::sync::Notify;
+
+use crate::hub::{Hub, Method, now_ns};
+use crate::ledger::{Account, Charge, Resource};
+use crate::status::Status;
+
+pub struct Exchange {
+    pub id: u64,
+    pub hub: Arc<Hub>,
+    pub account: Arc<Account>,
+    pub method: usize,
+    pub headers: HeaderMap,
+    pub deadline_ns: i64,
+    pub is_gone: AtomicBool,
+    /// Whether Python keeps a message of this call, and wants to hear that the caller has gone.
+    pub is_watched: AtomicBool,
+    pub written_bytes: AtomicUsize,
+    pub state: Mutex<State>,
+    pub wake_reader: Notify,
+    pub wake_writer: Notify,
+}
+
+#[derive(Default)]
+pub struct State {
+    /// The count and the bytes of what is held, by `Role`.
+    held: [(usize, usize); 3],
+    pub outbox: VecDeque<Reply>,
+    pub failure: Option<Arc<Status>>,
+    /// Messages that wait until the caller has read some replies.
+    pub parked: Vec<Message>,
+}
+
+#[derive(Clone, Copy, PartialEq)]
+pub enum Role {
+    Read,
+    /// One request of a stream's message, answered apart from the others.
+    Split,
+    Reply,
+}
+
+/// Bytes that count toward the ledger and toward their call, until this is dropped.
+pub struct Hold {
+    pub exchange: Arc<Exchange>,
+    role: Role,
+    pub charge: Charge,
+}
+
+pub struct Message {
+    pub body: Bytes,
+    pub exchange: Arc<Exchange>,
+    pub read_ns: i64,
+    pub queued_ns: i64,
+    /// Where Python goes on with a stream's message.
+    pub offset: usize,
+    _slot: Charge,
+    pub hold: Hold,
+}
+
+pub struct Reply {
+    bytes: Bytes,
+    hold: Hold,
+}
+
+impl Exchange {
+    pub fn new(
+        hub: Arc<Hub>,
+        account: Arc<Account>,
+        method: usize,
+        headers: HeaderMap,
+        deadline_ns: i64,
+    ) -> Arc<Self> {
+        static IDS: AtomicU64 = AtomicU64::new(0);
+        Arc::new(Self {
+            id: IDS.fetch_add(1, Relaxed),
+            hub,
+            account,
+            method,
+            headers,
+            deadline_ns,
+            is_gone: false.into(),
+            is_watched: false.into(),
+            written_bytes: 0.into(),
+            state: Mutex::default(),
+            wake_reader: Notify::new(),
+            wake_writer: Notify::new(),
+        })
+    }
+
+    pub fn method(&self) -> &Method {
+        &self.hub.rules.methods[self.method]
+    }
+
+    pub fn text_headers(&self) -> Vec<(String, String)> {
+        let pairs = self.headers.iter().filter(|(name, _)| !name.as_str().ends_with("-bin"));
+        pairs
+            .filter_map(|(name, text)| Some((name.to_string(), text.to_str().ok()?.into())))
+            .collect()
+    }
+
+    pub fn hold(self: &Arc<Self>, role: Role, charge: Charge) -> Hold {
+        let held = &mut self.state.lock().held[role as usize];
+        *held = (held.0 + 1, held.1 + charge.amount());
+        Hold { exchange: self.clone(), role, charge }
+    }
+
+    /// Ends the call with this status, once what has been read is answered. The first one stands.
+    pub fn fail(&self, status: Arc<Status>) {
+        self.state.lock().failure.get_or_insert(status);
+        self.wake_reader.notify_one();
+        self.wake_writer.notify_one();
+    }
+
+    pub fn send(&self, bytes: Bytes, hold: Hold) {
+        self.hub.unsent_replies.fetch_add(1, Relaxed);
+        let reply = Reply { bytes, hold };
+        let mut state = self.state.lock();
+        if !self.is_gone.load(Relaxed) {
+            state.outbox.push_back(reply);
+            self.wake_writer.notify_one();
+        }
+    }
+
+    /// Lets go of all that waits for the caller.
+    pub fn leave(&self) {
+        let mut state = self.state.lock();
+        self.is_gone.store(true, Relaxed);
+        let waiting = (std::mem::take(&mut state.outbox), std::mem::take(&mut state.parked));
+        let is_in_python = state.count(Role::Read) + state.count(Role::Split) > 0;
+        drop(state);
+        drop(waiting);
+        if is_in_python && self.is_watched.load(Relaxed) {
+            self.hub.announce(|events| events.gone.push(self.id));
+        }
+    }
+
+    pub fn may_read(&self) -> bool {
+        self.has_room(&self.state.lock(), &[Role::Read, Role::Split, Role::Reply])
+    }
+
+    pub fn may_answer(&self, state: &State) -> bool {
+        self.has_room(state, &[Role::Split, Role::Reply])
+    }
+
+    fn has_room(&self, state: &State, roles: &[Role]) -> bool {
+        let held = roles.iter().map(|role| state.held[*role as usize]);
+        let (count, bytes) = held.fold((0, 0), |sum, each| (sum.0 + each.0, sum.1 + each.1));
+        count < self.hub.rules.stream_messages && bytes <= self.hub.rules.stream_bytes
+    }
+}
+
+impl State {
+    pub fn count(&self, role: Role) -> usize {
+        self.held[role as usize].0
+    }
+}
+
+impl Hold {
+    pub fn grow(&mut self, bytes: usize) -> bool {
+        let fits = self.charge.grow(bytes);
+        if fits {
+            self.exchange.state.lock().held[self.role as usize].1 += bytes;
+        }
+        fits
+    }
+}
+
+impl Drop for Hold {
+    fn drop(&mut self) {
+        let mut state = self.exchange.state.lock();
+        let held = &mut state.held[self.role as usize];
+        *held = (held.0 - 1, held.1 - self.charge.amount());
+        drop(state);
+        if self.exchange.method().reads_stream {
+            self.exchange.wake_reader.notify_one();
+        }
+        self.exchange.wake_writer.notify_one();
+    }
+}
+
+impl Message {
+    pub fn new(body: Bytes, slot: Charge, hold: Hold) -> Self {
+        let (exchange, now) = (hold.exchange.clone(), now_ns());
+        Self { body, exchange, read_ns: now, queued_ns: now, offset: 0, _slot: slot, hold }
+    }
+
+    /// Gives the name of the refusal if there is no room.
+    pub fn split(&self, bytes: usize) -> Result<Self, &'static str> {
+        let slot = self.exchange.account.charge(Resource::Requests, 1).ok_or("requests")?;
+        let bytes = bytes + self.exchange.hub.rules.overhead_bytes;
+        let charge = self.hold.charge.sibling(bytes).ok_or("bytes")?;
+        let mut split = Self::new(Bytes::new(), slot, self.exchange.hold(Role::Split, charge));
+        split.read_ns = self.read_ns;
+        Ok(split)
+    }
+
+    /// Parks the message, unless its stream has room for more answers.
+    pub fn unless_parked(self) -> Option<Self> {
+        if !self.exchange.method().reads_stream {
+            return Some(self);
+        }
+        let exchange = self.exchange.clone();
+        let mut state = exchange.state.lock();
+        if exchange.is_gone.load(Relaxed) || exchange.may_answer(&state) {
+            return Some(self);
+        }
+        state.parked.push(self);
+        None
+    }
+}
+
+impl Drop for Reply {
+    fn drop(&mut self) {
+        self.hold.exchange.hub.unsent_replies.fetch_sub(1, Relaxed);
+    }
+}
+
+/// One gRPC message on its way out: the prefix, then replies that are freed as they are written.
+pub struct Outgoing {
+    prefix: [u8; 5],
+    replies: VecDeque<Reply>,
+    size: usize,
+    position: usize,
+}
+
+impl Outgoing {
+    /// Takes the first reply, and those after it that fit in `most_bytes` with it.
+    pub fn take(outbox: &mut VecDeque<Reply>, most_bytes: usize) -> Option<Self> {
+        let (mut size, mut count) = (outbox.front()?.bytes.len(), 1);
+        while let Some(next) = outbox.get(count).filter(|next| size + next.bytes.len() < most_bytes)
+        {
+            (size, count) = (size + next.bytes.len(), count + 1);
+        }
+        let [a, b, c, d] = (size as u32).to_be_bytes();
+        let replies = outbox.drain(..count).collect();
+        Some(Self { prefix: [0, a, b, c, d], replies, size: size + 5, position: 0 })
+    }
+}
+
+impl Buf for Outgoing {
+    fn remaining(&self) -> usize {
+        self.size - self.position
+    }
+
+    fn chunk(&self) -> &[u8] {
+        match self.replies.front() {
+            _ if self.position < 5 => &self.prefix[self.position..],
+            Some(reply) => &reply.bytes,
+            None => &[],
+        }
+    }
+
+    fn advance(&mut self, count: usize) {
+        let mut left = count.saturating_sub(5_usize.saturating_sub(self.position));
+        self.position += count;
+        while let Some(reply) = self.replies.front_mut() {
+            let step = left.min(reply.bytes.len());
+            reply.hold.exchange.written_bytes.fetch_add(step, Relaxed);
+            reply.bytes.advance(step);
+            left -= step;
+            if !reply.bytes.is_empty() {
+                break;
+            }
+            self.replies.pop_front();
+        }
+    }
+}

@@ -1,0 +1,134 @@
+//! What all connections share: Python's rules, the ledgers, and the two queues toward Python.
+
+use std::collections::{HashMap, VecDeque};
+use std::io::Write;
+use std::os::unix::net::UnixStream;
+use std::sync::Arc;
+use std::sync::atomic::AtomicUsize;
+use std::time::Duration;
+
+use parking_lot::{Mutex, RwLock};
+use pyo3::prelude::*;
+use tokio::sync::{Notify, watch};
+
+use crate::exchange::Message;
+use crate::ledger::Ledger;
+use crate::status::Status;
+
+/// See `seam.Method`.
+#[derive(FromPyObject)]
+pub struct Method {
+    pub path: String,
+    pub reads_stream: bool,
+    pub writes_stream: bool,
+    pub is_lookup: bool,
+    pub is_health: bool,
+}
+
+/// See `seam.Rules`.
+#[derive(FromPyObject)]
+pub struct Rules {
+    pub methods: Vec<Method>,
+    pub request_bytes: usize,
+    pub held: (usize, usize, usize),
+    pub held_by_health: (usize, usize, usize),
+    pub overhead_bytes: usize,
+    pub stream_bytes: usize,
+    pub stream_messages: usize,
+    pub bundle_bytes: usize,
+    pub window_bytes: u32,
+    pub connections: usize,
+    pub stall_s: f64,
+    pub backlog_s: f64,
+    pub ping_after_s: f64,
+    pub ping_timeout_s: f64,
+    pub age_s: Option<f64>,
+    pub traced: Option<String>,
+}
+
+/// For one method, the refusal that each token digest gets. The empty digest is "no token".
+pub type Verdicts = HashMap<Vec<u8>, Option<String>>;
+
+/// The method, its headers, when it began and ended, and its status.
+pub type Span = (String, Vec<(String, String)>, i64, i64, u8, String);
+
+#[derive(Default)]
+pub struct Events {
+    pub messages: Vec<Message>,
+    pub gone: Vec<u64>,
+    pub spans: Vec<Span>,
+    pub is_announced: bool,
+}
+
+pub struct Hub {
+    pub rules: Rules,
+    pub refusals: HashMap<String, Arc<Status>>,
+    pub refused: Mutex<HashMap<(usize, String), u64>>,
+    pub tokens: RwLock<HashMap<String, Verdicts>>,
+    /// The refusal that new calls get while the server starts or stops.
+    pub closed: watch::Sender<Option<String>>,
+    pub stopping: watch::Sender<bool>,
+    pub ledger: Arc<Ledger>,
+    pub health_ledger: Arc<Ledger>,
+    pub unsent_replies: AtomicUsize,
+    /// Whether lookups go to `lookups`, for an engine, or to `events` like everything else.
+    pub has_engine: bool,
+    pub lookups: Mutex<VecDeque<Message>>,
+    pub lookups_waiting: Notify,
+    pub events: Mutex<Events>,
+    /// The event loop watches its other end.
+    pub doorbell: UnixStream,
+}
+
+impl Hub {
+    /// Counts one of the refusals that Python has worded.
+    pub fn refuse(&self, method: usize, name: &str) -> Arc<Status> {
+        *self.refused.lock().entry((method, name.to_owned())).or_default() += 1;
+        self.refusals[name].clone()
+    }
+
+    pub fn check_token(&self, method: usize, digest: &[u8]) -> Result<(), Arc<Status>> {
+        let tokens = self.tokens.read();
+        match tokens.get(&self.rules.methods[method].path).map(|each| each.get(digest)) {
+            None | Some(Some(None)) => Ok(()),
+            Some(Some(Some(refusal))) => Err(self.refuse(method, refusal)),
+            Some(None) => Err(self.refuse(method, "unknown_token")),
+        }
+    }
+
+    pub fn has_backlog(&self) -> bool {
+        let oldest = self.lookups.lock().front().map(|message| message.queued_ns);
+        oldest.is_some_and(|queued| (now_ns() - queued) as f64 > self.rules.backlog_s * 1e9)
+    }
+
+    pub fn submit(&self, mut message: Message) {
+        message.queued_ns = now_ns();
+        if self.has_engine && message.exchange.method().is_lookup {
+            self.lookups.lock().push_back(message);
+            self.lookups_waiting.notify_one();
+        } else {
+            self.announce(|events| events.messages.push(message));
+        }
+    }
+
+    pub fn announce(&self, add: impl FnOnce(&mut Events)) {
+        let mut events = self.events.lock();
+        add(&mut events);
+        if !std::mem::replace(&mut events.is_announced, true) {
+            drop(events);
+            let _ = (&self.doorbell).write(b"!"); // It only fails once the loop has gone.
+        }
+    }
+
+    pub fn stall(&self) -> Duration {
+        Duration::from_secs_f64(self.rules.stall_s)
+    }
+}
+
+/// The clock of Python's `time.monotonic_ns`.
+pub fn now_ns() -> i64 {
+    let mut time = libc::timespec { tv_sec: 0, tv_nsec: 0 };
+    // SAFETY: the pointer is valid for the call.
+    unsafe { libc::clock_gettime(libc::CLOCK_MONOTONIC, &mut time) };
+    time.tv_sec * 1_000_000_000 + time.tv_nsec
+}

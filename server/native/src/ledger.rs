@@ -1,0 +1,149 @@
+//! Counts what calls hold, in all and for each connection. `transport/ledger.py` has the reasons.
+
+use std::sync::Arc;
+use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
+
+use parking_lot::Mutex;
+
+/// Something that there is a limited amount of.
+#[derive(Clone, Copy)]
+pub enum Resource {
+    Bytes,
+    Requests,
+    Streams,
+}
+
+pub struct Ledger {
+    limits: [usize; 3],
+    held: Mutex<[usize; 3]>,
+    /// Bytes of lone, oversized requests that `held` leaves out.
+    overdraft: AtomicUsize,
+}
+
+/// One connection's part of a ledger. `held` changes only under the ledger's lock.
+pub struct Account {
+    ledger: Arc<Ledger>,
+    held: [AtomicUsize; 3],
+}
+
+/// An amount that is given back when this is dropped.
+pub struct Charge {
+    account: Arc<Account>,
+    resource: Resource,
+    counted: usize,
+    overdraft: usize,
+}
+
+impl Ledger {
+    pub fn new(bytes: usize, requests: usize, streams: usize) -> Arc<Self> {
+        let limits = [bytes, requests, streams];
+        Arc::new(Self { limits, held: Mutex::default(), overdraft: 0.into() })
+    }
+
+    pub fn open_account(self: &Arc<Self>) -> Arc<Account> {
+        Arc::new(Account { ledger: self.clone(), held: Default::default() })
+    }
+
+    /// Bytes, requests and streams.
+    pub fn totals(&self) -> [usize; 3] {
+        let [bytes, requests, streams] = *self.held.lock();
+        [bytes + self.overdraft.load(Relaxed), requests, streams]
+    }
+}
+
+impl Account {
+    pub fn nothing(self: &Arc<Self>, resource: Resource) -> Charge {
+        Charge { account: self.clone(), resource, counted: 0, overdraft: 0 }
+    }
+
+    pub fn charge(self: &Arc<Self>, resource: Resource, amount: usize) -> Option<Charge> {
+        let mut charge = self.nothing(resource);
+        charge.grow(amount).then_some(charge)
+    }
+
+    /// For bytes that exist already.
+    pub fn force(self: &Arc<Self>, bytes: usize) -> Charge {
+        let mut charge = self.nothing(Resource::Bytes);
+        charge.add(&mut self.ledger.held.lock(), bytes, bytes.min(self.ledger.limits[0] / 2));
+        charge
+    }
+}
+
+impl Charge {
+    pub fn grow(&mut self, amount: usize) -> bool {
+        self.grow_beside(self.counted, amount)
+    }
+
+    /// A second charge for the same request, which is alone if this one is.
+    pub fn sibling(&self, amount: usize) -> Option<Charge> {
+        let mut charge = self.account.nothing(self.resource);
+        charge.grow_beside(self.counted, amount).then_some(charge)
+    }
+
+    pub fn amount(&self) -> usize {
+        self.counted + self.overdraft
+    }
+
+    fn grow_beside(&mut self, own: usize, amount: usize) -> bool {
+        let (account, index) = (self.account.clone(), self.resource as usize);
+        let mut held = account.ledger.held.lock();
+        let (limit, total) = (account.ledger.limits[index], held[index]);
+        let counted = if account.held[index].load(Relaxed) + total + 2 * amount <= limit + 1 {
+            amount
+        } else if total == own && matches!(self.resource, Resource::Bytes) {
+            (limit / 2).saturating_sub(total).min(amount)
+        } else {
+            return false;
+        };
+        self.add(&mut held, amount, counted);
+        true
+    }
+
+    fn add(&mut self, held: &mut [usize; 3], amount: usize, counted: usize) {
+        held[self.resource as usize] += counted;
+        self.account.held[self.resource as usize].fetch_add(counted, Relaxed);
+        self.account.ledger.overdraft.fetch_add(amount - counted, Relaxed);
+        self.counted += counted;
+        self.overdraft += amount - counted;
+    }
+}
+
+impl Drop for Charge {
+    fn drop(&mut self) {
+        let mut held = self.account.ledger.held.lock();
+        held[self.resource as usize] -= self.counted;
+        self.account.held[self.resource as usize].fetch_sub(self.counted, Relaxed);
+        self.account.ledger.overdraft.fetch_sub(self.overdraft, Relaxed);
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::Resource::{Bytes, Requests};
+    use super::*;
+
+    #[test]
+    fn a_connection_never_holds_more_than_is_left_for_others() {
+        let ledger = Ledger::new(1000, 40, 0);
+        let (greedy, other) = (ledger.open_account(), ledger.open_account());
+        let held: Vec<_> = (0..40).map_while(|_| greedy.charge(Requests, 1)).collect();
+        assert_eq!(held.len(), 20);
+        assert!(other.charge(Requests, 1).is_some());
+        drop(held);
+        assert_eq!(ledger.totals(), [0, 0, 0]);
+    }
+
+    #[test]
+    fn a_lone_request_fits_whatever_its_size_and_leaves_half() {
+        let ledger = Ledger::new(1000, 0, 0);
+        let (first, second) = (ledger.open_account(), ledger.open_account());
+        let request = first.charge(Bytes, 10).unwrap();
+        let reply = request.sibling(5000).unwrap();
+        assert_eq!(ledger.totals()[0], 5010);
+        assert!(request.sibling(1).is_none());
+        assert!(second.charge(Bytes, 251).is_none());
+        assert!(second.charge(Bytes, 250).is_some());
+        drop((request, reply));
+        assert_eq!(ledger.totals()[0], 0);
+    }
+}

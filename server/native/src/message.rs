@@ -1,0 +1,141 @@
+//! A message as Python holds it. `seam.Message` documents every method.
+
+use std::ffi::{c_int, c_void};
+use std::sync::Arc;
+use std::sync::atomic::Ordering::Relaxed;
+
+use bytes::Bytes;
+use parking_lot::Mutex;
+use pyo3::prelude::*;
+use pyo3::types::PyMemoryView;
+use pyo3::{IntoPyObjectExt, ffi};
+
+use crate::exchange::{Exchange, Message, Role};
+use crate::status::Status;
+
+/// Copying more than this is worth letting other threads run.
+const COPIED_WITH_THE_GIL: usize = 1 << 20;
+
+pub type Shared = Arc<Mutex<Option<Message>>>;
+
+#[pyclass(frozen, name = "Message")]
+pub struct PyMessage {
+    exchange: Arc<Exchange>,
+    /// Empty once closed or handed back. A batch may share it.
+    message: Shared,
+    #[pyo3(get)]
+    read_ns: i64,
+    #[pyo3(get)]
+    queued_ns: i64,
+    #[pyo3(get)]
+    offset: usize,
+}
+
+impl PyMessage {
+    pub fn new(message: Message) -> Self {
+        message.exchange.is_watched.store(true, Relaxed);
+        Self {
+            exchange: message.exchange.clone(),
+            read_ns: message.read_ns,
+            queued_ns: message.queued_ns,
+            offset: message.offset,
+            message: Arc::new(Mutex::new(Some(message))),
+        }
+    }
+
+    pub fn shared(&self) -> Shared {
+        self.message.clone()
+    }
+}
+
+#[pymethods]
+impl PyMessage {
+    #[getter]
+    fn path(&self) -> &str {
+        &self.exchange.method().path
+    }
+
+    #[getter]
+    fn call_id(&self) -> u64 {
+        self.exchange.id
+    }
+
+    #[getter]
+    fn deadline_ns(&self) -> i64 {
+        self.exchange.deadline_ns
+    }
+
+    #[getter]
+    fn is_gone(&self) -> bool {
+        self.exchange.is_gone.load(Relaxed)
+    }
+
+    #[getter]
+    fn body<'py>(&self, py: Python<'py>) -> PyResult<Bound<'py, PyMemoryView>> {
+        let body = self.message.lock().as_ref().map(|message| message.body.clone());
+        PyMemoryView::from(&Body(body.unwrap_or_default()).into_bound_py_any(py)?)
+    }
+
+    fn headers(&self) -> Vec<(String, String)> {
+        self.exchange.text_headers()
+    }
+
+    fn reserve(&self, size_bytes: usize) -> bool {
+        self.message.lock().as_mut().is_some_and(|message| message.hold.grow(size_bytes))
+    }
+
+    fn split<'py>(&self, py: Python<'py>, size_bytes: usize) -> PyResult<Bound<'py, PyAny>> {
+        let split = self.message.lock().as_ref().map_or(Err("bytes"), |it| it.split(size_bytes));
+        match split {
+            Ok(message) => Self::new(message).into_bound_py_any(py),
+            Err(refusal) => refusal.into_bound_py_any(py),
+        }
+    }
+
+    fn send(&self, py: Python<'_>, reply: &[u8]) {
+        let copy = || Bytes::copy_from_slice(reply);
+        let bytes = if reply.len() > COPIED_WITH_THE_GIL { py.detach(copy) } else { copy() };
+        let exchange = &self.exchange;
+        let charge = exchange.account.force(reply.len() + exchange.hub.rules.overhead_bytes);
+        exchange.send(bytes, exchange.hold(Role::Reply, charge));
+    }
+
+    fn fail(&self, status: &Bound<'_, PyAny>) -> PyResult<()> {
+        self.exchange.fail(Status::from_python(status)?);
+        Ok(())
+    }
+
+    fn resume(&self, offset: usize) {
+        let message = self.message.lock().take();
+        if let Some(mut message) = message {
+            message.offset = offset;
+            self.exchange.hub.submit(message);
+        }
+    }
+
+    fn close(&self) {
+        let message = self.message.lock().take();
+        drop(message);
+    }
+}
+
+/// Lends a message's bytes to a `memoryview`, and keeps them for as long as that lives.
+#[pyclass(frozen)]
+struct Body(Bytes);
+
+#[pymethods]
+impl Body {
+    unsafe fn __getbuffer__(
+        this: Bound<'_, Self>,
+        view: *mut ffi::Py_buffer,
+        flags: c_int,
+    ) -> PyResult<()> {
+        let bytes = &this.get().0;
+        let (start, size) = (bytes.as_ptr() as *mut c_void, bytes.len() as isize);
+        // SAFETY: the view is read-only, and takes a reference to the owner of its bytes.
+        match unsafe { ffi::PyBuffer_FillInfo(view, this.as_ptr(), start, size, 1, flags) } {
+            0 => Ok(()),
+            _ => Err(PyErr::fetch(this.py())),
+        }
+    }
+}

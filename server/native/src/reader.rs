@@ -1,0 +1,179 @@
+//! Reads a call's length-prefixed messages. Each is charged before its body is read.
+
+use std::io::Read;
+use std::sync::Arc;
+use std::time::Duration;
+
+use bytes::{Buf, Bytes};
+use flate2::bufread::{MultiGzDecoder, ZlibDecoder};
+use h2::RecvStream;
+use tokio::time::{Instant, sleep, timeout};
+
+use crate::exchange::{Exchange, Hold, Message, Role};
+use crate::ledger::{Charge, Resource};
+use crate::status::{self, Status};
+
+/// Moving less than this in `stall_s` is a stall, so that a trickle cannot hold memory for ever.
+pub const PROGRESS_BYTES: usize = 64 << 10;
+const INFLATED_AT_ONCE: usize = 256 << 10;
+const ROOM_POLL: Duration = Duration::from_millis(5);
+
+type Result<T> = std::result::Result<T, Arc<Status>>;
+
+pub struct Reader {
+    exchange: Arc<Exchange>,
+    stream: RecvStream,
+    chunk: Bytes,
+}
+
+impl Reader {
+    pub fn new(exchange: Arc<Exchange>, stream: RecvStream) -> Self {
+        Self { exchange, stream, chunk: Bytes::new() }
+    }
+
+    /// Waits for the next byte. False once the caller has sent everything.
+    pub async fn has_more(&mut self) -> Result<bool> {
+        while self.chunk.is_empty() {
+            match self.stream.data().await {
+                None => return Ok(false),
+                Some(Ok(chunk)) => self.chunk = chunk,
+                Some(Err(error)) => return Err(Status::new(status::CANCELLED, error.to_string())),
+            }
+        }
+        Ok(true)
+    }
+
+    /// The one message of a call that is not a stream.
+    pub async fn only_message(&mut self) -> Result<Message> {
+        let wrong = || Status::new(status::UNIMPLEMENTED, "this method takes exactly one message");
+        let slot = self.exchange.account.charge(Resource::Requests, 1);
+        let slot = slot.ok_or_else(|| self.refuse("requests"))?;
+        if !self.has_more_soon().await? {
+            return Err(wrong());
+        }
+        let (is_compressed, size) = self.prefix().await?;
+        let charge = self.charge(size).ok_or_else(|| self.refuse("bytes"))?;
+        let message = self.body(is_compressed, size, slot, charge).await?;
+        if self.has_more_soon().await? { Err(wrong()) } else { Ok(message) }
+    }
+
+    /// The next message of a stream. It waits for room, since its requests cannot be refused unread.
+    pub async fn next_message(&mut self) -> Result<Message> {
+        let (is_compressed, size) = self.prefix().await?;
+        let mut give_up_at = None;
+        loop {
+            let refusal = match self.exchange.account.charge(Resource::Requests, 1) {
+                None => "requests",
+                Some(slot) => match self.charge(size) {
+                    Some(charge) => return self.body(is_compressed, size, slot, charge).await,
+                    None => "bytes",
+                },
+            };
+            let now = Instant::now();
+            if now > *give_up_at.get_or_insert(now + self.exchange.hub.stall()) {
+                return Err(self.refuse(refusal));
+            }
+            sleep(ROOM_POLL).await;
+        }
+    }
+
+    async fn has_more_soon(&mut self) -> Result<bool> {
+        let stall = self.exchange.hub.stall();
+        timeout(stall, self.has_more()).await.map_err(|_| self.refuse("stall"))?
+    }
+
+    async fn prefix(&mut self) -> Result<(bool, usize)> {
+        let prefix = self.bytes(5).await?;
+        if prefix[0] > 1 {
+            return Err(Status::new(status::INTERNAL, "a message's compressed flag is not 0 or 1"));
+        }
+        Ok((prefix[0] == 1, self.within_limit((&prefix[1..]).get_u32() as usize)?))
+    }
+
+    async fn body(
+        &mut self,
+        is_compressed: bool,
+        size: usize,
+        slot: Charge,
+        charge: Charge,
+    ) -> Result<Message> {
+        let mut hold = self.exchange.hold(Role::Read, charge);
+        let mut body = self.bytes(size).await?;
+        if is_compressed {
+            body = self.inflate(&body, &mut hold).await?;
+        }
+        Ok(Message::new(body.into(), slot, hold))
+    }
+
+    async fn bytes(&mut self, size: usize) -> Result<Vec<u8>> {
+        let mut bytes = Vec::new();
+        bytes.try_reserve_exact(size).map_err(|_| self.refuse("bytes"))?;
+        while bytes.len() < size {
+            let (goal, stall) = (size.min(bytes.len() + PROGRESS_BYTES), self.exchange.hub.stall());
+            timeout(stall, self.fill(&mut bytes, goal))
+                .await
+                .map_err(|_| self.refuse("stall"))??;
+        }
+        Ok(bytes)
+    }
+
+    async fn fill(&mut self, bytes: &mut Vec<u8>, goal: usize) -> Result<()> {
+        while bytes.len() < goal {
+            if !self.has_more().await? {
+                return Err(Status::new(status::INTERNAL, "the call ends inside a message"));
+            }
+            let count = self.chunk.len().min(goal - bytes.len());
+            bytes.extend_from_slice(&self.chunk.split_to(count));
+            let _ = self.stream.flow_control().release_capacity(count); // Fails after a reset.
+        }
+        Ok(())
+    }
+
+    async fn inflate(&self, packed: &[u8], hold: &mut Hold) -> Result<Vec<u8>> {
+        let encoding = self.exchange.headers.get("grpc-encoding").map(|value| value.as_bytes());
+        let mut decoder: Box<dyn Read + Send> = match encoding {
+            Some(b"gzip") => Box::new(MultiGzDecoder::new(packed)),
+            Some(b"deflate") => Box::new(ZlibDecoder::new(packed)),
+            None | Some(b"identity") => {
+                return Err(Status::new(status::INTERNAL, "compressed, without a grpc-encoding"));
+            }
+            _ => return Err(Status::new(status::UNIMPLEMENTED, "use gzip, deflate or identity")),
+        };
+        let mut body = Vec::new();
+        loop {
+            let read = (&mut decoder).take(INFLATED_AT_ONCE as u64).read_to_end(&mut body);
+            let count = read.map_err(|error| {
+                Status::new(status::INTERNAL, format!("cannot decompress the message: {error}"))
+            })?;
+            self.within_limit(body.len())?;
+            if !hold.grow(count) {
+                return Err(self.refuse("bytes"));
+            }
+            if count < INFLATED_AT_ONCE {
+                return Ok(body);
+            }
+            tokio::task::yield_now().await;
+        }
+    }
+
+    fn charge(&self, size: usize) -> Option<Charge> {
+        self.exchange.account.charge(Resource::Bytes, size + self.exchange.hub.rules.overhead_bytes)
+    }
+
+    fn within_limit(&self, size: usize) -> Result<usize> {
+        let rules = &self.exchange.hub.rules;
+        let limit = match self.exchange.method().is_health {
+            true => rules.overhead_bytes,
+            false => rules.request_bytes,
+        };
+        if size <= limit {
+            return Ok(size);
+        }
+        let message = format!("SERVER: Received message larger than max ({size} vs. {limit})");
+        Err(Status::new(status::RESOURCE_EXHAUSTED, message))
+    }
+
+    fn refuse(&self, name: &str) -> Arc<Status> {
+        self.exchange.hub.refuse(self.exchange.method, name)
+    }
+}
