@@ -24,7 +24,7 @@ def new_histograms(metrics: ServerMetrics) -> Any:
     """For one step to write, and the metrics to read. A row has a histogram's bounds, then its
     counts, then its sum."""
     width = len(SECONDS) + 1
-    histograms = np.zeros((_BATCH + 1, 2 * width + 1))
+    histograms = np.zeros((_BATCH + 1, 2 * width + 1), np.float64)
     histograms[:, :width] = np.inf
     histograms[:_BATCH, : len(SECONDS)] = SECONDS
     histograms[_BATCH, : len(REQUESTS)] = REQUESTS
