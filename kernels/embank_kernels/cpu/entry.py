@@ -38,7 +38,6 @@ register_model(_PointerType)(models.PointerModel)
 Address = Annotated[Any, _AddressType("int64")]
 # ... or a pointer to index.
 Int64s = Annotated[Any, _PointerType(types.int64)]
-Float32s = Annotated[Any, _PointerType(types.float32)]
 
 _SCALARS = {int: types.int64, bool: types.boolean, float: types.float32}
 _declared: list["EntryPoint"] = []

@@ -72,7 +72,7 @@ def encode_rows(
         first_row,
         *rounding_arguments(seed),
         first_bad,
-        variant=(format.kind, format.bits, tile),
+        variant=(format.name, tile),
     )
     refuse_bad_row(first_bad, values, format, first_row)
 
@@ -153,7 +153,7 @@ def _pack(codes: tl.tensor, BITS: tl.constexpr) -> tl.tensor:
 @kernel(
     4,
     {
-        (each.kind, each.bits, tile): (CODECS[name].fit, CODECS[name].encode, each.bits, *tile)
+        (name, tile): (CODECS[name].fit, CODECS[name].encode, each.bits, *tile)
         for name, each in formats.FORMATS.items()
         for tile in (_NARROW, _WIDE)
         if each.kind != "plain"

@@ -3,8 +3,10 @@
 from collections.abc import Sequence
 
 from embank_kernels.cpu.codecs.base import ScaledCodec
+from embank_kernels.cpu.processor import has_avx512
 from embank_kernels.cpu.vectors.access import load
-from embank_kernels.cpu.vectors.values import F32, I8, I16, I32, LANES, Value, joined
+from embank_kernels.cpu.vectors.values import F32, I8, I16, I32, I64, LANES, Value, joined
+from embank_kernels.formats import RowFormat
 
 
 class AffineCodec(ScaledCodec):
@@ -45,15 +47,24 @@ class Bytes(AffineCodec):
 
 
 class PackedBits(AffineCodec):
-    """Codes of 4 or 2 bits."""
+    """Codes of 4 or 2 bits. A 32-bit word of them goes to many lanes, which each shift it."""
+
+    def __init__(self, format: RowFormat) -> None:
+        super().__init__(format)
+        self._words, self._columns = LANES * format.bits // 32, list(range(LANES))
+        if has_avx512():  # One load can fill a whole register with the words, if they alternate.
+            self._columns.sort(key=lambda column: column % (32 // format.bits))
 
     def load(self, address: Value, vectors: int = 1) -> Value:
-        """Loaded 32 bits at a time, each part goes from memory to all its lanes at once."""
-        size = vectors * LANES * self.format.bits // 8
-        return joined([load(address + offset, I32, lanes=1) for offset in range(0, size, 4)])
+        if has_avx512():
+            return load(address, I64 if self._words == 2 else I32, lanes=1)
+        return joined([load(address + 4 * word, I32, lanes=1) for word in range(self._words)])
 
     def decode(self, packed: Value) -> Value:
-        bits, words = self.format.bits, packed.view(I32)
-        places = [divmod(lane * bits, 32) for lane in range(words.lanes * 32 // bits)]
-        shifts = packed.constant(I32, [shift for _, shift in places])
-        return (words[[word for word, _ in places]] >> shifts).low_bits_to_float(bits)
+        places = [divmod(column * self.format.bits, 32) for column in self._columns]
+        words = packed.view(I32)[[word for word, _ in places]]
+        shifted = words >> packed.constant(I32, [shift for _, shift in places])
+        return shifted.low_bits_to_float(self.format.bits)
+
+    def in_order(self, vector: Value) -> Value:
+        return vector[[self._columns.index(column) for column in range(LANES)]]

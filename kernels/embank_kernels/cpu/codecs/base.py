@@ -22,8 +22,12 @@ class Codec:
         return load(address, I64, vectors * LANES * self.format.bits // 64)
 
     def decode(self, packed: Value) -> Value:
-        """An fp32 lane for each code in those bytes."""
+        """An fp32 lane for each code in those bytes, in the order that `in_order` undoes."""
         raise NotImplementedError
+
+    def in_order(self, vector: Value) -> Value:
+        """Sorts the lanes of a decoded vector by column. A sum can leave that to its end."""
+        return vector
 
     def scale(self, row: Value) -> Value | None:
         return load(row, F32, lanes=0) if self.format.header_values > 0 else None

@@ -32,7 +32,7 @@ class Block:
         self._last_word = (width * format.bits - 1) // 64 * 8
 
     def codes(self, row: Value) -> Iterator[Value]:
-        """What the codec decodes, before its factor and the row's scale and bias.
+        """What the codec decodes, before its `in_order`, its factor and the row's scale and bias.
 
         Vectors come one by one, so that a caller can use up each before the next takes registers.
         """
@@ -53,7 +53,7 @@ class Block:
     def values(self, row: Value) -> Iterator[Value]:
         """The row's values, bit for bit as `dequantize_rows` gives them."""
         scale, bias = self.codec.scale(row), self.codec.bias(row)
-        for codes in self.codes(row):
+        for codes in map(self.codec.in_order, self.codes(row)):
             scaled = codes * self.codec.factor * scale if scale else codes
             yield scaled + bias if bias else scaled
 
@@ -66,7 +66,7 @@ class Block:
             request_line(start + last.min(offset) if offset else start, level)
         request_last = functools.partial(request_line, start + last, level)
         if self._full and not header:
-            # Such blocks tend to start on a line, and asking twice for the last one costs a tenth.
+            # Such blocks tend to start on a line, and then the last one has been asked for.
             branch((start & (CACHE_LINE - 1)) > 0, request_last, lambda: None)
         else:
             request_last()

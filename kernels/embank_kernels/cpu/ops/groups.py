@@ -4,6 +4,7 @@ A group is 16 rows, so that one vector operation computes all their scales. It i
 measure and to encode, and each pass prefetches half of the next group.
 """
 
+import functools
 import math
 from collections.abc import Callable
 
@@ -76,27 +77,28 @@ def measure_rows(
         store(highs + row * size, high)
         return []
 
-    def measure(row: Value, no_nan: list[Value]) -> list[Value]:
+    def measure(row: Value, probes: list[Value]) -> list[Value]:
         start = source + row * dim * 4
         first = load(start, F32, lanes=0).spread()
 
         def step(column: Value, lanes: int, count: Value | None, state: list[Value]) -> list[Value]:
-            low, high, numbers = state
+            low, high, probe = state
             values = load_filled(start + column * 4, lanes, count, first)
             parts = values.split()
-            for one, other in zip(parts[::2], parts[::-2], strict=True):
-                numbers &= one.is_number_with(other)  # Minimum and maximum can drop a NaN.
+            # Minimum and maximum can drop a NaN, so one turns the probe into infinity.
+            numbers = map(Value.is_number_with, parts[::2], parts[::-2])
+            probe = probe.where(functools.reduce(Value.__and__, numbers), math.inf)
             lowest, highest = values.reduce(Value.min, LANES), values.reduce(Value.max, LANES)
-            return [low.min(lowest), high.max(highest), numbers]
+            return [low.min(lowest), high.max(highest), probe]
 
         ahead = upcoming + (row * dim * value_bytes >> 1)
-        low, high, numbers = sweep(dim, ahead, value_bytes, [first, first, *no_nan], step)
-        return [*keep(row, low, high), numbers]
+        low, high, probe = sweep(dim, ahead, value_bytes, [first, first, *probes], step)
+        return [*keep(row, low, high), probe]
 
     zeros = source.constant(F32, [0] * LANES)
-    (numbers,) = loop(0, rows, [zeros.equals(zeros)], measure)
+    (probe,) = loop(0, rows, [zeros], measure)
     loop(rows, rows.constant(rows.element, GROUP), [], lambda row, _: keep(row, zeros, zeros))
     low = reduce_each([load(lows + row * size, F32) for row in range(GROUP)], Value.min)
     high = reduce_each([load(highs + row * size, F32) for row in range(GROUP)], Value.max)
-    finite = numbers & (abs(low).max(abs(high)) < math.inf)
+    finite = abs(low).max(abs(high)).max(probe) < math.inf
     return low, high, finite.reduce(Value.__and__)

@@ -88,7 +88,7 @@ def _sum_bags(
             zero = bag.constant(F32, 0)
             zeros = [zero] + [zero.spread()] * block.vectors
             biases, *sums = loop(*_bounds(offsets, bag), zeros, visit)
-            for position, each in enumerate(sums):
+            for position, each in enumerate(map(codec.in_order, sums)):
                 total = each + biases if codec.format.kind == "affine" else each
                 store(tile_vector(tile, bag, position), total)
             return []

@@ -39,7 +39,7 @@ def _empty_table(rows: int, stride: int) -> Array:
 
 @EntryPoint
 def _to_next_line(memory: Address) -> int:
-    """NumPy's own way to an array's address takes as long as quantizing a hundred rows."""
+    """NumPy's own way to an array's address is in Python, and slower than this call."""
     return int(-memory % CACHE_LINE)
 
 
