@@ -49,7 +49,7 @@ UINT8 = RowFormat("uint8", 5, "affine", 8, "uint8", 255.0)
 UINT4 = RowFormat("uint4", 6, "affine", 4, "uint8", 15.0)
 UINT2 = RowFormat("uint2", 7, "affine", 2, "uint8", 3.0)
 
-FORMATS = {each.name: each for each in (FP32, FP16, BF16, FP8_E4M3, FP8_E5M2, UINT8, UINT4)}
+FORMATS = {each.name: each for each in (FP32, FP16, BF16, FP8_E4M3, FP8_E5M2, UINT8, UINT4, UINT2)}
 
 
 def row_format(name: str) -> RowFormat:

@@ -20,6 +20,7 @@ ROWS, FEATURES, BATCH_SIZES = 50, 3, [4, 1, 6]
 SPARSE_TYPES = {
     "uint8": SparseType.INT8,
     "uint4": SparseType.INT4,
+    "uint2": SparseType.INT2,
     "fp16": SparseType.FP16,
     "fp32": SparseType.FP32,
 }

@@ -33,6 +33,7 @@ class RowFormat(int, metaclass=_enum_type_wrapper.EnumTypeWrapper):
     ROW_FORMAT_FP8_E5M2: _ClassVar[RowFormat]
     ROW_FORMAT_UINT8: _ClassVar[RowFormat]
     ROW_FORMAT_UINT4: _ClassVar[RowFormat]
+    ROW_FORMAT_UINT2: _ClassVar[RowFormat]
 
 class Keep(int, metaclass=_enum_type_wrapper.EnumTypeWrapper):
     __slots__ = ()
@@ -73,6 +74,7 @@ ROW_FORMAT_FP8_E4M3: RowFormat
 ROW_FORMAT_FP8_E5M2: RowFormat
 ROW_FORMAT_UINT8: RowFormat
 ROW_FORMAT_UINT4: RowFormat
+ROW_FORMAT_UINT2: RowFormat
 KEEP_UNSPECIFIED: Keep
 KEEP_FIRST: Keep
 KEEP_LAST: Keep

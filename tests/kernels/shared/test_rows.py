@@ -98,6 +98,12 @@ def test_a_uint4_row_has_the_documented_bytes():
     assert rows[0, 8:].tolist() == [0xF0, 0x22, 0x03, 0, 0, 0, 0, 0]
 
 
+def test_a_uint2_row_has_the_documented_bytes():
+    rows = run(ek.quantize_rows, torch.tensor([[1.0, 7.0, 4.0, 2.0, 3.5]]), "uint2")
+    assert rows[0, :8].view(torch.float32).tolist() == [2.0, 1.0]
+    assert rows[0, 8:].tolist() == [0b00_10_11_00, 0b01, 0, 0, 0, 0, 0, 0]
+
+
 @pytest.mark.parametrize("format", QUANTIZED)
 def test_every_code_decodes(format):
     header = torch.tensor([0.3, 0.0 if format in FP8 else -1.7]).view(torch.uint8)
@@ -145,11 +151,21 @@ def test_nan_and_infinity_are_refused_with_the_first_row_that_has_one(format):
             run(ek.quantize_rows, values, format)
 
 
+@pytest.mark.parametrize("format", ["uint2", "fp8_e4m3"])
+def test_a_nan_is_found_in_any_column_and_any_row_of_a_group(format):
+    for column in range(0, 150, sized(1, 70)):
+        values = embeddings(33, 150)
+        values[column % 33, column] = torch.nan
+        with pytest.raises(ValueError, match=f"row {column % 33} holds NaN"):
+            run(ek.quantize_rows, values, format)
+
+
 @pytest.mark.parametrize(
     ("format", "row"),
     [
         ("uint8", [-3e38, 3e38]),
         ("uint4", [3e38, -3e38]),
+        ("uint2", [3e38, -3e38]),
         ("fp16", [0.0, 65520.0]),
         ("bf16", [-FP32.largest, 0.0]),
     ],
