@@ -113,11 +113,11 @@ def make_table(format: str) -> torch.Tensor:
 
 def pooled_bandwidth() -> None:
     uniform, zipf = Bulk(zipf=False), Bulk(zipf=True)
-    for format in "uint8", "fp8_e4m3":
+    for format, goal in {"uint8": 70, "fp8_e4m3": 70, "uint4": None, "uint2": None}.items():
         table = make_table(format)
         contenders = {}
         for name, bulk, call, target in [
-            (f"pooled {format}", uniform, uniform.kernel(table, format), 70),
+            (f"pooled {format}", uniform, uniform.kernel(table, format), goal),
             (f"pooled {format}, Zipf", zipf, zipf.kernel(table, format), None),
             (f"ek.EmbeddingBags {format}", uniform, uniform.public_op(table, format), None),
         ]:

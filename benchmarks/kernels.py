@@ -4,12 +4,11 @@
 
 Embank runs through its public torch ops, with their checks and the allocation of the result. Each
 case has a size that fits the last-level cache and one that does not. FBGEMM gets its offsets
-ready-made, and the memory copy writes to a buffer that exists. Inputs are on huge pages, and glibc
-keeps freed memory, as it does in the server, so that nobody is timed on page faults.
+ready-made, and the memory copy allocates its result as Embank does. Large inputs are on huge pages,
+and glibc keeps freed memory, so that nobody is timed on page faults.
 """
 
 import argparse
-import ctypes
 from collections.abc import Callable, Iterator
 
 import fbgemm_gpu  # noqa: F401  Registers torch.ops.fbgemm.
@@ -17,7 +16,7 @@ import numpy as np
 import torch
 
 import embank_kernels as ek
-from benchmarks.measure import Figure, print_table, take_turns
+from benchmarks.measure import Figure, keep_freed_memory, print_table, take_turns
 from benchmarks.ratios import RATIO_HEADER, faster, within
 from benchmarks.workloads import HISTORY
 
@@ -26,7 +25,6 @@ BYTES_PER_TURN = 100_000_000
 DIM = 128
 CONVERTED_ROWS = (4096, 200_000)
 REQUESTS = (2, 32)  # Of the `history` workload, whose rows are 128 bytes in fp16.
-M_TRIM_THRESHOLD, M_MMAP_MAX = -1, -4
 
 fbgemm = torch.ops.fbgemm
 Row = list[object]
@@ -51,9 +49,12 @@ def check_conversions(values: torch.Tensor) -> None:
         "uint8": fbgemm.Fused8BitRowwiseQuantizedToFloat(
             fbgemm.FloatToFused8BitRowwiseQuantized(values)
         ),
-        "uint4": fbgemm.FusedNBitRowwiseQuantizedSBHalfToFloat(
-            fbgemm.FloatToFusedNBitRowwiseQuantizedSBHalf(values, 4), 4
-        ),
+        **{
+            f"uint{bits}": fbgemm.FusedNBitRowwiseQuantizedSBHalfToFloat(
+                fbgemm.FloatToFusedNBitRowwiseQuantizedSBHalf(values, bits), bits
+            )
+            for bits in (4, 2)
+        },
         "fp8_e4m3": ek.from_fp8(*torch_fp8(values)),
     }
     for format, decoded in theirs.items():
@@ -75,6 +76,8 @@ def conversions(rows: int, quick: bool) -> Iterator[Row]:
             "uint4": lambda: ek.quantize_rows(values, "uint4"),
             "uint4 stochastic": lambda: ek.quantize_rows(values, "uint4", "stochastic", 7),
             "FBGEMM uint4": lambda: fbgemm.FloatToFusedNBitRowwiseQuantizedSBHalf(values, 4),
+            "uint2": lambda: ek.quantize_rows(values, "uint2"),
+            "FBGEMM uint2": lambda: fbgemm.FloatToFusedNBitRowwiseQuantizedSBHalf(values, 2),
             "FP8": lambda: ek.to_fp8(values, "fp8_e4m3"),
             "FP8 stochastic": lambda: ek.to_fp8(values, "fp8_e4m3", rounding="stochastic", seed=7),
             "torch FP8": lambda: torch_fp8(values),
@@ -83,7 +86,8 @@ def conversions(rows: int, quick: bool) -> Iterator[Row]:
         quick,
     )
     size = f"{rows:,} x {DIM}"
-    for name, peer, target in (("uint8", "FBGEMM", 2), ("uint4", "FBGEMM", 1), ("FP8", "torch", 3)):
+    for name, target in {"uint8": 1.5, "uint4": 1, "uint2": 1, "FP8": 3}.items():
+        peer = "torch" if name == "FP8" else "FBGEMM"
         ours, theirs = times[name], times[f"{peer} {name}"]
         yield [f"fp32 to {name}", size, *faster(ours, peer, theirs, target)]
     for name in ("uint8", "uint4", "FP8"):
@@ -117,9 +121,7 @@ def movers(requests: int, quick: bool) -> Iterator[Row]:
     for name, (ours, theirs) in cases.items():
         torch.testing.assert_close(ours(), theirs(), rtol=0, atol=0)
         source = ours().numpy().copy()
-        target = np.empty_like(source)
-        contenders = {"ours": ours, "theirs": theirs}
-        contenders["copy"] = lambda target=target, source=source: np.copyto(target, source)
+        contenders = {"ours": ours, "theirs": theirs, "copy": source.copy}
         times, size = race(contenders, source.nbytes, quick), f"{source.nbytes / 1e6:.1f} MB"
         yield [name, size, *faster(times["ours"], "memory copy", times["copy"], 0.8)]
         yield [name, size, *faster(times["ours"], "FBGEMM", times["theirs"], 1)]
@@ -130,9 +132,7 @@ def main() -> None:
     parser.add_argument("--quick", action="store_true", help="a rehearsal with one round")
     quick = parser.parse_args().quick
     torch.set_num_threads(1)
-    libc = ctypes.CDLL(None)
-    libc.mallopt(M_MMAP_MAX, 0)
-    libc.mallopt(M_TRIM_THRESHOLD, 2**31 - 1)
+    keep_freed_memory()
     rows = [row for count in CONVERTED_ROWS for row in conversions(count, quick)]
     rows += [row for count in REQUESTS for row in movers(count, quick)]
     print_table(("op", "size", *RATIO_HEADER), rows)

@@ -1,9 +1,12 @@
 """Timing that lets contenders take turns, and the tables that report it."""
 
+import ctypes
 import statistics
 import time
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
+
+M_TRIM_THRESHOLD, M_MMAP_MAX = -1, -4
 
 
 @dataclass(frozen=True)
@@ -37,6 +40,13 @@ def take_turns(
             timings[name].append((time.perf_counter() - start) / calls * 1e6)
             first += calls
     return {name: Figure(values[1:]) for name, values in timings.items()}  # Round one warms up.
+
+
+def keep_freed_memory() -> None:
+    """Makes glibc reuse large buffers, so that no contender is timed on page faults."""
+    libc = ctypes.CDLL(None)
+    libc.mallopt(M_MMAP_MAX, 0)
+    libc.mallopt(M_TRIM_THRESHOLD, 2**31 - 1)
 
 
 def verdict(met: bool) -> str:

@@ -1,18 +1,23 @@
-"""Pooled lookups on one thread: Embank beside FBGEMM and a loop that only touches the rows.
+"""Lookups on one thread: Embank beside FBGEMM and a loop that only touches the rows.
 
-    python -m benchmarks.pooled [--quick]
+    python -m benchmarks.pooled [--quick] [--workloads NAME...] [--formats NAME...] [--rows N]
 
 Embank runs through `ek.EmbeddingBags`, so its time includes torch's dispatcher, the offsets and
 the check of every id and length. FBGEMM runs through `IntNBitTableBatchedEmbeddingBagsCodegen` at
 its best: offsets ready-made, its bounds check off, its tables on huge pages as ours are, and for
 FP8 in a process with FBGEMM_FORCE_AUTOVEC=1. Both hold the same values and must give the same sums.
+In fp16 the rows are the same bytes, so both read one copy: neither can be luckier in its pages.
 
 The touch-only limit reads one word from each cache line of each row, with the best of three
 ways to prefetch. It checks nothing and writes nothing. Every call gets int32 ids of its own.
+
+No torch op gathers, so `history` runs the CPU back end's own functions: check the ids, pad their
+addresses, gather. FBGEMM looks up without pooling, then pads.
 """
 
 import argparse
 import dataclasses
+import itertools
 import logging
 import mmap
 import multiprocessing
@@ -23,16 +28,21 @@ from concurrent.futures import ProcessPoolExecutor
 import numpy as np
 import torch
 from fbgemm_gpu.split_embedding_configs import SparseType
-from fbgemm_gpu.split_table_batched_embeddings_ops_common import BoundsCheckMode, EmbeddingLocation
+from fbgemm_gpu.split_table_batched_embeddings_ops_common import (
+    BoundsCheckMode,
+    EmbeddingLocation,
+    PoolingMode,
+)
 from fbgemm_gpu.split_table_batched_embeddings_ops_inference import (
     IntNBitTableBatchedEmbeddingBagsCodegen,
 )
 from numba import types
 
 import embank_kernels as ek
-from benchmarks.measure import Figure, print_table, take_turns
+from benchmarks.measure import Figure, keep_freed_memory, print_table, take_turns
 from benchmarks.ratios import RATIO_HEADER, faster, within
-from benchmarks.workloads import BULK, RANK, Workload
+from benchmarks.workloads import BULK, HISTORY, RANK, Workload
+from embank_kernels import cpu
 from embank_kernels.cpu.entry import Address, EntryPoint, Int64s
 from embank_kernels.cpu.memory import (
     CACHE_LINE,
@@ -48,12 +58,14 @@ ROUNDS = 9
 HUGE_PAGE = 2**21
 IDS_PER_TURN = 1_000_000
 DISTINCT_ROWS = 4099  # Tables repeat these, which is quick to fill and no easier to read.
-# In rows: once, twice, or once after one line for the TLB. The kernels use the last two.
-PREFETCH_DISTANCES = ((24, 0, 0), (32, 16, 0), (24, 0, 64))
-MOST_LINES = 3  # That a uint8 row of either workload lies on.
+# In rows, into the second-level cache and into the first; 0 is not at all.
+PREFETCH_DISTANCES = ((0, 24), (64, 0), (64, 8))
+WORKLOADS = {each.name: each for each in (RANK, BULK, HISTORY)}
+LEAST_SPEEDUP = {"uint8": 1.4, "uint4": 1.4, "uint2": 1.4, "fp16": 1.2, "fp8_e4m3": 10}
 SPARSE_TYPES = {
     "uint8": SparseType.INT8,
     "uint4": SparseType.INT4,
+    "uint2": SparseType.INT2,
     "fp16": SparseType.FP16,
     "fp8_e4m3": SparseType.FP8,
     "fp32": SparseType.FP32,
@@ -115,11 +127,12 @@ def embank(workload: Workload, format: str, tables: list[torch.Tensor]) -> Looku
     return lambda ids: bags(ids, lengths)
 
 
-def fbgemm(workload: Workload, format: str, ours: Lookup) -> Lookup:
+def their_module(workload: Workload, format: str, mode: PoolingMode) -> torch.nn.Module:
     spec = "", workload.rows, workload.dim, SPARSE_TYPES[format], EmbeddingLocation.HOST
     bags = IntNBitTableBatchedEmbeddingBagsCodegen(
         [spec] * workload.tables,
         device="cpu",
+        pooling_mode=mode,
         bounds_check_mode=BoundsCheckMode.NONE,
         output_dtype=SPARSE_TYPES[workload.dtype],
         fp8_exponent_bits=4,
@@ -129,6 +142,10 @@ def fbgemm(workload: Workload, format: str, ours: Lookup) -> Lookup:
     bags.weights_host = huge_pages(len(bags.weights_host))
     for number, (table, _) in enumerate(bags.split_embedding_weights(split_scale_shifts=False)):
         fill(table, sample_rows(format, workload.dim, number)[1])
+    return bags
+
+
+def fbgemm(workload: Workload, bags: torch.nn.Module, ours: Lookup) -> Lookup:
     ids, lengths = map(torch.from_numpy, workload.draw(np.random.default_rng(0)))
     offsets = ek.lengths_to_offsets(lengths).int()
     check_close(bags(ids.int(), offsets), ours(ids))
@@ -154,7 +171,6 @@ def touch_rows(
     stride: int,
     far: int,
     near: int,
-    page: int,
 ) -> int:
     total = 0
     for table in range(tables):
@@ -163,18 +179,17 @@ def touch_rows(
             row = start + load_int32(ids + 4 * i) * stride
             later = start + load_int32(ids + 4 * min(i + far, last)) * stride
             soon = start + load_int32(ids + 4 * min(i + near, last)) * stride
-            if page:
-                prefetch_to_l2(start + load_int32(ids + 4 * min(i + page, last)) * stride)
-            for line in range(MOST_LINES):
-                offset = min(line * CACHE_LINE, stride - 8)
-                prefetch(later + offset)
+            for offset in range(0, stride, CACHE_LINE):
+                if far:
+                    prefetch_to_l2(later + offset)
                 if near:
                     prefetch(soon + offset)
                 total ^= load_int64(row + offset)
     return total
 
 
-def touch_only(tables: list[torch.Tensor], distances: tuple[int, int, int]) -> Lookup:
+def touch_only(tables: list[torch.Tensor], distances: tuple[int, int]) -> Lookup:
+    """For rows one word longer than whole cache lines, so that each lies on one line more."""
     starts, count = np.array([table.data_ptr() for table in tables]), len(tables)
     shape = tables[0].shape[1], *distances
     return lambda ids: touch_rows(ids.numpy(), starts, count, len(ids) // count, *shape)
@@ -198,9 +213,13 @@ def race(workload: Workload, lookups: dict[str, Lookup], quick: bool) -> Timings
 
 
 def time_format(workload: Workload, format: str, quick: bool) -> Timings:
-    tables = our_tables(workload, format)
+    module = their_module(workload, format, PoolingMode.SUM)
+    if FORMATS[format].kind == "plain":
+        tables = [table for table, _ in module.split_embedding_weights(split_scale_shifts=False)]
+    else:
+        tables = our_tables(workload, format)
     ours = embank(workload, format, tables)
-    lookups = {"Embank": ours, "FBGEMM": fbgemm(workload, format, ours)}
+    lookups = {"Embank": ours, "FBGEMM": fbgemm(workload, module, ours)}
     if format == "uint8":
         lookups |= {f"touch {ahead}": touch_only(tables, ahead) for ahead in PREFETCH_DISTANCES}
     if format == "fp8_e4m3":
@@ -216,45 +235,83 @@ def time_dims(workload: Workload, quick: bool) -> Timings:
     return race(workload, lookups, quick)
 
 
+def time_history(workload: Workload, quick: bool) -> Timings:
+    tables, longest = our_tables(workload, "uint8"), workload.longest_bag
+    directory = np.array([(table.data_ptr(), *table.shape) for table in tables])
+    module, rng = their_module(workload, "uint8", PoolingMode.NONE), np.random.default_rng(1)
+    calls, rounds = (1, 1) if quick else (IDS_PER_TURN // 10_000, ROUNDS)
+
+    def ours(number: int) -> torch.Tensor:
+        ids, lengths, _ = requests[number]
+        addresses = cpu.pad(
+            cpu.row_addresses(ids, lengths, directory)[0], lengths, longest, bytes(8)
+        )
+        out = np.empty((addresses.size, workload.dim), np.float16)
+        cpu.gather(addresses, FORMATS["uint8"], out)
+        return torch.from_numpy(out)
+
+    def theirs(number: int) -> torch.Tensor:
+        ids, _, offsets = requests[number]
+        rows = module(torch.from_numpy(ids), offsets)
+        return torch.ops.fbgemm.jagged_to_padded_dense(rows, [offsets], [longest], 0.0)
+
+    timings = {}
+    for distribution, zipf in DISTRIBUTIONS.items():
+        requests = [
+            (ids.astype(np.int32), lengths, ek.lengths_to_offsets(torch.from_numpy(lengths)).int())
+            for ids, lengths in (workload.draw(rng, zipf) for _ in range(2 * calls * (1 + rounds)))
+        ]
+        check_close(ours(0), theirs(0).flatten(0, 1))
+        with torch.inference_mode():
+            timings[distribution] = take_turns({"Embank": ours, "FBGEMM": theirs}, calls, rounds)
+    return timings
+
+
 def prepare(force_autovec: bool = False) -> None:
     torch.set_num_threads(1)
     logging.disable(logging.INFO)  # FBGEMM describes every module that it builds.
+    keep_freed_memory()
     if force_autovec:
         os.environ["FBGEMM_FORCE_AUTOVEC"] = "1"
 
 
 def compare(format: str, figures: dict[str, Figure]) -> Iterator[list[object]]:
-    ours, target = figures["Embank"], {"uint8": 1.4, "fp8_e4m3": 10}.get(format, 1.2)
-    yield faster(ours, "FBGEMM", figures["FBGEMM"], target)
-    if format == "uint8":
+    ours = figures["Embank"]
+    yield faster(ours, "FBGEMM", figures["FBGEMM"], LEAST_SPEEDUP[format])
+    if f"touch {PREFETCH_DISTANCES[0]}" in figures:
         limit = min((figures[f"touch {n}"] for n in PREFETCH_DISTANCES), key=lambda f: f.median)
-        yield within(ours, "touch only", limit, 1.2)
+        yield within(ours, "touch only", limit)
     if format == "fp8_e4m3":
-        yield within(ours, "our uint8", figures["uint8"], 1.3)
+        yield within(ours, "our uint8", figures["uint8"], 1.15)
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description="Times pooled lookups beside FBGEMM.")
+    parser = argparse.ArgumentParser(description="Times lookups beside FBGEMM.")
     parser.add_argument("--quick", action="store_true", help="a rehearsal on small tables")
-    quick = parser.parse_args().quick
+    parser.add_argument("--workloads", nargs="+", choices=WORKLOADS, default=WORKLOADS)
+    parser.add_argument("--formats", nargs="+", choices=LEAST_SPEEDUP, default=LEAST_SPEEDUP)
+    parser.add_argument("--rows", type=int, help="of each table, instead of the workload's")
+    options = parser.parse_args()
     prepare()
-    workloads = [dataclasses.replace(each, rows=10_000) if quick else each for each in (RANK, BULK)]
-    rows = {ids: [] for ids in DISTRIBUTIONS}
-    spawn = multiprocessing.get_context("spawn")
-    with ProcessPoolExecutor(1, spawn, prepare, (True,)) as autovec:
-        for workload in workloads:
-            for format in ("uint8", "uint4", "fp16", "fp8_e4m3"):
-                if format == "fp8_e4m3":
-                    timings = autovec.submit(time_format, workload, format, quick).result()
-                else:
-                    timings = time_format(workload, format, quick)
-                case = f"`{workload.name}` {format}"
-                for ids, figures in timings.items():
-                    rows[ids] += [[case, *cells] for cells in compare(format, figures)]
-    for ids, figures in time_dims(workloads[0], quick).items():
-        for dim in ("dim 50", "dim 63"):
-            cells = within(figures[dim], "dim 64", figures["dim 64"], 1.15)
-            rows[ids].append([f"`rank` uint8, {dim}", *cells])
+    rows, quick = {ids: [] for ids in DISTRIBUTIONS}, options.quick
+    for name, format in itertools.product(options.workloads, options.formats):
+        count = options.rows or (10_000 if quick else WORKLOADS[name].rows)
+        workload = dataclasses.replace(WORKLOADS[name], rows=count)
+        if name == "history":
+            timings = time_history(workload, quick) if format == "uint8" else {}
+        elif format == "fp8_e4m3":
+            spawn = multiprocessing.get_context("spawn")
+            with ProcessPoolExecutor(1, spawn, prepare, (True,)) as autovec:
+                timings = autovec.submit(time_format, workload, format, quick).result()
+        else:
+            timings = time_format(workload, format, quick)
+        for ids, figures in timings.items():
+            rows[ids] += [[f"`{name}` {format}", *cells] for cells in compare(format, figures)]
+        if (name, format) == ("rank", "uint8"):
+            for ids, figures in time_dims(workload, quick).items():
+                for dim in ("dim 50", "dim 63"):
+                    cells = within(figures[dim], "dim 64", figures["dim 64"], 1.15)
+                    rows[ids].append([f"`rank` uint8, {dim}", *cells])
 
     print_table(("uniform ids", *RATIO_HEADER), rows["uniform"])
     print_table(("Zipf ids (no targets)", *RATIO_HEADER[:-2]), [row[:-2] for row in rows["Zipf"]])

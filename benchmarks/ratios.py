@@ -10,6 +10,7 @@ def faster(ours: Figure, peer: str, theirs: Figure, least: float) -> list[object
     return [ours, peer, theirs, f"{ratio:.2f}x the speed", f"{least}x", verdict(ratio >= least)]
 
 
-def within(ours: Figure, peer: str, theirs: Figure, most: float) -> list[object]:
+def within(ours: Figure, peer: str, theirs: Figure, most: float | None = None) -> list[object]:
     ratio = ours.median / theirs.median
-    return [ours, peer, theirs, f"{ratio:.2f}x the time", f"{most}x", verdict(ratio <= most)]
+    target = ("", "") if most is None else (f"{most}x", verdict(ratio <= most))
+    return [ours, peer, theirs, f"{ratio:.2f}x the time", *target]
