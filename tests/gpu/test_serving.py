@@ -19,7 +19,7 @@ from embank_server import Table, publish
 from tests.support.servers import serve, wait_until
 
 ROWS = 40
-DIMS = dict(zip(FORMATS, [3, 8, 5, 16, 9, 64, 33], strict=True))
+DIMS = dict(zip(FORMATS, [3, 8, 5, 16, 9, 64, 33, 37], strict=True))
 KEYS = np.array([-5, 2**62, 17])
 GPU_BYTES = 32 << 20  # Of `SmallRuntime`.
 

@@ -38,7 +38,9 @@ def _tables():
     keys[:4] = -1, 0, -(2**63), 2**63 - 1
     tables = {}
     for format, dims in zip(
-        FORMATS, [(4, 1), (3, 64), (8, 33), (1, 65), (5, 16), (64, 3), (7, 130)], strict=True
+        FORMATS,
+        [(4, 1), (3, 64), (8, 33), (1, 65), (5, 16), (64, 3), (7, 130), (37, 67)],
+        strict=True,
     ):
         for name, dim, ids in (format, dims[0], None), (f"keyed/{format}", dims[1], keys):
             tables[name] = ModelTable(rng.standard_normal((ROWS, dim), np.float32), format, ids)
