@@ -43,6 +43,7 @@ class AsyncClient(Session):
     rows = _awaitable(table_calls.rows)
     tables = _awaitable(table_calls.tables)
     upsert = _awaitable(table_calls.upsert)
+    erase = _awaitable(table_calls.erase)
     convert = _awaitable(tensor_calls.convert)
     rebatch = _awaitable(tensor_calls.rebatch)
     pad = _awaitable(tensor_calls.pad)

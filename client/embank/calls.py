@@ -17,7 +17,8 @@ from embank.string_ids import with_string
 
 T = TypeVar("T")
 
-RPCS = ("Lookup", "Convert", "Rebatch", "Pad", "ListTables", "Upsert")
+WRITES = ("Upsert", "Erase")
+RPCS = ("Lookup", "Convert", "Rebatch", "Pad", "ListTables", *WRITES)
 FIRST_PAUSE_S = 0.01
 LONGEST_PAUSE_S = 1.0
 LONGEST_TIMEOUT_S = 1e6
@@ -123,7 +124,7 @@ class Call(Generic[T]):
 
     def pause_after(self, error: EmbankError) -> float:
         """The seconds to wait before the next attempt. Raises if there is to be none."""
-        if isinstance(error, DeadlineExceeded) and self._last_error and self.rpc != "Upsert":
+        if isinstance(error, DeadlineExceeded) and self._last_error and self.rpc not in WRITES:
             raise self._last_error from None  # It says why the time ran out.
         longest = min(FIRST_PAUSE_S * 2 ** min(self._retries, 16), LONGEST_PAUSE_S)
         pause = _jitter.uniform(longest / 2, longest)
@@ -137,7 +138,7 @@ class Call(Generic[T]):
     def _may_repeat(self, error: EmbankError) -> bool:
         if isinstance(error, Overloaded):
             return True
-        if self.rpc == "Upsert":  # It may have been written, and others since.
+        if self.rpc in WRITES:  # It may have been written, and others since.
             return False
         # A gRPC server that is stopping cancels the calls that it has not yet read.
         dropped = error.code is StatusCode.CANCELLED and not self._session._closed

@@ -47,6 +47,7 @@ class Client(Session):
     rows = _blocking(table_calls.rows)
     tables = _blocking(table_calls.tables)
     upsert = _blocking(table_calls.upsert)
+    erase = _blocking(table_calls.erase)
     convert = _blocking(tensor_calls.convert)
     rebatch = _blocking(tensor_calls.rebatch)
     pad = _blocking(tensor_calls.pad)

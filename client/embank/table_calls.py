@@ -169,9 +169,7 @@ def upsert(
         raise InvalidRequest(
             f"if_generation names table {name!r}, which the upsert does not change"
         )
-    if not all(isinstance(text, str) for item in (metadata or {}).items() for text in item):
-        raise InvalidRequest("the keys and values of metadata must be strings")
-    request = pb.UpsertRequest(metadata=metadata)
+    request = pb.UpsertRequest(metadata=_checked_metadata(metadata))
     for name in dict.fromkeys([*rows, *delete]):
         table = request.tables.add(table=name)
         if name in rows:
@@ -191,6 +189,46 @@ def upsert(
         return self._saw(pb.UpsertResponse.FromString(bytes(message)).version)
 
     return Call(self, "Upsert", request.SerializeToString(), decode, options)
+
+
+def erase(
+    self: Session,
+    tables: str,
+    ids: Any,
+    *,
+    lift: bool = False,
+    metadata: Mapping[str, str] | None = None,
+    **options: Unpack[CallOptions],
+) -> Call[int]:
+    """Erases ids for good in one durable commit, and returns its version.
+
+    From then on they read as missing (as zeros in a dense table) in every version, and writes of
+    them are dropped.
+
+    Args:
+        tables: A glob of table names. It also binds the tables that are imported later.
+        lift: Instead, let ids that this very glob erased be written again. No old row comes back.
+        metadata: Kept with the commit.
+    """
+    if not isinstance(tables, str):
+        raise InvalidRequest(f"tables must be one glob as a string, not {type(tables).__name__}")
+    request = pb.EraseRequest(
+        tables=tables,
+        ids=encode_tensor(as_ids(ids)),
+        lift=lift,
+        metadata=_checked_metadata(metadata),
+    )
+
+    def decode(message: memoryview) -> int:
+        return self._saw(pb.EraseResponse.FromString(bytes(message)).version)
+
+    return Call(self, "Erase", request.SerializeToString(), decode, options)
+
+
+def _checked_metadata(metadata: Mapping[str, str] | None) -> Mapping[str, str] | None:
+    if not all(isinstance(text, str) for item in (metadata or {}).items() for text in item):
+        raise InvalidRequest("the keys and values of metadata must be strings")
+    return metadata
 
 
 def _floor(session: Session, min_version: int | None) -> int:

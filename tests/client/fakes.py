@@ -34,6 +34,10 @@ class Echo(embeddings_pb2_grpc.EmbeddingsServicer):
         self.receive(request, context)
         return table_pb2.UpsertResponse(version=self.version)
 
+    def Erase(self, request, context):
+        self.receive(request, context)
+        return table_pb2.EraseResponse(version=self.version)
+
     def LookupStream(self, messages, context):
         self.peers.add(context.peer())
         self.headers.append(dict(context.invocation_metadata()))

@@ -45,12 +45,13 @@ def test_other_failures_are_raised_at_once(connect, code, reason, kind):
     assert len(echo.requests) == 1
 
 
-def test_an_upsert_is_repeated_only_if_the_server_did_nothing(connect):
+@pytest.mark.parametrize(("method", "arguments"), [("upsert", [ROW]), ("erase", ["t", [7]])])
+def test_a_write_is_repeated_only_if_the_server_did_nothing(connect, method, arguments):
     echo = Echo([OVERLOADED, None, BROKEN])
     with serving(echo) as address, connect(address) as client:
-        assert client.upsert(ROW) == 1
+        assert getattr(client, method)(*arguments) == 1
         with pytest.raises(embank.Unavailable):
-            client.upsert(ROW)
+            getattr(client, method)(*arguments)
     assert len(echo.requests) == 3
 
 

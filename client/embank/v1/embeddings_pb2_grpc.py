@@ -37,7 +37,7 @@ class EmbeddingsStub(object):
 
     Replies often exceed gRPC's default of 4 MiB, so raise the channel's limit on received messages.
     Where the server asks for tokens, send `authorization: Bearer TOKEN` with every call. See
-    ErrorReason for failures. Every call but Upsert is safe to repeat.
+    ErrorReason for failures. Every call but Upsert and Erase is safe to repeat.
     """
 
     def __init__(self, channel):
@@ -81,6 +81,11 @@ class EmbeddingsStub(object):
                 request_serializer=embank_dot_v1_dot_table__pb2.UpsertRequest.SerializeToString,
                 response_deserializer=embank_dot_v1_dot_table__pb2.UpsertResponse.FromString,
                 _registered_method=True)
+        self.Erase = channel.unary_unary(
+                '/embank.v1.Embeddings/Erase',
+                request_serializer=embank_dot_v1_dot_table__pb2.EraseRequest.SerializeToString,
+                response_deserializer=embank_dot_v1_dot_table__pb2.EraseResponse.FromString,
+                _registered_method=True)
 
 
 class EmbeddingsServicer(object):
@@ -88,7 +93,7 @@ class EmbeddingsServicer(object):
 
     Replies often exceed gRPC's default of 4 MiB, so raise the channel's limit on received messages.
     Where the server asks for tokens, send `authorization: Bearer TOKEN` with every call. See
-    ErrorReason for failures. Every call but Upsert is safe to repeat.
+    ErrorReason for failures. Every call but Upsert and Erase is safe to repeat.
     """
 
     def Lookup(self, request, context):
@@ -142,6 +147,13 @@ class EmbeddingsServicer(object):
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
+    def Erase(self, request, context):
+        """Erases ids for good from every table that a glob matches, now or later.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
 
 def add_EmbeddingsServicer_to_server(servicer, server):
     rpc_method_handlers = {
@@ -180,6 +192,11 @@ def add_EmbeddingsServicer_to_server(servicer, server):
                     request_deserializer=embank_dot_v1_dot_table__pb2.UpsertRequest.FromString,
                     response_serializer=embank_dot_v1_dot_table__pb2.UpsertResponse.SerializeToString,
             ),
+            'Erase': grpc.unary_unary_rpc_method_handler(
+                    servicer.Erase,
+                    request_deserializer=embank_dot_v1_dot_table__pb2.EraseRequest.FromString,
+                    response_serializer=embank_dot_v1_dot_table__pb2.EraseResponse.SerializeToString,
+            ),
     }
     generic_handler = grpc.method_handlers_generic_handler(
             'embank.v1.Embeddings', rpc_method_handlers)
@@ -193,7 +210,7 @@ class Embeddings(object):
 
     Replies often exceed gRPC's default of 4 MiB, so raise the channel's limit on received messages.
     Where the server asks for tokens, send `authorization: Bearer TOKEN` with every call. See
-    ErrorReason for failures. Every call but Upsert is safe to repeat.
+    ErrorReason for failures. Every call but Upsert and Erase is safe to repeat.
     """
 
     @staticmethod
@@ -375,6 +392,33 @@ class Embeddings(object):
             '/embank.v1.Embeddings/Upsert',
             embank_dot_v1_dot_table__pb2.UpsertRequest.SerializeToString,
             embank_dot_v1_dot_table__pb2.UpsertResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def Erase(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/embank.v1.Embeddings/Erase',
+            embank_dot_v1_dot_table__pb2.EraseRequest.SerializeToString,
+            embank_dot_v1_dot_table__pb2.EraseResponse.FromString,
             options,
             channel_credentials,
             insecure,

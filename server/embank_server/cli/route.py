@@ -61,7 +61,7 @@ def _shard_address(text: str) -> str:
     is_flag=True,
     help="Let callers without tokens or certificates read through --shard-tls-cert.",
 )
-@click.option("--allow-writes", is_flag=True, help="Pass Upsert calls on.")
+@click.option("--allow-writes", is_flag=True, help="Pass Upsert and Erase calls on.")
 @host_options
 def route(
     shards: tuple[str, ...],

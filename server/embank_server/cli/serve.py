@@ -42,7 +42,7 @@ log = logging.getLogger(__name__)
     is_flag=True,
     help="Go on without a table that does not fit or is damaged, and refuse reads of it.",
 )
-@click.option("--allow-writes", is_flag=True, help="Take Upsert calls.")
+@click.option("--allow-writes", is_flag=True, help="Take Upsert and Erase calls.")
 @click.option(
     "--wait-for-store", is_flag=True, help="If STORE does not exist yet, wait for its first import."
 )

@@ -8,6 +8,7 @@ from typing import Any, get_args
 
 import grpc
 
+from embank.calls import WRITES
 from embank.channels import KEEPALIVE
 from embank_server.errors import CannotServe
 from embank_server.rpc.hosting import Rpc
@@ -18,7 +19,7 @@ from embank_server.settings import RouteSettings
 Headers = tuple[tuple[str, str], ...]
 
 _FORWARDED = {"authorization", "traceparent", "tracestate", "baggage"}
-_READS = ["Lookup", *(rpc for rpc in get_args(Rpc) if rpc != "Upsert")]
+_READS = ["Lookup", *(rpc for rpc in get_args(Rpc) if rpc not in WRITES)]
 
 _SERVICE_CONFIG = {
     "loadBalancingConfig": [{"round_robin": {}}],

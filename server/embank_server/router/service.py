@@ -5,6 +5,7 @@ import logging
 from collections.abc import Callable, Hashable, Mapping
 from time import perf_counter
 
+from embank.calls import WRITES
 from embank.v1.table_pb2 import ListTablesRequest, ListTablesResponse
 from embank_server.errors import CannotServe, Refusal
 from embank_server.lookup.decode import split_messages
@@ -81,16 +82,16 @@ class RouterService:
         await asyncio.gather(*(shard.close() for shard in self._shards))
 
     async def _ask_any(self, rpc: Rpc, request: bytes, headers: Headers, deadline: float) -> bytes:
-        """Any shard can transform a tensor, or commit an upsert to any table of the store."""
-        if rpc == "Upsert" and not self._allow_writes:
+        """Any shard can transform a tensor, or commit a write to any table of the store."""
+        if rpc in WRITES and not self._allow_writes:
             raise Refusal(
                 "WRITE_DENIED", "this router takes no writes; start it with --allow-writes"
             )
         self._turn = (self._turn + 1) % len(self._shards)
         refusals = []
         for shard in self._shards[self._turn :] + self._shards[: self._turn]:
-            if rpc == "Upsert":
-                answer: Reply | Refusal = await shard.write(request, headers, deadline)
+            if rpc in WRITES:
+                answer: Reply | Refusal = await shard.write(rpc, request, headers, deadline)
             else:
                 answer = await shard.read(rpc, request, headers, deadline)
             if not isinstance(answer, Refusal):

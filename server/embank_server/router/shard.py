@@ -93,14 +93,16 @@ class Shard:
         self._seconds.observe(perf_counter() - started_at)
         return answer
 
-    async def write(self, request: bytes, headers: Headers, deadline: float) -> bytes | Refusal:
-        """Sends an upsert once. Raises, instead of returning, if its outcome is unknown."""
+    async def write(
+        self, rpc: str, request: bytes, headers: Headers, deadline: float
+    ) -> bytes | Refusal:
+        """Sends a write once. Raises, instead of returning, if its outcome is unknown."""
         channel = next(filter(_is_ready, self._channels), None)
         if channel is None:
             return self.no_replica()
         try:
-            upsert: Any = channel.unary_unary(f"/{SERVICE}/Upsert")
-            reply: bytes = await upsert(request, timeout=_timeout_s(deadline), metadata=headers)
+            method: Any = channel.unary_unary(f"/{SERVICE}/{rpc}")
+            reply: bytes = await method(request, timeout=_timeout_s(deadline), metadata=headers)
         except grpc.aio.AioRpcError as failure:
             error = call_error(failure)
             if refusal := self._refusal(error):
@@ -108,8 +110,8 @@ class Shard:
             late = error.code is StatusCode.DEADLINE_EXCEEDED
             raise Refusal(
                 "DEADLINE_PASSED" if late else "NOT_SERVING",
-                f"shard {self.address} did not answer, so the upsert may or may not have been "
-                f"written ({error})",
+                f"shard {self.address} did not answer, so the {rpc.lower()} may or may not have "
+                f"been written ({error})",
             ) from None
         return reply
 

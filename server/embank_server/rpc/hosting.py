@@ -30,7 +30,7 @@ if TYPE_CHECKING:
 
 log = logging.getLogger(__name__)
 
-Rpc = Literal["Convert", "Rebatch", "Pad", "ListTables", "Upsert"]
+Rpc = Literal["Convert", "Rebatch", "Pad", "ListTables", "Upsert", "Erase"]
 
 
 class Service(Protocol):

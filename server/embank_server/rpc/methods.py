@@ -2,6 +2,7 @@
 
 from google.protobuf.message_factory import GetMessageClass
 
+from embank.calls import WRITES
 from embank.v1 import embeddings_pb2
 from embank_server.transport.seam import Method
 
@@ -10,7 +11,6 @@ _DESCRIPTOR = embeddings_pb2.DESCRIPTOR.services_by_name["Embeddings"]
 SERVICE: str = _DESCRIPTOR.full_name
 HEALTH = "grpc.health.v1.Health"
 WATCH = f"/{HEALTH}/Watch"
-UPSERT = f"/{SERVICE}/Upsert"
 REFLECTION = "/grpc.reflection.v1alpha.ServerReflection/ServerReflectionInfo"
 
 REQUEST_TYPES = {each.name: GetMessageClass(each.input_type) for each in _DESCRIPTOR.methods}
@@ -21,7 +21,7 @@ METHODS = {
         Method(f"/{SERVICE}/Lookup", is_lookup=True),
         Method(f"/{SERVICE}/LookupStream", reads_stream=True, writes_stream=True, is_lookup=True),
         *(Method(f"/{SERVICE}/{rpc}") for rpc in ("Convert", "Rebatch", "Pad", "ListTables")),
-        Method(UPSERT),
+        *(Method(f"/{SERVICE}/{rpc}") for rpc in WRITES),
         Method(f"/{HEALTH}/Check", is_health=True),
         Method(WATCH, writes_stream=True, is_health=True),
         Method(REFLECTION, reads_stream=True, writes_stream=True),

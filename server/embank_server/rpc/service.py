@@ -38,6 +38,8 @@ class TableService:
             return [await self._tables.describe(call)]
         if rpc == "Upsert":
             return [await self._tables.upsert(call)]
+        if rpc == "Erase":
+            return [await self._tables.erase(call)]
         return [await self._transforms.answer(rpc, call)]
 
     def busy(self) -> Mapping[Hashable, int]:

@@ -1,4 +1,4 @@
-"""The ListTables and Upsert RPCs."""
+"""The ListTables, Upsert and Erase RPCs."""
 
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
@@ -13,6 +13,7 @@ from embank_server.rpc.calls import Call, outcome
 from embank_server.rpc.census import parsed_bytes
 from embank_server.rpc.decoding import VALUE_DTYPES, array, id_vector
 from embank_server.store.edits import Edit
+from embank_server.store.writer import UpsertWriter
 from embank_server.transport.seam import Bytes
 
 _INLINE_BYTES = 1 << 20
@@ -23,6 +24,7 @@ class Tables:
     def __init__(self, engine: Engine) -> None:
         self._engine = engine
         self._thread = ThreadPoolExecutor(1, "embank-tables")
+        self._erasing = ThreadPoolExecutor(1, "embank-erasing")  # It waits for the store's lock.
 
     async def describe(self, call: Call) -> bytes:
         limits = call.calls.limits
@@ -43,10 +45,7 @@ class Tables:
 
     async def upsert(self, call: Call) -> bytes:
         """Takes any table of the store, loaded here or not, so that one commit can span shards."""
-        if (writer := self._engine.writer) is None:
-            cause = "this server takes no writes; start it with --allow-writes"
-            raise Refusal("WRITE_DENIED", cause)
-        limits = call.calls.limits
+        writer, limits = self._writer(), call.calls.limits
         call.charge(parsed_bytes(call.body, pb.UpsertRequest, limits))
         decode = partial(_decode_upsert, call.body, limits)
         is_small = len(call.body) <= _INLINE_BYTES
@@ -54,6 +53,29 @@ class Tables:
         version = await outcome(writer.submit(edits, metadata))
         self._engine.follower.wake()
         return pb.UpsertResponse(version=version).SerializeToString()
+
+    async def erase(self, call: Call) -> bytes:
+        """Binds every table of the store that the glob matches, loaded here or not."""
+        writer, limits = self._writer(), call.calls.limits
+        call.charge(parsed_bytes(call.body, pb.EraseRequest, limits))
+
+        def is_wanted() -> bool:
+            return not call.message.is_gone
+
+        def commit() -> int:
+            request = pb.EraseRequest.FromString(bytes(call.body))
+            ids, metadata = id_vector(request.ids, "ids", limits), dict(request.metadata)
+            return writer.erase(request.tables, ids, metadata, request.lift, is_wanted)
+
+        version = await outcome(self._erasing.submit(commit))
+        self._engine.follower.wake()
+        return pb.EraseResponse(version=version).SerializeToString()
+
+    def _writer(self) -> UpsertWriter:
+        if (writer := self._engine.writer) is None:
+            cause = "this server takes no writes; start it with --allow-writes"
+            raise Refusal("WRITE_DENIED", cause)
+        return writer
 
 
 def _describe(snapshot: Snapshot, sample_ids: int) -> bytes:

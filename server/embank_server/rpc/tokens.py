@@ -4,8 +4,9 @@ import hashlib
 import logging
 from pathlib import Path
 
+from embank.calls import WRITES
 from embank_server.errors import CannotServe
-from embank_server.rpc.methods import METHODS, UPSERT
+from embank_server.rpc.methods import METHODS, SERVICE
 from embank_server.transport.seam import Verdicts
 
 log = logging.getLogger(__name__)
@@ -37,7 +38,8 @@ class Tokens:
         writing = {**no_token, **_verdicts(readers, "read_only"), **_verdicts(writers, None)}
         reading = {**no_token, **_verdicts(readers + writers, None)}
         guarded = [path for path, each in METHODS.items() if self._paths[0] and not each.is_health]
-        self.verdicts = {**dict.fromkeys(guarded, reading), UPSERT: writing}
+        self.verdicts = dict.fromkeys(guarded, reading)
+        self.verdicts |= {f"/{SERVICE}/{rpc}": writing for rpc in WRITES}
         return True
 
 

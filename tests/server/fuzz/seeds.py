@@ -112,6 +112,12 @@ def upsert(rng):
     return request
 
 
+def erase(rng):
+    name = rng.choice(list(TABLES))
+    ids = encode_tensor(rng.choice(TABLES[name].ids, rng.integers(1, 4)))
+    return table_pb2.EraseRequest(tables=WRITTEN + name, ids=ids, metadata={"ticket": "1"})
+
+
 UNARY = {
     "Lookup": lookup,
     "Convert": convert,
@@ -119,6 +125,7 @@ UNARY = {
     "Pad": pad,
     "ListTables": list_tables,
     "Upsert": upsert,
+    "Erase": erase,
 }
 
 

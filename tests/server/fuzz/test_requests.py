@@ -24,6 +24,7 @@ from tests.support.servers import serve, wait_until
 METHODS = embeddings_pb2.DESCRIPTOR.services_by_name["Embeddings"].methods_by_name
 MUTANTS_PER_SEED = 10  # Sent together, so that some share a batch.
 SEEDS = {"Lookup": 150, "Convert": 150, "Rebatch": 100, "Pad": 100, "ListTables": 15, "Upsert": 50}
+SEEDS["Erase"] = 10
 HANG_S = 60
 FAIR_OUTCOMES = {
     "OK",
@@ -146,7 +147,7 @@ def test_a_mutant_is_answered_or_refused_and_harms_nothing(server, rpc):
             )
             assert last == "OK", good
             outcomes.update(others)
-            if rpc == "Upsert":  # What a mutant wrote must be safe to read.
+            if rpc in ("Upsert", "Erase"):  # What a mutant wrote must be safe to read.
                 reading = seeds.lookup(values, prefix=seeds.WRITTEN).SerializeToString()
                 outcomes_of(server, stub.channel, "Lookup", [reading])
     assert 0.2 < outcomes["OK"] / outcomes.total() < 0.9, outcomes

@@ -214,3 +214,6 @@ def test_a_table_on_two_shards_is_read_from_the_one_that_is_asked_anyway(cluster
 def test_writes_are_off_by_default(stubs):
     with pytest.raises(grpc.RpcError, match="router takes no writes"):
         stubs[1].Upsert(table_pb2.UpsertRequest())
+    for stub, whose in zip(stubs, ["server", "router"], strict=True):
+        with pytest.raises(grpc.RpcError, match=f"{whose} takes no writes"):
+            stub.Erase(table_pb2.EraseRequest())

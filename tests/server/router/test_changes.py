@@ -78,6 +78,13 @@ def test_an_upsert_across_shards_is_one_commit(store, client):
     assert client.tables() and client.version == before + 2
 
 
+def test_an_erasure_across_shards_is_one_commit(store, client):
+    before = publish(store, {"a4": filled(1), "b4": filled(2), "b5": filled(3)})
+    for number in 1, 2:  # Each shard has its turn.
+        assert client.erase("?4", [1]) == before + number
+        assert pooled(client, "a4", "b4", "b5") == [0, 0, 0, 0, 3, 3]
+
+
 def test_a_shard_that_is_down_fails_only_its_own_tables(store, shards):
     late = free_address()
     with route(late, shards[0]) as router, Client(router.address, max_retries=0) as client:

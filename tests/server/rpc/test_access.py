@@ -72,14 +72,13 @@ def test_only_a_write_token_writes_and_both_kinds_read(guarded):
     for token in "r3ad-secret", "wr1te-secret":
         assert can_read(guarded.address, token=token)
         assert can_read(guarded.address, token=token, stream=True)
-    with (
-        Client(guarded.address, token="r3ad-secret") as reader,
-        pytest.raises(AccessDenied) as raised,
-    ):
-        reader.upsert(ROW)
-    assert raised.value.reason == "WRITE_DENIED"
+    with Client(guarded.address, token="r3ad-secret") as reader:
+        for write in lambda: reader.upsert(ROW), lambda: reader.erase("t", [5]):
+            with pytest.raises(AccessDenied) as raised:
+                write()
+            assert raised.value.reason == "WRITE_DENIED"
     with Client(guarded.address, token="wr1te-secret") as writer:
-        assert writer.upsert(ROW) > 1
+        assert 1 < writer.upsert(ROW) < writer.erase("t", [5])
 
 
 def test_tokens_change_without_a_restart(guarded, folder):

@@ -3,13 +3,14 @@
 import numpy as np
 import pytest
 
-from embank import Client, EmbankError, Feature
+from embank import Client, DeadlineExceeded, EmbankError, Feature, InvalidRequest
 from embank_server import Table, erase, publish
 from embank_server.store.compaction import compact
 from embank_server.store.history import DAY_S, Retention
 from embank_server.store.pruning import save_retention
 from embank_server.store.reader import Store
 from embank_server.store.rollback import rollback
+from embank_server.store.transaction import transact
 from tests.server.store.contents import files, put, vectors
 from tests.support.servers import serve, wait_until
 
@@ -67,6 +68,51 @@ def test_erased_ids_are_missing_in_every_version_that_a_server_has(server, store
     check(written, **lifted)
     check(rollback(store, written), **lifted)
     check(compact(store), **lifted)
+
+
+def test_a_client_erases_and_lifts(store, client):
+    publish(store.path, {"rpc/users": Table(vectors(1, 2), keys=["ann", "bob"])})
+    version = client.erase("rpc/*", ["ann"], metadata={"ticket": "4711"})
+    assert version == client.version == store.head()
+    assert "4711" in str(store.state(version).manifest.metadata)
+    client.upsert({"rpc/users": (["ann"], vectors(3))})
+    assert read(client, "rpc/users", ["ann", "bob"]) == [None, 2]
+    client.erase("rpc/*", ["ann"], lift=True)
+    assert read(client, "rpc/users", ["ann"]) == [None]
+    client.upsert({"rpc/users": (["ann"], vectors(4))})
+    assert read(client, "rpc/users", ["ann"]) == [4]
+
+
+@pytest.mark.parametrize(
+    ("glob", "ids", "options", "cause"),
+    [
+        ("", [1], {}, "a glob has from 1 to 255"),
+        (["a", "b"], [1], {}, "one glob as a string, not list"),
+        ("a", [], {}, "no ids to erase"),
+        ("a", "ann", {}, "must be a list or an array"),
+        ("a", [1.0], {}, "must be integers or strings"),
+        ("never", [1], {"lift": True}, "nothing was erased with the glob 'never'"),
+        ("a", [1], {"metadata": {"ticket": 1}}, "metadata must be strings"),
+    ],
+)
+def test_a_bad_erasure_is_refused(store, client, glob, ids, options, cause):
+    head = store.head()
+    with pytest.raises(InvalidRequest, match=cause):
+        client.erase(glob, ids, **options)
+    assert store.head() == head
+
+
+def test_an_erasure_whose_caller_gave_up_behind_the_lock_is_not_made(server, store, client):
+    head = publish(store.path, {"locked": Table(vectors(1), keys=[1])})
+
+    def give_up(_):
+        with pytest.raises(DeadlineExceeded):
+            client.erase("locked", [1], timeout_s=0.3)
+        wait_until(lambda: server.metric("embank_queue_requests") == 0)
+
+    transact(store, give_up)
+    assert client.erase("locked", [2]) == head + 1
+    assert read(client, "locked", [1]) == [1]
 
 
 def test_a_version_before_an_import_does_not_show_what_is_erased_after_it(store, client):
