@@ -40,11 +40,9 @@ class Release:
         return ran
 
 
-@pytest.fixture(scope="session")
-def release(request, tmp_path_factory):
-    """Kept in pytest's cache between runs, and so are the kernels that it has compiled."""
-    cache = getattr(request.config, "cache", None)
-    root = (cache.mkdir("releases") if cache else tmp_path_factory.mktemp("releases")) / COMMIT
+def unpack(folder):
+    """Leaves what an earlier call has put into the folder."""
+    root = folder / COMMIT
     if not root.exists():
         archive = subprocess.run(["git", "archive", COMMIT], cwd=ROOT, capture_output=True)
         if archive.returncode:
@@ -60,3 +58,10 @@ def release(request, tmp_path_factory):
     where = found.python("-c", "import embank_server; print(embank_server.__file__)").stdout
     assert Path(where.strip()).is_relative_to(root)
     return found
+
+
+@pytest.fixture(scope="session")
+def release(request, tmp_path_factory):
+    """Kept in pytest's cache between runs, and so are the kernels that it has compiled."""
+    cache = getattr(request.config, "cache", None)
+    return unpack(cache.mkdir("releases") if cache else tmp_path_factory.mktemp("releases"))

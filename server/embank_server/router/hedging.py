@@ -15,13 +15,13 @@ Reply = TypeVar("Reply")
 Attempt = Callable[[], Coroutine[Any, Any, Reply | Refusal]]
 
 _PATIENCE_S = 0.05
-_MOST_HEDGES = 3
+_MAX_HEDGES = 3
 _HEDGE_ATTEMPTS = 2  # Back to back, so that round robin deals them to two replicas.
 
 # The budget, in attempts. Time adds to it too, for when every caller is stuck and none calls.
 _EARNED_PER_CALL = 0.1
 _EARNED_PER_S = 1.0
-_MOST_SAVED = 10.0
+_MAX_SAVED = 10.0
 
 
 class Hedging:
@@ -34,7 +34,7 @@ class Hedging:
     def __init__(self) -> None:
         self.hedges = 0
         self._typical_s = 0.0
-        self._saved = _MOST_SAVED
+        self._saved = _MAX_SAVED
         self._earned_until = perf_counter()
 
     async def first_answer(
@@ -48,7 +48,7 @@ class Hedging:
         hedges = 0
         try:
             while True:
-                timeout_s = patience_s * 4**hedges if hedges < _MOST_HEDGES else None
+                timeout_s = patience_s * 4**hedges if hedges < _MAX_HEDGES else None
                 done, pending = await asyncio.wait(
                     pending, timeout=timeout_s, return_when=asyncio.FIRST_COMPLETED
                 )
@@ -69,7 +69,7 @@ class Hedging:
                 each.cancel()
 
     def _earn(self, attempts: float) -> None:
-        self._saved = min(self._saved + attempts, _MOST_SAVED)
+        self._saved = min(self._saved + attempts, _MAX_SAVED)
 
     def _pay_for_hedge(self, now: float) -> bool:
         self._earn((now - self._earned_until) * _EARNED_PER_S)

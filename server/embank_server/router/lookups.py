@@ -1,4 +1,4 @@
-"""The path of a lookup through a router: route, check, split, gather, join."""
+"""The path of a lookup through a router: route, check, split, fan out, join."""
 
 import asyncio
 from collections.abc import Sequence
@@ -14,7 +14,7 @@ from embank_server.lookup.plan import Plan
 from embank_server.monitoring.metrics import RouterMetrics
 from embank_server.router.channels import Headers, forwarded
 from embank_server.router.directory import Directory, TableMap
-from embank_server.router.gathering import Answer, Gatherer, Question
+from embank_server.router.fan_out import Answer, FanOut, Question
 from embank_server.router.joining import Joiner
 from embank_server.router.route import Route, Starts
 from embank_server.rpc.calls import Call, Calls
@@ -29,7 +29,7 @@ from embank_server.transport.inbox import address_of
 from embank_server.transport.seam import Message
 
 _INLINE_BYTES = 8 << 20  # Joining more could hold up the event loop for a millisecond.
-_MOST_MAPS = 3
+_MAX_ATTEMPTS = 3
 _REQUESTS_PER_TURN = 64  # Of one stream. Then they are charged for their replies.
 # What a fresher map of the tables may mend, or which must not be said to a stranger.
 _DOUBTFUL = {"TABLE_NOT_FOUND", "NOT_SERVING", "INVALID_REQUEST", "TOO_LARGE"}
@@ -40,7 +40,7 @@ class RoutedLookups:
         self._directory = directory
         self._calls = calls
         self._limits = calls.limits
-        self._gatherer = Gatherer(metrics)
+        self._fan_out = FanOut(metrics)
         self._joiners: SchemaCache[Joiner] = SchemaCache()
         self._messages = np.zeros((1, seam.MESSAGE_COLUMNS), np.int64)
         self._messages[0, seam.KIND] = seam.BUNDLE
@@ -70,7 +70,7 @@ class RoutedLookups:
         headers = forwarded(call.message.headers())
         call.charge(parsed_bytes(call.body, LookupRequest, self._limits))
         request = parse_lookup(call.body)
-        for _ in range(_MOST_MAPS):
+        for _ in range(_MAX_ATTEMPTS):
             tables = self._directory.tables
             try:
                 return await self._look_up(request, call, tables, headers)
@@ -89,22 +89,22 @@ class RoutedLookups:
         self, request: LookupView, call: Call, tables: TableMap, headers: Headers
     ) -> Pieces:
         joiner = self._joiner(request, tables)
-        route, most_bytes = joiner.route, self._limits.max_reply_bytes
+        route, max_bytes = joiner.route, self._limits.max_reply_bytes
         bags = decode_bags(request, self._limits)
         starts = route.check(bags)
         reply_bytes = route.reply_bytes(bags, starts)
-        if reply_bytes > most_bytes and not route.may_shrink:
+        if reply_bytes > max_bytes and not route.may_shrink:
             raise reply_too_large(reply_bytes, self._limits)
-        call.reserve_reply(min(reply_bytes, most_bytes))
+        call.reserve_reply(min(reply_bytes, max_bytes))
         questions = _questions(route, request, bags, starts)
-        results = await self._gatherer.gather(
+        results = await self._fan_out.ask(
             questions, request.version, request.min_version, headers, call.deadline
         )
         answers = [each for each in results if isinstance(each, Answer)]
         if len(answers) < len(results):
             refusals = [each for each in results if isinstance(each, Refusal)]
             raise _first_refusal(refusals, route.plan, bags, starts)
-        if reply_bytes > most_bytes and (size := sum(len(e.reply) for e in answers)) > most_bytes:
+        if reply_bytes > max_bytes and (size := sum(len(e.reply) for e in answers)) > max_bytes:
             raise reply_too_large(size, self._limits)
 
         def join() -> Pieces:

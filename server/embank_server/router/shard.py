@@ -17,7 +17,7 @@ from embank_server.errors import Refusal
 from embank_server.monitoring.metrics import RouterMetrics
 from embank_server.router.channels import Dialer, Headers
 from embank_server.router.hedging import Hedging
-from embank_server.router.lanes import Lanes
+from embank_server.router.stream_pool import StreamPool
 from embank_server.rpc.hosting import Rpc
 from embank_server.rpc.methods import SERVICE
 from embank_server.rpc.status import CODES
@@ -52,7 +52,7 @@ class Shard:
             rpc: cycle([channel.unary_unary(f"/{SERVICE}/{rpc}") for channel in self._channels])
             for rpc in ("Lookup", *get_args(Rpc))
         }
-        self._lanes = Lanes(self._channels)
+        self._streams = StreamPool(self._channels)
         self.is_connected()
         await asyncio.gather(*(channel.close(_CLOSING_GRACE_S) for channel in old))
 
@@ -83,7 +83,7 @@ class Shard:
             return await call()
 
         async def stream() -> Reply | Refusal:
-            answer = await self._lanes.ask(request, headers, _earlier(deadline))
+            answer = await self._streams.ask(request, headers, _earlier(deadline))
             if not isinstance(answer, EmbankError):
                 return await call() if answer is None else self._answered(answer)
             return self._failed(answer) if answer.reason != "NOT_SERVING" else await call()

@@ -1,4 +1,4 @@
-"""Lookups to one shard over streams, which cost far less than a call each.
+"""A pool of lookup streams to one shard. A request on a stream costs far less than a call.
 
 A stream stays with the replica that round robin gave it. So streams are short-lived, and whatever
 one fails to answer is left to a unary call, which gRPC retries.
@@ -19,26 +19,26 @@ from embank.errors import EmbankError
 from embank_server.router.channels import Headers
 from embank_server.rpc.methods import SERVICE
 
-_AGE_S = 1.0  # Also how long a token that a shard has revoked goes on working.
-_MOST_LANES = 64
+_MAX_AGE_S = 1.0  # Also how long a token that a shard has revoked goes on working.
+_MAX_STREAMS = 64
 _LONGEST_WAIT_S = 3600.0
 
 
-class _Lane:
+class _PooledStream:
     def __init__(self, channel: grpc.aio.Channel, headers: Headers) -> None:
         method: Any = channel.stream_stream(f"/{SERVICE}/LookupStream")
         self.stream = AsyncStream(partial(method, metadata=headers))
-        self.asked = 0
+        self.unanswered = 0
         self.usable = True
 
 
-class Lanes:
+class StreamPool:
     """A stream for each channel and token."""
 
     def __init__(self, channels: Sequence[grpc.aio.Channel]) -> None:
         self._channels = channels
-        self._lanes: dict[tuple[int, Headers], _Lane] = {}
-        self._keepers: set[asyncio.Task[None]] = set()
+        self._streams: dict[tuple[int, Headers], _PooledStream] = {}
+        self._closers: set[asyncio.Task[None]] = set()
         self._turn = 0
 
     async def ask(
@@ -48,44 +48,44 @@ class Lanes:
         # Trace headers belong to one request, and a stream has one set for all.
         if len(request) > MAX_BUNDLE_BYTES or any(key != "authorization" for key, _ in headers):
             return None
-        if (lane := self._lane(headers)) is None:
+        if (pooled := self._choose(headers)) is None:
             return None
-        lane.asked += 1
+        pooled.unanswered += 1
         try:
             timeout_s = min(deadline - perf_counter(), _LONGEST_WAIT_S)
-            return await lane.stream.ask(request, time.monotonic() + timeout_s)
+            return await pooled.stream.ask(request, time.monotonic() + timeout_s)
         except StreamEnded:
-            lane.usable = False
+            pooled.usable = False
             return None
         except EmbankError as error:
             return error
         except asyncio.CancelledError:  # A hedge has overtaken it, or its caller has left.
-            lane.usable = False
+            pooled.usable = False
             raise
         finally:
-            lane.asked -= 1
+            pooled.unanswered -= 1
 
-    def _lane(self, headers: Headers) -> _Lane | None:
-        """The one that is gathering a message, or else the next."""
-        lane = self._lanes.get((self._turn, headers))
-        if lane is None or not lane.stream.bundles.gathering:
+    def _choose(self, headers: Headers) -> _PooledStream | None:
+        """The one whose next message is about to leave, or else the next."""
+        pooled = self._streams.get((self._turn, headers))
+        if pooled is None or not pooled.stream.bundles.gathering:
             self._turn = (self._turn + 1) % len(self._channels)
-            lane = self._lanes.get((self._turn, headers))
-        if lane is not None and lane.usable:
-            return lane
-        if len(self._keepers) >= _MOST_LANES:
+            pooled = self._streams.get((self._turn, headers))
+        if pooled is not None and pooled.usable:
+            return pooled
+        if len(self._closers) >= _MAX_STREAMS:
             return None
         key = self._turn, headers
-        lane = self._lanes[key] = _Lane(self._channels[self._turn], headers)
-        keeper = asyncio.create_task(self._keep(key, lane))
-        self._keepers.add(keeper)
-        keeper.add_done_callback(self._keepers.discard)
-        return lane
+        pooled = self._streams[key] = _PooledStream(self._channels[self._turn], headers)
+        closer = asyncio.create_task(self._close_when_old(key, pooled))
+        self._closers.add(closer)
+        closer.add_done_callback(self._closers.discard)
+        return pooled
 
-    async def _keep(self, key: tuple[int, Headers], lane: _Lane) -> None:
-        await asyncio.sleep(_AGE_S)
-        if self._lanes.get(key) is lane:
-            del self._lanes[key]
-        while lane.asked:
-            await asyncio.sleep(_AGE_S)
-        await lane.stream.close()
+    async def _close_when_old(self, key: tuple[int, Headers], pooled: _PooledStream) -> None:
+        await asyncio.sleep(_MAX_AGE_S)
+        if self._streams.get(key) is pooled:
+            del self._streams[key]
+        while pooled.unanswered:
+            await asyncio.sleep(_MAX_AGE_S)
+        await pooled.stream.close()

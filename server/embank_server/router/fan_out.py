@@ -1,4 +1,4 @@
-"""Has several shards answer at one version."""
+"""Fan-out: sends each shard its part of a lookup, and has them all answer at one version."""
 
 import asyncio
 import math
@@ -29,7 +29,7 @@ class Answer(NamedTuple):
     fields: Fields
 
 
-class Gatherer:
+class FanOut:
     """Asks all for their newest, and those that lag again for exactly the highest.
 
     While upserts flow, shards seldom agree by chance. So after they have differed, the version
@@ -41,7 +41,7 @@ class Gatherer:
         self._pin = 0
         self._pinned_until = -math.inf
 
-    async def gather(
+    async def ask(
         self,
         questions: Sequence[Question],
         version: int,
@@ -60,7 +60,7 @@ class Gatherer:
                 answers = await _ask_all(questions, max(least, self._pin), 0, headers, deadline)
             else:
                 answers = await _ask_all(questions, 0, least, headers, deadline)
-                await self._level(questions, answers, headers, deadline)
+                await self._ask_laggards_again(questions, answers, headers, deadline)
             # A replica that has just started has no version but its newest.
             expired = [
                 int(str(each.metadata["version"]))
@@ -71,7 +71,7 @@ class Gatherer:
                 return answers
             least, pinned = max(least, *expired), False
 
-    async def _level(
+    async def _ask_laggards_again(
         self,
         questions: Sequence[Question],
         answers: list[Answer | Refusal],
