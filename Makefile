@@ -7,13 +7,16 @@ FUZZ_S ?= 120
 
 CRATE := --manifest-path server/native/Cargo.toml
 
-.PHONY: tools demo test lint crate compare stubs gpu-check image-check fuzz
+.PHONY: tools demo test test-slow lint crate compare stubs gpu-check image-check fuzz
 
 demo: .venv/demo .venv/embank
 	$(BIN)/python -m examples.movielens
 
 test: .venv/dev .venv/embank .venv-oldest/ready
-	$(BIN)/python -m pytest -n 2 --dist worksteal -q
+	$(BIN)/python -m pytest -n 2 --dist worksteal -q -m 'not slow'
+
+test-slow: .venv/dev .venv/embank .venv-oldest/ready
+	$(BIN)/python -m pytest -n 2 --dist worksteal -q -m slow
 
 lint: .venv/dev .venv/embank
 	$(BIN)/ruff check
