@@ -173,7 +173,7 @@ class Host:
         def refused(labels: Callable[[str, str], Labels], whole: bool) -> dict[Labels, list[float]]:
             """A stream's end and an unread reply are refusals, but no further requests."""
             counts: Counter[Labels] = Counter()
-            for (path, name), count in self._transport.refused().items():
+            for (path, name, _), count in self._transport.refused().items():
                 is_request = name != "stall" and not METHODS[path].reads_stream
                 is_request |= REFUSALS[name].reason in ("BAD_TOKEN", "WRITE_DENIED")
                 if not METHODS[path].is_health and (is_request or not whole):

@@ -41,6 +41,7 @@ class _Aside(Call):
     ) -> None:
         super().__init__(calls, message, body, tag, deadline_ns)
         self.path, self.call_id, self.read_ns = message.path, message.call_id, message.read_ns
+        self.caller = message.caller
         self.kind, self.tag = (seam.UNARY, 0) if tag is None else (seam.TAGGED, tag)
 
     @property
@@ -84,9 +85,9 @@ class Lookups:
         device = engine.device
         threads = 1 if device.runs_inline else device.lanes
         self.for_transport = seam.Engine(self._new_step, threads, blocks=not device.runs_inline)
-        self._returning = Inbox(self.for_transport, calls.on_fatal)
+        self._returning = Inbox(self.for_transport, {}, calls.on_fatal)
         heavy = seam.Engine(partial(self._new_step, takes_heavy=True), device.lanes, blocks=True)
-        self._heavy = Inbox(heavy, calls.on_fatal)
+        self._heavy = Inbox(heavy, {}, calls.on_fatal)
 
     def _new_step(self, takes_heavy: bool = False) -> Step:
         engine = self._engine

@@ -35,8 +35,8 @@ class Tokens:
         for problem in problems + more_problems:
             log.error("%s; only the tokens that can be read are accepted", problem)
         no_token: Verdicts = {b"": "no_token"}
-        writing = {**no_token, **_verdicts(readers, "read_only"), **_verdicts(writers, None)}
-        reading = {**no_token, **_verdicts(readers + writers, None)}
+        writing = {**no_token, **_verdicts(readers, "read_only"), **_verdicts(writers, 0)}
+        reading = {**no_token, **_verdicts(readers + writers, 0)}
         guarded = [path for path, each in METHODS.items() if self._paths[0] and not each.is_health]
         self.verdicts = dict.fromkeys(guarded, reading)
         self.verdicts |= {f"/{SERVICE}/{rpc}": writing for rpc in WRITES}
@@ -67,5 +67,5 @@ def _read(path: Path) -> tuple[list[str], list[str]]:
     return tokens, problems
 
 
-def _verdicts(tokens: list[str], refusal: str | None) -> Verdicts:
-    return {hashlib.sha256(token.encode()).digest(): refusal for token in tokens}
+def _verdicts(tokens: list[str], verdict: int | str) -> Verdicts:
+    return {hashlib.sha256(token.encode()).digest(): verdict for token in tokens}

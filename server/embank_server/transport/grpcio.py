@@ -42,6 +42,9 @@ class GrpcioTransport:
     def set_tokens(self, tokens: Mapping[str, Verdicts]) -> None:
         self._hub.tokens = tokens
 
+    def set_shares(self, shares: Mapping[int, float]) -> None:
+        self._hub.shares.update(shares)
+
     def set_closed(self, refusal: str | None) -> None:
         self._hub.close(refusal)
 
@@ -49,7 +52,7 @@ class GrpcioTransport:
         pools = self._hub.pools
         return pools.bytes.total, pools.requests.total + self._hub.unsent(), pools.streams.total
 
-    def refused(self) -> Mapping[tuple[str, str], int]:
+    def refused(self) -> Mapping[tuple[str, str, int], int]:
         return self._hub.refused.copy()
 
     async def stop(self, grace_s: float) -> None:
@@ -65,7 +68,12 @@ class GrpcioTransport:
         return grpc.unary_unary_rpc_method_handler(handle)
 
     async def _handle(self, method: Method, request: Any, context: Context) -> bytes | None:
-        exchange = Exchange(self._hub, method, context)
+        hub = self._hub
+        verdict = hub.check_token(method.path, context.invocation_metadata()) if hub.tokens else 0
+        if isinstance(verdict, Status):  # It was revoked while gRPC read the message.
+            await self._end(method, context, monotonic_ns(), verdict)
+            return None
+        exchange = Exchange(hub, method, context, verdict)
         # gRPC's task ends when the reply has been written. A callback on the context would make a
         # reference cycle, which would keep the reply alive until a garbage collection.
         task = asyncio.current_task()
@@ -117,7 +125,7 @@ class _TokenCheck(grpc.aio.ServerInterceptor):
     ) -> Any:
         path = handler_call_details.method
         status = self._hub.check_token(path, handler_call_details.invocation_metadata)
-        if status is None:
+        if not isinstance(status, Status):
             return await continuation(handler_call_details)
 
         async def refuse(_: object, context: Context) -> None:

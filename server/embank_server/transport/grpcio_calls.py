@@ -32,8 +32,9 @@ class _Pools(NamedTuple):
     streams: Pool
 
     @classmethod
-    def of(cls, most: Held) -> "_Pools":
-        return cls(Pool(most.bytes, lone_fits=True), Pool(most.requests), Pool(most.streams))
+    def of(cls, most: Held, shares: Mapping[int, float]) -> "_Pools":
+        size_bytes = Pool(most.bytes, shares, lone_fits=True)
+        return cls(size_bytes, Pool(most.requests, shares), Pool(most.streams, shares))
 
 
 class Hub:
@@ -42,12 +43,13 @@ class Hub:
     def __init__(self, wiring: Wiring) -> None:
         self.wiring = wiring
         self.rules = wiring.rules
-        self.pools = _Pools.of(self.rules.held)
-        self.health_pools = _Pools.of(self.rules.held_by_health)
-        self.inbox = wiring.engine and Inbox(wiring.engine, wiring.on_fatal)
+        self.shares: dict[int, float] = {}
+        self.pools = _Pools.of(self.rules.held, self.shares)
+        self.health_pools = _Pools.of(self.rules.held_by_health, {})
+        self.inbox = wiring.engine and Inbox(wiring.engine, self.shares, wiring.on_fatal)
         self.tokens: Mapping[str, Verdicts] = {}
         self.closed: str | None = None
-        self.refused: Counter[tuple[str, str]] = Counter()
+        self.refused: Counter[tuple[str, str, int]] = Counter()
         self.exchanges: set[Exchange] = set()
         self.loop = asyncio.get_running_loop()
         self._thread = threading.get_ident()
@@ -58,19 +60,20 @@ class Hub:
         else:
             self.loop.call_soon_threadsafe(function, *arguments)
 
-    def refuse(self, path: str, name: str) -> Status:
-        self.refused[path, name] += 1
+    def refuse(self, path: str, name: str, caller: int) -> Status:
+        self.refused[path, name, caller] += 1
         return self.wiring.refusals[name]
 
-    def check_token(self, path: str, metadata: Any) -> Status | None:
+    def check_token(self, path: str, metadata: Any) -> Status | int:
+        """The number of the token's caller, unless it is refused."""
         if (verdicts := self.tokens.get(path)) is None:
-            return None
+            return 0
         header = next((value for key, value in metadata if key == "authorization"), "")
         scheme, _, token = str(header).partition(" ")
         token = token.strip() if scheme.lower() == "bearer" else ""
         digest = hashlib.sha256(token.encode(errors="replace")).digest() if token else b""
-        refusal = verdicts.get(digest, "unknown_token")
-        return None if refusal is None else self.refuse(path, refusal)
+        verdict = verdicts.get(digest, "unknown_token")
+        return self.refuse(path, verdict, 0) if isinstance(verdict, str) else verdict
 
     def close(self, refusal: str | None) -> None:
         self.closed = refusal
@@ -87,17 +90,17 @@ class Message:
 
     __slots__ = (
         *("_charge", "_exchange", "_reserved", "_slot", "body", "call_id", "deadline_ns"),
-        *("is_split", "kind", "offset", "path", "queued_ns", "read_ns"),
+        *("caller", "is_split", "kind", "offset", "path", "queued_ns", "read_ns"),
     )
     tag = 0
 
     def __init__(self, exchange: "Exchange", body: bytes, is_split: bool = False) -> None:
         self._exchange = exchange
-        self._slot = Charge(exchange.pools.requests, exchange.peer)
-        self._charge = Charge(exchange.pools.bytes, exchange.peer)
-        self._reserved = Charge(exchange.pools.bytes, exchange.peer)
+        self._slot = Charge(exchange.pools.requests, exchange.peer, exchange.caller)
+        self._charge = Charge(exchange.pools.bytes, exchange.peer, exchange.caller)
+        self._reserved = Charge(exchange.pools.bytes, exchange.peer, exchange.caller)
         self.body, self.is_split, self.offset = body, is_split, 0
-        self.path, self.call_id = exchange.method.path, exchange.id
+        self.path, self.call_id, self.caller = exchange.method.path, exchange.id, exchange.caller
         self.kind = seam.BUNDLE if exchange.method.reads_stream else seam.UNARY
         self.deadline_ns = exchange.deadline_ns
         self.read_ns = self.queued_ns = monotonic_ns()
@@ -159,8 +162,8 @@ class Message:
 class Exchange:
     """One call. It belongs to the event loop."""
 
-    def __init__(self, hub: Hub, method: Method, context: Context) -> None:
-        self.hub, self.method, self.context = hub, method, context
+    def __init__(self, hub: Hub, method: Method, context: Context, caller: int) -> None:
+        self.hub, self.method, self.context, self.caller = hub, method, context, caller
         self.id, self.peer = next(_call_ids), context.peer()
         self.pools = hub.health_pools if method.is_health else hub.pools
         self.began_ns = monotonic_ns()
@@ -230,7 +233,7 @@ class Exchange:
 
     def send(self, reply: bytes) -> None:
         if not self.is_gone:
-            charge = Charge(self.pools.bytes, self.peer)
+            charge = Charge(self.pools.bytes, self.peer, self.caller)
             charge.force(len(reply) + self.hub.rules.overhead_bytes)
             self._unsent_bytes += charge.amount
             self.outbox.append((reply, charge))
@@ -243,7 +246,7 @@ class Exchange:
 
     def end(self, refusal: str) -> None:
         if self._reader is not None and not self._reader.done() and self._failure is None:
-            self.fail(self.hub.refuse(self.method.path, refusal))
+            self.fail(self._refuse(refusal))
 
     def closed(self, message: Message) -> None:
         self.open.discard(message)
@@ -255,6 +258,9 @@ class Exchange:
         self._abandon()
         self._written()
         self.hub.exchanges.discard(self)
+
+    def _refuse(self, name: str) -> Status:
+        return self.hub.refuse(self.method.path, name, self.caller)
 
     def _abandon(self) -> None:
         """Lets go of all that waits for the caller, but what gRPC is writing."""
@@ -275,19 +281,19 @@ class Exchange:
         if request is None:
             return _NO_MESSAGE
         refusal = None if method.is_health else hub.closed
-        if hub.inbox and method.is_lookup and hub.inbox.waited_s() > hub.rules.backlog_s:
+        if hub.inbox and method.is_lookup and hub.inbox.waited_s(self.caller) > hub.rules.backlog_s:
             refusal = refusal or "backlog"
         message = Message(self, request)
         if refusal := refusal or message.admit(len(request)):
-            return hub.refuse(method.path, refusal)
+            return self._refuse(refusal)
         self.submit(message)
         return None
 
     def _begin_reading(self) -> Status | None:
         kind = "streams" if self.method.is_lookup else "requests"
-        self._slot = Charge(getattr(self.pools, kind), self.peer)
+        self._slot = Charge(getattr(self.pools, kind), self.peer, self.caller)
         if refusal := self.hub.closed or (None if self._slot.grow(1) else kind):
-            return self.hub.refuse(self.method.path, refusal)
+            return self._refuse(refusal)
         self._room = asyncio.Event()
         self._reader = asyncio.create_task(self._read(self._room))
         self._reader.add_done_callback(self._wake)
@@ -296,8 +302,9 @@ class Exchange:
     async def _read(self, room: asyncio.Event) -> None:
         hub, path = self.hub, self.method.path
         while (body := await self.context.read()) is not grpc.aio.EOF:
-            if hub.tokens and (status := hub.check_token(path, self.context.invocation_metadata())):
-                self.fail(status)  # The token has been revoked.
+            verdict = hub.check_token(path, self.context.invocation_metadata()) if hub.tokens else 0
+            if verdict != self.caller:  # The token has been revoked, or given to another caller.
+                self.fail(verdict if isinstance(verdict, Status) else self._refuse("unknown_token"))
                 return
             message, give_up_at = Message(self, body), monotonic() + hub.rules.stall_s
             while refusal := message.admit(len(body)):
@@ -353,7 +360,7 @@ class Exchange:
             writes = self._writes
             if stalled_s >= rules.stall_s:
                 # grpcio cannot reset a stream, so the status waits behind the reply being written.
-                self._failure = self.hub.refuse(self.method.path, "stall")
+                self._failure = self._refuse("stall")
                 self._abandon()
                 return
             if rules.age_s is not None and age_s >= rules.age_s:

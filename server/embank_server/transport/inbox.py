@@ -2,8 +2,7 @@
 
 import asyncio
 import ctypes
-from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from concurrent.futures import Future, ThreadPoolExecutor
 from time import monotonic_ns
 from typing import Protocol
@@ -11,6 +10,7 @@ from typing import Protocol
 import numpy as np
 
 from embank_server.transport import seam
+from embank_server.transport.fair_queue import FairQueue
 from embank_server.transport.seam import Bytes, Engine, Message, Step
 
 # A step that takes longer than this goes to a thread next time. The event loop then keeps reading,
@@ -47,6 +47,8 @@ class ObjectBatch:
         self._lookups = lookups
         self._replies: dict[int, tuple[Lookup, bytes]] = {}
         self.message = lookups.__getitem__
+        self.caller = lookups[0].caller if lookups else 0
+        self.took_ns = 0
 
     def run(self) -> None:
         self._step.messages[: len(self._lookups)] = [
@@ -91,34 +93,39 @@ class ObjectBatch:
 class Inbox:
     """Belongs to the event loop. A free step takes what is waiting, so batches grow with load."""
 
-    def __init__(self, engine: Engine, on_fatal: Callable[[Exception], object]) -> None:
+    def __init__(
+        self, engine: Engine, shares: Mapping[int, float], on_fatal: Callable[[Exception], object]
+    ) -> None:
         self._engine = engine
+        self._shares = shares
         self._on_fatal = on_fatal
         self._loop = asyncio.get_running_loop()
         self._threads = ThreadPoolExecutor(engine.threads, "embank-step")
         self._free = [engine.new_step() for _ in range(engine.threads)]
-        self._waiting: deque[Lookup] = deque()
+        self._waiting: FairQueue[Lookup] = FairQueue()
         self._is_scheduled = False
         self._was_slow = False
 
     def submit(self, lookup: Lookup) -> None:
         lookup.queued_ns = monotonic_ns()
-        self._waiting.append(lookup)
+        self._waiting.of(lookup.caller).append(lookup)
         self._schedule()
 
-    def waited_s(self) -> float:
-        return (monotonic_ns() - self._waiting[0].queued_ns) / 1e9 if self._waiting else 0.0
+    def waited_s(self, caller: int) -> float:
+        waiting = self._waiting.of(caller)
+        return (monotonic_ns() - waiting[0].queued_ns) / 1e9 if waiting else 0.0
 
     def _schedule(self) -> None:
-        if self._waiting and self._free and not self._is_scheduled:
+        if not self._is_scheduled and self._free and self._waiting:
             self._is_scheduled = True
             self._loop.call_soon(self._turn)
 
     def _turn(self) -> None:
         self._is_scheduled = False
         step, lookups, size_bytes = self._free.pop(), list[Lookup](), 0
-        while self._waiting and len(lookups) < len(step.messages) and size_bytes < seam.BATCH_BYTES:
-            if not (lookup := self._waiting.popleft()).park():
+        waiting = self._waiting.of(self._waiting.next_caller())
+        while waiting and len(lookups) < len(step.messages) and size_bytes < seam.BATCH_BYTES:
+            if not (lookup := waiting.popleft()).park():
                 lookups.append(lookup)
                 size_bytes += len(lookup.body) - lookup.offset
         batch = ObjectBatch(step, lookups)
@@ -141,11 +148,13 @@ class Inbox:
         except Exception as error:  # The step answers for each request, so this is a bug.
             self._on_fatal(error)
             return False
-        self._was_slow = monotonic_ns() - started > _INLINE_NS
+        batch.took_ns = monotonic_ns() - started
+        self._was_slow = batch.took_ns > _INLINE_NS
         return True
 
     def _finish(self, step: Step, batch: ObjectBatch, has_run: bool) -> None:
         if has_run:
-            self._waiting.extendleft(reversed(batch.settle()))
+            self._waiting.charge(batch.caller, batch.took_ns / self._shares.get(batch.caller, 1))
+            self._waiting.of(batch.caller).extendleft(reversed(batch.settle()))
             self._free.append(step)
             self._schedule()

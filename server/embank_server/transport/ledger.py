@@ -1,43 +1,52 @@
-"""The admission policy: what calls may hold, in all and for each connection.
+"""The admission policy: what calls may hold, in all, for each connection and for each caller.
 
 A connection may never hold more than is left free. So one gets half at most, n of them get
 n / (n + 1), and there is always room for a modest newcomer. A request that is alone fits whatever
 its size, and counts for half at most, so that it does not lock others out either.
 
+A caller that has a share may never hold more than that many times what is left free, over all its
+connections. So callers that all want more hold in proportion to their shares.
+
 The native transport counts in the same way, in `ledger.rs`.
 """
 
 import threading
-from collections.abc import Hashable
+from collections.abc import Hashable, Mapping
 
 
 class Pool:
     """A limited amount of one thing. Any thread may use it."""
 
-    def __init__(self, limit: int, lone_fits: bool = False) -> None:
+    def __init__(self, limit: int, shares: Mapping[int, float], lone_fits: bool = False) -> None:
         self.limit = limit
+        self.shares = shares
         self.lone_fits = lone_fits
         self.counted = self.total = 0
         self.by_connection: dict[Hashable, int] = {}
+        self.by_caller: dict[int, int] = {}
         self.lock = threading.Lock()
 
 
 class Charge:
     """What one message holds of a pool, until `release`."""
 
-    __slots__ = ("_connection", "_pool", "amount", "counted")
+    __slots__ = ("_caller", "_connection", "_pool", "amount", "counted")
 
-    def __init__(self, pool: Pool, connection: Hashable) -> None:
+    def __init__(self, pool: Pool, connection: Hashable, caller: int) -> None:
         self._pool = pool
         self._connection = connection
+        self._caller = caller
         self.amount = self.counted = 0
 
     def grow(self, amount: int, beside: int = 0) -> bool:
         """`beside` is what the same request holds through another charge."""
         pool = self._pool
         with pool.lock:
-            own = pool.by_connection.get(self._connection, 0)
-            if own + pool.counted + 2 * amount <= pool.limit + 1:
+            free = pool.limit + 1 - pool.counted - amount
+            fits = pool.by_connection.get(self._connection, 0) + amount <= free
+            if fits and (share := pool.shares.get(self._caller)):
+                fits = pool.by_caller.get(self._caller, 0) + amount <= share * free
+            if fits:
                 self._add(amount, amount)
             elif pool.lone_fits and pool.counted == self.counted + beside:
                 self._add(amount, min(amount, max(pool.limit // 2 - pool.counted, 0)))
@@ -61,6 +70,7 @@ class Charge:
         self.counted += counted
         pool.total += amount
         pool.counted += counted
+        pool.by_caller[self._caller] = pool.by_caller.get(self._caller, 0) + counted
         if held := pool.by_connection.get(self._connection, 0) + counted:
             pool.by_connection[self._connection] = held
         else:

@@ -34,6 +34,7 @@ class NativeTransport:
             engine is not None,
         )
         self.set_tokens = self._server.set_tokens
+        self.set_shares = self._server.set_shares
         self.set_closed = self._server.set_closed
         self.held = self._server.held
         self.refused = self._server.refused

@@ -45,9 +45,10 @@ BATCH_BYTES = 1 << 20
 
 Bytes = bytes | memoryview
 Headers = Sequence[tuple[str, str]]
-# For one method, the name of the refusal that each SHA-256 of a token gets, or None. The empty
-# digest stands for no token, and one that is not listed gets "unknown_token".
-Verdicts = Mapping[bytes, str | None]
+# For one method, what each SHA-256 of a token gets: its caller's number, or a refusal's name. The
+# empty digest stands for no token, and one that is not listed gets "unknown_token". Callers'
+# numbers are small, and calls that need no token have 0.
+Verdicts = Mapping[bytes, int | str]
 Pems = tuple[bytes, bytes, bytes | None]  # A key, its certificate chain, and the clients' CAs.
 
 
@@ -85,7 +86,7 @@ class Rules:
     window_bytes: int  # What a call may send before it is read.
     connections: int
     stall_s: float
-    backlog_s: float  # While a lookup has waited this long, new ones are refused unread.
+    backlog_s: float  # While a lookup has waited this long, its caller's next are refused unread.
     ping_after_s: float
     ping_timeout_s: float
     age_s: float | None
@@ -111,6 +112,8 @@ class Message(Protocol):
     def path(self) -> str: ...
     @property
     def call_id(self) -> int: ...
+    @property
+    def caller(self) -> int: ...
     @property
     def body(self) -> Bytes: ...
     @property
@@ -145,6 +148,10 @@ class Message(Protocol):
 
 class Batch(Protocol):
     """The messages of one turn. After the step, the transport sends their reserved replies."""
+
+    @property
+    def caller(self) -> int:
+        """All messages of a batch have the same. `fair_queue.py` says whose turn it is."""
 
     def message(self, row: int) -> Message: ...
 
@@ -193,13 +200,18 @@ class Transport(Protocol):
     def set_tokens(self, tokens: Mapping[str, Verdicts]) -> None:
         """By a method's path. One that is left out needs no token."""
 
+    def set_shares(self, shares: Mapping[int, float]) -> None:
+        """By a caller's number, its weight in the queue and the ledger, which is at least 1. One
+        that has never had a share counts for 1 in the queue, and only by connection in the ledger.
+        """
+
     def set_closed(self, refusal: str | None) -> None:
         """Refuses new calls, and ends streams once what has been read is answered."""
 
     def held(self) -> tuple[int, int, int]:
         """Like `Held`. Replies that are yet to be written count as requests."""
 
-    def refused(self) -> Mapping[tuple[str, str], int]:
-        """How many of each refusal there have been, by path and name."""
+    def refused(self) -> Mapping[tuple[str, str, int], int]:
+        """How many of each refusal there have been, by path, name and caller."""
 
     async def stop(self, grace_s: float) -> None: ...

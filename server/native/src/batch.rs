@@ -12,7 +12,7 @@ use pyo3::prelude::*;
 use tokio::runtime::Runtime;
 
 use crate::exchange::{Hold, Message, Role};
-use crate::hub::Hub;
+use crate::hub::{Hub, now_ns};
 use crate::message::{PyMessage, Shared};
 
 const NEXT: usize = 0;
@@ -71,6 +71,10 @@ pub struct Batch {
     requests: Table,
     slots: Vec<Slot>,
     reserved: Vec<Reserved>,
+    #[pyo3(get)]
+    caller: usize,
+    weight: f64,
+    taken_ns: i64,
 }
 
 impl Batch {
@@ -82,11 +86,16 @@ impl Batch {
     ) -> PyResult<Self> {
         let messages = Table::new(messages, MESSAGE_COLUMNS)?;
         let requests = Table::new(requests, REPLY + 1)?;
-        Ok(Self { hub, runtime, messages, requests, slots: Vec::new(), reserved: Vec::new() })
+        let (slots, reserved, caller, weight, taken_ns) = (Vec::new(), Vec::new(), 0, 1.0, 0);
+        Ok(Self { hub, runtime, messages, requests, slots, reserved, caller, weight, taken_ns })
     }
 
     /// Sends the replies, and closes each message or hands it back.
     fn settle(&mut self) {
+        if !self.slots.is_empty() {
+            let used_ns = (now_ns() - self.taken_ns) as f64 / self.weight;
+            self.hub.lookups.lock().charge(self.caller, used_ns);
+        }
         for Reserved { row, mut memory, start, size, hold } in self.reserved.drain(..) {
             if self.requests.rows().nth(row).is_some_and(|row| row[REPLY_BYTES] != 0) {
                 // SAFETY: `reserve` wrote the bytes before `start`, and the engine all the others.
@@ -112,16 +121,23 @@ impl Batch {
         }
         if !untouched.is_empty() {
             let mut lookups = self.hub.lookups.lock();
-            untouched.into_iter().rev().for_each(|message| lookups.push_front(message));
+            untouched
+                .into_iter()
+                .rev()
+                .for_each(|message| lookups.of(self.caller).push_front(message));
         }
     }
 
-    fn fill(&mut self, most_bytes: usize) {
+    /// False if nothing was waiting. Parked messages may leave the batch empty.
+    fn fill(&mut self, most_bytes: usize) -> bool {
+        let Some(caller) = self.hub.lookups.lock().next_caller() else { return false };
+        (self.caller, self.taken_ns) = (caller, now_ns());
         let mut bytes = 0;
         for row in self.messages.rows() {
-            let next = std::iter::from_fn(|| self.hub.lookups.lock().pop_front());
-            let Some(message) = next.filter_map(Message::unless_parked).next() else { return };
+            let next = std::iter::from_fn(|| self.hub.lookups.lock().of(caller).pop_front());
+            let Some(message) = next.filter_map(Message::unless_parked).next() else { break };
             let exchange = &message.exchange;
+            self.weight = exchange.account.weight();
             row[..MESSAGE_COLUMNS].copy_from_slice(&[
                 message.offset as i64,
                 message.body.as_ptr() as i64,
@@ -139,7 +155,10 @@ impl Batch {
                 break;
             }
         }
-        self.hub.lookups_waiting.notify_one(); // Another engine thread may take the rest.
+        if !self.hub.lookups.lock().is_empty() {
+            self.hub.lookups_waiting.notify_one(); // Another engine thread may take the rest.
+        }
+        true
     }
 }
 
@@ -156,13 +175,12 @@ impl Batch {
                     tokio::task::yield_now().await;
                     tokio::task::yield_now().await;
                 }
-                loop {
-                    self.fill(most_bytes);
-                    if !self.slots.is_empty() {
-                        return self.slots.len();
+                while self.slots.is_empty() {
+                    if !self.fill(most_bytes) {
+                        hub.lookups_waiting.notified().await;
                     }
-                    hub.lookups_waiting.notified().await;
                 }
+                self.slots.len()
             })
         })
     }

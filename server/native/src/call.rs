@@ -39,12 +39,19 @@ pub async fn serve(
     let began_ns = now_ns();
     let deadline_ns = timeout.map_or(i64::MAX, |timeout| began_ns + timeout.as_nanos() as i64);
     let is_health = hub.rules.methods[method].is_health;
-    let account = if is_health { &peer.health_account } else { &peer.account };
-    let exchange = Exchange::new(hub.clone(), account.clone(), method, head.headers, deadline_ns);
+    let token = token_digest(&head.headers);
+    let verdict = hub.check_token(method, &token);
+    let caller = *verdict.as_ref().unwrap_or(&0);
+    let account = match hub.shares.read().get(&caller) {
+        _ if is_health => peer.health_account.clone(),
+        Some(share) => peer.account.with_caller(share.clone()),
+        None => peer.account.clone(),
+    };
+    let exchange = Exchange::new(hub.clone(), account, method, caller, head.headers, deadline_ns);
 
     let status = select! {
         biased;
-        status = converse(&exchange, stream, &mut output) => status,
+        status = converse(&exchange, verdict.map(|_| token), stream, &mut output) => status,
         () = sleep_for(timeout) => Status::new(status::DEADLINE_EXCEEDED, "Deadline Exceeded"),
     };
     let is_behind = exchange.state.lock().count(Role::Reply) > 0;
@@ -92,21 +99,22 @@ fn route(
 /// Admits the call, then reads and writes until there is a status to end it with.
 async fn converse(
     exchange: &Arc<Exchange>,
+    token: Result<Vec<u8>, Arc<Status>>,
     stream: RecvStream,
     output: &mut Output,
 ) -> Arc<Status> {
     let (hub, method) = (&exchange.hub, exchange.method());
-    let token = token_digest(&exchange.headers);
-    if let Err(status) = hub.check_token(exchange.method, &token) {
-        return status;
-    }
+    let token = match token {
+        Ok(accepted) => accepted,
+        Err(status) => return status,
+    };
     if let Some(refusal) = hub.closed.borrow().as_ref().filter(|_| !method.is_health) {
-        return hub.refuse(exchange.method, refusal);
+        return exchange.refuse(refusal);
     }
     let mut reader = Reader::new(exchange.clone(), stream);
     if !method.reads_stream {
-        if method.is_lookup && hub.has_backlog() {
-            return hub.refuse(exchange.method, "backlog");
+        if method.is_lookup && hub.has_backlog(exchange.caller) {
+            return exchange.refuse("backlog");
         }
         match reader.only_message().await {
             Ok(message) => hub.submit(message),
@@ -117,7 +125,7 @@ async fn converse(
 
     let resource = if method.is_lookup { Resource::Streams } else { Resource::Requests };
     let Some(_slot) = exchange.account.charge(resource, 1) else {
-        return hub.refuse(exchange.method, if method.is_lookup { "streams" } else { "requests" });
+        return exchange.refuse(if method.is_lookup { "streams" } else { "requests" });
     };
     let is_all_read = AtomicBool::new(false);
     let read = async {
@@ -147,7 +155,7 @@ async fn read_stream(
             Ok(name) = closed.wait_for(Option::is_some) => name.clone().unwrap_or_default(),
             () = sleep_for(hub.rules.age_s.map(Duration::from_secs_f64)) => "age".into(),
         };
-        hub.refuse(exchange.method, &refusal)
+        exchange.refuse(&refusal)
     };
     tokio::pin!(ending);
     while exchange.state.lock().failure.is_none() {
@@ -158,7 +166,10 @@ async fn read_stream(
                 if !has_more? {
                     break;
                 }
-                hub.check_token(exchange.method, token)?; // It may have been revoked since.
+                // It may have been revoked since, or given to another caller.
+                if hub.check_token(exchange.method, token)? != exchange.caller {
+                    return Err(exchange.refuse("unknown_token"));
+                }
                 hub.submit(reader.next_message().await?);
             }
             () = exchange.wake_reader.notified() => {}
@@ -201,7 +212,7 @@ async fn write(exchange: &Exchange, output: &mut Output, is_all_read: &AtomicBoo
         stall = match stall {
             _ if unsent == 0 || output.stream.is_none() => None,
             Some((at, goal)) if written < goal && Instant::now() >= at => {
-                return hub.refuse(exchange.method, "stall");
+                return exchange.refuse("stall");
             }
             Some((at, goal)) if written < goal => Some((at, goal)),
             _ => Some((Instant::now() + hub.stall(), written + PROGRESS_BYTES)),

@@ -18,6 +18,7 @@ pub struct Exchange {
     pub hub: Arc<Hub>,
     pub account: Arc<Account>,
     pub method: usize,
+    pub caller: usize,
     pub headers: HeaderMap,
     pub deadline_ns: i64,
     pub is_gone: AtomicBool,
@@ -75,6 +76,7 @@ impl Exchange {
         hub: Arc<Hub>,
         account: Arc<Account>,
         method: usize,
+        caller: usize,
         headers: HeaderMap,
         deadline_ns: i64,
     ) -> Arc<Self> {
@@ -84,6 +86,7 @@ impl Exchange {
             hub,
             account,
             method,
+            caller,
             headers,
             deadline_ns,
             is_gone: false.into(),
@@ -97,6 +100,10 @@ impl Exchange {
 
     pub fn method(&self) -> &Method {
         &self.hub.rules.methods[self.method]
+    }
+
+    pub fn refuse(&self, name: &str) -> Arc<Status> {
+        self.hub.refuse(self.method, name, self.caller)
     }
 
     pub fn text_headers(&self) -> Vec<(String, String)> {

@@ -1,6 +1,6 @@
 //! What all connections share: Python's rules, the ledgers, and the two queues toward Python.
 
-use std::collections::{HashMap, VecDeque};
+use std::collections::HashMap;
 use std::io::Write;
 use std::os::unix::net::UnixStream;
 use std::sync::Arc;
@@ -12,7 +12,8 @@ use pyo3::prelude::*;
 use tokio::sync::{Notify, watch};
 
 use crate::exchange::Message;
-use crate::ledger::Ledger;
+use crate::ledger::{Ledger, Share};
+use crate::queue::FairQueue;
 use crate::status::Status;
 
 /// See `seam.Method`.
@@ -46,8 +47,14 @@ pub struct Rules {
     pub traced: Option<String>,
 }
 
-/// For one method, the refusal that each token digest gets. The empty digest is "no token".
-pub type Verdicts = HashMap<Vec<u8>, Option<String>>;
+/// See `seam.Verdicts`.
+#[derive(FromPyObject)]
+pub enum Verdict {
+    Caller(usize),
+    Refusal(String),
+}
+
+pub type Verdicts = HashMap<Vec<u8>, Verdict>;
 
 /// The method, its headers, when it began and ended, and its status.
 pub type Span = (String, Vec<(String, String)>, i64, i64, u8, String);
@@ -63,8 +70,9 @@ pub struct Events {
 pub struct Hub {
     pub rules: Rules,
     pub refusals: HashMap<String, Arc<Status>>,
-    pub refused: Mutex<HashMap<(usize, String), u64>>,
+    pub refused: Mutex<HashMap<(usize, String, usize), u64>>,
     pub tokens: RwLock<HashMap<String, Verdicts>>,
+    pub shares: RwLock<HashMap<usize, Arc<Share>>>,
     /// The refusal that new calls get while the server starts or stops.
     pub closed: watch::Sender<Option<String>>,
     pub stopping: watch::Sender<bool>,
@@ -73,7 +81,7 @@ pub struct Hub {
     pub unsent_replies: AtomicUsize,
     /// Whether lookups go to `lookups`, for an engine, or to `events` like everything else.
     pub has_engine: bool,
-    pub lookups: Mutex<VecDeque<Message>>,
+    pub lookups: Mutex<FairQueue>,
     pub lookups_waiting: Notify,
     pub events: Mutex<Events>,
     /// The event loop watches its other end.
@@ -82,29 +90,31 @@ pub struct Hub {
 
 impl Hub {
     /// Counts one of the refusals that Python has worded.
-    pub fn refuse(&self, method: usize, name: &str) -> Arc<Status> {
-        *self.refused.lock().entry((method, name.to_owned())).or_default() += 1;
+    pub fn refuse(&self, method: usize, name: &str, caller: usize) -> Arc<Status> {
+        *self.refused.lock().entry((method, name.to_owned(), caller)).or_default() += 1;
         self.refusals[name].clone()
     }
 
-    pub fn check_token(&self, method: usize, digest: &[u8]) -> Result<(), Arc<Status>> {
+    /// The number of the token's caller.
+    pub fn check_token(&self, method: usize, digest: &[u8]) -> Result<usize, Arc<Status>> {
         let tokens = self.tokens.read();
         match tokens.get(&self.rules.methods[method].path).map(|each| each.get(digest)) {
-            None | Some(Some(None)) => Ok(()),
-            Some(Some(Some(refusal))) => Err(self.refuse(method, refusal)),
-            Some(None) => Err(self.refuse(method, "unknown_token")),
+            None => Ok(0),
+            Some(Some(Verdict::Caller(caller))) => Ok(*caller),
+            Some(Some(Verdict::Refusal(name))) => Err(self.refuse(method, name, 0)),
+            Some(None) => Err(self.refuse(method, "unknown_token", 0)),
         }
     }
 
-    pub fn has_backlog(&self) -> bool {
-        let oldest = self.lookups.lock().front().map(|message| message.queued_ns);
+    pub fn has_backlog(&self, caller: usize) -> bool {
+        let oldest = self.lookups.lock().of(caller).front().map(|message| message.queued_ns);
         oldest.is_some_and(|queued| (now_ns() - queued) as f64 > self.rules.backlog_s * 1e9)
     }
 
     pub fn submit(&self, mut message: Message) {
         message.queued_ns = now_ns();
         if self.has_engine && message.exchange.method().is_lookup {
-            self.lookups.lock().push_back(message);
+            self.lookups.lock().of(message.exchange.caller).push_back(message);
             self.lookups_waiting.notify_one();
         } else {
             self.announce(|events| events.messages.push(message));

@@ -1,4 +1,4 @@
-//! Counts what calls hold, in all and for each connection. `transport/ledger.py` has the reasons.
+//! Counts what calls hold, in all, by connection and by caller. See `transport/ledger.py`.
 
 use std::sync::Arc;
 use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
@@ -23,6 +23,15 @@ pub struct Ledger {
 /// One connection's part of a ledger. `held` changes only under the ledger's lock.
 pub struct Account {
     ledger: Arc<Ledger>,
+    held: Arc<[AtomicUsize; 3]>,
+    /// Is charged as well.
+    caller: Option<Arc<Share>>,
+}
+
+/// One caller's part of a ledger, over all its connections.
+#[derive(Default)]
+pub struct Share {
+    pub weight: Mutex<f64>,
     held: [AtomicUsize; 3],
 }
 
@@ -41,7 +50,7 @@ impl Ledger {
     }
 
     pub fn open_account(self: &Arc<Self>) -> Arc<Account> {
-        Arc::new(Account { ledger: self.clone(), held: Default::default() })
+        Arc::new(Account { ledger: self.clone(), held: Default::default(), caller: None })
     }
 
     /// Bytes, requests and streams.
@@ -52,6 +61,26 @@ impl Ledger {
 }
 
 impl Account {
+    pub fn with_caller(&self, share: Arc<Share>) -> Arc<Self> {
+        Arc::new(Self { ledger: self.ledger.clone(), held: self.held.clone(), caller: Some(share) })
+    }
+
+    pub fn weight(&self) -> f64 {
+        self.caller.as_ref().map_or(1.0, |share| *share.weight.lock())
+    }
+
+    /// Whether `amount` more may be held, if that leaves `free`.
+    fn fits(&self, index: usize, amount: usize, free: usize) -> bool {
+        let own = |held: &[AtomicUsize; 3]| held[index].load(Relaxed) + amount;
+        let is_fair = |share: &Arc<Share>| own(&share.held) as f64 <= self.weight() * free as f64;
+        own(&self.held) <= free && self.caller.as_ref().is_none_or(is_fair)
+    }
+
+    fn counters(&self, resource: Resource) -> impl Iterator<Item = &AtomicUsize> {
+        let callers = self.caller.iter().map(move |share| &share.held[resource as usize]);
+        callers.chain([&self.held[resource as usize]])
+    }
+
     pub fn nothing(self: &Arc<Self>, resource: Resource) -> Charge {
         Charge { account: self.clone(), resource, counted: 0, overdraft: 0 }
     }
@@ -88,7 +117,7 @@ impl Charge {
         let (account, index) = (self.account.clone(), self.resource as usize);
         let mut held = account.ledger.held.lock();
         let (limit, total) = (account.ledger.limits[index], held[index]);
-        let counted = if account.held[index].load(Relaxed) + total + 2 * amount <= limit + 1 {
+        let counted = if account.fits(index, amount, (limit + 1).saturating_sub(total + amount)) {
             amount
         } else if total == own && matches!(self.resource, Resource::Bytes) {
             (limit / 2).saturating_sub(total).min(amount)
@@ -101,7 +130,9 @@ impl Charge {
 
     fn add(&mut self, held: &mut [usize; 3], amount: usize, counted: usize) {
         held[self.resource as usize] += counted;
-        self.account.held[self.resource as usize].fetch_add(counted, Relaxed);
+        for counter in self.account.counters(self.resource) {
+            counter.fetch_add(counted, Relaxed);
+        }
         self.account.ledger.overdraft.fetch_add(amount - counted, Relaxed);
         self.counted += counted;
         self.overdraft += amount - counted;
@@ -112,7 +143,9 @@ impl Drop for Charge {
     fn drop(&mut self) {
         let mut held = self.account.ledger.held.lock();
         held[self.resource as usize] -= self.counted;
-        self.account.held[self.resource as usize].fetch_sub(self.counted, Relaxed);
+        for counter in self.account.counters(self.resource) {
+            counter.fetch_sub(self.counted, Relaxed);
+        }
         self.account.ledger.overdraft.fetch_sub(self.overdraft, Relaxed);
     }
 }

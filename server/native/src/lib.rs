@@ -12,6 +12,7 @@ mod exchange;
 mod hub;
 mod ledger;
 mod message;
+mod queue;
 mod reader;
 mod status;
 mod tls;
@@ -62,6 +63,7 @@ impl Server {
             refusals: statuses.collect::<PyResult<_>>()?,
             refused: Default::default(),
             tokens: Default::default(),
+            shares: Default::default(),
             closed: watch::Sender::new(None),
             stopping: watch::Sender::new(false),
             ledger: ledger(rules.held),
@@ -114,6 +116,13 @@ impl Server {
         *self.acceptor.hub.tokens.write() = tokens;
     }
 
+    fn set_shares(&self, weights: HashMap<usize, f64>) {
+        let mut shares = self.acceptor.hub.shares.write();
+        for (caller, weight) in weights {
+            *shares.entry(caller).or_default().weight.lock() = weight;
+        }
+    }
+
     fn set_closed(&self, refusal: Option<String>) {
         self.acceptor.hub.closed.send_replace(refusal);
     }
@@ -124,14 +133,14 @@ impl Server {
         (bytes, requests + self.acceptor.hub.unsent_replies.load(Relaxed), streams)
     }
 
-    /// How often each method has got each refusal.
-    fn refused(&self) -> HashMap<(String, String), u64> {
+    /// How often each refusal was given, by method, name and caller.
+    fn refused(&self) -> HashMap<(String, String, usize), u64> {
         let hub = &self.acceptor.hub;
         let path = |method: usize| hub.rules.methods[method].path.clone();
         let refused = hub.refused.lock();
         refused
             .iter()
-            .map(|((method, name), count)| ((path(*method), name.clone()), *count))
+            .map(|((method, name, caller), count)| ((path(*method), name.clone(), *caller), *count))
             .collect()
     }
 

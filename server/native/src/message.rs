@@ -61,6 +61,11 @@ impl PyMessage {
     }
 
     #[getter]
+    fn caller(&self) -> usize {
+        self.exchange.caller
+    }
+
+    #[getter]
     fn deadline_ns(&self) -> i64 {
         self.exchange.deadline_ns
     }

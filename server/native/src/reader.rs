@@ -174,6 +174,6 @@ impl Reader {
     }
 
     fn refuse(&self, name: &str) -> Arc<Status> {
-        self.exchange.hub.refuse(self.exchange.method, name)
+        self.exchange.refuse(name)
     }
 }

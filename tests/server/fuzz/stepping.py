@@ -45,7 +45,7 @@ class Stepper:
 
 
 class _Lookup:
-    offset = tag = 0
+    offset = tag = caller = 0
     is_gone, is_open = False, True
     deadline_ns = seam.NO_DEADLINE
 
