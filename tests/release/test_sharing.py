@@ -57,7 +57,7 @@ def test_it_shares_a_store_until_that_moves_to_format_2(release, old, monkeypatc
         rollback(store, first + 1, ["new"])
         last = upsert(store.path, {"new": ([7], 3 * ONES)})
         assert client.rows("new", [5, 6, 7], min_version=last)[:, 0].tolist() == [1, 2, 3]
-        assert store.layout.read_identity().format == 1
+        assert store.backend.read_identity().format == 1
 
         monkeypatch.setattr(commits, "_FORMAT_1_ROWS", commits._FORMAT_1_ROWS - {"bf16"})
         publish(store.path, {"narrow": Table(ONES, format="bf16")})

@@ -97,7 +97,7 @@ def erasures(store: Path, as_json: bool) -> int:
 
     opened = open_store(store)
     globs, strays = remains.status(opened)
-    keep_s = history.read_retention(opened.layout).days * history.DAY_S
+    keep_s = history.read_retention(opened.backend).days * history.DAY_S
     for each in globs:
         since, due = (
             None if each.since is None else listing.time_text(each.since + s) for s in (0, keep_s)

@@ -61,7 +61,7 @@ def serve(
     """Serve the tables of STORE over gRPC, and follow its commits."""
     from embank_server.engine.devices import device_names
     from embank_server.processes.launch import launch
-    from embank_server.store.layout import Layout
+    from embank_server.store.backends.opening import open_backend
 
     host = host_settings(options, allow_writes)
     try:
@@ -70,9 +70,9 @@ def serve(
         raise click.BadParameter(str(error), param_hint="--device") from None
     if host_tables and "cpu" in devices:
         raise click.UsageError("--host-tables applies to a GPU, and the device is cpu")
-    layout = Layout(store)
+    backend = open_backend(store)
     if not wait_for_store or store.is_file():
-        layout.read_identity()  # A missing store is reported before anything starts.
+        backend.read_identity()  # A missing store is reported before anything starts.
     settings = ServeSettings(
         host,
         store,
@@ -89,8 +89,10 @@ def serve(
 
 def _service(settings: ServeSettings, worker: int) -> "Service":
     from embank_server.rpc.service import TableService
-    from embank_server.store.layout import Layout
+    from embank_server.store.backends.opening import open_backend
 
-    if settings.wait_for_store and worker == 0 and not Layout(settings.store).marked_version():
-        log.warning("waiting for the first import into %s", settings.store)
+    if settings.wait_for_store and worker == 0:
+        backend = open_backend(settings.store)
+        if not backend.newest_version():
+            log.warning("waiting for the first import into %s", backend.layout.root)
     return TableService(settings, worker)

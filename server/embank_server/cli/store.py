@@ -206,7 +206,7 @@ def prune(
     if keep_days is not None and math.isnan(keep_days):
         raise click.UsageError("--keep-days must be a number")
     opened = open_store(store)
-    keep = history.read_retention(opened.layout)
+    keep = history.read_retention(opened.backend)
     if keep_days is not None:
         keep = replace(keep, days=keep_days)
     if keep_compactions is not None:

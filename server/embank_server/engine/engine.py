@@ -10,7 +10,7 @@ from functools import partial
 from embank_kernels import cpu
 from embank_server.engine import table as counters
 from embank_server.engine.device import Device, DeviceError
-from embank_server.engine.follower import POLL_S, Follower
+from embank_server.engine.follower import Follower
 from embank_server.engine.loader import Loader
 from embank_server.engine.snapshot import Snapshot
 from embank_server.engine.table import LoadedTable
@@ -18,7 +18,7 @@ from embank_server.engine.versions import Versions
 from embank_server.monitoring.instruments import Labels
 from embank_server.monitoring.metrics import ServerMetrics
 from embank_server.settings import ServeSettings
-from embank_server.store.layout import Layout
+from embank_server.store.backends.opening import open_backend
 from embank_server.store.maintenance import Maintenance
 from embank_server.store.mappings import FileWatch
 from embank_server.store.reader import Store
@@ -51,7 +51,7 @@ class Engine:
         store = self._open_store(watch)
         self.follower = Follower(store, watch, self._loader, self.versions, skip)
         self.follower.load_head()
-        maintenance = Maintenance(store.layout, give_way=True)
+        maintenance = Maintenance(store.backend, give_way=True)
         self._sweeper = Sweeper(store, maintenance)
         if self._settings.allow_writes:
             self.writer = UpsertWriter(store, maintenance)
@@ -86,10 +86,10 @@ class Engine:
         return await self.versions.wait_for(version, min_version, timeout_s)
 
     def _open_store(self, watch: FileWatch) -> Store:
-        layout = Layout(self._settings.store)
-        while self._settings.wait_for_store and not layout.marked_version():
-            time.sleep(POLL_S)
-        return Store(layout.root, watch)
+        backend = open_backend(self._settings.store)
+        while self._settings.wait_for_store and not backend.newest_version():
+            time.sleep(backend.poll_s)
+        return Store(backend, watch)
 
     def _watch_device(self, on_dead_device: Callable[[DeviceError], object]) -> None:
         while True:

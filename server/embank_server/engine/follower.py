@@ -15,13 +15,14 @@ from embank_server.engine.rebuild import Rebuild
 from embank_server.engine.snapshot import Snapshot
 from embank_server.engine.versions import Obstacle, Versions
 from embank_server.store.commits import EMPTY, ErasureFile, TableEntry, Upsert
-from embank_server.store.errors import Replaced, StoreError
+from embank_server.store.errors import Replaced, StoreError, Unreachable
 from embank_server.store.mappings import FileWatch
 from embank_server.store.reader import State, Store
 
 log = logging.getLogger(__name__)
 
-POLL_S = 0.05
+_WATCH_S = 0.05
+_SLOW_LOOK_S = 1.0  # A look at the store that takes longer counts as lag.
 _SHORTEST_RETRY_S = 0.5
 _WATCH_ROUND_S = 10.0  # The longest that it takes to look at every mapped file.
 
@@ -60,6 +61,8 @@ class Follower:
         self._stopping = threading.Event()
         self._head = 0
         self._behind_since: float | None = None
+        self._looking_since: float | None = None  # Until the store answers.
+        self._unreachable = False
         self.failures = 0
 
     @property
@@ -68,8 +71,11 @@ class Follower:
 
     @property
     def lag_s(self) -> float:
-        since = self._behind_since
-        return 0.0 if since is None else time.monotonic() - since
+        """For how long a version has been waiting, or may have been, if the store is silent."""
+        now, behind, looking = time.monotonic(), self._behind_since, self._looking_since
+        if behind is not None:
+            return now - behind
+        return now - looking if looking is not None and now - looking > _SLOW_LOOK_S else 0.0
 
     def load_head(self) -> None:
         self._head = self._store.head()
@@ -100,16 +106,25 @@ class Follower:
             except DeviceError as error:
                 on_dead_device(error)
                 return
+            except Unreachable as error:  # What is loaded is sound, so we go on from there.
+                self.failures += 1
+                if not self._unreachable:
+                    log.error("%s; still serving version %d", error, self._versions.newest.version)
+                self._unreachable = True
+                self._stopping.wait(_SHORTEST_RETRY_S)
             except Exception as error:
+                self._looking_since = None
                 if started >= self._catch_up_at:
                     self._catch_up_at = _retry_at(time.monotonic() - started)
                     self._hold(error)
-            self._woken.wait(POLL_S)
+            self._woken.wait(self._store.backend.poll_s)
 
     def _look(self) -> None:
-        self._head = self._store.lineage.checked_head()
+        since = self._looking_since = self._looking_since or time.monotonic()
+        self._head = self._store.lineage.checked_head(self._store.backend.recheck_s)
         if self._head > self._versions.newest.version and self._behind_since is None:
-            self._behind_since = time.monotonic()
+            self._behind_since = since
+        self._looking_since = None
 
     def _catch_up(self) -> None:
         if self._versions.obstacle is not None:
@@ -122,7 +137,7 @@ class Follower:
                 return
             self._withdraw_changed_files()
             commit = self._store.commit(version)
-            self._store.lineage.witness(version)
+            self._store.lineage.witness(version, self._store.backend.recheck_s)
             if isinstance(commit, Upsert):
                 self._serve_change(commit, version)
             elif commit.action in ("erase", "lift"):
@@ -131,6 +146,9 @@ class Follower:
             else:
                 self._serve_manifest(State(self._store, version, commit))
         self._behind_since = None
+        if self._unreachable:
+            self._unreachable = False
+            log.info("the store answers again; serving version %d", self._head)
 
     def _serve_change(self, commit: Upsert | State, version: int) -> None:
         newest, failures = self._versions.newest, Failures()
@@ -180,12 +198,15 @@ class Follower:
         self._store.lineage.check()
         missed_erasures = state.erasures != self._erasures
         self._manifest, self._erasures = state.manifest, state.erasures
+        self._store.backend.keep_local_copies(state.manifest.files)
         self._publish(state.version, {**kept, **loaded}, failures, unloadable)
         if missed_erasures:
             self._versions.forget_earlier_runs()
 
     def _noting(self, failures: Failures) -> Callable[[str, Exception], None]:
         def note(name: str, error: Exception) -> None:
+            if isinstance(error, Unreachable):  # It is no fault of this table.
+                raise error
             if not self._skip_unloadable:
                 self._in_the_way = name
                 raise error
@@ -199,8 +220,8 @@ class Follower:
         """Lets go of them too, for which a writer may be waiting."""
         if time.monotonic() < self._watch_at:
             return
-        share = (time.monotonic() - self._watch_at + POLL_S) / _WATCH_ROUND_S
-        self._watch_at = time.monotonic() + POLL_S
+        share = (time.monotonic() - self._watch_at + _WATCH_S) / _WATCH_ROUND_S
+        self._watch_at = time.monotonic() + _WATCH_S
         if changed := self._watch.find_changed(share):
             newest = self._versions.newest
             files = {name: table.entry.base.name for name, table in newest.tables.items()}

@@ -2,13 +2,13 @@
 
 import functools
 from collections.abc import Mapping
-from pathlib import Path
 from typing import Any
 
 from embank_server.store import erasing
+from embank_server.store.backends.opening import open_backend
 from embank_server.store.edits import Edit
 from embank_server.store.errors import InvalidInput, Replaced
-from embank_server.store.layout import Layout, StorePath
+from embank_server.store.layout import Place, StorePath, locate
 from embank_server.store.maintenance import Maintenance
 from embank_server.store.publishing import publish_rows
 from embank_server.store.reader import Store
@@ -62,7 +62,7 @@ def upsert(
         if not isinstance(pair, tuple | list) or len(pair) != 2:
             raise InvalidInput(f"table {name!r} takes a pair of (ids, vectors)")
         edits[name] = Edit(pair[0], pair[1], deleted.get(name), generations.get(name))
-    path, job = Layout(store).root, Job(edits, metadata)
+    path, job = locate(store), Job(edits, metadata)
     commit_jobs(_current_store(path), [job], _maintenance_of(path))
     return job.result()
 
@@ -82,13 +82,13 @@ def erase(
     rows from the disk. With `lift`, ids that the same glob erased may be written again, and no old
     row comes back.
     """
-    path = Layout(store).root
+    path = locate(store)
     version = erasing.erase(opened := _current_store(path), tables, ids, metadata, lift)
     _maintenance_of(path).start_after(opened, version)
     return version
 
 
-def _current_store(path: Path) -> Store:
+def _current_store(path: Place) -> Store:
     try:
         _store_at(path).lineage.check()
     except Replaced:  # Each call is meant for the store that is there now.
@@ -97,14 +97,14 @@ def _current_store(path: Path) -> Store:
 
 
 @functools.lru_cache(16)
-def _store_at(path: Path) -> Store:
+def _store_at(path: Place) -> Store:
     """Kept open, or each call would read the list of all tables and of all commits."""
     return Store(path)
 
 
 @functools.cache
-def _maintenance_of(path: Path) -> Maintenance:
-    return Maintenance(Layout(path), give_way=False)  # A trainer may leave no idle time.
+def _maintenance_of(path: Place) -> Maintenance:
+    return Maintenance(open_backend(path), give_way=False)  # A trainer may leave no idle time.
 
 
 def _check_by_table(argument: str, value: Mapping[str, Any] | None) -> Mapping[str, Any]:

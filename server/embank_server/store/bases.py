@@ -107,9 +107,9 @@ def write_patch(folder: Path, change: Change) -> StoredFile:
     return write_tensors(folder, tensors, {})
 
 
-def read_patch(folder: Path, stored: StoredFile, stride: int) -> Change:
-    tensors = read_tensors(MappedFile(folder, stored))
-    with parsing(folder / stored.name):
+def read_patch(file: MappedFile, stride: int) -> Change:
+    tensors = read_tensors(file)
+    with parsing(file.path):
         ids, deleted = (_tensor(tensors, name, np.int64, None) for name in ("ids", "deleted"))
         return Change(ids, _tensor(tensors, "rows", np.uint8, len(ids), stride), deleted)
 

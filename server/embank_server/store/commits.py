@@ -3,7 +3,6 @@
 from collections.abc import Mapping, Sequence
 from dataclasses import MISSING, asdict, dataclass, fields, is_dataclass
 from functools import cached_property
-from pathlib import Path
 from typing import Any, Literal, NamedTuple, TypeVar
 
 import numpy as np
@@ -13,7 +12,7 @@ from embank_kernels.formats import FORMATS, RowFormat
 from embank_server.store.changes import Change
 from embank_server.store.errors import Damaged
 from embank_server.store.files import Record
-from embank_server.store.layout import TABLE_FILE_NAME
+from embank_server.store.layout import TABLE_FILE_NAME, Place
 
 T = TypeVar("T")
 Action = Literal["create", "import", "drop", "rollback", "restore", "compact", "erase", "lift"]
@@ -125,7 +124,7 @@ class Upsert:
     time: float
     metadata: list[Metadata]  # Of each of the upserts that shared this commit, without repeats.
     changes: Mapping[str, Change]
-    path: Path  # Where it was read from.
+    path: Place  # Where it was read from.
 
     def change_to(self, entry: TableEntry) -> Change:
         """Checked against the table, since kernels read its rows by their addresses."""

@@ -8,8 +8,6 @@ from embank_server.store.background import Runner, at_once
 from embank_server.store.bases import apply_change, write_base, write_patch
 from embank_server.store.changes import Change, last_wins, merge, no_change
 from embank_server.store.commits import Header, Manifest, TableEntry
-from embank_server.store.drafts import draft_folder
-from embank_server.store.files import locked
 from embank_server.store.reader import State, Store
 from embank_server.store.transaction import Transaction, transact
 
@@ -29,7 +27,7 @@ def pressure(manifest: Manifest, head: Header) -> float:
 
 def compact(store: Store) -> int | None:
     """Rewrites every base with upserts or erased rows. Returns the version, if there was work."""
-    with locked(store.layout.maintenance_lock):
+    with store.backend.maintenance_lock():
         return compact_locked(store, largest_patch=0, sweep=True)
 
 
@@ -65,7 +63,7 @@ def compact_locked(
             draft=draft,
         )
 
-    with draft_folder(store.layout) as draft:
+    with store.backend.draft_folder() as draft:
         folded = run(lambda: fold(state, state.tables, draft, largest_patch, sweep))
         if not folded and state.manifest.covers == state.version:
             return None

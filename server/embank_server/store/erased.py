@@ -55,10 +55,10 @@ def write_list(folder: Path, listed: IdList) -> StoredFile:
     return write_tensors(folder, columns, {})
 
 
-def read_list(folder: Path, entry: ErasureFile) -> IdList:
+def read_list(file: MappedFile, entry: ErasureFile) -> IdList:
     """A copy, since no lease guards the file."""
-    tensors = read_tensors(MappedFile(folder, entry.file))
-    with parsing(folder / entry.file.name):
+    tensors = read_tensors(file)
+    with parsing(file.path):
         listed = IdList._make(tensors[name].copy() for name in IdList._fields)
         if any(
             (column.dtype, column.shape) != (np.dtype(np.int64), (entry.ids,)) for column in listed

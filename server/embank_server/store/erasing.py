@@ -7,7 +7,6 @@ import numpy as np
 
 from embank.ids import as_ids
 from embank_server.store.commits import ErasureFile, Metadata
-from embank_server.store.drafts import draft_folder
 from embank_server.store.erased import Erased, IdList, Int64s, locate, newest_wins, write_list
 from embank_server.store.errors import InvalidInput
 from embank_server.store.files import forever
@@ -67,7 +66,7 @@ def erase(
             ids=count,
         )
 
-    with draft_folder(store.layout, wait) as draft:
+    with store.backend.draft_folder(wait) as draft:
         return transact(store, build, wait)
 
 

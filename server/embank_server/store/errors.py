@@ -1,6 +1,9 @@
 """What can go wrong with a store. A write that fails has changed nothing, unless it says so."""
 
-from pathlib import Path
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from embank_server.store.layout import Place
 
 
 class StoreError(Exception):
@@ -8,7 +11,7 @@ class StoreError(Exception):
 
 
 class NoStore(StoreError):
-    def __init__(self, path: Path) -> None:
+    def __init__(self, path: "Place") -> None:
         super().__init__(path)
         self.path = path
 
@@ -19,7 +22,7 @@ class NoStore(StoreError):
 class Replaced(StoreError):
     """The path no longer leads to the store that was opened there."""
 
-    def __init__(self, path: Path, sign: str) -> None:
+    def __init__(self, path: "Place", sign: str) -> None:
         super().__init__(path, sign)
         self.path, self.sign = path, sign
 
@@ -70,6 +73,14 @@ class VersionTaken(StoreError):
     """Another writer has committed this version first. The transaction starts again."""
 
 
+class DraftRemoved(StoreError):
+    """Something deleted a draft before it got its name."""
+
+
+class Unreachable(StoreError):
+    """The bucket does not answer, or refuses us. That says nothing about what it holds."""
+
+
 class VersionPruned(StoreError):
     def __init__(self, version: int) -> None:
         super().__init__(version)
@@ -82,15 +93,16 @@ class VersionPruned(StoreError):
 class Damaged(StoreError):
     """A file is missing, or is not what was written."""
 
-    def __init__(self, path: Path, problem: str) -> None:
+    def __init__(self, path: "Place", problem: str) -> None:
         super().__init__(path, problem)
         self.path, self.problem = path, problem
 
     def __str__(self) -> str:
         way_out = "put it back with `embank-server repair STORE --from BACKUP`"
-        if self.path.suffix == ".safetensors":
+        stem, _, suffix = self.path.name.partition(".")
+        if suffix == "safetensors":
             way_out += ", or import the table again"
-        elif self.path.suffix == ".commit" and (before := int(self.path.stem) - 1):
+        elif suffix == "commit" and (before := int(stem) - 1):
             way_out += f", or give up what followed: `embank-server rollback STORE --to {before}`"
         return f"the store is damaged: {self.path} {self.problem}; {way_out}"
 

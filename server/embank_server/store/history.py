@@ -3,15 +3,10 @@
 import operator
 import re
 from dataclasses import asdict, dataclass
+from typing import Any
 
-from embank_server.store.files import (
-    encode_record,
-    parsing,
-    read_record,
-    replace_durably,
-    sync_folder,
-)
-from embank_server.store.layout import Layout, names_in
+from embank_server.store.backends.backend import Backend
+from embank_server.store.files import encode_record, parsing, read_record
 
 DAY_S = 86_400
 _MARK_NAME = re.compile(r"(oldest|landmark)-[0-9]{16}")
@@ -42,37 +37,34 @@ class History:
         return [*self.landmarks, *range(self.oldest, head + 1)]
 
 
-def read_history(layout: Layout) -> History:
-    marks = [name.split("-") for name in sorted(names_in(layout.history, _MARK_NAME))]
+def read_history(backend: Backend[Any]) -> History:
+    marks = [name.split("-") for name in sorted(backend.names(backend.layout.history, _MARK_NAME))]
     oldest = max((int(version) for kind, version in marks if kind == "oldest"), default=1)
     landmarks = [int(version) for kind, version in marks if kind == "landmark"]
     return History(oldest, tuple(version for version in landmarks if version < oldest))
 
 
-def write_history(layout: Layout, history: History) -> None:
+def write_history(backend: Backend[Any], history: History) -> None:
     """For the holder of the commit lock. After any step, all that the marks promise is there.
 
     They are names of empty files, so that pruning works when it is needed most: on a full disk.
     """
-    layout.history.mkdir(exist_ok=True)
     marks = [f"landmark-{version:016}" for version in history.landmarks]
     marks.append(f"oldest-{history.oldest:016}")
-    before = names_in(layout.history, _MARK_NAME)
-    for name in marks:
-        if name not in before:
-            (layout.history / name).touch()
-    for name in set(before) - set(marks):
-        (layout.history / name).unlink(missing_ok=True)
-    sync_folder(layout.history)
+    before = backend.names(backend.layout.history, _MARK_NAME)
+    # A later oldest version is from a pruning that overtook this one, and has to stand.
+    outdated = [name for name in before if name not in marks and name < marks[-1]]
+    backend.change_marks(backend.layout.history, [m for m in marks if m not in before], outdated)
 
 
-def read_retention(layout: Layout) -> Retention:
+def read_retention(backend: Backend[Any]) -> Retention:
+    place = backend.layout.retention
     try:
-        with layout.retention.open("rb") as file:
-            record = read_record(file)
+        with backend.open(place) as file:
+            record = read_record(file, place)
     except FileNotFoundError:
         return Retention()
-    with parsing(layout.retention):
+    with parsing(place):
         days, compactions = record["days"], operator.index(record["compactions"])
         if days < 0 or compactions < 0:
             raise ValueError(f"it keeps {days} days and {compactions} compactions")
@@ -81,5 +73,5 @@ def read_retention(layout: Layout) -> Retention:
     return Retention(days, compactions, imports)
 
 
-def write_retention(layout: Layout, retention: Retention) -> None:
-    replace_durably(layout.root, layout.retention, encode_record(asdict(retention)))
+def write_retention(backend: Backend[Any], retention: Retention) -> None:
+    backend.replace(backend.layout.retention, encode_record(asdict(retention)))

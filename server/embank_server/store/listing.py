@@ -22,7 +22,7 @@ _RUN_END_SHOWN = 5
 
 def kept_versions(store: Store) -> Iterator[Record]:
     """Lists a damaged version too: this is where one looks for a version to roll back to."""
-    for version in read_history(store.layout).versions(store.head()):
+    for version in read_history(store.backend).versions(store.head()):
         try:
             yield describe(store.header(version))
         except Damaged:

@@ -12,15 +12,16 @@ import sys
 import threading
 import time
 from contextlib import suppress
+from typing import Any
 
 from embank_server.store import background
+from embank_server.store.backends.backend import Backend
 from embank_server.store.background import Runner, at_once
 from embank_server.store.commits import Header, Manifest
 from embank_server.store.compaction import SHARE_OF_BASE, compact_locked, pressure
 from embank_server.store.errors import StoreError
-from embank_server.store.files import locked, never
+from embank_server.store.files import never
 from embank_server.store.history import read_retention
-from embank_server.store.layout import Layout
 from embank_server.store.pruning import prune_locked
 from embank_server.store.reader import State, Store
 from embank_server.store.remains import sweep_due_at, waiting_since
@@ -35,8 +36,8 @@ _URGENT_PRESSURE = 3
 class Maintenance:
     """With `give_way`, the child starts out on the CPU time that nothing else wants."""
 
-    def __init__(self, layout: Layout, give_way: bool) -> None:
-        self._layout = layout
+    def __init__(self, backend: Backend[Any], give_way: bool) -> None:
+        self._backend = backend
         self._give_way = give_way
         self._lock = threading.Lock()
         self._run: _Run | None = None
@@ -63,7 +64,7 @@ class Maintenance:
                 if self._run.idle and not idle:
                     self._run.abandon()  # Raising its priority would take privileges.
             elif not self._run or time.monotonic() >= self._run.retry_at:
-                run = _Run(self._layout, idle)
+                run = _Run(self._backend, idle)
                 with suppress(RuntimeError):  # No thread to be had; the next upsert tries again.
                     run.start()
                     self._run = run
@@ -79,11 +80,11 @@ class Maintenance:
 class _Run(threading.Thread):
     """Starts one child, and reports how it ends."""
 
-    def __init__(self, layout: Layout, idle: bool) -> None:
+    def __init__(self, backend: Backend[Any], idle: bool) -> None:
         super().__init__(name="embank-maintenance", daemon=False)
         self.idle = idle
         self.retry_at = 0.0
-        self._layout = layout
+        self._backend = backend
         self._child: subprocess.Popen[str] | None = None
         self._abandoned = False
 
@@ -94,23 +95,30 @@ class _Run(threading.Thread):
 
     def run(self) -> None:
         try:
-            with locked(self._layout.maintenance_lock, never):
+            with self._backend.maintenance_lock(never):
                 pass
             failure = self._run_child()
         except BlockingIOError:  # Another process is at it.
             self.retry_at = time.monotonic() + 1
             return
-        except OSError as error:
+        except (StoreError, OSError) as error:
             failure = str(error)
         if failure and not self._abandoned:
             self.retry_at = time.monotonic() + _RETRY_S
-            logger.warning("could not compact and prune %s: %s", self._layout.root, failure)
+            logger.warning("could not compact and prune %s: %s", self._backend.layout.root, failure)
 
     def _run_child(self) -> str | None:
         # Not multiprocessing, which would run a training script's top level a second time.
         share = "idle" if self.idle else "fair"
         with subprocess.Popen(
-            [sys.executable, "-P", "-m", background.__name__, self._layout.root, share],
+            [
+                sys.executable,
+                "-P",
+                "-m",
+                background.__name__,
+                str(self._backend.layout.root),
+                share,
+            ],
             stdin=subprocess.PIPE,
             stderr=subprocess.PIPE,
             errors="replace",
@@ -129,12 +137,12 @@ class _Run(threading.Thread):
 def next_sweep_at(state: State) -> float:
     """The Unix time at which the version's erased rows are due to leave its files, or infinity."""
     since = waiting_since(state)
-    return math.inf if since is None else sweep_due_at(since, read_retention(state.store.layout))
+    return math.inf if since is None else sweep_due_at(since, read_retention(state.store.backend))
 
 
 def maintain(store: Store, run: Runner = at_once) -> None:
     """`run` does the slow parts, none of which holds the commit lock."""
-    with locked(store.layout.maintenance_lock):
+    with store.backend.maintenance_lock():
         head = store.header(store.head())
         state = store.state_at(head)
         sweep = next_sweep_at(state) <= time.time()

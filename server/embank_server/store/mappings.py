@@ -22,7 +22,7 @@ from numpy.typing import NDArray
 
 from embank_server.store.commits import StoredFile
 from embank_server.store.errors import Damaged
-from embank_server.store.files import MISMATCH, check_size, checksum
+from embank_server.store.files import MISMATCH, check_size, checksum, local_size
 
 HEADER_BYTES = 4096
 _MADV_HUGEPAGE, _MADV_COLLAPSE = 14, 25
@@ -52,7 +52,7 @@ class MappedFile:
         """If `wary`, a lease that a writer is in the way of is an error."""
         self.path, self._stored = folder / stored.name, stored
         size = stored.size_bytes
-        check_size(self.path, size)
+        check_size(self.path, local_size(self.path), size)
         with self.path.open("rb") as file:
             kind = _file_system(file.fileno()) if lease else None
             granted = None if kind in _NO_LEASES else _take_lease(file.fileno())

@@ -11,9 +11,8 @@ from typing import NamedTuple
 
 from embank_server.store.background import Runner, at_once
 from embank_server.store.commits import Manifest
-from embank_server.store.drafts import remove_commit_drafts, remove_dead_drafts
 from embank_server.store.errors import Damaged, StoreError
-from embank_server.store.files import locked, naming_full_disk, never, sync_folder
+from embank_server.store.files import naming_full_disk, never
 from embank_server.store.history import (
     DAY_S,
     History,
@@ -23,14 +22,16 @@ from embank_server.store.history import (
     write_history,
     write_retention,
 )
-from embank_server.store.layout import TABLE_FILE_NAME, names_in
+from embank_server.store.layout import TABLE_FILE_NAME
 from embank_server.store.needs import Needs
 from embank_server.store.reader import State, Store
 from embank_server.store.remains import forget_due_at, waiting_since
+from embank_server.store.transaction import transact
 
 logger = logging.getLogger(__name__)
 
 _ROLLOUTS = "import", "drop", "rollback", "restore"
+_FENCE = {"why": "pruning took this version from a writer that had gone silent"}
 
 
 class Pruned(NamedTuple):
@@ -41,20 +42,20 @@ class Pruned(NamedTuple):
 
 def save_retention(store: Store, retention: Retention) -> None:
     """Sets what pruning keeps when it starts by itself, or is given no retention."""
-    with naming_full_disk(store.path), locked(store.layout.commit_lock):
-        write_retention(store.layout, retention)
+    with naming_full_disk(store.path), store.backend.commit_lock():
+        write_retention(store.backend, retention)
 
 
 def prune(store: Store, retention: Retention | None = None, dry_run: bool = False) -> Pruned:
-    with locked(store.layout.maintenance_lock):
+    with store.backend.maintenance_lock():
         return prune_locked(store, retention, dry_run)
 
 
 def prune_after_rollout(store: Store) -> None:
     """Applies a saved limit on imports. The rollout stands, so a failure is only logged."""
     try:
-        if read_retention(store.layout).imports is not None:
-            with locked(store.layout.maintenance_lock, never):
+        if read_retention(store.backend).imports is not None:
+            with store.backend.maintenance_lock(never):
                 prune_locked(store)
     except BlockingIOError:
         logger.info("%s is being compacted or pruned, so old imports stay for now", store.path)
@@ -66,45 +67,41 @@ def prune_locked(
     store: Store, retention: Retention | None = None, dry_run: bool = False, run: Runner = at_once
 ) -> Pruned:
     """For the holder of the maintenance lock. `run` does the slow parts."""
-    layout = store.layout
+    layout, backend = store.layout, store.backend
     if not dry_run:
-        remove_dead_drafts(layout)
-    before, chosen_at = read_history(layout), store.head()
+        backend.remove_dead_drafts(
+            lambda: transact(store, lambda commit: commit.commit_upsert({}, [_FENCE]))
+        )
+    before, chosen_at = read_history(backend), store.head()
     store.lineage.witness(chosen_at)
-    keep = retention or read_retention(layout)
+    keep = retention or read_retention(backend)
     history, needs = run(lambda: _choose(store, before, chosen_at, keep))
 
-    with naming_full_disk(store.path), locked(layout.commit_lock):
+    with naming_full_disk(store.path), backend.commit_lock():
         store.lineage.check()
-        if read_history(layout) != before:
+        if read_history(backend) != before:
             raise StoreError(f"{store.path} was pruned by another process meanwhile; try again")
-        table_files = names_in(layout.tables, TABLE_FILE_NAME)
+        table_files = backend.names(layout.tables, TABLE_FILE_NAME)
         if not dry_run:
-            layout.mark(chosen_at)
-            sync_folder(layout.head)
-            write_history(layout, history)
-            remove_commit_drafts(layout)
-        # Each file that was listed is now either in a version up to `head` or left over. Later
+            backend.mark(chosen_at)
+            write_history(backend, history)
+        held = backend.fence_writers(dry_run)
+        # Each file that was listed is now held, in a version up to `head`, or left over. Later
         # versions can use old files only by way of kept versions.
         head = store.head()
 
     def delete() -> Pruned:
         for version in range(chosen_at + 1, head + 1):
             needs.add(store.state_at(store.header(version)))
-        used = {file.name for file in needs.files}
+        used = held | {file.name for file in needs.files}
         garbage = [layout.tables / name for name in table_files if name not in used]
         garbage += [
             layout.commit(version)
-            for version in layout.listed_versions()
+            for version in backend.listed_versions()
             if version < history.oldest and version not in needs.commits
         ]
         store.lineage.check()
-        size_bytes = 0
-        for path in garbage:
-            with suppress(FileNotFoundError):
-                size_bytes += path.stat().st_size
-                if not dry_run:
-                    path.unlink()
+        size_bytes = backend.delete(garbage, dry_run)
         return Pruned(len(history.versions(head)), len(garbage), size_bytes)
 
     return run(delete)

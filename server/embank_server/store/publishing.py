@@ -4,13 +4,13 @@ import logging
 from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 
+from embank_server.store.backends.opening import open_backend
 from embank_server.store.bases import write_base
 from embank_server.store.commits import Metadata, StoredFile, TableEntry
-from embank_server.store.drafts import draft_folder
 from embank_server.store.erased import Erased, Sieve
 from embank_server.store.errors import DuplicateKey, InvalidInput
 from embank_server.store.files import naming_full_disk
-from embank_server.store.layout import Layout, StorePath
+from embank_server.store.layout import StorePath
 from embank_server.store.names import check_metadata, check_table_name, select_tables
 from embank_server.store.pruning import prune_after_rollout
 from embank_server.store.reader import State, Store
@@ -38,8 +38,8 @@ def publish_rows(
         check_table_name(name)
         if source.dim < 1:
             raise InvalidInput(f"table {name!r} has dim {source.dim}; a row needs at least 1 value")
-    layout = Layout(path)
-    store = Store(path) if layout.exists() else None
+    backend = open_backend(path)
+    store = Store(backend) if backend.exists() else None
     before = store.state(store.head()) if store else None
     sieves = {name: Sieve(before.erased(name) if before else Erased([])) for name in sources}
     warnings: list[str] = []
@@ -85,11 +85,11 @@ def publish_rows(
             dropped=sum(sieve.dropped for sieve in sieves.values()),
         )
 
-    with naming_full_disk(layout.root), layout.founding(), draft_folder(layout) as draft:
+    with naming_full_disk(backend.layout.root), backend.founding(), backend.draft_folder() as draft:
         bases = {name: write_sifted(draft, name, sources[name], sieves[name]) for name in sources}
         if store is None:  # Only now, so that an import that is killed leaves no store either.
-            layout.create()
-        store = store or Store(path)
+            backend.create()
+        store = store or Store(backend)
         version = transact(store, build)
     for warning in warnings:
         logger.warning("%s; --strict (strict=True in Python) would have refused it", warning)

@@ -3,10 +3,11 @@
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, replace
-from typing import BinaryIO
+from typing import Any, BinaryIO
 
+from embank_server.store.backends.backend import Backend
+from embank_server.store.backends.opening import open_backend
 from embank_server.store.bases import Base, apply_change, read_base, read_patch
-from embank_server.store.census import Census
 from embank_server.store.changes import Change, last_wins, merge, no_change
 from embank_server.store.commits import (
     EMPTY,
@@ -28,9 +29,9 @@ from embank_server.store.errors import (
 )
 from embank_server.store.files import MISMATCH, checksum, parsing, read_record
 from embank_server.store.history import read_history
-from embank_server.store.layout import Layout, StorePath
+from embank_server.store.layout import Layout, Place, StorePath
 from embank_server.store.lineage import Lineage
-from embank_server.store.mappings import FileWatch, MappedFile
+from embank_server.store.mappings import FileWatch
 from embank_server.store.names import matches
 from embank_server.store.sources import RowSource
 
@@ -38,13 +39,13 @@ from embank_server.store.sources import RowSource
 class Store:
     """Holds no open files, and may be shared between threads. All that it returns is checked."""
 
-    def __init__(self, path: StorePath, watch: FileWatch | None = None) -> None:
+    def __init__(self, path: StorePath | Backend[Any], watch: FileWatch | None = None) -> None:
         """`watch` is told of every base that is mapped."""
-        self.layout = Layout(path)
-        self.path = self.layout.root
-        self.id = self.layout.read_identity().id
-        self.lineage = Lineage(self.layout, self.id)
-        self.census = Census(self.layout)
+        self.backend = path if isinstance(path, Backend) else open_backend(path)
+        self.layout: Layout[Any] = self.backend.layout
+        self.path: Place = self.layout.root
+        self.id = self.backend.read_identity().id
+        self.lineage = Lineage(self.backend, self.id)
         self._watch = watch
         self._damaged: set[int] = set()
         # The last manifest that an upsert led to, with its seal. Most upserts lead to the same.
@@ -53,10 +54,7 @@ class Store:
 
     def head(self) -> int:
         """The newest version; 0 in an empty store."""
-        return self.layout.newest_version()
-
-    def has(self, version: int) -> bool:
-        return self.layout.commit(version).exists()
+        return self.backend.newest_version()
 
     def header(self, version: int) -> Header:
         """A commit, without the cost of reading its rows."""
@@ -100,7 +98,7 @@ class Store:
         """Looks past damaged commits, as a rollback has to."""
         with suppress(Damaged, VersionPruned):
             return self.state_at(self.header(head)).erasures
-        for version in reversed(self.layout.listed_versions()):
+        for version in reversed(self.backend.listed_versions()):
             with suppress(Damaged, VersionPruned):
                 if isinstance(header := self.header(version), Manifest):
                     return header.erasures
@@ -109,7 +107,7 @@ class Store:
     def id_list(self, entry: ErasureFile, among: Sequence[ErasureFile]) -> IdList:
         """Kept in memory for as long as it is `among` those in use."""
         if (listed := self._id_lists.get(entry)) is None:
-            listed = read_list(self.layout.tables, entry)
+            listed = read_list(self.backend.map_file(entry.file), entry)
             known = self._id_lists
             self._id_lists = {each: known[each] for each in among if each in known} | {
                 entry: listed
@@ -120,7 +118,7 @@ class Store:
         """The state as it was then, with no later erasure applied."""
         if isinstance(header, Manifest):
             return State(self, header.version, header)
-        seal, (known, manifest) = self.layout.seal(header.manifest_version), self._manifest
+        seal, (known, manifest) = self.backend.seal(header.manifest_version), self._manifest
         if (seal, header.manifest_version) != (known, manifest.version):
             with self.needed_by(header.version):
                 named = self.header(header.manifest_version)
@@ -131,8 +129,7 @@ class Store:
 
     def open_base(self, entry: TableEntry) -> Base:
         """Maps the base, and checks all of it without the GIL and without a copy."""
-        map_file = self._watch.map if self._watch else MappedFile
-        return read_base(map_file(self.layout.tables, entry.base), entry)
+        return read_base(self.backend.map_file(entry.base, self._watch), entry)
 
     def check_needs(self, manifest: Manifest, version: int) -> None:
         """For the writer of `version`: raises Damaged if it would rest on a commit that is missing,
@@ -140,16 +137,16 @@ class Store:
         needed = range(min(manifest.covers + 1, manifest.version), version)
         for damaged in sorted(each for each in self._damaged.copy() if each in needed):
             self.commit(damaged)
-        if (listed := self.census.take_if_due(version - 1)) is None:
+        if (listed := self.backend.census(version - 1)) is None:
             return
         if (newest := max(listed, default=0)) >= version:  # The mark was left before a gap.
-            self.layout.mark(newest)
+            self.backend.mark(newest)
             raise VersionTaken
         if missing := set(needed) - listed:
             raise Damaged(self.layout.commit(min(missing)), "is missing")
 
     def check_kept(self, version: int) -> None:
-        if not read_history(self.layout).keeps(version):
+        if not read_history(self.backend).keeps(version):
             raise VersionPruned(version)
 
     @contextmanager
@@ -168,12 +165,12 @@ class Store:
     def _open_commit(self, version: int) -> Iterator[tuple[Header, BinaryIO]]:
         path = self.layout.commit(version)
         try:
-            file = path.open("rb")
+            file = self.backend.open(path)
         except FileNotFoundError:
             self.check_kept(version)
             raise Damaged(path, "is missing") from None
         with file:
-            record = read_record(file)
+            record = read_record(file, path)
             with parsing(path):
                 if record["store"] != self.id:
                     raise Damaged(path, f"is not from the store that {self.layout.identity} named")
@@ -221,10 +218,10 @@ class State:
         entry = self.table(name)
         if not entry.patch:
             return no_change(entry.stride)
-        folder = self.store.layout.tables
+        place = self.store.layout.tables / entry.patch.name
         with self.store.needed_by(self.version):
-            patch = {name: read_patch(folder, entry.patch, entry.stride)}
-        as_upsert = Upsert(entry.covers, entry.updated_at, [], patch, folder / entry.patch.name)
+            patch = {name: read_patch(self.store.backend.map_file(entry.patch), entry.stride)}
+        as_upsert = Upsert(entry.covers, entry.updated_at, [], patch, place)
         return self.erased(name).hide_in(as_upsert.change_to(entry), entry.patch_swept, entry.keyed)
 
     def erased_in(self, name: str, base: Base) -> Change:

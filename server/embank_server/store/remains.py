@@ -5,9 +5,8 @@ from typing import NamedTuple
 
 from embank_server.store.commits import Manifest
 from embank_server.store.erased import Erased, newest_wins
-from embank_server.store.files import DRAFT_FILE_NAME
 from embank_server.store.history import DAY_S, Retention, read_history
-from embank_server.store.layout import DRAFT_NAME, TABLE_FILE_NAME, names_in
+from embank_server.store.layout import TABLE_FILE_NAME
 from embank_server.store.names import matches
 from embank_server.store.needs import Needs
 from embank_server.store.reader import State, Store
@@ -62,7 +61,7 @@ def status(store: Store) -> tuple[list[GlobStatus], int]:
     Those are left by writers that were killed, or are being written, and may hold any row.
     """
     newest = store.state(store.head())
-    history, needs, manifests = read_history(store.layout), Needs(), {}
+    history, needs, manifests = read_history(store.backend), Needs(), {}
     for version in history.versions(newest.version):
         needs.add(state := store.state_at(store.header(version)))
         manifests[state.manifest.version] = state.manifest
@@ -81,11 +80,7 @@ def status(store: Store) -> tuple[list[GlobStatus], int]:
                 in_newest=erased.first_time_after(_swept(newest.manifest, glob)) is not None,
             )
         )
-    layout = store.layout
-    strays = (
-        {*names_in(layout.tables, TABLE_FILE_NAME)} - {file.name for file in needs.files},
-        [v for v in layout.listed_versions() if v < history.oldest and v not in needs.commits],
-        names_in(layout.drafts, DRAFT_NAME),
-        names_in(layout.root, DRAFT_FILE_NAME),
-    )
-    return found, sum(map(len, strays))
+    backend, used = store.backend, {file.name for file in needs.files}
+    table_files = {*backend.names(store.layout.tables, TABLE_FILE_NAME)} - used
+    commits = {each for each in backend.listed_versions() if each < history.oldest} - needs.commits
+    return found, len(table_files) + len(commits) + backend.count_drafts()

@@ -6,30 +6,31 @@ A file is checked before it goes in, and gets its name by a rename, so no mapped
 from collections.abc import Iterator
 from contextlib import suppress
 from pathlib import Path
+from typing import Any
 
-from embank_server.store.drafts import draft_folder
+from embank_server.store.backends.backend import Backend
+from embank_server.store.backends.opening import open_backend
 from embank_server.store.errors import Damaged, InvalidInput, VersionPruned
-from embank_server.store.files import Record, locked, read_record, replace_durably, sync_name
+from embank_server.store.files import Record, read_record
 from embank_server.store.history import read_retention
-from embank_server.store.layout import COMMIT_NAME, Identity, Layout, StorePath
-from embank_server.store.mappings import MappedFile
+from embank_server.store.layout import COMMIT_NAME, Identity, Place, StorePath
 from embank_server.store.reader import Store
 from embank_server.store.table_files import copy_table_file
 from embank_server.store.verification import Verified, verify
 
 
-def repair(path: StorePath, backup: Store) -> tuple[list[Path], Verified]:
+def repair(path: StorePath, backup: Store) -> tuple[list[Place], Verified]:
     """Returns the files that were put back, and the state that the store is left in."""
     mended = []
     try:
         store = Store(path)
     except Damaged as damage:
-        _mend_identity(Layout(path), backup)
+        _mend_identity(open_backend(path), backup)
         store = Store(path)
         mended.append(damage.path)
     if store.id != backup.id:
-        raise _not_a_copy(store.layout, backup)
-    with locked(store.layout.maintenance_lock), draft_folder(store.layout) as draft:
+        raise _not_a_copy(store.path, backup)
+    with store.backend.maintenance_lock(), store.backend.draft_folder() as draft:
         while True:  # A manifest that is back can name more files.
             verified = verify(store)
             found = [d.path for d in verified.damage if d.path not in mended]
@@ -39,26 +40,24 @@ def repair(path: StorePath, backup: Store) -> tuple[list[Path], Verified]:
 
 
 def _mend(
-    store: Store, backup: Store, paths: list[Path], verified: Verified, draft: Path
-) -> Iterator[Path]:
+    store: Store, backup: Store, paths: list[Place], verified: Verified, draft: Path
+) -> Iterator[Place]:
     """Yields those that the backup has whole."""
     table_files = {file.name: file for file in verified.table_files}
     commits_agree = any(COMMIT_NAME.fullmatch(path.name) for path in paths) and _agree(
-        store.layout, backup.layout
+        store.backend, backup.backend
     )
     for path in paths:
-        path.parent.mkdir(exist_ok=True)
         with suppress(Damaged, VersionPruned, FileNotFoundError):
             if path.name in table_files:
-                mapped = MappedFile(backup.layout.tables, table_files[path.name])
-                copy_table_file(mapped, draft).rename(path)
-                sync_name(path)
+                mapped = backup.backend.map_original(table_files[path.name])
+                store.backend.put_table_file(copy_table_file(mapped, draft), path.name)
             elif path == store.layout.retention:
-                read_retention(backup.layout)
-                replace_durably(store.path, path, backup.layout.retention.read_bytes())
+                read_retention(backup.backend)
+                store.backend.replace(path, backup.backend.read(backup.layout.retention))
             elif commits_agree:
-                backup.commit(version := int(path.stem))
-                replace_durably(store.path, path, backup.layout.commit(version).read_bytes())
+                backup.commit(version := int(path.name[:16]))
+                store.backend.replace(path, backup.backend.read(backup.layout.commit(version)))
             else:
                 raise InvalidInput(
                     f"{backup.path} and {store.path} took different commits after one was copied "
@@ -67,7 +66,7 @@ def _mend(
             yield path
 
 
-def _agree(ours: Layout, theirs: Layout) -> bool:
+def _agree(ours: Backend[Any], theirs: Backend[Any]) -> bool:
     """Whether the newest commit that both have whole is the same, as all before it then are."""
     for version in sorted({*ours.listed_versions()} & {*theirs.listed_versions()}, reverse=True):
         with suppress(Damaged):
@@ -75,23 +74,24 @@ def _agree(ours: Layout, theirs: Layout) -> bool:
     return True
 
 
-def _record(layout: Layout, version: int) -> Record:
-    with layout.commit(version).open("rb") as file:
-        return read_record(file)
+def _record(backend: Backend[Any], version: int) -> Record:
+    with backend.open(place := backend.layout.commit(version)) as file:
+        return read_record(file, place)
 
 
-def _mend_identity(layout: Layout, backup: Store) -> None:
-    for version in reversed(layout.listed_versions()):
+def _mend_identity(backend: Backend[Any], backup: Store) -> None:
+    for version in reversed(backend.listed_versions()):
         with suppress(Damaged):
-            record = _record(layout, version)
+            record = _record(backend, version)
             if record["store"] == backup.id:
-                layout.replace_identity(Identity(record["format"], backup.id))
+                identity = Identity(record["format"], backup.id)
+                backend.replace(backend.layout.identity, identity.encode())
                 return
-    raise _not_a_copy(layout, backup)
+    raise _not_a_copy(backend.layout.root, backup)
 
 
-def _not_a_copy(layout: Layout, backup: Store) -> InvalidInput:
+def _not_a_copy(path: Place, backup: Store) -> InvalidInput:
     return InvalidInput(
-        f"{backup.path} is not a copy of {layout.root}; `embank-server restore` takes tables from "
+        f"{backup.path} is not a copy of {path}; `embank-server restore` takes tables from "
         "any store"
     )

@@ -8,10 +8,8 @@ from pathlib import Path
 
 from embank_server.store.commits import EMPTY, Metadata, StoredFile, TableEntry
 from embank_server.store.compaction import fold
-from embank_server.store.drafts import draft_folder
 from embank_server.store.erased import Sieve
 from embank_server.store.errors import Damaged
-from embank_server.store.mappings import MappedFile
 from embank_server.store.names import check_metadata, select_tables
 from embank_server.store.pruning import prune_after_rollout
 from embank_server.store.publishing import write_sifted
@@ -73,7 +71,7 @@ def rollback(
         for name in names:
             if (erased := ours.erased(name)) or past.erased(name):
                 sieves[name] = Sieve(erased, written_by)
-    with draft_folder(store.layout) as draft:
+    with store.backend.draft_folder() as draft:
         whole = names - sieves.keys()
         folded = fold(past, whole, draft, largest_patch=math.inf)
         restored = {
@@ -86,6 +84,8 @@ def rollback(
         if backup:
             for name, entry in restored.items():
                 restored[name] = replace(entry, base_swept=head, patch_swept=head)
+        else:
+            store.backend.hold(draft, (file for name in names for file in past.tables[name].files))
         new_version = transact(store, build)
     prune_after_rollout(store)
     return new_version
@@ -98,7 +98,7 @@ def _with_sound_files(past: State, entry: TableEntry, draft: Path, copy: bool) -
         if file not in past.tables[entry.name].files:
             return file
         with past.store.needed_by(past.version):
-            mapped = MappedFile(past.store.layout.tables, file)
+            mapped = past.store.backend.map_original(file)
         return replace(file, name=copy_table_file(mapped, draft).name) if copy else file
 
     return replace(entry, base=sound(entry.base), patch=entry.patch and sound(entry.patch))

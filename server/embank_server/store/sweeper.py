@@ -2,7 +2,6 @@
 
 import logging
 import math
-import os
 import threading
 import time
 
@@ -15,7 +14,7 @@ from embank_server.store.remains import sweep_due_at, waiting_since
 
 logger = logging.getLogger(__name__)
 
-_LOOK_S = 1.0
+_POLLS_PER_LOOK = 20
 _LONGEST_PAUSE_S = 3600.0
 _PRUNINGS_PER_RETENTION = 14  # Twice in the time that `forget_due_at` leaves.
 
@@ -44,7 +43,7 @@ class Sweeper(threading.Thread):
         self._maintenance.stop()
 
     def run(self) -> None:
-        while not self._stopping.wait(_LOOK_S):
+        while not self._stopping.wait(_POLLS_PER_LOOK * self._store.backend.poll_s):
             try:
                 self._look()
             except (StoreError, OSError) as error:  # The follower reports what is wrong.
@@ -53,17 +52,17 @@ class Sweeper(threading.Thread):
     def _look(self) -> None:
         store = self._store
         if (head := store.lineage.checked_head()) != self._state.version:
-            self._state = store.state(head)
+            self._state = store.state_at(store.header(head))
         if not (state := self._state).erasures:
             return
         if state.manifest.version != self._manifest_version:
             self._waiting_since = waiting_since(state)
             self._manifest_version = state.manifest.version
-        keep, since = read_retention(store.layout), self._waiting_since
+        keep, since = read_retention(store.backend), self._waiting_since
         self._sweep_at = math.inf if since is None else sweep_due_at(since, keep)
         pause_s = min(keep.days * DAY_S / _PRUNINGS_PER_RETENTION or math.inf, _LONGEST_PAUSE_S)
         # With no days to keep, a pruning is due after every erasure, swept or not.
         fresh = not keep.days and state.manifest.time > self._started_at
         due = self.overdue_s or fresh or time.time() >= self._started_at + pause_s
-        if due and os.access(store.layout.commits, os.W_OK) and self._maintenance.start(idle=False):
+        if due and store.backend.is_writable() and self._maintenance.start(idle=False):
             self._started_at = time.time()

@@ -1,8 +1,8 @@
 """The one way to add a version: read the head, and create the next commit if it is still absent.
 
 The commit lock only saves writers from doing their work twice. Without it, one of two writers finds
-its version taken and builds its commit again. And a writer makes its draft before it reads,
-while pruning deletes all such drafts before it deletes a file, so no commit rests on what is gone.
+its version taken and builds its commit again. The back end's `Attempt` keeps pruning from deleting
+what a commit rests on.
 """
 
 import time
@@ -14,6 +14,7 @@ from typing import Any, TypeVar
 
 from numpy.typing import NDArray
 
+from embank_server.store.backends.backend import Attempt
 from embank_server.store.changes import Change
 from embank_server.store.commits import (
     Action,
@@ -26,19 +27,15 @@ from embank_server.store.commits import (
     to_payload,
     to_record,
 )
-from embank_server.store.errors import Damaged, StoreError, VersionTaken
-from embank_server.store.files import (
-    DraftFile,
+from embank_server.store.errors import (
+    Damaged,
     DraftRemoved,
-    check_size,
-    checksum,
-    encode_record,
-    forever,
-    locked,
-    naming_full_disk,
-    sync_folder,
-    sync_name,
+    StoreError,
+    VersionPruned,
+    VersionTaken,
 )
+from embank_server.store.files import checksum, encode_record, forever, naming_full_disk
+from embank_server.store.history import read_history
 from embank_server.store.reader import State, Store
 
 T = TypeVar("T")
@@ -51,10 +48,10 @@ def transact(
 
     Other writers wait meanwhile, so slow work belongs before this. `wait` is as in `locked`.
     """
-    with naming_full_disk(store.path), locked(store.layout.commit_lock, wait):
+    with naming_full_disk(store.path), store.backend.commit_lock(wait):
         while True:
-            with DraftFile(store.path) as draft, suppress(DraftRemoved):
-                return Transaction(store, draft).run(build)
+            with suppress(DraftRemoved), store.backend.attempt() as attempt:
+                return Transaction(store, attempt).run(build)
 
 
 class Transaction:
@@ -63,30 +60,22 @@ class Transaction:
     version: int
     time: float
 
-    def __init__(self, store: Store, draft: DraftFile) -> None:
+    def __init__(self, store: Store, attempt: Attempt) -> None:
         self._store = store
-        self._draft = draft
-        self._moved_in: list[Path] = []
+        self._attempt = attempt
 
     def run(self, build: Callable[["Transaction"], T]) -> T:
-        try:
-            while True:
-                self.version = self._store.lineage.checked_head() + 1
-                self.time = time.time()
-                self._head: Header | None = None
+        while True:
+            self.version = self._store.lineage.checked_head() + 1
+            self.time = time.time()
+            self._head: Header | None = None
+            try:
                 with suppress(VersionTaken):
                     return build(self)
-        except DraftRemoved:
-            if not self._moved_in:
-                raise
-            raise StoreError(
-                f"{self._store.path} was pruned or replaced in the middle of this commit, so "
-                "nothing was written; try again, and leave commit.lock in its place"
-            ) from None
-        except (OSError, Damaged):  # A full disk cannot wait for pruning to delete these.
-            for path in () if self._store.has(self.version) else self._moved_in:
-                path.unlink(missing_ok=True)
-            raise
+            except (Damaged, VersionPruned):  # No fault, if others have since pruned our head.
+                oldest = read_history(self._store.backend).oldest
+                if not self.version <= oldest <= self._store.head():
+                    raise
 
     @property
     def head(self) -> Header:
@@ -159,34 +148,24 @@ class Transaction:
         written = set() if glob else tables.keys() & manifest.changed
         if draft:
             files = [file for name in written for file in tables[name].files]
-            self._move_in(draft / file.name for file in files + [each.file for each in erasures])
+            files += [each.file for each in erasures]
+            self._attempt.move_in(draft, [file.name for file in files])
         self._write(manifest, [], manifest, written)
         return self.version
-
-    def _move_in(self, drafted: Iterable[Path]) -> None:
-        folder = self._store.layout.tables
-        for path in filter(Path.exists, drafted):
-            self._moved_in.append(path.rename(folder / path.name))
-        sync_folder(folder)
 
     def _write(
         self, header: Header, payload: list[NDArray[Any]], manifest: Manifest, names: Iterable[str]
     ) -> None:
         """Refuses a commit that no server could load. `names` are the tables that it writes."""
-        store, layout = self._store, self._store.layout
-        identity = layout.read_identity()
+        store, backend = self._store, self._store.backend
+        identity = backend.read_identity()
         format = max(identity.format, manifest.store_format)
         record = encode_record({"store": store.id, **to_record(header)}, format)
-        self._draft.write(record, *payload)
-        for file in (file for name in names for file in manifest.tables[name].files):
-            check_size(layout.tables / file.name, file.size_bytes)
+        backend.check_table_files(file for name in names for file in manifest.tables[name].files)
         store.check_needs(manifest, self.version)
-        if not self._draft.create(layout.commit(self.version)):
+        if not self._attempt.create(self.version, [record, *payload]):
             raise VersionTaken
-        store.census.committed(self.version)
         store.lineage.remember(self.version, record)
-        sync_name(layout.commit(self.version))
-        with suppress(OSError):  # The commit stands, and readers look past an old mark.
-            layout.mark(self.version)
-            if format > identity.format:
-                layout.replace_identity(identity._replace(format=format))
+        if format > identity.format:
+            with suppress(OSError, StoreError):  # The commit stands, and names its own format.
+                backend.replace(store.layout.identity, identity._replace(format=format).encode())

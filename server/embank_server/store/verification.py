@@ -2,13 +2,12 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
-from pathlib import Path
 from typing import NamedTuple
 
 from embank_server.store.commits import StoredFile
 from embank_server.store.errors import Damaged, VersionPruned
 from embank_server.store.history import History, read_history, read_retention
-from embank_server.store.mappings import MappedFile
+from embank_server.store.layout import Place
 from embank_server.store.needs import Needs
 from embank_server.store.reader import Store
 from embank_server.store.table_files import read_tensors
@@ -24,14 +23,14 @@ class Verified(NamedTuple):
 def verify(store: Store) -> Verified:
     """Takes no lock and writes nothing. If pruning gets in its way, it starts again."""
     while True:
-        history = read_history(store.layout)
+        history = read_history(store.backend)
         verified = _verify(store, history)
-        if not verified.damage or read_history(store.layout) == history:
+        if not verified.damage or read_history(store.backend) == history:
             return verified
 
 
 def _verify(store: Store, history: History) -> Verified:
-    damage: dict[Path, Damaged] = {}
+    damage: dict[Place, Damaged] = {}
 
     @contextmanager
     def noting_damage() -> Iterator[None]:
@@ -44,9 +43,9 @@ def _verify(store: Store, history: History) -> Verified:
             damage[path] = Damaged(path, "is missing")
 
     with noting_damage():
-        read_retention(store.layout)
+        read_retention(store.backend)
     # The listing finds commits beyond a gap even if the head's mark was left before it.
-    versions = history.versions(max([store.head(), *store.layout.listed_versions()]))
+    versions = history.versions(max([store.head(), *store.backend.listed_versions()]))
     needs = Needs()
     for version in versions:
         with noting_damage():
@@ -56,6 +55,6 @@ def _verify(store: Store, history: History) -> Verified:
             store.commit(version)
     for file in needs.files:
         with noting_damage():
-            read_tensors(MappedFile(store.layout.tables, file))
-    found = [damage[path] for path in sorted(damage)]
+            read_tensors(store.backend.map_original(file))
+    found = [damage[path] for path in sorted(damage, key=str)]
     return Verified(len(versions), len(needs.commits) + len(needs.files), found, needs.files)

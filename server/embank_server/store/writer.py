@@ -7,13 +7,14 @@ import traceback
 from collections import Counter, defaultdict
 from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import Future
+from contextlib import suppress
 from typing import Any
 
 from embank_server.store.changes import Change, last_wins
 from embank_server.store.commits import Manifest, Metadata, UpsertHeader
 from embank_server.store.edits import Edit, drop_erased, encode_edits
 from embank_server.store.erasing import erase
-from embank_server.store.errors import WriterClosed
+from embank_server.store.errors import VersionPruned, WriterClosed
 from embank_server.store.files import forever
 from embank_server.store.maintenance import Maintenance
 from embank_server.store.names import check_metadata
@@ -70,7 +71,7 @@ class UpsertWriter:
     def __init__(self, store: Store, maintenance: Maintenance | None = None) -> None:
         self.dropped: Counter[str] = Counter()  # By table, the rows of erased ids.
         self._store = store
-        self._maintenance = maintenance or Maintenance(store.layout, give_way=True)
+        self._maintenance = maintenance or Maintenance(store.backend, give_way=True)
         self._waiting: dict[Future[int], Job] = {}
         self._changed = threading.Condition()
         self._closed_at = math.inf
@@ -158,9 +159,10 @@ def commit_jobs(
         return (state.manifest, commit.commit_upsert(*_combine(begun), count)) if begun else None
 
     try:
-        before = store.state(store.lineage.checked_head())
-        for job in jobs:
-            job.encode(before)
+        with suppress(VersionPruned):  # The transaction reads the head again.
+            before = store.state_at(store.header(store.lineage.checked_head()))
+            for job in jobs:
+                job.encode(before)
         written = is_wanted() and transact(store, build, lambda: is_wanted() and wait())
     except Exception as error:
         for job in jobs:

@@ -137,7 +137,7 @@ def _read_all(store):
     _look_up(Snapshot(state.version, loader.load(state, state.tables, {})))
     for name in state.tables:
         list(state.read_table(name).chunks)
-    retention = read_retention(store.layout)
+    retention = read_retention(store.backend)
     assert not (retention.days < 0 or retention.compactions < 0)
 
 

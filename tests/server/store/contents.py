@@ -6,7 +6,6 @@ import numpy as np
 
 from embank_server import upsert
 from embank_server.store.compaction import compact_locked
-from embank_server.store.files import locked
 
 DIM = 4
 FIRST = {"dense": {0: 0, 1: 1, 2: 2}, "keyed": {10: 10, 20: 20, 30: 30}}
@@ -21,7 +20,7 @@ def put(store, table, rows, **options):
 
 
 def compact_to_patches(store):
-    with locked(store.layout.maintenance_lock):
+    with store.backend.maintenance_lock():
         return compact_locked(store, largest_patch=np.inf)
 
 

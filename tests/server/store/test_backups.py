@@ -78,7 +78,7 @@ def test_repair_mixes_in_no_commit_of_another_history(store, backup, tmp_path):
     assert "took different commits" in run("repair", store, backup, status=1)
     publish(tmp_path / "other", {"t": Table(vectors(1))})
     assert "is not a copy" in run("repair", store, Store(tmp_path / "other"), status=1)
-    assert not store.has(5)
+    assert not store.layout.commit(5).exists()
 
 
 def test_restore_is_a_new_version_that_needs_neither_the_backup_nor_old_files(store, backup):

@@ -80,7 +80,7 @@ def test_prune_can_rehearse_and_save_its_settings(store, run):
     assert run("prune", "--keep-days", "0", "--dry-run")[0].startswith("files to delete: 2 (")
     run("prune", "--keep-compactions", "9", "--save")
     assert run("prune", "--keep-days", "0")[0].startswith("files deleted: 2 (")
-    assert read_retention(store.layout) == Retention(7, 9)
+    assert read_retention(store.backend) == Retention(7, 9)
     assert "version 1 has been pruned" in run("rollback", "--to", "1", status=1)[0]
 
 

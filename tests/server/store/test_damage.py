@@ -112,7 +112,7 @@ def test_the_head_is_found_if_its_mark_is_old_or_lost(store, paths):
 
 
 def test_finding_the_head_does_not_list_the_commits(store, paths, monkeypatch):
-    monkeypatch.setattr(store.layout, "listed_versions", None)
+    monkeypatch.setattr(store.backend, "listed_versions", None)
     assert store.head() == 5
 
 
@@ -155,7 +155,7 @@ def test_nothing_is_committed_on_top_of_a_missing_commit(store, paths, kind, way
         paths["manifest"] = store.layout.commit(6)
         paths["upsert"] = store.layout.commit(put(store, "dense", {0: 7}))
         job = Job({"dense": Edit([0], vectors(8))}, None)
-        commit_jobs(Store(store.path), [job], Maintenance(store.layout, give_way=False))
+        commit_jobs(Store(store.path), [job], Maintenance(store.backend, give_way=False))
         paths["head"], way_out = store.layout.commit(job.result()), way_out + 3
     time.sleep(0.02)  # Longer than a tick of the file system's clock.
     paths[kind].unlink()

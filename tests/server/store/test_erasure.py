@@ -205,7 +205,7 @@ def test_rows_go_within_the_retention_and_other_history_stays(store, monkeypatch
     assert maintain_on_day(5.9) == {20, 7.5}
     put(store, "dense", {0: 9})
     assert maintain_on_day(6.1) == set()
-    assert read_history(store.layout).versions(store.head()) == [5, 7, 8]
+    assert read_history(store.backend).versions(store.head()) == [5, 7, 8]
     assert [each.waiting for each in status(store)[0]] == [0]
 
 

@@ -39,7 +39,7 @@ def check_what_is_left(path, write, allowed):
         store = Store(path)
         assert contents(store) in allowed
         assert not verify(store).damage
-        for version in read_history(store.layout).versions(store.head()):
+        for version in read_history(store.backend).versions(store.head()):
             assert 60 not in contents(store, version).get("keyed", {})
 
     publish(path, {"next": Table(vectors(1))})

@@ -63,7 +63,7 @@ def test_the_history_is_whole():
         (8, "compact", []),
         (9, "upsert", [{"step": "é"}]),
     ]
-    assert read_retention(store.layout) == Retention(days=30, compactions=1)
+    assert read_retention(store.backend) == Retention(days=30, compactions=1)
     assert not verify(store).damage
 
 

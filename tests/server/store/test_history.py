@@ -22,7 +22,7 @@ NEWEST_ONLY = Retention(days=0)
 
 
 def kept(store):
-    return read_history(store.layout).versions(store.head())
+    return read_history(store.backend).versions(store.head())
 
 
 def just_before_commit(monkeypatch, module, interloper):
@@ -46,7 +46,7 @@ def test_compaction_changes_no_row_generation_or_time(store, run):
     for entry in store.state(4).tables.values():
         assert (entry.generation, entry.updated_at) == (1, store.commit(3).time)
     prune(store, NEWEST_ONLY)
-    assert store.layout.listed_versions() == [4]
+    assert store.backend.listed_versions() == [4]
     assert contents(store) == expected
     assert run(store) is None
 
@@ -205,7 +205,7 @@ def test_a_table_that_never_changes_holds_no_commit_back(store):
     for number in range(5):
         publish(store.path, {"daily": Table(vectors(number))}, replace=True)
     prune(store, NEWEST_ONLY)
-    assert store.layout.listed_versions() == [6]
+    assert store.backend.listed_versions() == [6]
 
 
 def test_a_reader_that_pruning_overtakes_is_told_so_and_finds_the_head(store):

@@ -75,12 +75,12 @@ def test_a_script_that_upserts_and_ends_sees_its_compaction_through(tmp_path):
     save_retention(store, Retention(days=0))
     ran = subprocess.run([sys.executable, "-c", TRAINER, tmp_path], capture_output=True, text=True)
     assert (ran.returncode, ran.stdout, ran.stderr) == (0, "started\n", "")
-    assert store.layout.listed_versions() == [3]
+    assert store.backend.listed_versions() == [3]
     assert (store.header(3).backlog_bytes, store.header(3).tables["wide"].rows) == (0, 65)
 
 
 def test_a_failure_is_logged_and_not_retried_at_once(store, caplog):
-    maintenance = Maintenance(store.layout, give_way=False)
+    maintenance = Maintenance(store.backend, give_way=False)
     due = at_pressure(store, 1)
     store.layout.commit(1).unlink()
     for _ in range(2):
@@ -124,14 +124,14 @@ def test_no_idle_thread_is_at_work_while_the_commit_lock_is_held(store, monkeypa
         threading.setprofile(None)
     assert idle_calls == {"fsync", "unlink"}
     assert os.sched_getscheduler(0) == os.SCHED_OTHER
-    assert store.layout.listed_versions() == [3]
+    assert store.backend.listed_versions() == [3]
 
 
 def test_a_servers_child_takes_idle_time_until_it_is_urgent(store, caplog):
     due = {times: at_pressure(store, times) for times in (0, 1, 3)}
     store.layout.commit(1).unlink()
     os.mkfifo(store.layout.commit(1))  # Holds each child as it reads the head.
-    maintenance = Maintenance(store.layout, give_way=True)
+    maintenance = Maintenance(store.backend, give_way=True)
 
     def shares_at(times):
         maintenance.start_if_due(*due[times])

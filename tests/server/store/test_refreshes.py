@@ -18,7 +18,7 @@ def test_a_saved_limit_on_imports_applies_by_itself(store):
         return put(store, "dense", {0: -day})
 
     def days_kept():
-        kept = read_history(store.layout).versions(store.head())
+        kept = read_history(store.backend).versions(store.head())
         return {contents(store, version)["dense"][1] for version in kept}
 
     def prune(*arguments):
@@ -38,7 +38,7 @@ def test_a_saved_limit_on_imports_applies_by_itself(store):
 
     assert prune("0").exit_code == prune("some").exit_code == 2
     prune("all", "--save")
-    assert read_retention(store.layout).imports is None
+    assert read_retention(store.backend).imports is None
 
 
 @pytest.mark.parametrize(

@@ -72,7 +72,7 @@ class Dictionary(RuleBasedStateMachine):
         self.past[version] = {name: dict(rows) for name, rows in self.tables.items()}, {*self.dense}
 
     def kept(self):
-        history = read_history(self.store.layout)
+        history = read_history(self.store.backend)
         return [version for version in self.past if history.keeps(version)]
 
     @rule(

@@ -7,9 +7,9 @@ import pytest
 
 from embank_server import StoreError, Table, publish
 from embank_server.store import compaction, publishing
+from embank_server.store.backends.durable import DraftFile
 from embank_server.store.compaction import compact
 from embank_server.store.errors import VersionPruned
-from embank_server.store.files import DraftFile
 from embank_server.store.history import Retention
 from embank_server.store.pruning import prune
 from embank_server.store.publishing import drop
