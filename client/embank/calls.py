@@ -69,6 +69,7 @@ class Session:
         self._max_retries = max_retries
         self._connections = connections
         self._stream = stream
+        self._tls = tls
         self._version = 0
         self._closed = False
         self._last_schema: tuple[list[Feature], Schema | None] = [], None

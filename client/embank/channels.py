@@ -61,7 +61,7 @@ class Endpoint:
     def __init__(self, address: str, tls: Tls | None, token: str | None) -> None:
         if not address or address.startswith(("http://", "https://", "grpc://")):
             raise InvalidRequest(f"the address is {address!r}; use HOST:PORT or unix:PATH")
-        self._address = address
+        self.address = address
         self._options = list(_OPTIONS)
         self._credentials = None
         if tls is not None:
@@ -80,8 +80,8 @@ class Endpoint:
     def open(self, library: Any) -> Any:
         """A channel from `library`, which is grpc or grpc.aio."""
         if self._credentials is None:
-            return library.insecure_channel(self._address, self._options)
-        return library.secure_channel(self._address, self._credentials, self._options)
+            return library.insecure_channel(self.address, self._options)
+        return library.secure_channel(self.address, self._credentials, self._options)
 
 
 def _read_pem(path: str | os.PathLike[str] | None) -> bytes | None:
