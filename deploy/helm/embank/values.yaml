@@ -22,12 +22,13 @@ store:
 server:
   replicas: 1
   workers: 1
-  gpus: 0 # Of nvidia.com/gpu, for each pod. Workers are spread over them.
+  gpus: 0 # Of nvidia.com/gpu, for each pod. Each gets a worker, even if `workers` is less.
   resources:
     requests: {cpu: 1, memory: 2Gi}
   startupTimeoutSeconds: 900 # To load the tables, before a rollout counts as stalled; 600 at least.
-  strategy: # A new pod is ready before an old one stops, unless this is {type: Recreate}.
-    rollingUpdate: {maxSurge: 1, maxUnavailable: 0}
+  # Unless it says otherwise, a new pod is ready before an old one stops (maxSurge 1, maxUnavailable
+  # 0). With gpus, maxUnavailable is 1, so that a rollout needs no spare GPU.
+  strategy: {}
   maxUnavailable: 1 # The disruption budget, where there is more than one replica.
   autoscaling:
     enabled: false
@@ -55,8 +56,7 @@ router:
   resources:
     requests: {cpu: 1, memory: 512Mi}
   startupTimeoutSeconds: 60
-  strategy:
-    rollingUpdate: {maxSurge: 1, maxUnavailable: 0}
+  strategy: {}
   maxUnavailable: 1
   autoscaling:
     enabled: false

@@ -60,6 +60,16 @@ def test_a_shard_overrides_the_server_values_for_itself_alone():
         assert f"--device={device}" in container["args"]
 
 
+def test_each_gpu_gets_a_worker_and_a_rollout_needs_no_spare_one():
+    patient = {"rollingUpdate": {"maxUnavailable": 0}}
+    shards = {"cpu": {}, "gpu": {"gpus": 2}, "spare": {"gpus": 1, "strategy": patient}}
+    objects = render({"shards": {name: own | {"tables": [name]} for name, own in shards.items()}})
+    for shard, workers, unavailable in ("cpu", 1, 0), ("gpu", 2, 1), ("spare", 1, 0):
+        strategy = objects["Deployment", f"embank-shard-{shard}"]["spec"]["strategy"]
+        assert strategy == {"rollingUpdate": {"maxSurge": 1, "maxUnavailable": unavailable}}
+        assert f"--workers={workers}" in pod_of(objects, f"shard-{shard}")["containers"][0]["args"]
+
+
 def test_the_rules_are_those_of_the_rule_file():
     rules = yaml.safe_load((CHART / "files/alerts.yaml").read_bytes())
     assert render(EVERYTHING)["PrometheusRule", "embank"]["spec"] == rules
@@ -102,7 +112,6 @@ def test_the_longest_names_fit():
         ({"server": {"autoscaling": {"enable": True}}}, "'enable' not allowed"),
         ({"allowAnonymousWrites": "false"}, "/allowAnonymousWrites"),
         ({"image": {"tag": 2**53 + 1}}, "tag: YAML has read"),
-        ({"server": {"gpus": 2}}, "needs as many workers"),
         ({"allowWrites": True}, "allowWrites needs"),
         ({"tokens": {"secretName": "keys"}}, "goes together with"),
         ({"tls": {"requireClientCertificates": True}}, "needs tls.secretName"),

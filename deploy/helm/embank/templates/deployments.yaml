@@ -5,9 +5,6 @@
 {{- $selector := printf "%s\napp.kubernetes.io/component: %s" (include "embank.releaseLabels" $) $component }}
 {{- $resources := deepCopy ($own.resources | default dict) }}
 {{- if $own.gpus }}
-{{- if lt (int $own.workers) (int $own.gpus) }}
-{{- fail (printf "%s has %d gpus, and needs as many workers" $component (int $own.gpus)) }}
-{{- end }}
 {{- $resources = mergeOverwrite $resources (dict "limits" (dict "nvidia.com/gpu" $own.gpus)) }}
 {{- end }}
 ---
@@ -20,8 +17,11 @@ spec:
   {{- if not $own.autoscaling.enabled }}
   replicas: {{ int $own.replicas }}
   {{- end }}
-  {{- /* Helm merges the default's rollingUpdate into a strategy that must not have one. */}}
-  {{- $strategy := $own.strategy | default dict }}
+  {{- /* A pod that needs a GPU may find none free until an old pod has stopped. */}}
+  {{- $rolling := gt (int $own.gpus) 0 | ternary (dict "maxSurge" 1 "maxUnavailable" 1) (dict "maxSurge" 1 "maxUnavailable" 0) }}
+  {{- $strategy := deepCopy ($own.strategy | default dict) }}
+  {{- range $key, $value := get $strategy "rollingUpdate" | default dict }}{{ $_ := set $rolling $key $value }}{{ end }}
+  {{- $_ := set $strategy "rollingUpdate" $rolling }}
   strategy: {{ eq (get $strategy "type") "Recreate" | ternary (omit $strategy "rollingUpdate") $strategy | toJson }}
   progressDeadlineSeconds: {{ max $own.startupTimeoutSeconds 600 }}
   selector:
@@ -63,7 +63,7 @@ spec:
             {{- else }}
             {{- include "embank.routeArguments" $ | nindent 12 }}
             {{- end }}
-            - --workers={{ int $own.workers }}
+            - --workers={{ max (int $own.workers) (int $own.gpus) }}
             {{- include "embank.hostArguments" $.Values | nindent 12 }}
             {{- range $own.extraArgs }}
             - {{ toJson . }}
