@@ -96,10 +96,15 @@ class AsyncStream:
         self._writer = asyncio.create_task(self._write())
         self._reader = asyncio.create_task(self._read())
 
-    async def ask(self, request: bytes, deadline: float) -> memoryview:
-        answer: asyncio.Future[memoryview] = self._loop.create_future()
+    def send(self, request: bytes, deadline: float, answer: asyncio.Future[Any]) -> int:
+        """Returns the tag by which `bundles` can forget the request."""
         tag = self.bundles.add(request, deadline, answer)
         self._waiting.set()
+        return tag
+
+    async def ask(self, request: bytes, deadline: float) -> memoryview:
+        answer: asyncio.Future[memoryview] = self._loop.create_future()
+        tag = self.send(request, deadline, answer)
         timer = self._loop.call_later(deadline - time.monotonic(), _expire, answer)
         try:
             return await answer

@@ -131,7 +131,7 @@ def decode_requests(requests: Matrix, rows: int, leaders: Vector, newest: int) -
         request = requests[row]
         if request[ws.STATE] != ws.OK:
             continue
-        if not _read_request(request):
+        if not read_request(request):
             request[ws.STATE] = ws.UNUSUAL
             continue
         if request[ws.VERSION] == 0 and 0 <= request[ws.MIN_VERSION] <= newest:
@@ -155,7 +155,7 @@ def _are_alike(one: Any, other: Any) -> bool:
 
 
 @routine
-def _read_request(request: Any) -> bool:
+def read_request(request: Any) -> bool:
     """False unless it is as programs send it: known fields, each once, and tensors as bytes."""
     at, end, seen = request[ws.BODY], request[ws.BODY] + request[ws.BODY_BYTES], 0
     while at < end:

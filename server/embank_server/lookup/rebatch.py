@@ -40,7 +40,7 @@ def rebatch(
         if request[ws.GROUP] == group and request[ws.STATE] == ws.OK:
             is_refused = request[seam.REPLY] == seam.REFUSED
             request[ws.STATE] = (
-                ws.NO_ROOM if is_refused else _check(request, options, tallies, count * step)
+                ws.NO_ROOM if is_refused else check_lengths(request, options, tallies, count * step)
             )
             if request[ws.STATE] == ws.OK:
                 members[count] = row
@@ -70,7 +70,7 @@ def rebatch(
 
 
 @routine
-def _check(request: Any, options: Any, tallies: Any, first_tally: int) -> int:
+def check_lengths(request: Any, options: Any, tallies: Any, first_tally: int) -> int:
     """Notes where each feature starts in the request's buffers, and returns the request's state."""
     lengths, is_wide = request[ws.LENGTHS], request[ws.LENGTH_BYTES] == 8
     bag = position = weight = 0

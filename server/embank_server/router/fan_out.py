@@ -12,7 +12,8 @@ from embank_server.errors import Refusal
 from embank_server.monitoring.metrics import RouterMetrics
 from embank_server.router.channels import Headers
 from embank_server.router.joining import Fields, version_of
-from embank_server.router.shard import Shard
+from embank_server.router.shard import Reply, Shard
+from embank_server.router.stream_pool import Sent
 
 _VERSION = LookupRequest.VERSION_FIELD_NUMBER
 _MIN_VERSION = LookupRequest.MIN_VERSION_FIELD_NUMBER
@@ -95,15 +96,31 @@ async def _ask_all(
 ) -> list[Answer | Refusal]:
     tail = integer_field(_VERSION, version)
     tail += integer_field(_MIN_VERSION, min_version)
+    sent = [shard.send(b"".join([*pieces, tail]), headers, deadline) for shard, pieces in questions]
+    try:
+        # Nearly every lookup is answered by its stream in good time, and then takes no task.
+        if all(each.stream for each in sent):
+            await asyncio.wait(sent, timeout=min(each.patience_s for each in sent))
+        replies: Sequence[Reply | Refusal | None]
+        replies = [
+            shard.prompt_reply(each) for (shard, _), each in zip(questions, sent, strict=True)
+        ]
+        if not all(replies):
+            replies = await asyncio.gather(*map(_finish, questions, sent, replies))
+    finally:
+        for each in sent:
+            each.close()
+    return list(map(_read, questions, replies))
 
-    async def ask(shard: Shard, pieces: list[Any]) -> Answer | Refusal:
-        reply = await shard.read("Lookup", b"".join([*pieces, tail]), headers, deadline)
-        if isinstance(reply, Refusal):
-            return reply
-        fields = read_fields(reply := memoryview(reply))
-        shard.saw(version_of(fields))
-        return Answer(reply, fields)
 
-    if len(questions) == 1:
-        return [await ask(*questions[0])]
-    return await asyncio.gather(*(ask(*question) for question in questions))
+async def _finish(question: Question, sent: Sent, reply: Reply | Refusal | None) -> Reply | Refusal:
+    return reply or await question.shard.late_reply(sent)
+
+
+def _read(question: Question, reply: Reply | Refusal | None) -> Answer | Refusal:
+    assert reply is not None
+    if isinstance(reply, Refusal):
+        return reply
+    fields = read_fields(reply := memoryview(reply))
+    question.shard.saw(version_of(fields))
+    return Answer(reply, fields)

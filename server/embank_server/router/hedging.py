@@ -15,6 +15,7 @@ Reply = TypeVar("Reply")
 Attempt = Callable[[], Coroutine[Any, Any, Reply | Refusal]]
 
 _PATIENCE_S = 0.05
+_SMOOTHING = 0.05  # The weight of one call in the typical time.
 _MAX_HEDGES = 3
 _HEDGE_ATTEMPTS = 2  # Back to back, so that round robin deals them to two replicas.
 
@@ -37,25 +38,39 @@ class Hedging:
         self._saved = _MAX_SAVED
         self._earned_until = perf_counter()
 
+    def patience_s(self, timeout_s: float) -> float:
+        """How long a call may take before it is hedged."""
+        return max(4 * self._typical_s, min(_PATIENCE_S, timeout_s / 4), 1e-3)
+
+    def note_prompt_answer(self, seconds: float) -> None:
+        """For a call that needed no `first_answer`."""
+        self._earn(_EARNED_PER_CALL)
+        self._typical_s += _SMOOTHING * (seconds - self._typical_s)
+
     async def first_answer(
-        self, first: Attempt[Reply], again: Attempt[Reply], deadline: float
+        self, first: Attempt[Reply], again: Attempt[Reply], deadline: float, waited_s: float = 0.0
     ) -> Reply | Refusal:
-        started_at = hedged_at = perf_counter()
-        patience_s = max(4 * self._typical_s, min(_PATIENCE_S, (deadline - started_at) / 4), 1e-3)
+        """`first` may wait for a call that was made `waited_s` ago."""
+        started_at = hedged_at = perf_counter() - waited_s
+        patience_s = self.patience_s(deadline - started_at)
         self._earn(_EARNED_PER_CALL)
         original = asyncio.create_task(first())
         pending = {original}
         hedges = 0
         try:
             while True:
-                timeout_s = patience_s * 4**hedges if hedges < _MAX_HEDGES else None
+                timeout_s = (
+                    max(patience_s * 4**hedges - waited_s, 0) if hedges < _MAX_HEDGES else None
+                )
+                waited_s = 0.0
                 done, pending = await asyncio.wait(
                     pending, timeout=timeout_s, return_when=asyncio.FIRST_COMPLETED
                 )
                 now = perf_counter()
                 if original in done:
                     # Hedges would only add to the load of a shard that is slow as a whole.
-                    self._typical_s += 0.05 * (min(now - started_at, patience_s) - self._typical_s)
+                    took_s = min(now - started_at, patience_s)
+                    self._typical_s += _SMOOTHING * (took_s - self._typical_s)
                 answers = sorted((each.result() for each in done), key=_is_busy)
                 if answers and not (pending and _is_busy(answers[0])):
                     if original in pending and now - hedged_at < _PATIENCE_S:

@@ -9,21 +9,21 @@ from embank.v1.lookup_pb2 import LookupRequest
 from embank_server.errors import Refusal, quoted
 from embank_server.lookup import workspace as ws
 from embank_server.lookup.decode import split_messages
-from embank_server.lookup.errors import Bags, bad_weight, explain, reply_too_large
+from embank_server.lookup.errors import bad_weight, explain, reply_too_large
 from embank_server.lookup.plan import Plan
 from embank_server.monitoring.metrics import RouterMetrics
 from embank_server.router.channels import Headers, forwarded
 from embank_server.router.directory import Directory, TableMap
 from embank_server.router.fan_out import Answer, FanOut, Question
 from embank_server.router.joining import Joiner
-from embank_server.router.route import Route, Starts
-from embank_server.rpc.calls import Call, Calls
+from embank_server.router.request import Request
+from embank_server.router.route import Route
+from embank_server.rpc.calls import Call, Calls, Reply
 from embank_server.rpc.census import parsed_bytes
-from embank_server.rpc.decoding import decode_bags, decode_schema, schema_bytes, value_dtype
+from embank_server.rpc.decoding import decode_schema, schema_bytes, usual_form, value_dtype
 from embank_server.rpc.methods import METHODS
-from embank_server.rpc.pieces import Pieces
 from embank_server.rpc.schema_cache import SchemaCache
-from embank_server.rpc.views import LookupView, parse_lookup
+from embank_server.rpc.views import parse_lookup
 from embank_server.transport import seam
 from embank_server.transport.inbox import address_of
 from embank_server.transport.seam import Message
@@ -66,78 +66,68 @@ class RoutedLookups:
         else:
             asyncio.get_running_loop().call_soon(message.resume, offset)
 
-    async def _answer(self, call: Call) -> Pieces:
-        headers = forwarded(call.message.headers())
-        call.charge(parsed_bytes(call.body, LookupRequest, self._limits))
-        request = parse_lookup(call.body)
+    async def _answer(self, call: Call) -> Reply:
+        headers, request, parsed = forwarded(call.message.headers()), Request(call.body), None
+        version = request.version or request.min_version
+        if not request.is_usual:
+            call.charge(parsed_bytes(call.body, LookupRequest, self._limits))
+            parsed = parse_lookup(call.body)
+            version = parsed.version or parsed.min_version
         for _ in range(_MAX_ATTEMPTS):
             tables = self._directory.tables
             try:
+                if parsed is not None:  # As on a server, the schema is checked first.
+                    self._joiner(schema_bytes(parsed, self._limits), parsed.dtype, tables)
+                    request, parsed = Request(usual_form(parsed, self._limits)), None
                 return await self._look_up(request, call, tables, headers)
             except Refusal as error:
                 if error.reason not in _DOUBTFUL:
                     raise
                 refusal = error
             # With the caller's own credentials, so that a stranger learns nothing of the tables.
-            version = request.version or request.min_version
             listings = await self._directory.survey(version, headers, call.deadline)
             if (unanswered := _unanswered(listings, refusal)) or self._directory.tables is tables:
                 break
         raise unanswered or refusal
 
     async def _look_up(
-        self, request: LookupView, call: Call, tables: TableMap, headers: Headers
-    ) -> Pieces:
-        joiner = self._joiner(request, tables)
+        self, request: Request, call: Call, tables: TableMap, headers: Headers
+    ) -> Reply:
+        joiner = self._joiner(request.schema(), request.dtype, tables)
         route, max_bytes = joiner.route, self._limits.max_reply_bytes
-        bags = decode_bags(request, self._limits)
-        starts = route.check(bags)
-        reply_bytes = route.reply_bytes(bags, starts)
+        reply_bytes = request.check(route.plan, self._limits)
         if reply_bytes > max_bytes and not route.may_shrink:
             raise reply_too_large(reply_bytes, self._limits)
+        call.charge(len(request.body))  # For its parts.
         call.reserve_reply(min(reply_bytes, max_bytes))
-        questions = _questions(route, request, bags, starts)
+        questions = [
+            Question(part.shard, [part.schema_field, *request.pieces(part.runs)])
+            for part in route.parts
+        ]
         results = await self._fan_out.ask(
             questions, request.version, request.min_version, headers, call.deadline
         )
         answers = [each for each in results if isinstance(each, Answer)]
         if len(answers) < len(results):
             refusals = [each for each in results if isinstance(each, Refusal)]
-            raise _first_refusal(refusals, route.plan, bags, starts)
+            raise _first_refusal(refusals, route.plan, request)
         if reply_bytes > max_bytes and (size := sum(len(e.reply) for e in answers)) > max_bytes:
             raise reply_too_large(size, self._limits)
-
-        def join() -> Pieces:
-            if len(answers) == 1:
-                return [answers[0].reply]
-            return joiner.join([each.fields for each in answers], bags.batch_size)
-
+        if len(answers) == 1:
+            return [answers[0].reply]
+        replies = [each.fields for each in answers]
         if reply_bytes <= _INLINE_BYTES:
-            return join()
-        return [await asyncio.to_thread(lambda: b"".join(join()))]
+            return joiner.join(replies, request.batch_size, call.envelope)
+        return await asyncio.to_thread(joiner.join, replies, request.batch_size, call.envelope)
 
-    def _joiner(self, request: LookupView, tables: TableMap) -> Joiner:
-        key = schema_bytes(request, self._limits), request.dtype, tables
-        if joiner := self._joiners.get(key):
+    def _joiner(self, schema: bytes, dtype: int, tables: TableMap) -> Joiner:
+        if joiner := self._joiners.get(key := (schema, dtype, tables)):
             return joiner
-        features = decode_schema(key[0], self._limits)
-        plan = Plan(features, tables.catalog, value_dtype(request.dtype))
-        return self._joiners.put(key, Joiner(Route(key[0], plan, tables)))
+        plan = Plan(decode_schema(schema, self._limits), tables.catalog, value_dtype(dtype))
+        return self._joiners.put(key, Joiner(Route(schema, plan, tables)))
 
 
-def _questions(route: Route, request: LookupView, bags: Bags, starts: Starts) -> list[Question]:
-    if len(route.parts) == 1:
-        return [Question(route.parts[0].shard, [request.SerializeToString()])]
-    options = LookupRequest(
-        batch_size=request.batch_size,
-        dtype=request.dtype,
-        report_stage_times=request.report_stage_times,
-    ).SerializeToString()
-    splits = zip(route.parts, route.split(bags, starts), strict=True)
-    return [Question(part.shard, [*pieces, options]) for part, pieces in splits]
-
-
-def _first_refusal(refusals: Sequence[Refusal], plan: Plan, bags: Bags, starts: Starts) -> Refusal:
+def _first_refusal(refusals: Sequence[Refusal], plan: Plan, request: Request) -> Refusal:
     """The one that a single server would have come to first."""
     in_schema = list(plan.features)
     in_order = [in_schema[at].name for at in plan.order]
@@ -152,10 +142,10 @@ def _first_refusal(refusals: Sequence[Refusal], plan: Plan, bags: Bags, starts: 
         return (3 if refusal.reason == "TOO_LARGE" else 0), 0
 
     ranked = [(rank(each), each) for each in refusals]
-    bad = np.flatnonzero(~np.isfinite(bags.weights))
-    if len(bad) and starts.weights is not None:
+    bags = request.bags()
+    if len(bad := np.flatnonzero(~np.isfinite(bags.weights))):
         # A shard would name the weight's position in its own part.
-        owners = np.searchsorted(starts.weights, bad, side="right") - 1
+        owners = np.searchsorted(request.tallies[:, ws.WEIGHT], bad, side="right") - 1
         places = np.argsort(plan.order)[owners]
         first = places.argmin()
         own = (2, int(places[first])), bad_weight(plan, bags, owners[first], bad[first])

@@ -8,15 +8,15 @@ from time import perf_counter
 from embank.calls import WRITES
 from embank.v1.table_pb2 import ListTablesRequest, ListTablesResponse
 from embank_server.errors import CannotServe, Refusal
-from embank_server.lookup.decode import split_messages
 from embank_server.monitoring.instruments import Labels
 from embank_server.monitoring.metrics import RouterMetrics
 from embank_server.router.channels import Dialer, Headers, forwarded
 from embank_server.router.directory import Directory
 from embank_server.router.lookups import RoutedLookups
+from embank_server.router.request import compile_kernels
 from embank_server.router.shard import Reply, Shard
 from embank_server.rpc.calls import Call, Calls
-from embank_server.rpc.census import count_fields, parsed_bytes
+from embank_server.rpc.census import parsed_bytes
 from embank_server.rpc.hosting import Rpc
 from embank_server.rpc.methods import REQUEST_TYPES
 from embank_server.settings import RouteSettings
@@ -55,7 +55,7 @@ class RouterService:
             if not task.cancelled():
                 on_fatal(CannotServe(f"cannot follow the shards: {task.exception()!r}"))
 
-        await asyncio.to_thread(lambda: (split_messages.compiled, count_fields.compiled))
+        await asyncio.to_thread(compile_kernels)
         for shard in self._shards:
             await shard.connect(self._dialer)
         await asyncio.gather(*map(self._poll, self._shards))

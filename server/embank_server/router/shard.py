@@ -12,12 +12,13 @@ from typing import Any, TypeVar, get_args
 import grpc
 from grpc import StatusCode
 
+from embank.bundles import stream_deadline_error
 from embank.errors import EmbankError, call_error
 from embank_server.errors import Refusal
 from embank_server.monitoring.metrics import RouterMetrics
 from embank_server.router.channels import Dialer, Headers
 from embank_server.router.hedging import Hedging
-from embank_server.router.stream_pool import StreamPool
+from embank_server.router.stream_pool import Sent, StreamPool
 from embank_server.rpc.hosting import Rpc
 from embank_server.rpc.methods import SERVICE
 from embank_server.rpc.status import CODES
@@ -71,26 +72,50 @@ class Shard:
     async def read(
         self, rpc: str, request: bytes, headers: Headers, deadline: float
     ) -> Reply | Refusal:
+        """The first answer of any replica, to any call but a lookup."""
+        if self.down_because and not self.is_connected():
+            return self.no_replica()
+        call = partial(self._call, next(self._methods[rpc]), request, headers, deadline)
+        if rpc == "ListTables":
+            return await self.hedging.first_answer(call, call, deadline)
+        return await call()  # These take as long as their tensors are.
+
+    def send(self, request: bytes, headers: Headers, deadline: float) -> Sent:
+        """Starts a lookup. Its answer is `prompt_reply`, or else `late_reply`."""
+        now = perf_counter()
+        sent = Sent(request, headers, deadline, self.hedging.patience_s(deadline - now))
+        if self.down_because and not self.is_connected():
+            sent.set_result(None)
+        else:
+            self._streams.send(sent, _earlier(deadline) - now)
+        return sent
+
+    def prompt_reply(self, sent: Sent) -> Reply | None:
+        """None unless the stream has given a reply."""
+        if not (sent.done() and isinstance(reply := sent.result(), memoryview)):
+            return None
+        self.hedging.note_prompt_answer(took_s := sent.answered_at - sent.sent_at)
+        self._seconds.observe(took_s)
+        return self._answered(reply)
+
+    async def late_reply(self, sent: Sent) -> Reply | Refusal:
         """The first answer of any replica."""
         if self.down_because and not self.is_connected():
             return self.no_replica()
-        method = next(self._methods[rpc])
-
-        call = partial(self._call, method, request, headers, deadline)
-        if rpc == "ListTables":
-            return await self.hedging.first_answer(call, call, deadline)
-        if rpc != "Lookup":  # These take as long as their tensors are.
-            return await call()
+        method, deadline = next(self._methods["Lookup"]), sent.deadline
+        call = partial(self._call, method, sent.request, sent.headers, deadline)
 
         async def stream() -> Reply | Refusal:
-            answer = await self._streams.ask(request, headers, _earlier(deadline))
+            await asyncio.wait([sent], timeout=_timeout_s(deadline))
+            answer = sent.result() if sent.done() else stream_deadline_error()
             if not isinstance(answer, EmbankError):
                 return await call() if answer is None else self._answered(answer)
             return self._failed(answer) if answer.reason != "NOT_SERVING" else await call()
 
-        started_at = perf_counter()
-        answer = await self.hedging.first_answer(stream, call, deadline)
-        self._seconds.observe(perf_counter() - started_at)
+        # What is done takes a few turns of the loop to be seen, which is no cause for a hedge.
+        waited_s = 0.0 if sent.done() else perf_counter() - sent.sent_at
+        answer = await self.hedging.first_answer(stream, call, deadline, waited_s)
+        self._seconds.observe(perf_counter() - sent.sent_at)
         return answer
 
     async def write(

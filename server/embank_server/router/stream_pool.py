@@ -32,6 +32,37 @@ class _PooledStream:
         self.usable = True
 
 
+class Sent(asyncio.Future[memoryview | EmbankError | None]):
+    """One lookup to a shard. Its result is what its stream answered, or None if no stream will.
+
+    Whoever made it must close it. `deadline` is by `perf_counter`.
+    """
+
+    def __init__(
+        self, request: bytes, headers: Headers, deadline: float, patience_s: float
+    ) -> None:
+        super().__init__()
+        self.request, self.headers, self.deadline = request, headers, deadline
+        self.patience_s = patience_s
+        self.sent_at = self.answered_at = perf_counter()
+        self.stream: _PooledStream | None = None
+        self.tag = 0
+
+    def set_result(self, result: memoryview | EmbankError | None, /) -> None:
+        self.answered_at = perf_counter()
+        super().set_result(result)
+
+    def set_exception(self, exception: Any, /) -> None:
+        self.set_result(None if isinstance(exception, StreamEnded) else exception)
+
+    def close(self) -> None:
+        if pooled := self.stream:
+            pooled.unanswered -= 1
+            if not self.done():  # A hedge has overtaken it, or its caller has left.
+                pooled.usable = False
+                pooled.stream.bundles.forget(self.tag)
+
+
 class StreamPool:
     """A stream for each channel and token."""
 
@@ -41,29 +72,17 @@ class StreamPool:
         self._closers: set[asyncio.Task[None]] = set()
         self._turn = 0
 
-    async def ask(
-        self, request: bytes, headers: Headers, deadline: float
-    ) -> memoryview | EmbankError | None:
-        """None if the request is yet to be answered. `deadline` is by `perf_counter`."""
+    def send(self, sent: Sent, timeout_s: float) -> None:
         # Trace headers belong to one request, and a stream has one set for all.
-        if len(request) > MAX_BUNDLE_BYTES or any(key != "authorization" for key, _ in headers):
-            return None
-        if (pooled := self._choose(headers)) is None:
-            return None
-        pooled.unanswered += 1
-        try:
-            timeout_s = min(deadline - perf_counter(), _LONGEST_WAIT_S)
-            return await pooled.stream.ask(request, time.monotonic() + timeout_s)
-        except StreamEnded:
-            pooled.usable = False
-            return None
-        except EmbankError as error:
-            return error
-        except asyncio.CancelledError:  # A hedge has overtaken it, or its caller has left.
-            pooled.usable = False
-            raise
-        finally:
-            pooled.unanswered -= 1
+        is_plain = all(key == "authorization" for key, _ in sent.headers)
+        if is_plain and len(sent.request) <= MAX_BUNDLE_BYTES:
+            sent.stream = self._choose(sent.headers)
+        if sent.stream is None:
+            sent.set_result(None)
+            return
+        deadline = time.monotonic() + min(timeout_s, _LONGEST_WAIT_S)
+        sent.tag = sent.stream.stream.send(sent.request, deadline, sent)
+        sent.stream.unanswered += 1
 
     def _choose(self, headers: Headers) -> _PooledStream | None:
         """The one whose next message is about to leave, or else the next."""
@@ -71,7 +90,7 @@ class StreamPool:
         if pooled is None or not pooled.stream.bundles.gathering:
             self._turn = (self._turn + 1) % len(self._channels)
             pooled = self._streams.get((self._turn, headers))
-        if pooled is not None and pooled.usable:
+        if pooled is not None and pooled.usable and not pooled.stream.bundles.ended:
             return pooled
         if len(self._closers) >= _MAX_STREAMS:
             return None

@@ -21,6 +21,7 @@ from embank_server.transport.inbox import address_of
 from embank_server.transport.seam import Bytes, Message
 
 Result = TypeVar("Result")
+Reply = Sequence[Any]  # The buffers of a reply, or a whole message that starts with its `envelope`.
 
 _RESPONSES = LookupStreamResponse.RESPONSES_FIELD_NUMBER
 _RESPONSE = TaggedResponse.RESPONSE_FIELD_NUMBER
@@ -150,16 +151,22 @@ class Call:
             return
         else:
             calls.count(message, "OK")
-            message.send(self._joined(pieces))
+            message.send(pieces if isinstance(pieces, bytes) else self._joined(pieces))
         self.close()
+
+    def envelope(self, size_bytes: int) -> bytes:
+        """What precedes a reply of this size in its message."""
+        if self.stream_tag is None:
+            return b""
+        head = TaggedResponse(tag=self.stream_tag & _UINT64).SerializeToString()
+        head += field_header(_RESPONSE, size_bytes)
+        return field_header(_RESPONSES, len(head) + size_bytes) + head
 
     def _joined(self, pieces: Sequence[Any]) -> bytes:
         if self.stream_tag is None:
             return b"".join(pieces)
         size_bytes = sum(len(each) if isinstance(each, bytes) else each.nbytes for each in pieces)
-        head = TaggedResponse(tag=self.stream_tag & _UINT64).SerializeToString()
-        head += field_header(_RESPONSE, size_bytes)
-        return b"".join([field_header(_RESPONSES, len(head) + size_bytes), head, *pieces])
+        return b"".join([self.envelope(size_bytes), *pieces])
 
 
 async def outcome(work: Future[Result]) -> Result:

@@ -8,9 +8,10 @@ import numpy as np
 from google.protobuf.unknown_fields import UnknownFieldSet
 from numpy.typing import NDArray
 
+from embank.fields import tensor_header
 from embank.v1 import lookup_pb2, tensor_pb2
 from embank.v1.tensor_pb2 import Tensor
-from embank.wire import DTYPES, decode_tensor
+from embank.wire import DTYPES, decode_tensor, field_header
 from embank_kernels.backend import Keep, Side
 from embank_server.errors import invalid, quoted, too_large
 from embank_server.limits import Limits
@@ -84,6 +85,22 @@ def decode_bags(request: LookupView, limits: Limits) -> Bags:
     if request.HasField("weights"):
         weights = vector(request.weights, "weights", FP32_ONLY, limits.max_ids)
     return Bags(request.batch_size, ids, lengths, weights)
+
+
+def usual_form(request: LookupView, limits: Limits) -> bytes:
+    """The request as programs send it, which is the form that the step reads."""
+    schema, bags = schema_bytes(request, limits), decode_bags(request, limits)
+    kind = lookup_pb2.LookupRequest
+    scalars = "batch_size", "dtype", "version", "min_version", "report_stage_times"
+    pieces = [
+        kind(**{name: getattr(request, name) for name in scalars}).SerializeToString(),
+        field_header(kind.SCHEMA_FIELD_NUMBER, len(schema)),
+        schema,
+    ]
+    for name in "ids", "lengths", "weights":
+        field, values = kind.DESCRIPTOR.fields_by_name[name], getattr(bags, name)
+        pieces += tensor_header(field.number, values.dtype, values.nbytes), values
+    return b"".join(pieces)
 
 
 def schema_bytes(request: LookupView, limits: Limits) -> bytes:
