@@ -60,7 +60,7 @@ class ObjectBatch:
         ]
         self._step(self, len(self._lookups))
 
-    def reserve(self, count: int) -> int:
+    def reserve(self, count: int, loan: object = None) -> int:
         requests, refused = self._step.requests, 0
         for row, (message, size_bytes, _, reply) in enumerate(requests[:count, :4].tolist()):
             if size_bytes and not reply:
@@ -124,7 +124,8 @@ class Inbox:
         self._is_scheduled = False
         step, lookups, size_bytes = self._free.pop(), list[Lookup](), 0
         waiting = self._waiting.of(self._waiting.next_caller())
-        while waiting and len(lookups) < len(step.messages) and size_bytes < seam.BATCH_BYTES:
+        most_bytes = self._engine.batch_bytes
+        while waiting and len(lookups) < len(step.messages) and size_bytes < most_bytes:
             if not (lookup := waiting.popleft()).park():
                 lookups.append(lookup)
                 size_bytes += len(lookup.body) - lookup.offset

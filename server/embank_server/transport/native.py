@@ -48,7 +48,7 @@ class NativeTransport:
         asyncio.get_running_loop().add_reader(self._bell, self._deliver)
         if engine := wiring.engine:
             for _ in range(engine.threads):
-                steps = [engine.new_step()]
+                steps = [engine.new_step(), engine.batch_bytes]
                 threading.Thread(None, self._run, "embank-engine", steps, daemon=True).start()
 
     async def stop(self, grace_s: float) -> None:
@@ -61,11 +61,11 @@ class NativeTransport:
             if isinstance(address, UnixAddress):
                 address.path.unlink(missing_ok=True)
 
-    def _run(self, step: seam.Step) -> None:
+    def _run(self, step: seam.Step, batch_bytes: int) -> None:
         batch = self._server.batch(step.messages, step.requests)
         try:
             while True:
-                step(batch, batch.take(seam.BATCH_BYTES))
+                step(batch, batch.take(batch_bytes))
         except Exception as error:  # The step answers for each request, so this is a bug.
             self._wiring.on_fatal(error)
 

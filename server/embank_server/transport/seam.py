@@ -40,8 +40,6 @@ UNARY, BUNDLE, TAGGED = range(3)
 REFUSED = -1
 
 NO_DEADLINE = 2**63 - 1
-# A turn of the engine takes waiting messages until they have this many bytes.
-BATCH_BYTES = 1 << 20
 
 Bytes = bytes | memoryview
 Headers = Sequence[tuple[str, str]]
@@ -155,9 +153,14 @@ class Batch(Protocol):
 
     def message(self, row: int) -> Message: ...
 
-    def reserve(self, count: int) -> int:
+    def reserve(self, count: int, loan: NDArray[np.int64] | None = None) -> int:
         """Allocates the replies that the first `count` requests ask for, and counts the refused.
-        The step must write every byte of them."""
+        The step must write every byte of them.
+
+        A `loan` offers memory of the step's own: loan[1 + row] is an address for that request's
+        reply, or 0. A transport that takes an offer counts the reply in loan[0] until it has been
+        written, and for that long the step keeps the array and the memory as they are.
+        """
 
 
 class Step(Protocol):
@@ -173,6 +176,7 @@ class Engine(NamedTuple):
     new_step: Callable[[], Step]
     threads: int  # How many steps can usefully run at once.
     blocks: bool  # Whether a step waits for a device, so that sockets need another thread.
+    batch_bytes: int = 1 << 20  # A turn takes waiting messages until they have this many bytes.
 
 
 @dataclass(frozen=True)

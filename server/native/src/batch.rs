@@ -3,7 +3,8 @@
 //! `seam.py` documents the columns.
 
 use std::sync::Arc;
-use std::sync::atomic::Ordering::Relaxed;
+use std::sync::atomic::AtomicI64;
+use std::sync::atomic::Ordering::{Relaxed, Release};
 
 use bytes::Bytes;
 use pyo3::buffer::PyBuffer;
@@ -55,10 +56,32 @@ enum Slot {
     Empty,
 }
 
+/// A reply in memory that Python has lent, and keeps as it is until `held` is back at zero.
+struct Lent {
+    bytes: &'static [u8],
+    held: &'static AtomicI64,
+}
+
+impl AsRef<[u8]> for Lent {
+    fn as_ref(&self) -> &[u8] {
+        self.bytes
+    }
+}
+
+impl Drop for Lent {
+    fn drop(&mut self) {
+        self.held.fetch_sub(1, Release);
+    }
+}
+
+enum Memory {
+    Own(Vec<u8>, usize), // And where the reply starts in it.
+    Lent(usize, Lent),
+}
+
 struct Reserved {
     row: usize,
-    memory: Vec<u8>,
-    start: usize,
+    memory: Memory,
     size: usize,
     hold: Hold,
 }
@@ -96,11 +119,21 @@ impl Batch {
             let used_ns = (now_ns() - self.taken_ns) as f64 / self.weight;
             self.hub.lookups.lock().charge(self.caller, used_ns);
         }
-        for Reserved { row, mut memory, start, size, hold } in self.reserved.drain(..) {
+        for Reserved { row, memory, size, hold } in self.reserved.drain(..) {
             if self.requests.rows().nth(row).is_some_and(|row| row[REPLY_BYTES] != 0) {
-                // SAFETY: `reserve` wrote the bytes before `start`, and the engine all the others.
-                unsafe { memory.set_len(start + size) };
-                hold.exchange.clone().send(Bytes::from(memory).slice(start..), hold);
+                let bytes = match memory {
+                    Memory::Own(mut memory, start) => {
+                        // SAFETY: `reserve` wrote the bytes before `start`, the engine the others.
+                        unsafe { memory.set_len(start + size) };
+                        Bytes::from(memory).slice(start..)
+                    }
+                    Memory::Lent(address, mut lent) => {
+                        // SAFETY: the engine has written these bytes, and `lent` counts as held.
+                        lent.bytes = unsafe { std::slice::from_raw_parts(address as _, size) };
+                        Bytes::from_owner(lent)
+                    }
+                };
+                hold.exchange.clone().send(bytes, hold);
             }
         }
         let mut untouched = Vec::new();
@@ -199,7 +232,12 @@ impl Batch {
         Ok(object)
     }
 
-    fn reserve(&mut self, count: usize) -> usize {
+    #[pyo3(signature = (count, loan = None))]
+    fn reserve(&mut self, count: usize, loan: Option<PyBuffer<i64>>) -> usize {
+        let loan = loan.filter(|loan| loan.is_c_contiguous() && loan.item_count() > count);
+        // SAFETY: Python keeps the array alive for as long as its first number is above zero.
+        let loan: Option<&'static [AtomicI64]> = loan
+            .map(|loan| unsafe { std::slice::from_raw_parts(loan.buf_ptr().cast(), count + 1) });
         let mut refused = 0;
         for (row, request) in self.requests.rows().take(count).enumerate() {
             if request[REPLY_BYTES] <= 0 || request[REPLY] != 0 {
@@ -215,18 +253,26 @@ impl Batch {
                 Some(Slot::Shared(shared, _)) => shared.lock().as_ref().and_then(hold_for),
                 _ => None,
             };
+            let lent_at = loan.map_or(0, |loan| loan[1 + row].load(Relaxed));
             let mut memory = Vec::new();
-            let Some(hold) = hold.filter(|_| memory.try_reserve_exact(size + CACHE_LINE).is_ok())
-            else {
+            let room = if lent_at == 0 { size + CACHE_LINE } else { 0 };
+            let Some(hold) = hold.filter(|_| memory.try_reserve_exact(room).is_ok()) else {
                 request[REPLY] = REFUSED;
                 refused += 1;
                 continue;
             };
+            if let Some([held, ..]) = loan.filter(|_| lent_at != 0) {
+                held.fetch_add(1, Relaxed);
+                request[REPLY] = lent_at;
+                let memory = Memory::Lent(lent_at as usize, Lent { bytes: &[], held });
+                self.reserved.push(Reserved { row, memory, size, hold });
+                continue;
+            }
             let aligned = (memory.as_ptr() as usize).wrapping_add(request[ALIGNED_AT] as usize);
             let start = aligned.wrapping_neg() % CACHE_LINE;
             memory.resize(start, 0);
             request[REPLY] = (memory.as_mut_ptr() as usize + start) as i64;
-            self.reserved.push(Reserved { row, memory, start, size, hold });
+            self.reserved.push(Reserved { row, memory: Memory::Own(memory, start), size, hold });
         }
         refused
     }
