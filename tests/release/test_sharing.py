@@ -8,7 +8,6 @@ import pytest
 
 from embank import Client
 from embank_server import Table, publish, upsert
-from embank_server.store import commits
 from embank_server.store.compaction import compact
 from embank_server.store.publishing import drop
 from embank_server.store.reader import Store
@@ -48,7 +47,7 @@ def test_its_sdk_gets_from_todays_server_what_it_got_from_its_own(release, writt
     assert json.loads(answers) == json.loads(old[2])
 
 
-def test_it_shares_a_store_until_that_moves_to_format_2(release, old, monkeypatch):
+def test_it_shares_a_store_until_that_moves_to_format_2(release, old):
     store, server, _ = old
     with Client(server.address, timeout_s=60) as client:
         first = publish(store.path, {"new": Table(ONES, keys=[5])})
@@ -59,8 +58,7 @@ def test_it_shares_a_store_until_that_moves_to_format_2(release, old, monkeypatc
         assert client.rows("new", [5, 6, 7], min_version=last)[:, 0].tolist() == [1, 2, 3]
         assert store.backend.read_identity().format == 1
 
-        monkeypatch.setattr(commits, "_FORMAT_1_ROWS", commits._FORMAT_1_ROWS - {"bf16"})
-        publish(store.path, {"narrow": Table(ONES, format="bf16")})
+        publish(store.path, {"narrow": Table(ONES, format="uint2")})
         drop(store, ["narrow"])
         upsert(store.path, {"new": ([7], 4 * ONES)})
         refusal = "has store format 2, and this release of Embank reads formats up to 1; upgrade"

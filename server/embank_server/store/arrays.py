@@ -67,7 +67,9 @@ def rounding_seed(rounding: str, seed: int | None, format: RowFormat) -> int | N
             raise InvalidInput("a seed applies only to stochastic rounding")
         return None
     if format.kind == "plain":
-        raise InvalidInput(f"stochastic rounding is for FP8, uint8 and uint4, not {format.name}")
+        raise InvalidInput(
+            f"stochastic rounding is for FP8, uint8, uint4 and uint2, not {format.name}"
+        )
     if seed is None:
         return secrets.randbits(64)
     if not isinstance(seed, int | np.integer) or not 0 <= int(seed) < 2**64:

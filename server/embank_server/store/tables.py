@@ -31,8 +31,8 @@ class Table:
         iterable of such chunks. It is read a few megabytes at a time.
     keys: one distinct id for each row: 64-bit integers, or strings, which are hashed. Without
         keys the table is dense, and its ids are the row numbers.
-    format: "uint8", "uint4", "fp8_e4m3", "fp8_e5m2", "fp16", "bf16" or "fp32". The default keeps
-        the dtype of `rows`, but makes fp32 of fp64.
+    format: "uint8", "uint4", "uint2", "fp8_e4m3", "fp8_e5m2", "fp16", "bf16" or "fp32". The
+        default keeps the dtype of `rows`, but makes fp32 of fp64.
     rounding, seed: for the quantized formats. The same seed gives the same bytes, however the
         rows are chunked; without one, stochastic rounding draws its own.
     """
