@@ -27,13 +27,18 @@ def encode_edits(edits: Mapping[str, Edit], state: State) -> dict[str, Change]:
     if not edits:
         raise InvalidInput("an upsert needs at least one table")
     for name, edit in edits.items():
-        generation = state.table(name).generation
-        if edit.if_generation not in (None, generation):
-            raise GenerationMismatch(
-                f"table {name!r} has generation {generation}, not {edit.if_generation!r}: it has "
-                "been imported or rolled back since; nothing was written"
-            )
+        check_generation(state, name, edit.if_generation)
     return {name: _encode(edit, state.table(name)) for name, edit in edits.items()}
+
+
+def check_generation(state: State, name: str, expected: int | None) -> None:
+    """The table must exist, and have this generation if one is expected."""
+    generation = state.table(name).generation
+    if expected not in (None, generation):
+        raise GenerationMismatch(
+            f"table {name!r} has generation {generation}, not {expected!r}: it has "
+            "been imported or rolled back since; nothing was written"
+        )
 
 
 def drop_erased(

@@ -7,6 +7,7 @@ from pathlib import Path
 from embank_server.store.backends.opening import open_backend
 from embank_server.store.bases import write_base
 from embank_server.store.commits import Metadata, StoredFile, TableEntry
+from embank_server.store.edits import check_generation
 from embank_server.store.erased import Erased, Sieve
 from embank_server.store.errors import DuplicateKey, InvalidInput
 from embank_server.store.files import naming_full_disk
@@ -27,8 +28,12 @@ def publish_rows(
     metadata: Metadata | None = None,
     replace: bool = False,
     strict: bool = False,
+    if_generation: Mapping[str, int] | None = None,
 ) -> int:
-    """Writes the tables as one commit, making the store if need be, and returns the version."""
+    """Writes the tables as one commit, making the store if need be, and returns the version.
+
+    Nothing is written unless each table in `if_generation` still has that generation.
+    """
     notes = check_metadata(metadata)
     if not sources:
         raise InvalidInput("there are no tables to publish")
@@ -45,6 +50,8 @@ def publish_rows(
     warnings: list[str] = []
 
     def check(state: State, rows: Mapping[str, int | None]) -> None:
+        for name, generation in (if_generation or {}).items():
+            check_generation(state, name, generation)
         if not replace:
             _refuse_existing(state, sources)
         replaced = (name for name in sources if name in state.tables)

@@ -52,14 +52,8 @@ def test_the_erasure_page(run_page):
     assert [row is not None for row in found] == [False, False, True]
 
 
-@pytest.mark.filterwarnings("ignore:::torch", "ignore::DeprecationWarning")
 def test_the_updates_page(run_page):
-    trained = run_page("updates.md")["weights"]["movies"].detach().numpy()
+    fresh = run_page("updates.md")["fresh"]
     assert list(Store("models").state(4).tables) == ["mon/movies", "tue/movies"]
-    first, last = (
-        np.array(read_values(Store("live").state(version), "movies", np.arange(1000)))
-        for version in (1, 4)
-    )
-    half_step = np.ptp(trained, axis=1, keepdims=True) / 255 / 2 + 1e-6
-    assert (abs(last - trained) <= half_step).all()
-    assert abs(first - trained).max() > 0.1
+    found = read_values(Store("live").state(2), "movies", np.array([31, 260]))
+    np.testing.assert_allclose(found, fresh, atol=0.01)

@@ -1,0 +1,159 @@
+"""What a Publisher costs: the time from `flush()` to a visible row, and tracking's share of a step.
+
+    python -m benchmarks.publisher [--only flush|tracking]
+
+Two ranks train on gloo, with one thread each, beside a real server.
+"""
+
+import argparse
+import contextlib
+import itertools
+import logging
+import tempfile
+import time
+import warnings
+from pathlib import Path
+
+import numpy as np
+import torch
+import torch.distributed as dist
+import torchrec
+from torchrec.distributed import DistributedModelParallel, sharding_plan
+from torchrec.distributed.types import ShardingPlan
+from torchrec.models.dlrm import DLRM
+from torchrec.optim.apply_optimizer_in_backward import apply_optimizer_in_backward
+
+from benchmarks.measure import print_table
+from embank import Client
+from embank_server import Table, publish
+from embank_server.torchrec import Publisher
+from tests.server.torchrec.ranks import start_ranks
+from tests.support.servers import serve
+
+DIM, FLUSHED_ROWS = 64, 10_000
+TABLES, TABLE_ROWS, BATCH, BAG = 8, 250_000, 1024, 10
+
+
+def tables_of(count: int, rows: int) -> torchrec.EmbeddingBagCollection:
+    configs = [
+        torchrec.EmbeddingBagConfig(
+            name=f"t{n}", embedding_dim=DIM, num_embeddings=rows, feature_names=[f"f{n}"]
+        )
+        for n in range(count)
+    ]
+    return torchrec.EmbeddingBagCollection(configs, device=torch.device("meta"))
+
+
+def shard(model: torch.nn.Module, tables: torch.nn.Module) -> DistributedModelParallel:
+    """Row-wise and table-wise in turn, in fused kernels."""
+    warnings.simplefilter("ignore")
+    logging.disable(logging.WARNING)
+    apply_optimizer_in_backward(torch.optim.SGD, tables.parameters(), {"lr": 0.1})
+    ways = [sharding_plan.row_wise(), sharding_plan.table_wise(0)]
+    ways += [sharding_plan.row_wise(), sharding_plan.table_wise(1)]
+    plan = sharding_plan.construct_module_sharding_plan(
+        tables, dict(zip(tables.embedding_bags, itertools.cycle(ways))), device_type="cpu"
+    )
+    path = next(path for path, module in model.named_modules() if module is tables)
+    return DistributedModelParallel(
+        model, device=torch.device("cpu"), plan=ShardingPlan({path: plan})
+    )
+
+
+def time_flushes(store: Path, address: str, rows: int, through_client: bool, count: int) -> list:
+    """Milliseconds until the server has answered with a row of the last rank, as it now is."""
+    tables = tables_of(1, rows)
+    model, random = shard(tables, tables), np.random.default_rng(0)
+    prefix, times = f"{rows}-{through_client}/", []
+    with Client(address) as client:
+        writer = client if through_client else None
+        publisher = Publisher(model, store, format="uint8", prefix=prefix, client=writer)
+        client.tables(min_version=publisher.publish())
+        for _ in range(3 + count):
+            ids = random.choice(rows, FLUSHED_ROWS, replace=False)
+            own = torch.from_numpy(ids).chunk(2)[dist.get_rank()]
+            bags = torchrec.KeyedJaggedTensor(["f0"], own, lengths=torch.ones_like(own))
+            (model(bags).values() @ torch.linspace(-1, 1, DIM)).sum().backward()
+            before = client.rows(f"{prefix}t0", [ids.max()])
+            dist.barrier()
+            start = time.perf_counter()
+            version = publisher.flush()
+            after = client.rows(f"{prefix}t0", [ids.max()], min_version=version)
+            times.append((time.perf_counter() - start) * 1e3)
+            assert not np.array_equal(before, after)
+    publisher.close()
+    return times[3:]
+
+
+def time_steps(store: Path, has_dense_layers: bool, rounds: int) -> np.ndarray:
+    """Milliseconds a step: [round, (untracked, tracked)]. The order changes each round."""
+    tables = tables_of(TABLES, TABLE_ROWS)
+    dlrm = DLRM(tables, 13, [512, 256, DIM], [512, 256, 1]) if has_dense_layers else None
+    model = shard(dlrm or tables, tables)
+    optimizer = torch.optim.SGD(model.parameters(), lr=1e-3)
+    features, lengths = [f"f{n}" for n in range(TABLES)], torch.full((TABLES * BATCH,), BAG)
+    torch.manual_seed(dist.get_rank())
+
+    def step() -> float:
+        ids = torch.randint(TABLE_ROWS, (TABLES * BATCH * BAG,))
+        bags, dense = (
+            torchrec.KeyedJaggedTensor(features, ids, lengths=lengths),
+            torch.rand(BATCH, 13),
+        )
+        dist.barrier()
+        start = time.perf_counter()
+        optimizer.zero_grad()
+        (model(dense, bags) if dlrm else model(bags).values()).square().mean().backward()
+        optimizer.step()
+        return (time.perf_counter() - start) * 1e3
+
+    times = np.empty((1 + rounds, 2))
+    for round in range(1 + rounds):
+        for tracked in (0, 1) if round % 2 else (1, 0):
+            with (
+                contextlib.closing(Publisher(model, store)) if tracked else contextlib.nullcontext()
+            ):
+                times[round, tracked] = np.median([step() for _ in range(4)][1:])
+    return times[1:]
+
+
+def report_flushes(on_both, store: Path, count: int) -> None:
+    publish(store, {"first": Table(np.eye(2))})
+    lines = []
+    with serve(store, "--allow-writes") as server:
+        for rows, through_client in (200_000, False), (4_000_000, False), (200_000, True):
+            times, _ = on_both(time_flushes, store, server.address, rows, through_client, count)
+            p50, p99 = np.percentile(times, [50, 99])
+            route = "client" if through_client else "store"
+            lines.append([f"{rows:,}", route, f"{p50:.0f}", f"{p99:.0f}"])
+    print(f"From flush() to a visible row: {count} flushes of {FLUSHED_ROWS:,} rows of dim {DIM}\n")
+    print_table(["table rows", "through", "p50 ms", "p99 ms"], lines)
+
+
+def report_tracking(on_both, store: Path, rounds: int) -> None:
+    lines = []
+    for name, has_dense_layers in ("DLRM", True), ("its embeddings alone", False):
+        times, _ = on_both(time_steps, store, has_dense_layers, rounds)
+        low, cost, high = np.percentile(times[:, 1] / times[:, 0] - 1, [25, 50, 75])
+        medians = (f"{each:.1f}" for each in np.median(times, axis=0))
+        lines.append([name, *medians, f"{cost:.1%} ({low:.1%} to {high:.1%})"])
+    print(f"A step: {TABLES} tables, and on each rank {BATCH} bags of {BAG} uniform ids in each\n")
+    header = ["model", "untracked ms", "tracked ms", "median cost (quartiles)"]
+    print_table(header, lines)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--only", choices=["flush", "tracking"])
+    parser.add_argument("--flushes", type=int, default=100)
+    parser.add_argument("--rounds", type=int, default=12)
+    options = parser.parse_args()
+    with tempfile.TemporaryDirectory() as folder, start_ranks(Path(folder)) as on_both:
+        if options.only != "tracking":
+            report_flushes(on_both, Path(folder, "store"), options.flushes)
+        if options.only != "flush":
+            report_tracking(on_both, Path(folder, "store"), options.rounds)
+
+
+if __name__ == "__main__":
+    main()
