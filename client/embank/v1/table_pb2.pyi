@@ -49,12 +49,14 @@ class ListTablesRequest(_message.Message):
     def __init__(self, min_version: _Optional[int] = ..., sample_ids: _Optional[int] = ...) -> None: ...
 
 class ListTablesResponse(_message.Message):
-    __slots__ = ("version", "tables")
+    __slots__ = ("version", "tables", "is_filtered")
     VERSION_FIELD_NUMBER: _ClassVar[int]
     TABLES_FIELD_NUMBER: _ClassVar[int]
+    IS_FILTERED_FIELD_NUMBER: _ClassVar[int]
     version: int
     tables: _containers.RepeatedCompositeFieldContainer[TableInfo]
-    def __init__(self, version: _Optional[int] = ..., tables: _Optional[_Iterable[_Union[TableInfo, _Mapping]]] = ...) -> None: ...
+    is_filtered: bool
+    def __init__(self, version: _Optional[int] = ..., tables: _Optional[_Iterable[_Union[TableInfo, _Mapping]]] = ..., is_filtered: bool = ...) -> None: ...
 
 class TableUpsert(_message.Message):
     __slots__ = ("table", "ids", "vectors", "delete_ids", "if_generation")

@@ -1,7 +1,8 @@
 """What a plan knows of the tables. A router has one too, so this imports no kernel."""
 
-from collections.abc import Mapping
-from typing import TYPE_CHECKING, NamedTuple
+import copy
+from collections.abc import Callable, Mapping
+from typing import TYPE_CHECKING, NamedTuple, Self
 
 from embank_kernels.formats import RowFormat
 from embank_server.errors import Reason, Refusal, quoted, table_not_found
@@ -38,6 +39,13 @@ class Catalog:
             name: TableShape(position, format, dim)
             for position, (name, (format, dim)) in enumerate(tables.items())
         }
+
+    def only(self, is_kept: Callable[[str], bool]) -> Self:
+        """A copy that has heard of no other tables. Those kept have the same positions."""
+        kept = copy.copy(self)
+        kept.shapes = {name: each for name, each in self.shapes.items() if is_kept(name)}
+        kept.unloadable = {name: each for name, each in self.unloadable.items() if is_kept(name)}
+        return kept
 
     def shape(self, table: str, feature: str) -> TableShape:
         """Raises the Refusal that a feature gets for a table that cannot be read."""

@@ -1,4 +1,4 @@
-"""Every metric. A `table` label only ever names a table of the store."""
+"""Every metric. A `table` label only names a table of the store, and `caller` one of --access."""
 
 from prometheus_client import ProcessCollector
 
@@ -31,6 +31,18 @@ class CallMetrics:
         self.streams = Number("embank_streams", "Open lookup streams.")
         self.transport = Number(
             "embank_transport", "1 for the transport in use.", "name", merge=max
+        )
+        self.caller_requests = Number(
+            "embank_caller_requests_total", "A caller's requests, failed ones too.", "caller"
+        )
+        self.caller_ids = Number(
+            "embank_caller_ids_total", "Ids in its answered lookups and scores.", "caller"
+        )
+        self.caller_refusals = Number(
+            "embank_caller_refusals_total", "Its failed requests by cause.", "caller", "reason"
+        )
+        self.access_problems = Number(
+            "embank_access_problems", "Mistakes in the --access file as last read.", merge=max
         )
         self._process = ProcessCollector(registry=None)
 

@@ -9,11 +9,12 @@ from numpy.typing import NDArray
 
 from embank_kernels import cpu
 from embank_kernels.formats import FP32
-from embank_server.store.commits import Header, Manifest
+from embank_server.store.commits import Header, Manifest, Metadata
 from embank_server.store.errors import Damaged, VersionPruned
 from embank_server.store.files import Record
 from embank_server.store.history import read_history
 from embank_server.store.key_index import EMPTY
+from embank_server.store.names import CALLER_KEY
 from embank_server.store.reader import State, Store
 
 _NAMES_SHOWN = 5
@@ -51,18 +52,25 @@ def describe(header: Header) -> Record:
             record["to"] = header.restored
         if header.glob is not None:
             record |= {"glob": header.glob, "ids": header.ids}
-        return record | {"metadata": [header.metadata] if header.metadata else []}
+        return record | _notes([header.metadata])
     return record | {
         "action": "upsert",
         "tables": list(header.sizes),
         "written": sum(size.written for size in header.sizes.values()),
         "deleted": sum(size.deleted for size in header.sizes.values()),
-        "metadata": header.metadata,
+        **_notes(header.metadata),
     }
 
 
+def _notes(metadata: list[Metadata]) -> Record:
+    """Tells the callers, which a server has recorded, from what the writers said themselves."""
+    callers = sorted({each[CALLER_KEY] for each in metadata if CALLER_KEY in each})
+    own = [{key: value for key, value in each.items() if key != CALLER_KEY} for each in metadata]
+    return ({"callers": callers} if callers else {}) | {"metadata": list(filter(None, own))}
+
+
 def summary(record: Record) -> str:
-    """Such as "upsert movies, users (200 written, 0 deleted) step=7"."""
+    """Such as "upsert movies, users (200 written, 0 deleted) by ads step=7"."""
     words = [record["action"], ", ".join(record["tables"][:_NAMES_SHOWN])]
     if len(record["tables"]) > _NAMES_SHOWN:
         words.append(f"and {len(record['tables']) - _NAMES_SHOWN} more")
@@ -76,6 +84,8 @@ def summary(record: Record) -> str:
         )
     if "dropped" in record:
         words.append(f"({record['dropped']:,} dropped as erased)")
+    if "callers" in record:
+        words.append(f"by {', '.join(record['callers'])}")
     words += [f"{key}={value}" for each in record["metadata"] for key, value in each.items()]
     return " ".join(filter(None, words))
 

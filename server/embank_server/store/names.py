@@ -8,6 +8,7 @@ from embank_server.store.errors import InvalidInput
 
 MAX_NAME_BYTES = 255
 MAX_METADATA_BYTES = 64 << 10
+CALLER_KEY = "embank.caller"  # In the metadata of a commit that a server made for a named caller.
 
 
 def check_table_name(name: str) -> None:

@@ -1,0 +1,1 @@
+"""Named callers, and the tables that each may read and write."""

@@ -1,0 +1,73 @@
+"""What one caller may do with tables, and what it may learn of them."""
+
+from collections.abc import Iterable, Sequence
+from weakref import WeakKeyDictionary
+
+from embank_server.access.globs import covers
+from embank_server.engine.catalog import Catalog
+from embank_server.errors import Refusal, quoted
+from embank_server.store.names import check_glob, matches
+
+
+class Rights:
+    """Never changes. Every verdict rests on a name alone, not on whether its table exists."""
+
+    def __init__(self, name: str | None, read: Sequence[str], write: Sequence[str]) -> None:
+        self.name, self.read, self.write = name, read, write
+        self.reads_all, self.writes_all = "*" in read, "*" in write
+        self._catalogs: WeakKeyDictionary[Catalog, Catalog] = WeakKeyDictionary()
+
+    def may_read(self, table: str) -> bool:
+        return self.reads_all or any(matches(table, glob) for glob in self.read)
+
+    def visible(self, catalog: Catalog) -> Catalog:
+        """Without the tables that it may not read, so that those fail as if they did not exist.
+
+        It is the same object for as long as these rights last, so it can key cached plans.
+        """
+        if self.reads_all:
+            return catalog
+        if (found := self._catalogs.get(catalog)) is None:
+            found = self._catalogs[catalog] = catalog.only(self.may_read)
+        return found
+
+    def check_upsert(self, tables: Iterable[str]) -> None:
+        for table in tables:
+            if not self._may_write(table):
+                message = f"caller {self.name!r} may not write a table named {quoted(table)}"
+                raise Refusal("WRITE_DENIED", message)
+
+    def check_erasure(self, glob: str) -> None:
+        """An erasure also binds tables that are yet to come, and one named like the glob itself."""
+        check_glob(glob)
+        if not (self._may_write(glob) and any(covers(own, glob) for own in self.write)):
+            raise Refusal(
+                "WRITE_DENIED",
+                f"the glob {quoted(glob)} can match tables that caller {self.name!r} may not "
+                "write; it must lie within one of the caller's `write` globs",
+            )
+
+    def censored(self, refusal: Refusal) -> Refusal:
+        """Some causes come from the store as a whole, and may name or measure any table."""
+        if self.reads_all:
+            return refusal
+        details = dict(refusal.metadata)
+        match refusal.reason:
+            case "VERSION_NOT_REACHED":
+                message = f"the version was not reached in time; the newest is {details['version']}"
+            case "OUT_OF_SPACE":
+                message = "the server is out of memory or disk space"
+            case "STORE_DAMAGED":
+                message = "the store is damaged; the server's log has the details"
+            case _:
+                return refusal
+        if (table := details.pop("table", None)) is not None and self.may_read(str(table)):
+            message += f"; table {quoted(str(table))} cannot be loaded"
+            details["table"] = table
+        return Refusal(refusal.reason, message, **details)
+
+    def _may_write(self, table: str) -> bool:
+        return self.writes_all or any(matches(table, glob) for glob in self.write)
+
+
+UNLIMITED = Rights(None, ["*"], ["*"])  # Of calls that no --access file speaks of.
