@@ -48,6 +48,7 @@ class ServeSettings:
     allow_writes: bool
     wait_for_store: bool = False
     skip_unloadable: bool = False
+    gpu_cache_bytes: int | None = None
 
 
 @dataclass(frozen=True)

@@ -1,37 +1,46 @@
-"""The calls to NVIDIA's driver, against a stand-in for its library."""
+"""The calls to NVIDIA's driver, with its real bindings' constants and a stand-in for its work."""
 
 import ctypes
+import inspect
 import subprocess
 import sys
 
 import pytest
 import torch
+from cuda.bindings import driver as bindings
 
+from embank_server.cli import main
 from embank_server.engine import cuda_driver
 from embank_server.engine.cuda_runtime import CudaRuntime
 from embank_server.engine.device import DeviceError
+from embank_server.engine.devices import device_names
 
 
 class Driver:
     def __init__(self):
         self.gpus, self.error, self.blocks = 1, 0, {}
 
+    def __getattr__(self, name):
+        assert not name.startswith("cu"), f"the stand-in lacks {name}"
+        return getattr(bindings, name)
+
     def cuInit(self, flags):
-        return self.error
+        return (bindings.CUresult(self.error),)
 
-    def cuDeviceGetCount(self, count):
-        count._obj.value = self.gpus
-        return 0
+    def cuDeviceGetCount(self):
+        return bindings.CUresult(0), self.gpus
 
-    def cuMemHostAlloc(self, pointer, size, flags):
-        if not self.error:
-            block = ctypes.create_string_buffer(size.value)
-            pointer._obj.value = ctypes.addressof(block)
-            self.blocks[ctypes.addressof(block)] = block
-        return self.error
+    def cuMemHostAlloc(self, size_bytes, flags):
+        assert flags & bindings.CU_MEMHOSTALLOC_DEVICEMAP, "kernels could not read it"
+        if self.error:
+            return bindings.CUresult(self.error), None
+        block = ctypes.create_string_buffer(size_bytes)
+        self.blocks[ctypes.addressof(block)] = block
+        return bindings.CUresult(0), ctypes.addressof(block)
 
-    def cuMemFreeHost(self, pointer):
-        del self.blocks[pointer.value]
+    def cuMemFreeHost(self, address):
+        del self.blocks[address]
+        return (bindings.CUresult(0),)
 
 
 @pytest.fixture
@@ -41,20 +50,57 @@ def driver(monkeypatch):
     return driver
 
 
+@pytest.mark.parametrize("name", [name for name in vars(Driver) if name.startswith("cu")])
+def test_the_stand_in_takes_the_arguments_of_the_real_call(name):
+    ours, real = (inspect.signature(getattr(each, name)) for each in (Driver(), bindings))
+    assert len(ours.parameters) == len(real.parameters)
+
+
 def test_pinned_memory_has_its_exact_size_and_lasts_as_long_as_any_view(driver):
     view = torch.from_numpy(cuda_driver.pin(3000))[1000:].numpy()[1000:]
+    view[:] = 7
     cuda_driver.free_unused()
-    assert [len(block) for block in driver.blocks.values()] == [3000]
+    assert [block.raw for block in driver.blocks.values()] == [bytes(2000) + b"\7" * 1000]
     del view
     assert driver.blocks, "the thread that drops the last view must not wait for the GPU"
     cuda_driver.free_unused()
     assert not driver.blocks
 
 
-def test_a_host_that_cannot_pin_is_out_of_memory(driver):
-    driver.error = 2
-    with pytest.raises(MemoryError, match="no room to pin 3,000 bytes"):
+@pytest.mark.parametrize(
+    ("error", "raised", "cause"),
+    [(2, MemoryError, "no room to pin 3,000 bytes"), (201, RuntimeError, "INVALID_CONTEXT")],
+)
+def test_a_failure_to_pin_names_its_cause(driver, error, raised, cause):
+    driver.error = error
+    with pytest.raises(raised, match=cause):
         cuda_driver.pin(3000)
+
+
+@pytest.mark.parametrize(
+    ("error", "option", "workers", "names"),
+    [
+        (0, "auto", None, "cuda:0"),
+        (0, "auto", 3, "cuda:0 cuda:1 cuda:0"),
+        (0, "cuda:1,cuda:00", None, "cuda:1 cuda:0"),
+        (0, "cuda", 2, "cuda:0 cuda:0"),
+        (100, "auto", None, "cpu"),  # No device.
+        (34, "auto", None, "cpu"),  # The toolkit's stub in the place of a driver.
+        (802, "cpu", None, "cpu"),
+    ],
+)
+def test_workers_are_dealt_out_over_the_gpus(driver, error, option, workers, names):
+    driver.gpus, driver.error = 2, error
+    assert device_names(option, workers) == names.split()
+
+
+@pytest.mark.parametrize("error", [802, 803, 999])
+def test_a_broken_driver_is_no_reason_to_use_the_cpu(driver, error, tmp_path, capsys):
+    driver.error = error
+    with pytest.raises(SystemExit, match="1"):
+        main(["serve", str(tmp_path)])
+    [line] = capsys.readouterr().err.splitlines()
+    assert f"{bindings.CUresult(error).name} ({error}); repair it, or pass --device cpu" in line
 
 
 @pytest.mark.parametrize(

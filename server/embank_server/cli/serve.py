@@ -15,6 +15,8 @@ if TYPE_CHECKING:
 
 log = logging.getLogger(__name__)
 
+_DEFAULT = click.core.ParameterSource.DEFAULT
+
 
 @click.command()
 @click.argument("store", type=click.Path(path_type=Path))
@@ -22,7 +24,7 @@ log = logging.getLogger(__name__)
     "--device",
     default="auto",
     show_default=True,
-    help="auto, cpu, cuda:N, or cuda:N,cuda:M to spread workers over.",
+    help="auto, cpu, cuda:N, or cuda:N,cuda:M for a worker on each.",
 )
 @click.option("--tables", multiple=True, metavar="GLOB", help="Serve only these; may be repeated.")
 @click.option(
@@ -30,6 +32,13 @@ log = logging.getLogger(__name__)
     multiple=True,
     metavar="GLOB",
     help="Keep these in pinned host memory instead of on the GPU; may be repeated.",
+)
+@click.option(
+    "--gpu-cache-bytes",
+    type=click.IntRange(0),
+    metavar="N",
+    help="GPU memory of each worker for the hottest rows of tables on the host; 0 for none.  "
+    "[default: a third of what is free]",
 )
 @click.option(
     "--max-table-bytes",
@@ -52,6 +61,7 @@ def serve(
     device: str,
     tables: tuple[str, ...],
     host_tables: tuple[str, ...],
+    gpu_cache_bytes: int | None,
     max_table_bytes: int | None,
     allow_writes: bool,
     wait_for_store: bool,
@@ -59,17 +69,22 @@ def serve(
     **options: Any,
 ) -> None:
     """Serve the tables of STORE over gRPC, and follow its commits."""
+    from embank_server.engine.device import DeviceError
     from embank_server.engine.devices import device_names
     from embank_server.processes.launch import launch
     from embank_server.store.backends.opening import open_backend
 
-    host = host_settings(options, allow_writes)
+    is_given = click.get_current_context().get_parameter_source("workers") != _DEFAULT
     try:
-        devices = device_names(device, host.workers)
+        devices = device_names(device, options["workers"] if is_given else None)
     except ValueError as error:
         raise click.BadParameter(str(error), param_hint="--device") from None
-    if host_tables and "cpu" in devices:
-        raise click.UsageError("--host-tables applies to a GPU, and the device is cpu")
+    except DeviceError as error:
+        raise click.ClickException(str(error)) from None
+    host = host_settings(options | {"workers": len(devices)}, allow_writes)
+    if "cpu" in devices and (host_tables or gpu_cache_bytes is not None):
+        flag = "--host-tables" if host_tables else "--gpu-cache-bytes"
+        raise click.UsageError(f"{flag} applies to a GPU, and the device is cpu")
     backend = open_backend(store)
     if not wait_for_store or store.is_file():
         backend.read_identity()  # A missing store is reported before anything starts.
@@ -83,6 +98,7 @@ def serve(
         allow_writes,
         wait_for_store,
         skip_unloadable,
+        gpu_cache_bytes=gpu_cache_bytes,
     )
     launch(host, partial(_service, settings))
 
@@ -95,4 +111,13 @@ def _service(settings: ServeSettings, worker: int) -> "Service":
         backend = open_backend(settings.store)
         if not backend.newest_version():
             log.warning("waiting for the first import into %s", backend.layout.root)
+    name = settings.devices[worker]
+    sharing = settings.devices.count(name)
+    if name != "cpu" and sharing > 1 and settings.devices.index(name) == worker:
+        log.warning(
+            "%d workers share %s, each with its own tables in an equal part of its memory; "
+            "one worker with more --io-threads needs only one copy",
+            sharing,
+            name,
+        )
     return TableService(settings, worker)

@@ -28,9 +28,10 @@ from embank_server.store.key_index import EMPTY, SLOT_BYTES, home_slot
     UPDATE_SLOTS,  # 0 until the first update.
     UPDATE_CAPACITY,
     UPDATED_BITS,  # One for each row of the base, so that most ids skip the update index.
+    MIRROR_SLOTS,  # A GPU's copy of UPDATE_SLOTS.
     COUNTERS,
-) = range(9)
-DESCRIPTOR_FIELDS = 9
+) = range(10)
+DESCRIPTOR_FIELDS = 10
 
 VERSION, ADDRESS, PREVIOUS = range(3)
 ENTRY_FIELDS = 3

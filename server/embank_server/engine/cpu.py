@@ -1,7 +1,7 @@
 """The CPU as a device: kernels read the store's mapped files where they lie."""
 
 import os
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -9,7 +9,8 @@ from numpy.typing import NDArray
 
 from embank_kernels import cpu
 from embank_server.engine import slabs
-from embank_server.engine.device import Placement, Region, Writer
+from embank_server.engine.device import Int64s, Placement, Region, Writer
+from embank_server.engine.host_memory import memory_bytes
 
 
 class _HostRegion:
@@ -38,15 +39,20 @@ class CpuDevice:
 
     def __init__(self) -> None:
         self.lanes = max(1, min(4, (os.cpu_count() or 1) - 1))
+        # A mapped table that does not fit would load, and then be read from the disk.
+        self.table_room_bytes = memory_bytes()
 
     def warm_up(self) -> None:
         cpu.warm_up()
 
-    def place(self, table: str, rows: NDArray[np.uint8]) -> Region:
+    def place(self, table: str, rows: NDArray[np.uint8], key_index: Int64s | None) -> Region:
         return _HostRegion(rows)
 
-    def reserve(self, size_bytes: int, placement: Placement) -> Region:
+    def reserve(self, size_bytes: int) -> Region:
         return _HostRegion(slabs.zeros((size_bytes,), np.uint8))
+
+    def mirror_updates(self, *_: Any) -> None:
+        return None
 
     def writer(self) -> Writer:
         return _CpuWriter()
@@ -57,4 +63,10 @@ class CpuDevice:
         return list(call(cpu, *inputs))
 
     def gauges(self) -> dict[str, float]:
+        return {}
+
+    def tend_tables(self) -> None:
+        pass
+
+    def busy(self) -> Mapping[Hashable, int]:
         return {}

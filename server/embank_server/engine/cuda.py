@@ -47,7 +47,8 @@ class CudaDevice:
     lanes = 2
     runs_inline = False
 
-    def __init__(self, index: int, host_tables: Sequence[str]) -> None:
+    def __init__(self, index: int, host_tables: Sequence[str], *_: Any, **__: Any) -> None:
+        self.table_room_bytes = 2**63
         self.name = f"cuda:{index}"
         self._runtime = CudaRuntime(index)
         self._host_tables = host_tables
@@ -64,7 +65,7 @@ class CudaDevice:
                     "compiler, Python's headers and a TRITON_CACHE_DIR that it can write to)"
                 ) from error
 
-    def place(self, table: str, rows: NDArray[np.uint8]) -> Region:
+    def place(self, table: str, rows: NDArray[np.uint8], key_index: object = None) -> Region:
         named = any(matches(table, glob) for glob in self._host_tables)
         region = self.reserve(rows.size, "pinned_host" if named else "gpu")
         if region.placement != "gpu" and not named:
@@ -73,7 +74,7 @@ class CudaDevice:
         region.write(0, rows)
         return region
 
-    def reserve(self, size_bytes: int, placement: Placement) -> Region:
+    def reserve(self, size_bytes: int, placement: Placement = "gpu") -> Region:
         size_bytes = max(size_bytes, 1)  # An empty table has an address too.
         with self._lane():
             memory = self._table_memory(size_bytes) if placement == "gpu" else None
@@ -84,6 +85,15 @@ class CudaDevice:
         if placement == "gpu":
             weakref.finalize(region, setattr, self, "_region_freed", True)
         return region
+
+    def mirror_updates(self, *_: Any) -> None:
+        return None
+
+    def tend_tables(self) -> None:
+        pass
+
+    def busy(self) -> dict[Any, int]:
+        return {}
 
     def writer(self) -> Writer:
         return CudaWriter(self.run)

@@ -1,34 +1,54 @@
 """The little that is asked of NVIDIA's driver directly. It never imports torch."""
 
 import ctypes
-import functools
 import weakref
 from queue import SimpleQueue
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-_OUT_OF_MEMORY = 2
-_PORTABLE_AND_MAPPED = 0x1 | 0x2
+from embank_server.engine.device import DeviceError
 
 # Freeing pinned memory waits for the whole GPU, and the last reference may go on the event loop.
 _unused_addresses: SimpleQueue[int] = SimpleQueue()
 
 
-@functools.cache
-def _driver() -> ctypes.CDLL:
-    return ctypes.CDLL("libcuda.so.1")
+def _driver() -> Any:
+    """NVIDIA's bindings, or None on a machine without its driver."""
+    try:
+        ctypes.CDLL("libcuda.so.1")
+    except OSError:
+        return None
+    try:
+        from cuda.bindings import driver
+    except ImportError:
+        raise DeviceError(
+            "NVIDIA's driver is here, but the package cuda-bindings is not; install it, or pass "
+            "--device cpu"
+        ) from None
+    return driver
 
 
 def gpu_count() -> int:
-    """The GPUs that this process may use. Creates no context on any of them."""
-    try:
-        driver = _driver()
-    except OSError:
+    """The GPUs that this process may use. Creates no context on any of them.
+
+    A driver that is there but does not work is a DeviceError, and not a machine without GPUs.
+    """
+    if (driver := _driver()) is None:
         return 0
-    count = ctypes.c_int()
-    failed = driver.cuInit(0) or driver.cuDeviceGetCount(ctypes.byref(count))
-    return 0 if failed else count.value
+    results = driver.CUresult
+    (status,), count = driver.cuInit(0), 0
+    if status in (results.CUDA_ERROR_NO_DEVICE, results.CUDA_ERROR_STUB_LIBRARY):
+        return 0
+    if not status:
+        status, count = driver.cuDeviceGetCount()
+    if status:
+        raise DeviceError(
+            f"NVIDIA's driver fails with {status.name} ({status.value}); repair it, or pass "
+            "--device cpu"
+        )
+    return int(count)
 
 
 def pin(size_bytes: int) -> NDArray[np.uint8]:
@@ -36,19 +56,19 @@ def pin(size_bytes: int) -> NDArray[np.uint8]:
 
     Torch's own would round a table up to a power of two, and never give it back.
     """
-    pointer = ctypes.c_void_p()
-    size = ctypes.c_size_t(size_bytes)
-    error = _driver().cuMemHostAlloc(ctypes.byref(pointer), size, _PORTABLE_AND_MAPPED)
-    if error == _OUT_OF_MEMORY:
+    driver = _driver()
+    flags = driver.CU_MEMHOSTALLOC_PORTABLE | driver.CU_MEMHOSTALLOC_DEVICEMAP
+    status, address = driver.cuMemHostAlloc(size_bytes, flags)
+    if status == driver.CUresult.CUDA_ERROR_OUT_OF_MEMORY:
         raise MemoryError(f"the host has no room to pin {size_bytes:,} bytes for the GPU")
-    if error or pointer.value is None:
-        raise RuntimeError(f"pinning {size_bytes:,} bytes failed with CUDA error {error}")
-    memory = (ctypes.c_uint8 * size_bytes).from_address(pointer.value)
-    weakref.finalize(memory, _unused_addresses.put, pointer.value)
+    if status:
+        raise RuntimeError(f"pinning {size_bytes:,} bytes failed with {status.name}")
+    memory = (ctypes.c_uint8 * size_bytes).from_address(address)
+    weakref.finalize(memory, _unused_addresses.put, address)
     return np.frombuffer(memoryview(memory), np.uint8)
 
 
 def free_unused() -> None:
     """Frees what `pin` returned and nothing refers to any more. One thread at a time."""
     while not _unused_addresses.empty():
-        _driver().cuMemFreeHost(ctypes.c_void_p(_unused_addresses.get()))
+        _driver().cuMemFreeHost(_unused_addresses.get())

@@ -1,6 +1,6 @@
 """What the engine asks of the hardware that holds the tables."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from typing import Any, Literal, NamedTuple, Protocol
 
 import numpy as np
@@ -29,6 +29,17 @@ class Region(Protocol):
 
     def write(self, offset: int, rows: NDArray[np.uint8]) -> None:
         """Copies `rows` to byte `offset`. Any batch that starts after the return sees them."""
+
+
+# Gives this many bytes that last as long as a table's updates: a region, and an offset into it.
+TakeRoom = Callable[[int], tuple[Region, int]]
+
+
+class UpdateMirror(Protocol):
+    """A GPU's copy of a table's update index."""
+
+    @property
+    def address(self) -> int: ...
 
 
 class Launch(NamedTuple):
@@ -77,15 +88,22 @@ class Device(Protocol):
     name: str
     lanes: int  # How many threads can usefully be writing at once.
     runs_inline: bool  # Whether a small batch is done sooner than it could be handed over.
+    table_room_bytes: int  # The default for --max-table-bytes.
 
     def warm_up(self) -> None:
         """Compiles every kernel."""
 
-    def place(self, table: str, rows: NDArray[np.uint8]) -> Region:
+    def place(self, table: str, rows: NDArray[np.uint8], key_index: Int64s | None) -> Region:
         """Makes a table's base readable by kernels. The region is not written to afterwards."""
 
-    def reserve(self, size_bytes: int, placement: Placement) -> Region:
-        """Room for updated rows, beside a base with this placement."""
+    def reserve(self, size_bytes: int) -> Region:
+        """Room for updated rows."""
+
+    def mirror_updates(
+        self, before: Any, ids: Int64s, entries: Int64s, capacity: int, take_room: TakeRoom
+    ) -> UpdateMirror | None:
+        """Makes entries[i] the newest of ids[i] in a copy of the update index, if the device needs
+        one. `before` is the table's last result, which stays good for earlier versions."""
 
     def writer(self) -> Writer: ...
 
@@ -97,6 +115,12 @@ class Device(Protocol):
     def gauges(self) -> dict[str, float]:
         """`memory_used_bytes`, `memory_total_bytes` and `utilization_ratio` of a GPU, as far as
         they are known. Raises DeviceError if the device is dead; called every second or so."""
+
+    def tend_tables(self) -> None:
+        """Moves rows to where they are read fastest. Called over and over, on its own thread."""
+
+    def busy(self) -> Mapping[Hashable, int]:
+        """For the watchdog: the calls that are waiting for the device. It does not block."""
 
 
 Kernels = Backend[Any]

@@ -67,7 +67,7 @@ class Engine:
 
     def start(self, on_dead_device: Callable[[DeviceError], object]) -> None:
         """`on_dead_device` is called from another thread."""
-        for run in self.follower.run, self._watch_device:
+        for run in self.follower.run, self._watch_device, self._tend_tables:
             threading.Thread(target=run, args=[on_dead_device], daemon=True).start()
         self._sweeper.start()
 
@@ -101,6 +101,18 @@ class Engine:
             for name, value in gauges.items():
                 self._metrics.gpu[name].values[self.device.name,] = value
             time.sleep(_DEVICE_CHECK_S)
+
+    def _tend_tables(self, on_dead_device: Callable[[DeviceError], object]) -> None:
+        while True:
+            started = time.monotonic()
+            try:
+                self.device.tend_tables()
+            except DeviceError as error:
+                on_dead_device(error)
+                return
+            except Exception:  # Every table can still be read where it is.
+                log.exception("cannot move rows to %s", self.device.name)
+            time.sleep(max(_DEVICE_CHECK_S, 4 * (time.monotonic() - started)))
 
     def _export_gauges(self, store: Store) -> None:
         metrics, follower = self._metrics, self.follower

@@ -1,10 +1,7 @@
 """Brings tables from the store into a device's memory."""
 
-import contextlib
-import os
 from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import replace
-from pathlib import Path
 
 import numpy as np
 
@@ -31,8 +28,7 @@ class Loader:
     def __init__(self, device: Device, globs: Sequence[str], max_table_bytes: int | None) -> None:
         self._device = device
         self._globs = globs
-        # A mapped table that does not fit would load, and then be read from the disk.
-        self._max_bytes = max_table_bytes or (_memory_bytes() if device.name == "cpu" else None)
+        self._max_bytes = max_table_bytes or device.table_room_bytes
 
     def selected(self, state: State) -> set[str]:
         globs = self._globs
@@ -89,8 +85,6 @@ class Loader:
         self, state: State, names: Collection[str], current: Tables, on_failure: OnFailure
     ) -> list[str]:
         """Tables that are being served come first, and then the older ones, as on a restart."""
-        if self._max_bytes is None:
-            return list(names)
         entries = state.tables
         staying = (current.keys() & entries.keys()) - set(names)
         taken, fitting = sum(entries[name].base.size_bytes for name in staying), []
@@ -131,7 +125,7 @@ class Loader:
         else:
             with state.store.needed_by(state.version):
                 base = state.store.open_base(entry)
-            region, key_index = self._device.place(name, base.rows), base.index
+            region, key_index = self._device.place(name, base.rows, base.index), base.index
         counters = np.zeros(COUNTER_FIELDS, np.int64) if current is None else current.counters
         return LoadedTable(entry, region, key_index, counters, entry.rows, entry.updated_at)
 
@@ -139,11 +133,3 @@ class Loader:
 def _base_of(entry: TableEntry) -> tuple[object, ...]:
     """The file, and all that `open_base` has checked it against."""
     return entry.base, entry.rows, entry.stride, entry.keyed
-
-
-def _memory_bytes() -> int:
-    """The machine's memory, or the container's limit if that is lower."""
-    memory = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
-    with contextlib.suppress(OSError, ValueError):  # No such control group, or "max".
-        return min(memory, int(Path("/sys/fs/cgroup/memory.max").read_text()))
-    return memory

@@ -1,21 +1,22 @@
 """A table in memory at one version: its base, and an append-only area of updated rows."""
 
 from dataclasses import dataclass, field, replace
+from functools import partial
 
 import numpy as np
 from numpy.typing import NDArray
 
 from embank_server.engine import addressing, slabs
 from embank_server.engine.addressing import MISSING
-from embank_server.engine.device import Device, Region
+from embank_server.engine.device import Device, Region, UpdateMirror
 from embank_server.store.changes import Change, removal
 from embank_server.store.commits import TableEntry
 from embank_server.store.erased import locate
 from embank_server.store.key_index import EMPTY
 
 # The fields of a table's counters, which the resolve kernel adds to.
-IDS, MISSING_IDS, TRUNCATED_IDS, PADDED_SLOTS, EMPTY_SLOTS = range(5)
-COUNTER_FIELDS = 5
+IDS, MISSING_IDS, TRUNCATED_IDS, PADDED_SLOTS, EMPTY_SLOTS, CACHE_HITS, CACHE_MISSES = range(7)
+COUNTER_FIELDS = 7
 
 _SMALLEST_CHUNK_BYTES, _LARGEST_CHUNK_BYTES = 1 << 12, 1 << 26
 
@@ -34,18 +35,16 @@ class _UpdateArea:
     slots_taken: int = 0
     size_bytes: int = 0
 
-    def append(self, rows: NDArray[np.uint8], device: Device, base: Region) -> int:
-        """Returns the address that `rows` were copied to."""
-        if not self.chunks or self.chunk_used_bytes + rows.size > self.chunk_bytes:
+    def take(self, device: Device, wanted_bytes: int) -> tuple[Region, int]:
+        """Room that has not been used yet: a chunk, and an offset into it."""
+        if not self.chunks or self.chunk_used_bytes + wanted_bytes > self.chunk_bytes:
             doubled = min(max(2 * self.chunk_bytes, _SMALLEST_CHUNK_BYTES), _LARGEST_CHUNK_BYTES)
-            size_bytes = max(doubled, rows.size)
-            self.chunks.append(device.reserve(size_bytes, base.placement))
+            size_bytes = max(doubled, wanted_bytes)
+            self.chunks.append(device.reserve(size_bytes))
             self.chunk_bytes, self.chunk_used_bytes = size_bytes, 0
             self.size_bytes += size_bytes
-        offset = self.chunk_used_bytes
-        self.chunks[-1].write(offset, rows)
-        self.chunk_used_bytes += rows.size
-        return self.chunks[-1].address + offset
+        self.chunk_used_bytes += wanted_bytes
+        return self.chunks[-1], self.chunk_used_bytes - wanted_bytes
 
 
 @dataclass(frozen=True)
@@ -61,6 +60,7 @@ class LoadedTable:
     updates: _UpdateArea | None = None
     update_slots: Int64s | None = None  # Replaced as it grows; older versions keep their own.
     erased_up_to: int = 0  # The version of the last erasure that it has taken.
+    mirror: UpdateMirror | None = None
 
     @property
     def base_bytes(self) -> int:
@@ -86,6 +86,8 @@ class LoadedTable:
             fields[addressing.UPDATE_SLOTS] = self.update_slots.ctypes.data
             fields[addressing.UPDATE_CAPACITY] = len(self.update_slots)
             fields[addressing.UPDATED_BITS] = self.updates.updated_bits.ctypes.data
+        if self.mirror is not None:
+            fields[addressing.MIRROR_SLOTS] = self.mirror.address
         return fields
 
     def changed(self, change: Change, version: int, time: float, device: Device) -> "LoadedTable":
@@ -97,12 +99,16 @@ class LoadedTable:
         entries[:, addressing.VERSION] = version
         entries[:, addressing.ADDRESS] = MISSING
         if written := len(change.ids):
-            first = updates.append(change.rows, device, self.base)
+            chunk, offset = updates.take(device, change.rows.size)
+            chunk.write(offset, change.rows)
+            first = chunk.address + offset
             entries[:written, addressing.ADDRESS] = first + np.arange(written) * self.entry.stride
         updates.entries.append(entries)
         updates.size_bytes += entries.nbytes
 
-        table = replace(self, updates=updates, update_slots=slots, updated_at=time)
+        take_room = partial(updates.take, device)
+        mirror = device.mirror_updates(self.mirror, ids, entries, len(slots), take_room)
+        table = replace(self, updates=updates, update_slots=slots, mirror=mirror, updated_at=time)
         taken, gained = addressing.link_entries(
             table.descriptor(), ids, entries, np.empty_like(ids)
         )

@@ -20,7 +20,7 @@ _HEAVY_PATIENCE = 10  # The largest lookup that the limits allow can take a minu
 class TableService:
     def __init__(self, settings: ServeSettings, worker: int) -> None:
         self.metrics = ServerMetrics()
-        device = open_device(settings.devices[worker], settings.host_tables)
+        device = open_device(settings, worker)
         self._engine = Engine(settings, device, self.metrics)
         self._transforms = transforms.Transforms(device)
         self._tables = tables.Tables(self._engine)
@@ -43,11 +43,12 @@ class TableService:
         return [await self._transforms.answer(rpc, call)]
 
     def busy(self) -> Mapping[Hashable, int]:
-        return {
+        steps = {
             since: _HEAVY_PATIENCE if step.takes_heavy else 1
             for step in self._lookups.steps
             if (since := step.busy_since_ns)
         }
+        return {**self._engine.device.busy(), **steps}
 
     async def close(self) -> None:
         await asyncio.to_thread(self._engine.close)
