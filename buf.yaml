@@ -12,6 +12,10 @@ lint:
     - COMMENT_SERVICE
   except:
     - SERVICE_SUFFIX # The service is embank.v1.Embeddings.
+    # Score takes and returns the messages of Lookup, so that one stream carries both.
+    - RPC_REQUEST_RESPONSE_UNIQUE
+    - RPC_REQUEST_STANDARD_NAME
+    - RPC_RESPONSE_STANDARD_NAME
 breaking:
   use:
     - FILE

@@ -22,10 +22,12 @@ if TYPE_CHECKING:
     from embank.ids import hash_id
     from embank.quantized import Quantized
     from embank.replies import Reply, TableInfo
+    from embank.scoring import Bag, Scores
 
 __all__ = [
     "AccessDenied",
     "AsyncClient",
+    "Bag",
     "Batch",
     "Client",
     "DeadlineExceeded",
@@ -37,6 +39,7 @@ __all__ = [
     "Overloaded",
     "Quantized",
     "Reply",
+    "Scores",
     "TableInfo",
     "Tls",
     "Unavailable",
@@ -46,11 +49,13 @@ __all__ = [
 # The other names are errors.
 _MODULES = {
     "AsyncClient": "async_client",
+    "Bag": "scoring",
     "Batch": "batches",
     "Client": "client",
     "Feature": "features",
     "Quantized": "quantized",
     "Reply": "replies",
+    "Scores": "scoring",
     "TableInfo": "replies",
     "Tls": "channels",
     "hash_id": "ids",

@@ -9,7 +9,7 @@ from typing import Any, Concatenate, ParamSpec, Self, TypeVar
 
 import grpc
 
-from embank import table_calls, tensor_calls
+from embank import scoring, table_calls, tensor_calls
 from embank.bundles import Bundles, StreamEnded, stream_deadline_error
 from embank.calls import Call, Session
 from embank.errors import EmbankError, call_error, closed_error
@@ -41,6 +41,7 @@ class AsyncClient(Session):
 
     lookup = _awaitable(table_calls.lookup)
     rows = _awaitable(table_calls.rows)
+    score = _awaitable(scoring.score)
     tables = _awaitable(table_calls.tables)
     upsert = _awaitable(table_calls.upsert)
     erase = _awaitable(table_calls.erase)

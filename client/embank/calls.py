@@ -18,7 +18,8 @@ from embank.string_ids import with_string
 T = TypeVar("T")
 
 WRITES = ("Upsert", "Erase")
-RPCS = ("Lookup", "Convert", "Rebatch", "Pad", "ListTables", *WRITES)
+RPCS = ("Lookup", "Score", "Convert", "Rebatch", "Pad", "ListTables", *WRITES)
+_STREAMED = ("Lookup", "Score")
 FIRST_PAUSE_S = 0.01
 LONGEST_PAUSE_S = 1.0
 LONGEST_TIMEOUT_S = 1e6
@@ -54,7 +55,7 @@ class Session:
             timeout_s: The deadline of a call, retries included.
             max_retries: By default only the deadline limits them.
             connections: To each address. A server's worker gets calls only if it holds one.
-            stream: Send lookups over LookupStream, concurrent ones in one message.
+            stream: Send lookups and scores over LookupStream, concurrent ones in one message.
             tls: Without it, the connections are not encrypted.
             token: A bearer token.
         """
@@ -102,7 +103,7 @@ class Call(Generic[T]):
     ) -> None:
         self.headers = session._endpoint.headers
         timeout_s = session._timeout_s
-        self.may_stream = session._stream and rpc == "Lookup" and len(request) <= MAX_BUNDLE_BYTES
+        self.may_stream = session._stream and rpc in _STREAMED and len(request) <= MAX_BUNDLE_BYTES
         if options:
             for unknown in options.keys() - CallOptions.__optional_keys__:
                 raise TypeError(f"unexpected keyword argument {unknown!r}")

@@ -10,7 +10,7 @@ from typing import Any, Concatenate, ParamSpec, Self, TypeVar
 
 import grpc
 
-from embank import table_calls, tensor_calls
+from embank import scoring, table_calls, tensor_calls
 from embank.bundles import Bundles, StreamEnded, stream_deadline_error
 from embank.calls import Call, Session
 from embank.errors import EmbankError, call_error, closed_error
@@ -45,6 +45,7 @@ class Client(Session):
 
     lookup = _blocking(table_calls.lookup)
     rows = _blocking(table_calls.rows)
+    score = _blocking(scoring.score)
     tables = _blocking(table_calls.tables)
     upsert = _blocking(table_calls.upsert)
     erase = _blocking(table_calls.erase)

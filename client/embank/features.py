@@ -13,7 +13,7 @@ from embank.v1 import lookup_pb2 as pb
 from embank.v1 import tensor_pb2
 from embank.wire import field_header
 
-Output = Literal["sum", "mean", "jagged", "padded"]
+Output = Literal["sum", "mean", "max", "jagged", "padded"]
 Missing = Literal["error", "zero", "skip", "fallback"]
 Keep = Literal["first", "last"]
 Side = Literal["right", "left"]
@@ -21,6 +21,7 @@ Side = Literal["right", "left"]
 OUTPUTS = {
     "sum": pb.OUTPUT_SUM,
     "mean": pb.OUTPUT_MEAN,
+    "max": pb.OUTPUT_MAX,
     "jagged": pb.OUTPUT_JAGGED,
     "padded": pb.OUTPUT_PADDED,
 }
@@ -30,6 +31,7 @@ MISSING = {
     "skip": pb.MISSING_SKIP,
     "fallback": pb.MISSING_FALLBACK,
 }
+_POOLED = pb.OUTPUT_SUM, pb.OUTPUT_MEAN, pb.OUTPUT_MAX
 KEEPS = {"first": tensor_pb2.KEEP_FIRST, "last": tensor_pb2.KEEP_LAST}
 SIDES = {"right": tensor_pb2.SIDE_RIGHT, "left": tensor_pb2.SIDE_LEFT}
 
@@ -41,7 +43,7 @@ class Feature:
     Attributes:
         name: Unique in a request.
         table: The table to read; `name` by default.
-        output: "sum" and "mean" pool each bag; "jagged" and "padded" return every row.
+        output: "sum", "mean" and "max" pool each bag; "jagged" and "padded" return every row.
         weighted: Each id comes with a weight.
         shared: There is one bag for the whole request, not one for each sample.
         missing: What an id that the table lacks stands for.
@@ -50,6 +52,7 @@ class Feature:
         keep: Which end of a cut bag is kept; "first" by default.
         side: Where padding goes; "right" by default.
         quantized: Return a sequence in the table's own codes, as a `Quantized`.
+        padding_id: Pooling leaves this id out, and sequences give zeros for it. Never missing.
     """
 
     name: str
@@ -64,6 +67,7 @@ class Feature:
     keep: Keep | None = None
     side: Side | None = None
     quantized: bool = False
+    padding_id: int | str | None = None
 
     def __post_init__(self) -> None:
         try:
@@ -89,6 +93,8 @@ class Feature:
             feature.max_length = unsigned("max_length", self.max_length, lowest=1, bits=32)
         if self.fallback_id is not None:
             feature.fallback_id = as_id(self.fallback_id, "fallback_id")
+        if self.padding_id is not None:
+            feature.padding_id = as_id(self.padding_id, "padding_id")
         return pb.Schema(features=[feature]).SerializeToString()
 
 
@@ -104,11 +110,21 @@ class Schema:
         if len(self.names) < len(features):
             [(twice, _)] = Counter(each.name for each in features).most_common(1)
             raise InvalidRequest(f"two features are named {twice!r}")
+        self._encoded = encoded
+        self.reports_missing = features[0].report_missing
         self.shared = {each.name for each in features if each.shared}
         self.weighted = {each.name for each in features if each.weighted}
-        pooled = [each for each in features if each.output in (pb.OUTPUT_SUM, pb.OUTPUT_MEAN)]
+        pooled = [each for each in features if each.output in _POOLED]
         self.pooled = tuple(each.name for each in pooled if not each.shared)
         self.shared_pooled = tuple(each.name for each in pooled if each.shared)
+
+    @cached_property
+    def reporting_missing(self) -> "Schema":
+        """The option is a feature's, since a server refuses those that it does not know."""
+        schema = pb.Schema.FromString(self._encoded)
+        for feature in schema.features:
+            feature.report_missing = True
+        return Schema(schema.SerializeToString())
 
     def batch_size(self, bags: int) -> int:
         """The number of samples in a request with so many bags."""

@@ -9,16 +9,19 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from embank.errors import InvalidRequest
 from embank.features import Schema
 from embank.fields import field_numbers, read_fields, read_integers, read_tensor
 from embank.quantized import read_quantized
 from embank.v1 import table_pb2
-from embank.v1.lookup_pb2 import LookupResponse, Pooled, Sequence
+from embank.v1.lookup_pb2 import LookupResponse, MissingIds, Pooled, Sequence
 from embank.wire import FORMAT_NAMES, decode_tensor
 
 _VERSION, _POOLED, _SHARED, _SEQUENCES, _MISSING = field_numbers(
     LookupResponse, "version", "pooled", "shared_pooled", "sequences", "missing_counts"
 )
+[_MISSING_IDS] = field_numbers(LookupResponse, "missing_ids")
+[_IDS] = field_numbers(MissingIds, "ids")
 _POOLED_VALUES, _OFFSETS = field_numbers(Pooled, "values", "column_offsets")
 _NAME, _LENGTHS, _VALUES, _QUANTIZED = field_numbers(
     Sequence, "name", "lengths", "values", "quantized"
@@ -48,6 +51,7 @@ class Reply(Mapping[str, Any]):
         self.lengths: dict[str, NDArray[np.int32]] = {}
         self._schema = schema
         self._missing = read_integers(fields[_MISSING]) if _MISSING in fields else None
+        self._missing_ids = list(map(bytes, fields[_MISSING_IDS])) if schema.reports_missing else []
         self._offsets: list[tuple[tuple[str, ...], list[Any]]] = []
         self._sequences: dict[str, Any] = {}
         if schema.pooled:
@@ -70,6 +74,14 @@ class Reply(Mapping[str, Any]):
     def missing_counts(self) -> dict[str, int]:
         """For each feature, how many of its ids its table lacks."""
         return dict(zip(self, self._missing or [0] * len(self), strict=True))
+
+    @cached_property
+    def missing_ids(self) -> dict[str, NDArray[np.int64]]:
+        """For each feature, the ids that its table lacks, in the order and as often as sent."""
+        if not self._schema.reports_missing:
+            raise InvalidRequest("missing_ids needs a lookup with report_missing=True")
+        lists = (read_fields(memoryview(each))[_IDS][-1] for each in self._missing_ids)
+        return dict(zip(self, map(read_tensor, lists), strict=True))
 
     def __getitem__(self, name: str) -> Any:
         if name in self._sequences:

@@ -33,6 +33,7 @@ def lookup(
     dtype: str = "fp32",
     version: int | None = None,
     min_version: int | None = None,
+    report_missing: bool = False,
     **options: Unpack[CallOptions],
 ) -> Call[Reply]:
     """Looks up every feature of one ranking request, at one version of the store.
@@ -44,18 +45,16 @@ def lookup(
         dtype: Of the reply: "fp32", "fp16" or "bf16".
         version: Read exactly this version.
         min_version: Read this version or a later one, waiting for it up to the deadline.
+        report_missing: Have the reply's `missing_ids` filled.
     """
     known, schema = self._last_schema
     if schema is None or features != known:
         schema = schema_of(features)
         if type(features) is list:  # Only a list compares equal to the copy.
             self._last_schema = features.copy(), schema
-    if version is None:
-        versions = 0, _floor(self, min_version)
-    elif min_version is None:
-        versions = unsigned("version", version, lowest=1), 0
-    else:
-        raise InvalidRequest("give version or min_version, not both")
+    if report_missing:
+        schema = schema.reporting_missing
+    versions = versions_to_read(self, version, min_version)
 
     def decode(message: memoryview) -> Reply:
         reply = Reply(schema, message)
@@ -64,6 +63,17 @@ def lookup(
 
     request = encode_lookup(schema, flatten(schema, inputs, weights), dtype, versions)
     return Call(self, "Lookup", request, decode, options, (inputs, features))
+
+
+def versions_to_read(
+    session: Session, version: int | None, min_version: int | None
+) -> tuple[int, int]:
+    """A request's `version` and `min_version`."""
+    if version is None:
+        return 0, _floor(session, min_version)
+    if min_version is not None:
+        raise InvalidRequest("give version or min_version, not both")
+    return unsigned("version", version, lowest=1), 0
 
 
 def encode_lookup(

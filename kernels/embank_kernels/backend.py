@@ -10,6 +10,9 @@ Array = TypeVar("Array")
 Scaling = Literal["row", "column", "tensor"]
 Keep = Literal["first", "last"]
 Side = Literal["right", "left"]
+Metric = Literal["dot", "cosine", "l2"]
+METRICS: list[Metric] = ["dot", "cosine", "l2"]
+DOT, COSINE, L2 = range(3)  # As kernels know them.
 
 # The address that reads as a row of zeros, in any format.
 ZERO_ROW = 0
@@ -22,7 +25,7 @@ class Backend(Protocol[Array]):
     argument is the plain row format of that name. A `seed` of None rounds to nearest, and any
     other, from 0 to 2**64 - 1, rounds stochastically.
 
-    The three lookups trust their arguments and write every element of their outputs. The other
+    The four lookups trust their arguments and write every element of their outputs. The other
     functions return new arrays, and raise ValueError, naming the cause, for inconsistent shapes,
     lengths or values.
     """
@@ -40,6 +43,20 @@ class Backend(Protocol[Array]):
         addresses: int64 [n], where each row starts. offsets: int64 [features * batch + 1],
         feature-major; bag i is addresses[offsets[i]:offsets[i + 1]]. weights: fp32, indexed like
         `addresses` and read only for weighted features.
+        """
+
+    def score(
+        self,
+        addresses: Array,
+        offsets: Array,
+        queries: Array,
+        format: RowFormat,
+        metric: Metric,
+        out: Array,
+    ) -> None:
+        """Compares the rows of bag i with queries[i], into fp32 `out` [n].
+
+        addresses: int64 [n]. offsets: int64 [bags + 1], from 0 to n. queries: fp32 [bags, dim].
         """
 
     def gather(self, addresses: Array, format: RowFormat, out: Array) -> None:

@@ -8,8 +8,8 @@ import numpy as np
 from embank_kernels.formats import RowFormat
 
 # The columns of `PoolLayout.table`.
-FIELDS = 5
-FORMAT, DIM, COLUMN, MEAN, WEIGHTED = range(FIELDS)
+FIELDS = 6
+FORMAT, DIM, COLUMN, MEAN, WEIGHTED, MAXIMUM = range(FIELDS)
 
 
 class PooledFeature(NamedTuple):
@@ -17,6 +17,7 @@ class PooledFeature(NamedTuple):
     dim: int
     mean: bool
     weighted: bool
+    maximum: bool = False  # In place of the sum. Never with `mean` or `weighted`.
 
 
 class PoolLayout:
@@ -27,8 +28,9 @@ class PoolLayout:
         self.features = tuple(features)
         self.column_offsets = [0]
         self.table = np.empty((len(features), FIELDS), np.int64)
-        for row, feature in zip(self.table, features, strict=True):
+        for row, (format, dim, *flags) in zip(self.table, features, strict=True):
             column = self.column_offsets[-1]
-            row[:] = feature.format.number, feature.dim, column, feature.mean, feature.weighted
-            self.column_offsets.append(column + feature.dim)
+            row[:] = format.number, dim, column, *flags
+            self.column_offsets.append(column + dim)
+        self.has_maximum = any(feature.maximum for feature in features)
         self.total_dim = self.column_offsets[-1]

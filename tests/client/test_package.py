@@ -17,9 +17,16 @@ OLDEST = ROOT / ".venv-oldest/bin/python"
 
 def test_the_public_names():
     assert sorted(name for name in dir(embank) if getattr(embank, name).__doc__) == [
-        *("AccessDenied", "AsyncClient", "Batch", "Client", "DeadlineExceeded", "EmbankError"),
-        *("FailedPrecondition", "Feature", "InvalidRequest", "NotFound", "Overloaded"),
-        *("Quantized", "Reply", "TableInfo", "Tls", "Unavailable", "hash_id"),
+        *("AccessDenied", "AsyncClient", "Bag", "Batch", "Client", "DeadlineExceeded"),
+        *(
+            "EmbankError",
+            "FailedPrecondition",
+            "Feature",
+            "InvalidRequest",
+            "NotFound",
+            "Overloaded",
+        ),
+        *("Quantized", "Reply", "Scores", "TableInfo", "Tls", "Unavailable", "hash_id"),
     ]
     methods = [
         "close",
@@ -28,6 +35,7 @@ def test_the_public_names():
         "pad",
         "rebatch",
         "rows",
+        "score",
         "tables",
         "upsert",
         "version",

@@ -11,7 +11,7 @@ import pytest
 from embank_kernels.formats import FORMATS
 from tests.gpu.target import ROOT
 
-DIVIDING = {"_encode_rows", "_encode", "_peaks_to_scales", "_pool"}
+DIVIDING = {"_encode_rows", "_encode", "_peaks_to_scales", "_pool", "_score"}
 READING_VALUES = {"_cast", "_encode_rows", "_encode", "_find_peaks"}
 
 
@@ -28,7 +28,7 @@ def test_every_variant_compiles_before_traffic_to_exact_code_with_wide_loads(arc
 
     binaries = report["binaries"]
     assert {each["kernel"] for each in binaries} >= DIVIDING | READING_VALUES | {"_copy", "_pad"}
-    for kernel in "_pool", "_gather":
+    for kernel in "_pool", "pool_maxima", "_score", "_gather":
         assert [each["variant"] for each in binaries if each["kernel"] == kernel] == list(FORMATS)
     for binary in binaries:
         try:
@@ -62,7 +62,7 @@ def check_widths(kernel, variant, ptx):
     loads, stores = widths("ld", ptx), widths("st", ptx)
     if kernel in ("_gather", "_gather_codes"):
         assert set(loads) == ({4, 8} if variant == "uint2" else {8})
-    if kernel in ("_gather", "_pool"):
+    if kernel in ("_gather", "_pool", "pool_maxima"):
         assert max(stores) == (8 if variant == "fp32" else 16)
     if kernel in READING_VALUES:
         assert {8, 16} <= set(loads)  # Four values of 16 bits, or of 32.

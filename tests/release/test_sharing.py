@@ -6,7 +6,7 @@ import shutil
 import numpy as np
 import pytest
 
-from embank import Client
+from embank import Bag, Client, EmbankError, Feature, InvalidRequest
 from embank_server import Table, publish, upsert
 from embank_server.store.compaction import compact
 from embank_server.store.publishing import drop
@@ -45,6 +45,25 @@ def test_its_sdk_gets_from_todays_server_what_it_got_from_its_own(release, writt
     with serve(shutil.copytree(written[0], tmp_path / "store"), "--allow-writes") as server:
         answers = release.python(calling.__file__, server.address).stdout
     assert json.loads(answers) == json.loads(old[2])
+
+
+@pytest.mark.parametrize("stream", [False, True])
+def test_its_server_refuses_what_it_cannot_do(old, stream):
+    with Client(old[1].address, timeout_s=60, stream=stream) as client:
+        table = next(iter(client.tables().values()))
+        name, bags = table.name, {table.name: [[]]}
+        client.lookup([Feature(name)], bags)
+        for feature, report_missing in [
+            (Feature(name, output="max"), False),
+            (Feature(name, padding_id=0), False),
+            (Feature(name), True),
+        ]:
+            with pytest.raises(InvalidRequest, match="which this server does not know"):
+                client.lookup([feature], bags, report_missing=report_missing)
+        for query in np.ones(table.dim), Bag(name, []):
+            with pytest.raises(EmbankError) as refused:
+                client.score(name, [], query=query)
+            assert refused.value.code.name == ("INVALID_ARGUMENT" if stream else "UNIMPLEMENTED")
 
 
 def test_it_shares_a_store_until_that_moves_to_format_2(release, old):

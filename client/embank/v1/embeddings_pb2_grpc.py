@@ -56,6 +56,11 @@ class EmbeddingsStub(object):
                 request_serializer=embank_dot_v1_dot_lookup__pb2.LookupStreamRequest.SerializeToString,
                 response_deserializer=embank_dot_v1_dot_lookup__pb2.LookupStreamResponse.FromString,
                 _registered_method=True)
+        self.Score = channel.unary_unary(
+                '/embank.v1.Embeddings/Score',
+                request_serializer=embank_dot_v1_dot_lookup__pb2.LookupRequest.SerializeToString,
+                response_deserializer=embank_dot_v1_dot_lookup__pb2.LookupResponse.FromString,
+                _registered_method=True)
         self.Convert = channel.unary_unary(
                 '/embank.v1.Embeddings/Convert',
                 request_serializer=embank_dot_v1_dot_transform__pb2.ConvertRequest.SerializeToString,
@@ -107,6 +112,14 @@ class EmbeddingsServicer(object):
         """The same lookups at a lower cost per request. The server stops reading a stream while too
         many of its answers are unsent. When the server shuts down, it answers what it has read and
         ends the stream with UNAVAILABLE; send the unanswered requests again on a new stream.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def Score(self, request, context):
+        """Scores candidates against queries: a lookup whose schema has OUTPUT_SCORES. Its requests and
+        replies travel on LookupStream too.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
@@ -166,6 +179,11 @@ def add_EmbeddingsServicer_to_server(servicer, server):
                     servicer.LookupStream,
                     request_deserializer=embank_dot_v1_dot_lookup__pb2.LookupStreamRequest.FromString,
                     response_serializer=embank_dot_v1_dot_lookup__pb2.LookupStreamResponse.SerializeToString,
+            ),
+            'Score': grpc.unary_unary_rpc_method_handler(
+                    servicer.Score,
+                    request_deserializer=embank_dot_v1_dot_lookup__pb2.LookupRequest.FromString,
+                    response_serializer=embank_dot_v1_dot_lookup__pb2.LookupResponse.SerializeToString,
             ),
             'Convert': grpc.unary_unary_rpc_method_handler(
                     servicer.Convert,
@@ -257,6 +275,33 @@ class Embeddings(object):
             '/embank.v1.Embeddings/LookupStream',
             embank_dot_v1_dot_lookup__pb2.LookupStreamRequest.SerializeToString,
             embank_dot_v1_dot_lookup__pb2.LookupStreamResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def Score(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/embank.v1.Embeddings/Score',
+            embank_dot_v1_dot_lookup__pb2.LookupRequest.SerializeToString,
+            embank_dot_v1_dot_lookup__pb2.LookupResponse.FromString,
             options,
             channel_credentials,
             insecure,

@@ -15,6 +15,15 @@ class Output(int, metaclass=_enum_type_wrapper.EnumTypeWrapper):
     OUTPUT_MEAN: _ClassVar[Output]
     OUTPUT_JAGGED: _ClassVar[Output]
     OUTPUT_PADDED: _ClassVar[Output]
+    OUTPUT_MAX: _ClassVar[Output]
+    OUTPUT_SCORES: _ClassVar[Output]
+
+class Metric(int, metaclass=_enum_type_wrapper.EnumTypeWrapper):
+    __slots__ = ()
+    METRIC_UNSPECIFIED: _ClassVar[Metric]
+    METRIC_DOT: _ClassVar[Metric]
+    METRIC_COSINE: _ClassVar[Metric]
+    METRIC_L2: _ClassVar[Metric]
 
 class Missing(int, metaclass=_enum_type_wrapper.EnumTypeWrapper):
     __slots__ = ()
@@ -28,6 +37,12 @@ OUTPUT_SUM: Output
 OUTPUT_MEAN: Output
 OUTPUT_JAGGED: Output
 OUTPUT_PADDED: Output
+OUTPUT_MAX: Output
+OUTPUT_SCORES: Output
+METRIC_UNSPECIFIED: Metric
+METRIC_DOT: Metric
+METRIC_COSINE: Metric
+METRIC_L2: Metric
 MISSING_UNSPECIFIED: Missing
 MISSING_ERROR: Missing
 MISSING_ZERO: Missing
@@ -35,7 +50,7 @@ MISSING_SKIP: Missing
 MISSING_FALLBACK: Missing
 
 class Feature(_message.Message):
-    __slots__ = ("name", "table", "output", "weighted", "shared", "missing", "fallback_id", "max_length", "keep", "side", "quantized")
+    __slots__ = ("name", "table", "output", "weighted", "shared", "missing", "fallback_id", "max_length", "keep", "side", "quantized", "padding_id", "report_missing", "metric", "top_k")
     NAME_FIELD_NUMBER: _ClassVar[int]
     TABLE_FIELD_NUMBER: _ClassVar[int]
     OUTPUT_FIELD_NUMBER: _ClassVar[int]
@@ -47,6 +62,10 @@ class Feature(_message.Message):
     KEEP_FIELD_NUMBER: _ClassVar[int]
     SIDE_FIELD_NUMBER: _ClassVar[int]
     QUANTIZED_FIELD_NUMBER: _ClassVar[int]
+    PADDING_ID_FIELD_NUMBER: _ClassVar[int]
+    REPORT_MISSING_FIELD_NUMBER: _ClassVar[int]
+    METRIC_FIELD_NUMBER: _ClassVar[int]
+    TOP_K_FIELD_NUMBER: _ClassVar[int]
     name: str
     table: str
     output: Output
@@ -58,7 +77,11 @@ class Feature(_message.Message):
     keep: _tensor_pb2.Keep
     side: _tensor_pb2.Side
     quantized: bool
-    def __init__(self, name: _Optional[str] = ..., table: _Optional[str] = ..., output: _Optional[_Union[Output, str]] = ..., weighted: bool = ..., shared: bool = ..., missing: _Optional[_Union[Missing, str]] = ..., fallback_id: _Optional[int] = ..., max_length: _Optional[int] = ..., keep: _Optional[_Union[_tensor_pb2.Keep, str]] = ..., side: _Optional[_Union[_tensor_pb2.Side, str]] = ..., quantized: bool = ...) -> None: ...
+    padding_id: int
+    report_missing: bool
+    metric: Metric
+    top_k: int
+    def __init__(self, name: _Optional[str] = ..., table: _Optional[str] = ..., output: _Optional[_Union[Output, str]] = ..., weighted: bool = ..., shared: bool = ..., missing: _Optional[_Union[Missing, str]] = ..., fallback_id: _Optional[int] = ..., max_length: _Optional[int] = ..., keep: _Optional[_Union[_tensor_pb2.Keep, str]] = ..., side: _Optional[_Union[_tensor_pb2.Side, str]] = ..., quantized: bool = ..., padding_id: _Optional[int] = ..., report_missing: bool = ..., metric: _Optional[_Union[Metric, str]] = ..., top_k: _Optional[int] = ...) -> None: ...
 
 class Schema(_message.Message):
     __slots__ = ("features",)
@@ -67,7 +90,7 @@ class Schema(_message.Message):
     def __init__(self, features: _Optional[_Iterable[_Union[Feature, _Mapping]]] = ...) -> None: ...
 
 class LookupRequest(_message.Message):
-    __slots__ = ("schema", "batch_size", "ids", "lengths", "weights", "dtype", "version", "min_version", "report_stage_times")
+    __slots__ = ("schema", "batch_size", "ids", "lengths", "weights", "dtype", "version", "min_version", "report_stage_times", "queries")
     SCHEMA_FIELD_NUMBER: _ClassVar[int]
     BATCH_SIZE_FIELD_NUMBER: _ClassVar[int]
     IDS_FIELD_NUMBER: _ClassVar[int]
@@ -77,6 +100,7 @@ class LookupRequest(_message.Message):
     VERSION_FIELD_NUMBER: _ClassVar[int]
     MIN_VERSION_FIELD_NUMBER: _ClassVar[int]
     REPORT_STAGE_TIMES_FIELD_NUMBER: _ClassVar[int]
+    QUERIES_FIELD_NUMBER: _ClassVar[int]
     schema: Schema
     batch_size: int
     ids: _tensor_pb2.Tensor
@@ -86,7 +110,8 @@ class LookupRequest(_message.Message):
     version: int
     min_version: int
     report_stage_times: bool
-    def __init__(self, schema: _Optional[_Union[Schema, _Mapping]] = ..., batch_size: _Optional[int] = ..., ids: _Optional[_Union[_tensor_pb2.Tensor, _Mapping]] = ..., lengths: _Optional[_Union[_tensor_pb2.Tensor, _Mapping]] = ..., weights: _Optional[_Union[_tensor_pb2.Tensor, _Mapping]] = ..., dtype: _Optional[_Union[_tensor_pb2.DType, str]] = ..., version: _Optional[int] = ..., min_version: _Optional[int] = ..., report_stage_times: bool = ...) -> None: ...
+    queries: _tensor_pb2.Tensor
+    def __init__(self, schema: _Optional[_Union[Schema, _Mapping]] = ..., batch_size: _Optional[int] = ..., ids: _Optional[_Union[_tensor_pb2.Tensor, _Mapping]] = ..., lengths: _Optional[_Union[_tensor_pb2.Tensor, _Mapping]] = ..., weights: _Optional[_Union[_tensor_pb2.Tensor, _Mapping]] = ..., dtype: _Optional[_Union[_tensor_pb2.DType, str]] = ..., version: _Optional[int] = ..., min_version: _Optional[int] = ..., report_stage_times: bool = ..., queries: _Optional[_Union[_tensor_pb2.Tensor, _Mapping]] = ...) -> None: ...
 
 class Pooled(_message.Message):
     __slots__ = ("values", "column_offsets")
@@ -108,6 +133,24 @@ class Sequence(_message.Message):
     quantized: _tensor_pb2.QuantizedTensor
     def __init__(self, name: _Optional[str] = ..., lengths: _Optional[_Union[_tensor_pb2.Tensor, _Mapping]] = ..., values: _Optional[_Union[_tensor_pb2.Tensor, _Mapping]] = ..., quantized: _Optional[_Union[_tensor_pb2.QuantizedTensor, _Mapping]] = ...) -> None: ...
 
+class Scores(_message.Message):
+    __slots__ = ("lengths", "values", "ids")
+    LENGTHS_FIELD_NUMBER: _ClassVar[int]
+    VALUES_FIELD_NUMBER: _ClassVar[int]
+    IDS_FIELD_NUMBER: _ClassVar[int]
+    lengths: _tensor_pb2.Tensor
+    values: _tensor_pb2.Tensor
+    ids: _tensor_pb2.Tensor
+    def __init__(self, lengths: _Optional[_Union[_tensor_pb2.Tensor, _Mapping]] = ..., values: _Optional[_Union[_tensor_pb2.Tensor, _Mapping]] = ..., ids: _Optional[_Union[_tensor_pb2.Tensor, _Mapping]] = ...) -> None: ...
+
+class MissingIds(_message.Message):
+    __slots__ = ("name", "ids")
+    NAME_FIELD_NUMBER: _ClassVar[int]
+    IDS_FIELD_NUMBER: _ClassVar[int]
+    name: str
+    ids: _tensor_pb2.Tensor
+    def __init__(self, name: _Optional[str] = ..., ids: _Optional[_Union[_tensor_pb2.Tensor, _Mapping]] = ...) -> None: ...
+
 class StageTime(_message.Message):
     __slots__ = ("stage", "seconds")
     STAGE_FIELD_NUMBER: _ClassVar[int]
@@ -117,20 +160,24 @@ class StageTime(_message.Message):
     def __init__(self, stage: _Optional[str] = ..., seconds: _Optional[float] = ...) -> None: ...
 
 class LookupResponse(_message.Message):
-    __slots__ = ("version", "pooled", "shared_pooled", "sequences", "missing_counts", "stage_times")
+    __slots__ = ("version", "pooled", "shared_pooled", "sequences", "missing_counts", "stage_times", "scores", "missing_ids")
     VERSION_FIELD_NUMBER: _ClassVar[int]
     POOLED_FIELD_NUMBER: _ClassVar[int]
     SHARED_POOLED_FIELD_NUMBER: _ClassVar[int]
     SEQUENCES_FIELD_NUMBER: _ClassVar[int]
     MISSING_COUNTS_FIELD_NUMBER: _ClassVar[int]
     STAGE_TIMES_FIELD_NUMBER: _ClassVar[int]
+    SCORES_FIELD_NUMBER: _ClassVar[int]
+    MISSING_IDS_FIELD_NUMBER: _ClassVar[int]
     version: int
     pooled: Pooled
     shared_pooled: Pooled
     sequences: _containers.RepeatedCompositeFieldContainer[Sequence]
     missing_counts: _containers.RepeatedScalarFieldContainer[int]
     stage_times: _containers.RepeatedCompositeFieldContainer[StageTime]
-    def __init__(self, version: _Optional[int] = ..., pooled: _Optional[_Union[Pooled, _Mapping]] = ..., shared_pooled: _Optional[_Union[Pooled, _Mapping]] = ..., sequences: _Optional[_Iterable[_Union[Sequence, _Mapping]]] = ..., missing_counts: _Optional[_Iterable[int]] = ..., stage_times: _Optional[_Iterable[_Union[StageTime, _Mapping]]] = ...) -> None: ...
+    scores: Scores
+    missing_ids: _containers.RepeatedCompositeFieldContainer[MissingIds]
+    def __init__(self, version: _Optional[int] = ..., pooled: _Optional[_Union[Pooled, _Mapping]] = ..., shared_pooled: _Optional[_Union[Pooled, _Mapping]] = ..., sequences: _Optional[_Iterable[_Union[Sequence, _Mapping]]] = ..., missing_counts: _Optional[_Iterable[int]] = ..., stage_times: _Optional[_Iterable[_Union[StageTime, _Mapping]]] = ..., scores: _Optional[_Union[Scores, _Mapping]] = ..., missing_ids: _Optional[_Iterable[_Union[MissingIds, _Mapping]]] = ...) -> None: ...
 
 class TaggedRequest(_message.Message):
     __slots__ = ("tag", "request", "timeout_us")

@@ -16,6 +16,7 @@ from embank_kernels.cpu.ops.gathering import (
 from embank_kernels.cpu.ops.jagged import pad, rebatch, unpad
 from embank_kernels.cpu.ops.pooling import pool, pool_to
 from embank_kernels.cpu.ops.quantizing import quantize_rows
+from embank_kernels.cpu.ops.scoring import score, score_to
 
 __all__ = [
     "dequantize_rows",
@@ -31,6 +32,8 @@ __all__ = [
     "quantize_rows",
     "rebatch",
     "row_addresses",
+    "score",
+    "score_to",
     "to_fp8",
     "unpad",
     "warm_up",

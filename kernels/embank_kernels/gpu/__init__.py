@@ -1,7 +1,7 @@
 """The Triton back end: `Backend` over torch tensors, for sm_80 and later.
 
 Kernels run on the current stream of the current CUDA device, or on CPU tensors under
-TRITON_INTERPRET=1. Row addresses must be multiples of 8. The three lookups only queue their work;
+TRITON_INTERPRET=1. Row addresses must be multiples of 8. The four lookups only queue their work;
 the other functions wait for the stream where they check their data.
 """
 
@@ -12,6 +12,7 @@ from embank_kernels.gpu.jit import warm_up
 from embank_kernels.gpu.offsets import lengths_to_offsets, row_addresses
 from embank_kernels.gpu.pooling import pool
 from embank_kernels.gpu.quantizing import quantize_rows
+from embank_kernels.gpu.scoring import score
 
 __all__ = [
     "dequantize_rows",
@@ -24,6 +25,7 @@ __all__ = [
     "quantize_rows",
     "rebatch",
     "row_addresses",
+    "score",
     "to_fp8",
     "unpad",
     "warm_up",

@@ -14,6 +14,7 @@ from embank_kernels.formats import FORMATS
 from embank_kernels.gpu.codecs import READERS
 from embank_kernels.gpu.indexing import int64s, places
 from embank_kernels.gpu.jit import Pointer, device_function, kernel, programs_for
+from embank_kernels.gpu.maximum import pool_maxima
 from embank_kernels.gpu.values import format_number
 from embank_kernels.gpu.words import (
     MOST_PER_WORD,
@@ -32,9 +33,10 @@ _ROWS_IN_FLIGHT = tl.constexpr(4)
 
 
 class _Group(NamedTuple):
-    """The features of one format."""
+    """The features of one format that are summed, or that take a maximum."""
 
     format: str
+    maximum: bool
     table: torch.Tensor  # int64 [features, 5]: index, dim, first column, mean, weighted.
     features: int
     most_words: int
@@ -59,11 +61,13 @@ def pool(
         by_stream[stream] = _upload_groups(layout, out.device)
     for group in by_stream[stream]:
         programs = programs_for(batch * group.most_words, _THREADS.value)
-        _pool(
+        launch = pool_maxima if group.maximum else _pool
+        factors = [] if group.maximum else [addresses if weights is None else weights]
+        launch(
             group.features * programs,
             addresses,
             offsets,
-            addresses if weights is None else weights,
+            *factors,
             group.table,
             programs,
             batch,
@@ -75,16 +79,16 @@ def pool(
 
 
 def _upload_groups(layout: PoolLayout, device: torch.device) -> list[_Group]:
-    by_format: dict[str, list[tuple[int, ...]]] = {}
+    by_format: dict[tuple[str, bool], list[tuple[int, ...]]] = {}
     for index, feature in enumerate(layout.features):
         row = index, feature.dim, layout.column_offsets[index], feature.mean, feature.weighted
-        by_format.setdefault(feature.format.name, []).append(row)
+        by_format.setdefault((feature.format.name, feature.maximum), []).append(row)
     groups = []
-    for name, rows in by_format.items():
+    for (name, maximum), rows in by_format.items():
         # CUDA has staged a copy from pageable memory by the time that the call returns.
         table = torch.tensor(rows, dtype=torch.int64, device="cpu").to(device, non_blocking=True)
         most_words = words_in_row(FORMATS[name], max(row[1] for row in rows))
-        groups.append(_Group(name, table, len(rows), most_words))
+        groups.append(_Group(name, maximum, table, len(rows), most_words))
     return groups
 
 

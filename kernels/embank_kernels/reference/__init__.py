@@ -8,6 +8,7 @@ from embank_kernels.reference.fp8 import from_fp8, to_fp8
 from embank_kernels.reference.jagged import lengths_to_offsets, pad, rebatch, unpad
 from embank_kernels.reference.pooling import embedding_bags
 from embank_kernels.reference.rows import dequantize_rows, quantize_rows, split_rows
+from embank_kernels.reference.scoring import score
 
 __all__ = [
     "dequantize_rows",
@@ -17,6 +18,7 @@ __all__ = [
     "pad",
     "quantize_rows",
     "rebatch",
+    "score",
     "split_rows",
     "to_fp8",
     "unpad",

@@ -27,6 +27,11 @@ def embedding_bags(
     for (rows, format, dim), its_ids, its_weights, its_lengths in features:
         terms = dequantize_rows(rows[its_ids], format, dim).double() * its_weights[:, None]
         bag_of_id = torch.repeat_interleave(its_lengths)
-        sums = terms.new_zeros(len(its_lengths), dim).index_add(0, bag_of_id, terms)
-        pooled.append(sums / its_lengths.clamp(min=1)[:, None] if mode == "mean" else sums)
+        zeros = terms.new_zeros(len(its_lengths), dim)
+        if mode == "max":
+            places = bag_of_id[:, None].long().expand_as(terms)
+            pooled.append(zeros.scatter_reduce(0, places, terms, "amax", include_self=False))
+        else:
+            sums = zeros.index_add(0, bag_of_id, terms)
+            pooled.append(sums / its_lengths.clamp(min=1)[:, None] if mode == "mean" else sums)
     return torch.cat(pooled, dim=1)

@@ -28,6 +28,10 @@ class _CpuWriter:
     pool_to = staticmethod(cpu.pool_to)
     gather_to = staticmethod(cpu.gather_to)
     gather_codes_to = staticmethod(cpu.gather_codes_to)
+    score_to = staticmethod(cpu.score_to)
+
+    def then(self, call: Callable[[], object]) -> None:
+        call()
 
     def finish(self) -> None:
         pass

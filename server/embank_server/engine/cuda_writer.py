@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from embank_kernels.backend import Metric
 from embank_kernels.cpu.arrays import DTYPES
 from embank_kernels.cpu.entry import Address, EntryPoint
 from embank_kernels.formats import RowFormat
@@ -67,15 +68,48 @@ class CudaWriter:
         codes, column = ((len(own), format.code_bytes(dim)), _UINT8), ((len(own),), _FLOAT32)
         self._add(Launch(gather, [own], [codes, column, column]), bounds, targets)
 
+    def score_to(
+        self,
+        addresses: Int64s,
+        format: RowFormat,
+        dim: int,
+        metric: Metric,
+        bounds: Int64s,
+        queries: Int64s,
+        scores: NDArray[np.float32],
+    ) -> None:
+        def score(kernels: Kernels, addresses: Any, offsets: Any, queries: Any, out: Any) -> None:
+            kernels.score(addresses, offsets, queries, format, metric, out)
+
+        self.finish()  # Pooled queries take a trip of their own.
+        vectors = np.empty((len(queries), dim), np.float32)
+        _collect(vectors, 4 * dim, queries)
+        own = addresses[bounds[0] : bounds[-1]]
+        launch = Launch(score, [own, bounds - bounds[0], vectors], [((len(own),), _FLOAT32)])
+        self._add(launch, bounds[[0, -1]], np.array([[scores.ctypes.data + 4 * bounds[0]]]))
+
+    def then(self, call: Callable[[], object]) -> None:
+        self.finish()
+        call()
+
     def finish(self) -> None:
+        if not self._launches:
+            return
         for outputs, (bounds, targets) in zip(self._run(self._launches), self._runs, strict=True):
             for output, own_targets in zip(outputs, targets, strict=True):
                 if len(output):
                     _scatter(output, output[:1].nbytes, bounds, own_targets)
+        self._launches, self._runs = [], []
 
     def _add(self, launch: Launch, bounds: Int64s, targets: Int64s) -> None:
         self._launches.append(launch)
         self._runs.append((bounds - bounds[0], targets.T.copy()))
+
+
+@EntryPoint
+def _collect(rows: Address, row_bytes: int, sources: Vector) -> None:
+    for row in range(len(sources)):
+        copy(rows + row * row_bytes, sources[row], row_bytes)
 
 
 @EntryPoint

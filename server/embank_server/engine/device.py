@@ -6,7 +6,7 @@ from typing import Any, Literal, NamedTuple, Protocol
 import numpy as np
 from numpy.typing import NDArray
 
-from embank_kernels.backend import Backend
+from embank_kernels.backend import Backend, Metric
 from embank_kernels.formats import RowFormat
 from embank_kernels.pooling import PoolLayout
 
@@ -77,6 +77,21 @@ class Writer(Protocol):
     def gather_codes_to(
         self, addresses: Int64s, format: RowFormat, dim: int, bounds: Int64s, targets: Int64s
     ) -> None: ...
+
+    def score_to(
+        self,
+        addresses: Int64s,
+        format: RowFormat,
+        dim: int,
+        metric: Metric,
+        bounds: Int64s,
+        queries: Int64s,
+        scores: NDArray[np.float32],
+    ) -> None:
+        """The queries may be what an earlier call has written."""
+
+    def then(self, call: Callable[[], object]) -> None:
+        """Makes the call, on the host, once all before it has been written."""
 
     def finish(self) -> None:
         """Returns when all has been written."""

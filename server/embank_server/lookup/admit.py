@@ -1,6 +1,7 @@
 """Decides which requests this turn answers, which it refuses, and which wait or go aside."""
 
 from embank_kernels.cpu.entry import EntryPoint
+from embank_kernels.cpu.memory import load_int32
 from embank_server.engine.addressing import Matrix
 from embank_server.lookup import workspace as ws
 from embank_server.lookup.workspace import Reals
@@ -9,6 +10,7 @@ from embank_server.transport import seam
 # Work is the bytes that the kernels touch. A turn takes a few milliseconds at most, so that the
 # sockets are served in between and its replies are still in the cache when they are written.
 TURN_WORK = 8 << 20
+_EXPONENT = 0x7F800000  # All these bits of an fp32 are set in infinity and NaN.
 
 
 @EntryPoint
@@ -44,7 +46,7 @@ def admit(
             cost, ids = costs[request[ws.GROUP]], request[ws.ID_COUNT]
             reply_bytes = cost[ws.FIXED_BYTES] + request[ws.BATCH_SIZE] * cost[ws.SAMPLE_BYTES]
             reply_bytes += ids * cost[ws.ID_REPLY_BYTES]
-            own_work = reply_bytes + ids * cost[ws.ID_READ_BYTES]
+            own_work = reply_bytes + ids * cost[ws.ID_READ_BYTES] + 4 * request[ws.QUERY_COUNT]
             own_entries = ids + request[ws.LENGTH_COUNT] + int(cost[ws.FEATURES]) + 1
             work, replies = work + own_work, replies + reply_bytes
             is_full = work > TURN_WORK or replies > turn_reply_bytes
@@ -55,5 +57,11 @@ def admit(
             entries += own_entries
             if not takes_heavy and (own_work > TURN_WORK or own_entries > ws.MAX_ENTRIES):
                 state, request[ws.DETAIL] = ws.HEAVY, int(min(reply_bytes, 2.0**62))
+            else:
+                is_bad = request[ws.QUERY_COUNT] != request[ws.BATCH_SIZE] * int(cost[ws.QUERY_DIM])
+                queries = request[ws.QUERIES]
+                for i in range(request[ws.QUERY_COUNT]):
+                    is_bad |= load_int32(queries + 4 * i) & _EXPONENT == _EXPONENT
+                state = ws.BAD_QUERIES if is_bad else ws.OK
         request[ws.STATE] = state
     return rows

@@ -15,9 +15,10 @@ from embank_server.monitoring.instruments import Labels
 from embank_server.monitoring.metrics import REQUESTS, SECONDS, ServerMetrics
 from embank_server.transport import seam
 
-_RPCS = "Lookup", "LookupStream"
+_RPCS = "Lookup", "Score", "LookupStream"
 _STAGES = "decode", "queue", "rebatch", "resolve", "encode", "pad", "lookup"
-_UNARY, _STREAM, _DECODE, _QUEUE, _REBATCH, _RESOLVE, _ENCODE, _PAD, _LOOKUP, _BATCH = range(10)
+_UNARY, _SCORE, _STREAM = range(3)
+_DECODE, _QUEUE, _REBATCH, _RESOLVE, _ENCODE, _PAD, _LOOKUP, _BATCH = range(3, 11)
 
 
 def new_histograms(metrics: ServerMetrics) -> Any:
@@ -51,6 +52,7 @@ def count_answers(
     requests: Matrix,
     members: Vector,
     count: int,
+    has_scores: bool,
     histograms: Reals,
     decode_ns: int,
     started: int,
@@ -75,7 +77,7 @@ def count_answers(
         message = messages[request[seam.MESSAGE]]
         queue = (started - message[seam.QUEUED_NS]) * 1e-9
         _observe(histograms, _QUEUE, queue, 1)
-        rpc = _UNARY if message[seam.KIND] == seam.UNARY else _STREAM
+        rpc = _STREAM if message[seam.KIND] != seam.UNARY else _SCORE if has_scores else _UNARY
         _observe(histograms, rpc, (ended - message[seam.READ_NS]) * 1e-9, 1)
         if request[ws.WANTS_TIMES]:
             write_times(request, decode, resolve, queue, lookup)

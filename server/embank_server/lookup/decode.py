@@ -28,8 +28,9 @@ _REQUESTS = key_of(LookupStreamRequest, "requests", SIZED)
 _TAG = key_of(TaggedRequest, "tag", VARINT)
 _REQUEST = key_of(TaggedRequest, "request", SIZED)
 _TIMEOUT_US = key_of(TaggedRequest, "timeout_us", VARINT)
-_SCHEMA, _IDS, _LENGTHS, _WEIGHTS = (
-    key_of(LookupRequest, name, SIZED) for name in ("schema", "ids", "lengths", "weights")
+_SCHEMA, _IDS, _LENGTHS, _WEIGHTS, _QUERIES = (
+    key_of(LookupRequest, name, SIZED)
+    for name in ("schema", "ids", "lengths", "weights", "queries")
 )
 _BATCH_SIZE, _DTYPE, _VERSION, _MIN_VERSION, _REPORT_STAGE_TIMES = (
     key_of(LookupRequest, name, VARINT)
@@ -160,14 +161,14 @@ def read_request(request: Any) -> bool:
     at, end, seen = request[ws.BODY], request[ws.BODY] + request[ws.BODY_BYTES], 0
     while at < end:
         key, value, at = read_field(at, end)
-        if key > _REPORT_STAGE_TIMES or seen >> (key >> 3) & 1:
+        if key > _QUERIES or seen >> (key >> 3) & 1:
             return False
         seen |= 1 << (key >> 3)
         if key == _SCHEMA:
             request[ws.SCHEMA], request[ws.SCHEMA_BYTES] = at - value, value
-        elif key in (_IDS, _LENGTHS, _WEIGHTS):
+        elif key in (_IDS, _LENGTHS, _WEIGHTS, _QUERIES):
             column = ws.IDS if key == _IDS else ws.LENGTHS if key == _LENGTHS else ws.WEIGHTS
-            if not _read_tensor(request, column, at - value, at):
+            if not _read_tensor(request, ws.QUERIES if key == _QUERIES else column, at - value, at):
                 return False
         elif key == _BATCH_SIZE and 0 <= value < 1 << 32:
             request[ws.BATCH_SIZE] = value
@@ -201,7 +202,7 @@ def _read_tensor(request: Any, column: int, at: int, end: int) -> bool:
         else:
             return False
     is_wide = dtype == _INT64 or (dtype == _UINT64 and column == ws.IDS)
-    is_known = dtype == _FP32 if column == ws.WEIGHTS else is_wide or dtype == _INT32
+    is_known = dtype == _FP32 if column >= ws.WEIGHTS else is_wide or dtype == _INT32
     count = size >> (3 if is_wide else 2)
     request[column], request[column + 1], request[column + 2] = data, count, 8 if is_wide else 4
     fits = size == count * request[column + 2] and (shape == -1 or shape == count)

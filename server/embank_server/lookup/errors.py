@@ -53,6 +53,8 @@ def explain(request: Sequence[int], plan: Plan | None, limits: Limits) -> Refusa
     assert plan is not None
     if state in (ws.UNKNOWN_ID, ws.UNKNOWN_FALLBACK):
         return _unknown_id(plan, first, second, is_fallback=state == ws.UNKNOWN_FALLBACK)
+    if state == ws.BAD_QUERIES:
+        return bad_queries(plan, request[ws.BATCH_SIZE], _tensor(request, ws.QUERIES, "f"))
     ids, lengths = (_tensor(request, at, "i").astype(np.int64) for at in (ws.IDS, ws.LENGTHS))
     bags = Bags(request[ws.BATCH_SIZE], ids, lengths, _tensor(request, ws.WEIGHTS, "f"))
     if state == ws.BAD_LENGTHS:
@@ -105,6 +107,21 @@ def bad_lengths(plan: Plan, bags: Bags) -> Refusal:
     whose = f"feature {quoted(plan.features[np.searchsorted(bag_ends, bad[0], side='right')].name)}"
     cause = "is negative" if len(negative) else f"runs past the end of the {ids} ids"
     return invalid(f"{whose}: lengths[{bad[0]}] is {lengths[bad[0]]}, which {cause}")
+
+
+def bad_queries(plan: Plan, batch_size: int, queries: NDArray[np.float32]) -> Refusal | None:
+    dim, given = plan.query_dim, f"queries has {len(queries)} values"
+    if len(queries) and not dim:
+        cause = "a feature gives the queries" if plan.has_scores else "no feature has output scores"
+        return invalid(f"{given}, but {cause}")
+    if len(queries) != batch_size * dim:
+        table = f"table {quoted(plan.features[0].table)} has dim {dim}"
+        return invalid(f"{given} and needs {batch_size * dim}: {table}, batch_size is {batch_size}")
+    for at in np.flatnonzero(~np.isfinite(queries))[:1].tolist():
+        return invalid(
+            f"value {at % dim} of query {at // dim} is {queries[at]}, not a finite number"
+        )
+    return None
 
 
 def bad_weight_count(plan: Plan, bags: Bags, expected: int) -> Refusal:

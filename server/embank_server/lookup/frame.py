@@ -79,7 +79,7 @@ def frame(
                 at = write_varint(at, ends[depth] - at, is_dry)
             else:
                 number = 1 if a == tp.ONE else request[ws.BATCH_SIZE]
-                number = tallies[first + a, ws.KEPT] if a >= 0 else number
+                number = tallies[first + a, program[row, 5]] if a >= 0 else number
                 if instruction == tp.COUNT:
                     at = write_varint(at, number, is_dry)
                     continue

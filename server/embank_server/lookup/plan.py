@@ -11,11 +11,20 @@ from embank_server.errors import invalid, quoted
 from embank_server.lookup import template as tp
 from embank_server.lookup import workspace as ws
 from embank_server.lookup.features import Feature, OutputName
+from embank_server.lookup.outputs.missing import MissingIds
 from embank_server.lookup.outputs.output import Kind, Output, Source
 from embank_server.lookup.outputs.pooled import Pooled
+from embank_server.lookup.outputs.scores import Scores
 from embank_server.lookup.outputs.sequences import Jagged, Padded
 
-KINDS: dict[OutputName, Kind] = {"sum": Pooled, "mean": Pooled, "jagged": Jagged, "padded": Padded}
+KINDS: dict[OutputName, Kind] = {
+    "sum": Pooled,
+    "mean": Pooled,
+    "max": Pooled,
+    "jagged": Jagged,
+    "padded": Padded,
+    "scores": Scores,
+}
 
 
 class Plan:
@@ -23,6 +32,11 @@ class Plan:
 
     def __init__(self, features: Sequence[Feature], catalog: Catalog, dtype: np.dtype[Any]) -> None:
         shapes = _checked_shapes(features, catalog)
+        self.has_scores = any(feature.output == "scores" for feature in features)
+        if self.has_scores and (problem := Scores.schema_problem(features, shapes, dtype)):
+            raise invalid(problem)
+        # How many values of `queries` a request has for each sample.
+        self.query_dim = shapes[0].dim if self.has_scores and len(features) == 1 else 0
         self.features = features
         self.dtype = dtype
         self.shared_features = sum(feature.shared for feature in features)
@@ -43,10 +57,12 @@ class Plan:
         self.outputs: list[Output] = []
         for (_, kind), alike in groupby(sources, lambda s: (s.feature.shared, kinds[s.position])):
             self.outputs += kind.outputs(list(alike), dtype)
+        if any(feature.report_missing for feature in features):
+            self.outputs.append(MissingIds(features))
         self.outputs.sort(key=_place_in_reply)
         self.template = tp.Template([piece for each in self.outputs for piece in each.pieces])
 
-        # The bytes of a reply's tensors: once, for each sample, and for each id that is kept.
+        # The bytes of a reply's tensors: once, for each sample, and at most for each id.
         gaps = self.template.gaps
         self.fixed_bytes = sum(gap.unit_bytes for gap in gaps if gap.source == tp.ONE)
         self.sample_bytes = sum(gap.unit_bytes for gap in gaps if gap.source == tp.SAMPLES)
@@ -57,7 +73,8 @@ class Plan:
         self.has_jagged = bool(self.id_bytes.any())
         read_bytes = sum(shape.format.stride(shape.dim) for shape in shapes) / len(shapes)
         reply_bytes = self.fixed_bytes, self.sample_bytes, self.id_bytes.max()
-        self.costs = np.array([ws.OK, len(features), *reply_bytes, read_bytes], np.float64)
+        costs = ws.OK, len(features), *reply_bytes, read_bytes, self.query_dim
+        self.costs = np.array(costs, np.float64)
 
 
 def _place_in_reply(output: Output) -> tuple[int, int]:

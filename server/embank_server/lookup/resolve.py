@@ -1,4 +1,4 @@
-"""Turns a batch's ids into row addresses, and applies `missing` and `max_length`.
+"""Turns a batch's ids into row addresses, and applies `padding_id`, `missing` and `max_length`.
 
 No address that has not passed through here reaches a kernel.
 """
@@ -37,15 +37,16 @@ def resolve(
     version: int,
     tallies: Matrix,
     ids: Vector,
+    missing_ids: Vector,
     addresses: Vector,
     weights: Floats,
     offsets: Vector,
     is_counted: bool,
 ) -> int:
-    """Closes the gaps that dropped ids leave in `weights` and `offsets`. Returns how many members
-    have failed; the addresses are of no use unless that is 0."""
+    """Closes the gaps that dropped ids leave in `ids`, `weights` and `offsets`. Returns how many
+    members have failed; the addresses are of no use unless that is 0."""
     step = len(options) + 1
-    bag = source = kept = failed = 0
+    bag = source = kept = listed = failed = 0
     for position in range(len(order)):
         feature = order[position]
         option = options[feature]
@@ -59,39 +60,47 @@ def resolve(
             find_addresses(descriptor, version, option[fs.FALLBACK_ID :][:1], found)
             substitute = found[0]
         has_missing = find_addresses(descriptor, version, ids[source:end], addresses[source:end])
+        padding = option[fs.PADDING]
 
         sent = all_missed = truncated = 0
         for member in range(count):
             request, own = requests[members[member]], member * step + feature
             size = tallies[own + 1, ws.ID] - tallies[own, ws.ID]
             bags = tallies[own + 1, ws.BAG] - tallies[own, ws.BAG]
-            state, detail, missed, first_kept = ws.OK, 0, 0, kept
-            for i in range(source + size - 1, source - 1 if has_missing else end, -1):
-                if addresses[i] == MISSING:
-                    addresses[i] = substitute
+            state, detail, missed, skipped, first_kept = ws.OK, 0, 0, 0, kept
+            for i in range(source, source + size if has_missing or padding else source):
+                if padding and ids[i] == option[fs.PADDING_ID]:
+                    addresses[i] = MISSING if padding == fs.LEFT_OUT else ZERO_ROW
+                    skipped += padding == fs.LEFT_OUT
+                elif addresses[i] == MISSING:
+                    addresses[i], missing_ids[listed + missed] = substitute, ids[i]
                     missed += 1
-                    if policy == fs.ERROR:
-                        state, detail = ws.UNKNOWN_ID, ids[i]
+            if missed and policy == fs.ERROR:
+                state, detail = ws.UNKNOWN_ID, missing_ids[listed]
             if policy == fs.FALLBACK and substitute == MISSING:
                 state, detail = ws.UNKNOWN_FALLBACK, option[fs.FALLBACK_ID]
             for i in range(size * option[fs.WEIGHTED] - 1, -1, -1):
                 if not np.isfinite(weights[source + i]):
                     state, detail = ws.BAD_WEIGHT, tallies[own, ws.WEIGHT] + i
 
-            skipped = missed if policy == fs.SKIP else 0
+            skipped += missed if policy == fs.SKIP else 0
             if skipped or source != kept or option[fs.MAX_LENGTH]:
                 for index in range(bag + 1, bag + bags + 1):
                     length = offsets[index] - source
                     if skipped or source != kept or length > option[fs.MAX_LENGTH]:
-                        kept = _keep(addresses, weights, option, source, length, kept)
+                        kept = _keep(ids, addresses, weights, option, source, length, kept)
                     else:
                         kept += length
                     source += length
                     offsets[index] = kept
             else:
                 source, kept = source + size, kept + size
-            bag += bags
-            tallies[own, ws.MISSED], tallies[own, ws.KEPT] = missed, kept - first_kept
+            returned = kept - first_kept
+            for index in range(bag, bag + bags if option[fs.TOP_K] else bag):
+                returned -= max(offsets[index + 1] - offsets[index] - option[fs.TOP_K], 0)
+            tallies[own, ws.MISSED], tallies[own, ws.KEPT] = missed, returned
+            tallies[own, ws.MISSED_AT] = listed
+            bag, listed = bag + bags, listed + missed
 
             if request[ws.STATE] == ws.OK:
                 sent, all_missed = sent + size, all_missed + missed
@@ -110,7 +119,9 @@ def resolve(
 
 
 @routine
-def _keep(addresses: Any, weights: Any, option: Any, source: int, length: int, kept: int) -> int:
+def _keep(
+    ids: Any, addresses: Any, weights: Any, option: Any, source: int, length: int, kept: int
+) -> int:
     """Moves a bag down to `kept`, without its MISSING addresses and those past its max_length."""
     present = 0
     for i in range(source, source + length):
@@ -123,7 +134,7 @@ def _keep(addresses: Any, weights: Any, option: Any, source: int, length: int, k
             if to_pass:
                 to_pass -= 1
             else:
-                addresses[kept] = addresses[source]
+                ids[kept], addresses[kept] = ids[source], addresses[source]
                 if option[fs.WEIGHTED]:
                     weights[kept] = weights[source]
                 kept += 1

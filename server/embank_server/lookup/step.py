@@ -121,7 +121,7 @@ class Step:
             rebatched = monotonic_ns()
             failed = resolve.compiled(
                 *(requests, members, count, *schema, snapshot.descriptors, version, tallies),
-                *(work.ids, work.addresses, work.weights, work.offsets, is_first),
+                *(work.ids, work.missing_ids, work.addresses, work.weights, work.offsets, is_first),
             )
             resolved = monotonic_ns()
             replies = (
@@ -140,7 +140,8 @@ class Step:
             output.launch(writer, work, snapshot.descriptors)
         writer.finish()
         times = decode_ns, started, rebatched, resolved, framed, work.pad_ns, monotonic_ns()
-        count_answers.compiled(messages, requests, members, count, self._histograms, *times)
+        counts = count, plan.has_scores, self._histograms
+        count_answers.compiled(messages, requests, members, *counts, *times)
         return int(count)
 
     def _prepare(self, group: int, snapshot: Snapshot | None) -> Group:

@@ -42,8 +42,11 @@ MAX_ENTRIES = 1 << 18  # Ids, bags and features of a turn's requests, unless one
     WEIGHTS,
     WEIGHT_COUNT,
     WEIGHT_BYTES,
+    QUERIES,
+    QUERY_COUNT,
+    QUERY_BYTES,
     REQUEST_COLUMNS,
-) = range(4, 30)
+) = range(4, 33)
 
 # The states of a request, with the details that go with each.
 (
@@ -61,6 +64,7 @@ MAX_ENTRIES = 1 << 18  # Ids, bags and features of a turn's requests, unless one
     TOO_MANY,  # The column of the tensor, and its number of elements.
     REPLY_TOO_LARGE,  # Its bytes.
     BAD_LENGTHS,
+    BAD_QUERIES,
     BAD_WEIGHT_COUNT,  # The number expected.
     BAD_WEIGHT,  # The feature, and the weight's position.
     UNKNOWN_ID,  # The feature, and the id.
@@ -69,17 +73,19 @@ MAX_ENTRIES = 1 << 18  # Ids, bags and features of a turn's requests, unless one
     # Its whole message is refused, and the stream ends.
     BROKEN_BUNDLE,  # The byte at which it breaks.
     HUGE_BUNDLE,
-) = range(19)
+) = range(20)
 
 # The columns of `costs`, which has a row for each group: its state, and what its requests cost.
 GROUP_STATE, FEATURES, FIXED_BYTES, SAMPLE_BYTES, ID_REPLY_BYTES, ID_READ_BYTES = range(6)
-COST_COLUMNS = 6
+QUERY_DIM = 6  # How many values of `queries` each sample needs.
+COST_COLUMNS = 7
 
 # The columns of `tallies`, which has a row for each feature of each member, and one more for each
 # member: where its bags, ids and weights start in the request, how many ids are missing and how
-# many kept, and the addresses in the reply of up to four tensors.
-BAG, ID, WEIGHT, MISSED, KEPT, PAYLOAD = range(6)
-TALLY_COLUMNS = PAYLOAD + 4
+# many kept, where the missing ones start in `missing_ids`, and the addresses in the reply of up to
+# five tensors.
+BAG, ID, WEIGHT, MISSED, KEPT, MISSED_AT, PAYLOAD = range(7)
+TALLY_COLUMNS = PAYLOAD + 5
 
 # Arguments of entry points that keep their shapes, so that NUMBA_BOUNDSCHECK covers them.
 Floats = Annotated[Any, types.float32[::1]]
@@ -106,6 +112,8 @@ class Workspace:
     def resize(self, ids: int, bags: int, tallies: int) -> None:
         self.tallies = np.empty((tallies, TALLY_COLUMNS), np.int64)
         self.ids = np.empty(ids, np.int64)
+        self.missing_ids = np.empty(ids, np.int64)
+        self.scores = np.empty(ids, np.float32)
         self.addresses = np.empty(ids, np.int64)
         self.weights = np.empty(ids, np.float32)
         self.offsets = np.empty(bags + 1, np.int64)

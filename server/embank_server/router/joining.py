@@ -21,6 +21,7 @@ from embank_server.transport.inbox import address_of
 _SHARED_POOLED = LookupResponse.SHARED_POOLED_FIELD_NUMBER
 _POOLED = LookupResponse.POOLED_FIELD_NUMBER
 _SEQUENCES = LookupResponse.SEQUENCES_FIELD_NUMBER
+_MISSING_IDS = LookupResponse.MISSING_IDS_FIELD_NUMBER
 _VERSION = LookupResponse.VERSION_FIELD_NUMBER
 _MISSING_COUNTS = LookupResponse.MISSING_COUNTS_FIELD_NUMBER
 _STAGE_TIMES = LookupResponse.STAGE_TIMES_FIELD_NUMBER
@@ -69,8 +70,9 @@ class Joiner:
                     field = _SHARED_POOLED
                 elif is_pooled:
                     field = _POOLED
-                counts[field] = counts.get(field, -1) + 1
-                places.setdefault(field, []).append((at, (number, counts[field])))
+                for each in (field, _MISSING_IDS) if feature.report_missing else (field,):
+                    counts[each] = counts.get(each, -1) + 1
+                    places.setdefault(each, []).append((at, (number, counts[each])))
         self._places = {
             field: [place for _, place in sorted(places[field])] for field in sorted(places)
         }
@@ -83,7 +85,7 @@ class Joiner:
         precedes a reply of that size. Each tensor is copied once, straight to its place."""
         pieces: Pieces = []
         for field, places in self._places.items():
-            if field == _SEQUENCES:
+            if field in (_SEQUENCES, _MISSING_IDS):
                 for part, position in places:
                     pieces += nested(field, [replies[part][field][position]])
             else:

@@ -14,7 +14,7 @@ from embank_server.limits import Limits
 from embank_server.lookup import features as fs
 from embank_server.lookup import workspace as ws
 from embank_server.lookup.decode import read_request, split_messages
-from embank_server.lookup.errors import Bags, explain
+from embank_server.lookup.errors import Bags, bad_queries, explain
 from embank_server.lookup.plan import Plan
 from embank_server.lookup.rebatch import check_lengths
 from embank_server.rpc.census import count_fields
@@ -23,12 +23,14 @@ from embank_server.transport.seam import Bytes
 _BATCH_SIZE, _DTYPE, _REPORT_STAGE_TIMES, _IDS, _LENGTHS, _WEIGHTS = field_numbers(
     LookupRequest, "batch_size", "dtype", "report_stage_times", "ids", "lengths", "weights"
 )
+[_QUERIES] = field_numbers(LookupRequest, "queries")
+_FP32 = np.dtype(np.float32)
 _INTEGERS = {size: np.dtype(f"i{size}") for size in (4, 8)}
 # Each flat buffer's field, its columns in a request's row and in a tally, and its dtype by size.
 _BUFFERS: list[tuple[int, int, int, dict[int, np.dtype[Any]]]] = [
     (_IDS, ws.IDS, ws.ID, _INTEGERS),
     (_LENGTHS, ws.LENGTHS, ws.BAG, _INTEGERS),
-    (_WEIGHTS, ws.WEIGHTS, ws.WEIGHT, {4: np.dtype(np.float32)}),
+    (_WEIGHTS, ws.WEIGHTS, ws.WEIGHT, {4: _FP32}),
 ]
 _UINT64 = 2**64 - 1
 
@@ -59,6 +61,10 @@ class Request:
         the reply's tensors can have."""
         self.tallies = np.empty((len(plan.features) + 1, ws.WEIGHT + 1), np.int64)
         jagged_bytes = _check(self.row, plan.options, plan.id_bytes, self.tallies, limits.max_ids)
+        if (plan.query_dim or self._columns[ws.QUERY_COUNT]) and self.row[ws.STATE] != ws.TOO_MANY:
+            queries = np.frombuffer(self._queries(), _FP32)
+            if refusal := bad_queries(plan, self.batch_size, queries):
+                raise refusal
         if jagged_bytes < 0:
             refusal = explain(self.row.tolist(), plan, limits)
             assert refusal is not None
@@ -79,6 +85,8 @@ class Request:
                 data = self._bytes(column, count * size)
                 parts = [data[tally(a, start) * size : tally(b, start) * size] for a, b in runs]
                 pieces += tensor_header(field, dtypes[size], sum(map(len, parts))), *parts
+        if columns[ws.QUERY_COUNT]:
+            pieces += tensor_header(_QUERIES, _FP32, len(queries := self._queries())), queries
         return pieces
 
     def bags(self) -> Bags:
@@ -88,6 +96,9 @@ class Request:
             for count, size in [self._columns[column + 1 : column + 3]]
         )
         return Bags(self.batch_size, ids.astype(np.int64), lengths.astype(np.int64), weights)
+
+    def _queries(self) -> memoryview:
+        return self._bytes(ws.QUERIES, 4 * self._columns[ws.QUERY_COUNT])
 
     def _bytes(self, column: int, size_bytes: int) -> memoryview:
         start = self._columns[column] - self._columns[ws.BODY] if size_bytes else 0

@@ -29,7 +29,8 @@ class Route:
         features = Schema.FromString(schema).features
         self.parts = [_part(shard, owners, features) for shard in dict.fromkeys(owners)]
         policies = plan.options[plan.id_bytes > 0, columns.POLICY]
-        self.may_shrink = bool((policies == columns.SKIP).any())
+        cuts = plan.options[:, [columns.REPORT_MISSING, columns.TOP_K]]
+        self.may_shrink = bool((policies == columns.SKIP).any() or cuts.any())
 
 
 def _owners(names: Sequence[str], tables: TableMap) -> list[Shard]:

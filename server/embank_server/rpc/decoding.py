@@ -12,7 +12,7 @@ from embank.fields import tensor_header
 from embank.v1 import lookup_pb2, tensor_pb2
 from embank.v1.tensor_pb2 import Tensor
 from embank.wire import DTYPES, decode_tensor, field_header
-from embank_kernels.backend import Keep, Side
+from embank_kernels.backend import Keep, Metric, Side
 from embank_server.errors import invalid, quoted, too_large
 from embank_server.limits import Limits
 from embank_server.lookup.errors import Bags
@@ -29,7 +29,16 @@ VALUE_DTYPES = (tensor_pb2.D_TYPE_FP32, tensor_pb2.D_TYPE_FP16, tensor_pb2.D_TYP
 
 KEEPS: dict[int, Keep | None] = {0: None, 1: "first", 2: "last"}
 SIDES: dict[int, Side | None] = {0: None, 1: "right", 2: "left"}
-_OUTPUTS: dict[int, OutputName] = {0: "sum", 1: "sum", 2: "mean", 3: "jagged", 4: "padded"}
+_OUTPUTS: dict[int, OutputName] = {
+    0: "sum",
+    1: "sum",
+    2: "mean",
+    3: "jagged",
+    4: "padded",
+    5: "max",
+    6: "scores",
+}
+_METRICS: dict[int, Metric | None] = {0: None, 1: "dot", 2: "cosine", 3: "l2"}
 _POLICIES: dict[int, Missing] = {0: "error", 1: "error", 2: "zero", 3: "skip", 4: "fallback"}
 
 _SCHEMA_BYTES_PER_FEATURE = 1024
@@ -97,8 +106,9 @@ def usual_form(request: LookupView, limits: Limits) -> bytes:
         field_header(kind.SCHEMA_FIELD_NUMBER, len(schema)),
         schema,
     ]
-    for name in "ids", "lengths", "weights":
-        field, values = kind.DESCRIPTOR.fields_by_name[name], getattr(bags, name)
+    tensors = bags.ids, bags.lengths, bags.weights, vector(request.queries, "queries", FP32_ONLY)
+    for name, values in zip(("ids", "lengths", "weights", "queries"), tensors, strict=True):
+        field = kind.DESCRIPTOR.fields_by_name[name]
         pieces += tensor_header(field.number, values.dtype, values.nbytes), values
     return b"".join(pieces)
 
@@ -143,4 +153,8 @@ def _feature(message: lookup_pb2.Feature) -> Feature:
         keep=choice(KEEPS, message.keep, f"{whose}: keep"),
         side=choice(SIDES, message.side, f"{whose}: side"),
         quantized=message.quantized,
+        padding_id=message.padding_id if message.HasField("padding_id") else None,
+        report_missing=message.report_missing,
+        metric=choice(_METRICS, message.metric, f"{whose}: metric"),
+        top_k=message.top_k if message.HasField("top_k") else None,
     )

@@ -8,9 +8,7 @@ import asyncio
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 
-from embank.fields import tensor_header
 from embank.v1.lookup_pb2 import LookupRequest
-from embank.wire import field_header
 from embank_server.engine.catalog import Catalog
 from embank_server.engine.engine import Engine
 from embank_server.lookup import workspace as ws
@@ -155,16 +153,5 @@ class Lookups:
         call.body = write() if is_small else await outcome(self._parser.submit(write))
 
     def _usual_form(self, request: LookupView, catalog: Catalog) -> bytes:
-        schema = decoding.schema_bytes(request, self._limits)
-        self.plan(schema, request.dtype, catalog)
-        bags = decoding.decode_bags(request, self._limits)
-        scalars = "batch_size", "dtype", "version", "min_version", "report_stage_times"
-        pieces = [
-            LookupRequest(**{name: getattr(request, name) for name in scalars}).SerializeToString(),
-            field_header(LookupRequest.SCHEMA_FIELD_NUMBER, len(schema)),
-            schema,
-        ]
-        for name in "ids", "lengths", "weights":
-            field, array = LookupRequest.DESCRIPTOR.fields_by_name[name], getattr(bags, name)
-            pieces += tensor_header(field.number, array.dtype, array.nbytes), array
-        return b"".join(pieces)
+        self.plan(decoding.schema_bytes(request, self._limits), request.dtype, catalog)
+        return decoding.usual_form(request, self._limits)

@@ -19,6 +19,7 @@ METHODS = {
     method.path: method
     for method in [
         Method(f"/{SERVICE}/Lookup", is_lookup=True),
+        Method(f"/{SERVICE}/Score", is_lookup=True),
         Method(f"/{SERVICE}/LookupStream", reads_stream=True, writes_stream=True, is_lookup=True),
         *(Method(f"/{SERVICE}/{rpc}") for rpc in ("Convert", "Rebatch", "Pad", "ListTables")),
         *(Method(f"/{SERVICE}/{rpc}") for rpc in WRITES),

@@ -9,7 +9,7 @@ import itertools
 import numpy as np
 
 from embank_kernels import cpu
-from embank_kernels.backend import ZERO_ROW
+from embank_kernels.backend import METRICS, ZERO_ROW
 from embank_kernels.cpu.arrays import DTYPES
 from embank_kernels.formats import BF16, FORMATS, FP8_E4M3, FP8_E5M2, FP16, FP32
 from embank_kernels.pooling import PooledFeature, PoolLayout
@@ -54,6 +54,13 @@ def _look_up(place, rows, format, dim, dtype):
     gathered = np.empty((ROWS, dim), DTYPES[dtype.name])
     cpu.gather(addresses, format, gathered)
     results = [pooled, gathered, cpu.dequantize_rows(rows, format, dim, dtype)]
+    maxima = PoolLayout([PooledFeature(format, dim, False, False, maximum=True)] * 2)
+    results.append(np.empty_like(pooled))
+    cpu.pool(addresses, place(offsets), None, maxima, results[-1])
+    queries = place(np.linspace(-1, 2, 4 * dim, dtype=np.float32).reshape(4, dim))
+    for metric in METRICS:
+        results.append(np.empty(ROWS, np.float32))
+        cpu.score(addresses, place(offsets), queries, format, metric, results[-1])
     if format.header_bytes:
         codes = np.empty((ROWS, format.code_bytes(dim)), np.uint8)
         parts = [codes, np.empty(ROWS, np.float32), np.empty(ROWS, np.float32)]

@@ -5,7 +5,7 @@ import torch
 
 import embank_kernels as ek
 from embank_kernels import reference
-from embank_kernels.backend import ZERO_ROW
+from embank_kernels.backend import METRICS, ZERO_ROW
 from embank_kernels.formats import FORMATS
 from embank_kernels.pooling import PooledFeature, PoolLayout
 from tests.kernels.shared.backend import DEVICE, call_kernel, run, sized, to_device
@@ -169,6 +169,62 @@ def test_features_of_one_call_differ_in_mean_and_weights_and_every_element_is_wr
     ):
         applied = (weights if weighted else 1) * torch.tensor([1.0, 0, 1])
         assert_pooled(pooled, [each], ids, lengths, applied, "mean" if mean else "sum")
+
+
+def with_zero_rows(rows, ids):
+    """The addresses of rows on the device, with ZERO_ROW for the last row, which is cleared."""
+    rows[-1] = 0
+    return addresses_of(rows, ids) * (ids != ROWS - 1).to(DEVICE)
+
+
+@pytest.mark.parametrize("format", FORMATS)
+def test_maxima_are_exact_beside_sums(format):
+    for dim, dtype in zip(DIMS, itertools.cycle(FLOATS)):
+        rows, batch = table(format, dim)[0].to(DEVICE), sized(9, 4)
+        ids, lengths = draw_bags(2 * batch, sized(12, 5))
+        layout = PoolLayout([PooledFeature(FORMATS[format], dim, False, False, m) for m in (0, 1)])
+        offsets = reference.lengths_to_offsets(lengths).to(DEVICE)
+        out = torch.full((batch + 1, 2 * dim), 7.0, dtype=dtype, device=DEVICE)
+
+        call_kernel("pool", with_zero_rows(rows, ids), offsets, None, layout, out[:-1])
+
+        tables, (sums, maxima) = [(rows.cpu(), format, dim)], out[:-1].cpu().split(dim, 1)
+        summed = int(lengths[:batch].sum())
+        assert_pooled(sums, tables, ids[:summed], lengths[:batch])
+        expected = reference.embedding_bags(tables, ids[summed:], lengths[batch:], mode="max")
+        assert torch.equal(maxima, expected.to(dtype))
+        assert (out[-1] == 7).all()
+
+
+@pytest.mark.parametrize("format", FORMATS)
+def test_scores_at_every_dim_depend_on_their_row_and_query_alone(format):
+    for dim, metric in itertools.product(DIMS, METRICS):
+        rows, lengths = table(format, dim)[0].to(DEVICE), torch.tensor([sized(37, 17), 0, 3, 2])
+        ids, queries = torch.randint(ROWS, (int(lengths.sum()),)), embeddings(4, dim)
+        ids[0], ids[1], ids[16], queries[3] = ROWS - 1, 5, 5, 0
+        if metric == "cosine":
+            queries *= torch.tensor([[1e25], [1], [1e-25], [1]])
+        inputs = to_device((reference.lengths_to_offsets(lengths), queries))
+        out = torch.full((len(ids) + 1,), 7.0, device=DEVICE)
+
+        call_kernel("score", with_zero_rows(rows, ids), *inputs, FORMATS[format], metric, out[:-1])
+
+        stored = rows.cpu()[ids]
+        expected = reference.score(stored, format, lengths, queries, metric)
+        # The error of an fp32 sum of terms as large as those of the row's largest value.
+        largest = reference.dequantize_rows(stored, format, dim).abs().amax(1)
+        sizes = {"dot": largest * queries.abs().sum(1).repeat_interleave(lengths), "l2": expected}
+        bound = sizes.get(metric, expected != 0) * 2.0**-19
+        assert ((out[:-1].cpu() - expected).abs() <= bound).all(), (dim, metric)
+        assert out[1] == out[16] and out[-1] == 7
+
+
+def test_a_cosine_is_nan_and_not_0_if_a_rows_norm_overflows():
+    rows = reference.quantize_rows(torch.full((1, 4), 1e30), "fp32").to(DEVICE)
+    inputs = to_device((torch.tensor([0, 1]), torch.ones(1, 4)))
+    addresses, out = addresses_of(rows, torch.tensor([0])), torch.zeros(1, device=DEVICE)
+    call_kernel("score", addresses, *inputs, FORMATS["fp32"], "cosine", out)
+    assert out.isnan().all()
 
 
 @pytest.mark.parametrize("format", FORMATS)

@@ -1,8 +1,10 @@
 """Good requests for every RPC, which mutants are made from, and the tables that they name."""
 
+from dataclasses import asdict
+
 import numpy as np
 
-from embank.v1 import lookup_pb2, table_pb2, tensor_pb2, transform_pb2
+from embank.v1 import table_pb2, tensor_pb2, transform_pb2
 from embank.wire import DTYPES, FORMAT_NUMBERS, encode_tensor
 from embank_kernels.cpu.arrays import DTYPES as CODE_DTYPES
 from embank_kernels.formats import FORMATS
@@ -37,6 +39,20 @@ def lookup(rng, features=None, prefix=""):
     if weights:
         every = [bag for own in weights.values() for bag in own]
         request.weights.CopyFrom(encode_tensor(np.concatenate([np.empty(0, np.float32), *every])))
+    return request
+
+
+def score(rng):
+    name, count = _pick(rng, list(TABLES)), rng.integers(4)
+    table = TABLES[name]
+    features = [{"name": name, "output": "OUTPUT_SCORES", "metric": rng.integers(4)}]
+    features[0] |= {"top_k": _pick(rng, [None, 1, 5]), "missing": rng.integers(2, 4)}
+    features += [{"name": "query", "table": name, "output": "OUTPUT_MAX"}] * rng.integers(2)
+    lengths = rng.integers(0, 20, count * len(features))
+    request = lookup_request(features, rng.choice(table.ids, lengths.sum()), lengths, count)
+    if len(features) == 1:
+        queries = rng.standard_normal(count * table.values.shape[1], np.float32)
+        request.queries.CopyFrom(encode_tensor(queries))
     return request
 
 
@@ -120,6 +136,7 @@ def erase(rng):
 
 UNARY = {
     "Lookup": lookup,
+    "Score": score,
     "Convert": convert,
     "Rebatch": rebatch,
     "Pad": pad,
@@ -130,7 +147,7 @@ UNARY = {
 
 
 def _feature_fields(feature, prefix):
-    fields = {name: getattr(feature, name) for name in lookup_pb2.Feature.DESCRIPTOR.fields_by_name}
+    fields = asdict(feature) | {"report_missing": feature.missing == "skip"}
     for name in "output", "missing", "keep", "side":
         fields[name] = fields[name] and f"{name}_{fields[name]}".upper()
     return fields | {"table": prefix + feature.table}

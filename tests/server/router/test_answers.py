@@ -11,6 +11,7 @@ from embank.v1 import lookup_pb2 as pb
 from embank.v1 import table_pb2, tensor_pb2
 from embank.wire import encode_tensor
 from embank_server import Table, publish
+from tests.server.fuzz import seeds
 from tests.server.router.clusters import only, route
 from tests.server.rpc.model import ABSENT, TABLES, random_bags, random_features
 from tests.support.raw import answers, bundle, connect, failure_of, lookup_request
@@ -66,6 +67,8 @@ def random_request(rng):
             "quantized": each.quantized,
             "fallback_id": each.fallback_id,
             "max_length": each.max_length,
+            "padding_id": each.padding_id,
+            "report_missing": each.missing in ("skip", "zero"),
         }
         | {
             option: f"{option}_{value}".upper()
@@ -217,3 +220,12 @@ def test_writes_are_off_by_default(stubs):
     for stub, whose in zip(stubs, ["server", "router"], strict=True):
         with pytest.raises(grpc.RpcError, match=f"{whose} takes no writes"):
             stub.Erase(table_pb2.EraseRequest())
+
+
+def test_scores_and_their_errors_are_those_of_one_server(stubs):
+    rng = np.random.default_rng(8)
+    for _ in range(40):
+        request = seeds.score(rng)
+        assert pb.LookupResponse.FromString(same_answer(stubs, request, "Score")).HasField("scores")
+        request.queries.CopyFrom(encode_tensor(np.float32([1, np.nan, 1])))
+        assert same_answer(stubs, request, "Score").code == "INVALID_ARGUMENT"

@@ -10,6 +10,7 @@ from embank_kernels import cpu
 from embank_kernels.formats import FORMATS, FP32
 
 ROWS = 50
+POOLED = "sum", "mean", "max"
 ABSENT = [-7, ROWS, 2**62]
 
 
@@ -58,17 +59,17 @@ def random_features(rng):
     for number in range(rng.integers(1, 8)):
         table = pick(*TABLES)
         output, missing = (
-            pick("sum", "mean", "jagged", "padded"),
+            pick("sum", "mean", "max", "jagged", "padded"),
             pick("error", "zero", "skip", "fallback"),
         )
-        pooled = output in ("sum", "mean")
+        pooled = output in POOLED
         max_length = pick(1, 3, 9) if output == "padded" else pick(None, None, 1, 4)
         features.append(
             Feature(
                 f"f{number}",
                 table,
                 output,
-                weighted=pooled and pick(False, True),
+                weighted=output in ("sum", "mean") and pick(False, True),
                 shared=pick(False, False, True),
                 missing=missing,
                 fallback_id=pick(*TABLES[table].ids) if missing == "fallback" else None,
@@ -78,6 +79,7 @@ def random_features(rng):
                 quantized=not pooled
                 and FORMATS[TABLES[table].format].kind != "plain"
                 and pick(False, True),
+                padding_id=pick(None, None, TABLES[table].ids[1], ABSENT[0]),
             )
         )
     return features
@@ -89,6 +91,7 @@ def random_bags(rng, features):
     bags, weights = {}, {}
     for feature in features:
         ids = TABLES[feature.table].ids + ABSENT * 4 * (feature.missing != "error")
+        ids += [feature.padding_id] * 12 * (feature.padding_id is not None)
         lengths = rng.integers(0, 8, 1 if feature.shared else batch_size)
         bags[feature.name] = [[ids[i] for i in rng.integers(len(ids), size=n)] for n in lengths]
         if feature.weighted:
@@ -104,22 +107,29 @@ def expected(feature, bags, weights):
     results, lengths = [], []
     for number, bag in enumerate(bags):
         factors = weights[number] if feature.weighted else np.ones(len(bag))
-        rows = [
-            np.float64(factor) * table.rows.get(id, substitute)
-            for id, factor in zip(bag, factors, strict=True)
-            if id in table.rows or feature.missing != "skip"
-        ]
+        rows = []
+        for id, factor in zip(bag, factors, strict=True):
+            if id == feature.padding_id:
+                rows += [np.zeros(dim)] * (feature.output not in POOLED)
+            elif id in table.rows or feature.missing != "skip":
+                rows.append(np.float64(factor) * table.rows.get(id, substitute))
         if limit := feature.max_length:
             rows = rows[-limit:] if feature.keep == "last" else rows[:limit]
         lengths.append(len(rows))
         if feature.output == "padded":
             padding = [np.zeros(dim)] * (limit - len(rows))
             rows = padding + rows if feature.side == "left" else rows + padding
+        elif feature.output == "max":
+            rows = [np.max(rows or [np.zeros(dim)], axis=0)]
         elif feature.output != "jagged":
             rows = [
                 sum(rows, np.zeros(dim)) / (max(len(rows), 1) if feature.output == "mean" else 1)
             ]
         results += rows
     shape = (len(bags), feature.max_length, dim) if feature.output == "padded" else (-1, dim)
-    missing = sum(id not in table.rows for bag in bags for id in bag)
-    return np.array(results).reshape(shape), lengths, missing
+    return np.array(results).reshape(shape), lengths, len(missing_ids(feature, bags))
+
+
+def missing_ids(feature, bags):
+    rows = TABLES[feature.table].rows
+    return [id for bag in bags for id in bag if id not in rows and id != feature.padding_id]

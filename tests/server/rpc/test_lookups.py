@@ -8,7 +8,7 @@ from google.protobuf import json_format
 from embank import AsyncClient, Batch, Feature
 from embank.v1 import lookup_pb2 as pb
 from embank.wire import decode_tensor, encode_tensor
-from tests.server.rpc.model import ROWS, TABLES, expected, random_bags, random_features
+from tests.server.rpc.model import ROWS, TABLES, expected, missing_ids, random_bags, random_features
 from tests.support.raw import answers, bundle, lookup_request
 
 DTYPES = {"fp32": np.float32, "fp16": np.float16, "bf16": ml_dtypes.bfloat16}
@@ -24,12 +24,16 @@ def test_any_mix_of_features_follows_the_contract(client, seed):
     for _ in range(60):
         features = random_features(rng)
         bags, weights = random_bags(rng, features)
-        reply = client.lookup(features, bags, weights=weights)
+        reply = client.lookup(features, bags, weights=weights, report_missing=seed % 2 == 1)
         for feature in features:
             name = feature.name
             values, lengths, missing = expected(feature, bags[name], (weights or {}).get(name))
             assert reply.missing_counts[name] == missing
-            if feature.output in ("sum", "mean"):
+            if seed % 2:
+                assert reply.missing_ids[name].tolist() == missing_ids(feature, bags[name])
+            if feature.output == "max":
+                np.testing.assert_array_equal(reply[name], values, err_msg=feature)
+            elif feature.output in ("sum", "mean"):
                 np.testing.assert_allclose(reply[name], values, rtol=0, atol=2e-5, err_msg=feature)
             else:
                 np.testing.assert_array_equal(values_of(reply, feature), values, err_msg=feature)
@@ -52,7 +56,10 @@ def test_a_result_does_not_depend_on_its_batch(server, client):
     async def together(features, requests):
         async with AsyncClient(server.address, stream=True, connections=1) as streaming:
             return await asyncio.gather(
-                *(streaming.lookup(features, bags, weights=weights) for bags, weights in requests)
+                *(
+                    streaming.lookup(features, bags, weights=weights, report_missing=True)
+                    for bags, weights in requests
+                )
             )
 
     rng = np.random.default_rng(6)
@@ -65,6 +72,9 @@ def test_a_result_does_not_depend_on_its_batch(server, client):
             alone = client.lookup(features, bags, weights=weights)
             assert reply.missing_counts == alone.missing_counts
             for feature in features:
+                assert reply.missing_ids[feature.name].tolist() == missing_ids(
+                    feature, bags[feature.name]
+                )
                 ours, theirs = values_of(reply, feature), values_of(alone, feature)
                 assert (ours.shape, ours.tobytes()) == (theirs.shape, theirs.tobytes())
             for name, lengths in alone.lengths.items():

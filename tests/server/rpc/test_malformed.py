@@ -27,16 +27,42 @@ def floats(*values):
     return {"weights": Tensor(floats=values)}
 
 
+def scoring(*others, queries=(1, 2, 3, 4), **options):
+    features = [{"name": "x", "table": "fp32", "output": pb.OUTPUT_SCORES, **options}, *others]
+    bags = [1] * len(features)
+    return lookup_request(features, bags, bags, queries=Tensor(floats=queries))
+
+
 INVALID = {
     "no features": pb.LookupRequest(),
     "feature 0 of the schema has no name": request(name=""),
     "two features named 'fp32'": lookup_request([{"name": "fp32"}] * 2, [], [0, 0]),
-    "'x': output is 9": request(output=9),
+    "'x': output is 99": request(output=99),
     "'x': missing is 9": request(missing=9),
     "'x' sets field 31": with_unknown_option(),
     "'x': weighted does not apply to output jagged": request(
         weighted=True, output=pb.OUTPUT_JAGGED
     ),
+    "'x': weighted does not apply to output max": request(weighted=True, output=pb.OUTPUT_MAX),
+    "'x': top_k applies to output scores, not to sum": request(top_k=1),
+    "'x': metric applies to output scores": request(metric=pb.METRIC_DOT),
+    "'x': metric is 9": scoring(metric=9),
+    "'x': top_k is 0": scoring(top_k=0),
+    "'x': max_length does not apply to output scores": scoring(max_length=3),
+    "'x': padding_id does not apply to output scores": scoring(padding_id=0),
+    "'x': shared does not apply to output scores": scoring(shared=True),
+    "'fp32': shared does not apply to a query": scoring({"name": "fp32", "shared": True}),
+    "scores must come first": scoring({"name": "fp32", "output": "OUTPUT_SCORES"}, output=0),
+    "at most one pooled feature": scoring({"name": "fp32"}, {"name": "y", "table": "fp32"}),
+    "table 'fp16' has dim 3, but table 'fp32' has dim 4": scoring({"name": "fp16"}, queries=()),
+    "dtype float16 does not apply": request(
+        output="OUTPUT_SCORES", fields={"dtype": "D_TYPE_FP16"}
+    ),
+    "queries has 3 values and needs 4: table 'fp32' has dim 4": scoring(queries=(1, 2, 3)),
+    "queries has 0 values and needs 4": scoring(queries=()),
+    "value 2 of query 0 is inf": scoring(queries=(1, 2, np.inf, np.nan)),
+    "queries has 4 values, but a feature gives the queries": scoring({"name": "fp32"}),
+    "queries has 4 values, but no feature has output scores": scoring(output=pb.OUTPUT_SUM),
     "'x': output padded needs max_length": request(output=pb.OUTPUT_PADDED),
     "'x': max_length is 0": request(max_length=0),
     "'x': keep last needs max_length": request(keep=tensor_pb2.KEEP_LAST),
@@ -98,7 +124,7 @@ def test_errors_carry_a_reason_and_details_for_programs(stub):
     assert refused.metadata == {"feature": "x", "table": "fp32", "id": str(ROWS)}
 
 
-@pytest.mark.parametrize("rpc", ["Lookup", "Convert", "Rebatch", "Pad", "ListTables"])
+@pytest.mark.parametrize("rpc", ["Lookup", "Score", "Convert", "Rebatch", "Pad", "ListTables"])
 def test_bytes_that_are_no_message_are_invalid(stub, rpc):
     refused = failure(stub.channel.unary_unary(f"/embank.v1.Embeddings/{rpc}"), b"\x0a\xff")
     assert (refused.code, refused.reason) == ("INVALID_ARGUMENT", "INVALID_REQUEST")

@@ -1,6 +1,6 @@
 """Lookups read rows in blocks of columns, with straight code for each format and width.
 
-A lookup passes `for_block` a function of a `Block`, and so works on every format.
+A lookup passes `for_block` or `for_vectors` a function of a `Block`, and so works on every format.
 """
 
 import functools
@@ -11,7 +11,7 @@ from embank_kernels.cpu.codecs.base import Codec
 from embank_kernels.cpu.memory import CACHE_LINE
 from embank_kernels.cpu.processor import has_avx512
 from embank_kernels.cpu.vectors.access import load, request_line
-from embank_kernels.cpu.vectors.flow import Result, branch, switch
+from embank_kernels.cpu.vectors.flow import Result, branch, loop, switch
 from embank_kernels.cpu.vectors.values import I64, LANES, Int, Value, joined, vectorized
 
 BLOCK = 4 * LANES  # Its sums take half of AVX2's registers, which leaves room to decode.
@@ -23,7 +23,7 @@ class Block:
     and the lanes of the last one that lie beyond them hold anything."""
 
     def __init__(self, codec: Codec, column: Value, width: Value, vectors: int, full: bool) -> None:
-        self.codec, self.vectors, self._full = codec, vectors, full
+        self.codec, self.column, self.vectors, self.full = codec, column, vectors, full
         format = codec.format
         self._start = column * format.bits // 8
         self._vector_bytes = format.code_bytes(LANES)
@@ -38,7 +38,7 @@ class Block:
         """
         codec, size, done = self.codec, self._vector_bytes, 0
         start = row + (self._start + codec.format.header_bytes)
-        whole = self.vectors if self._full or size <= 8 else self.vectors - 1
+        whole = self.vectors if self.full or size <= 8 else self.vectors - 1
         while done < whole:
             count = min(codec.vectors_at_once, whole - done)
             yield from codec.decode(codec.load(start + done * size, count)).split()
@@ -65,7 +65,7 @@ class Block:
         for offset in range(0, furthest, CACHE_LINE):
             request_line(start + last.min(offset) if offset else start, level)
         request_last = functools.partial(request_line, start + last, level)
-        if self._full and not header:
+        if self.full and not header:
             # Such blocks tend to start on a line, and then the last one has been asked for.
             branch((start & (CACHE_LINE - 1)) > 0, request_last, lambda: None)
         else:
@@ -96,3 +96,25 @@ def for_block(
         for key, shape in shapes.items()
     }
     return switch(number * LANES + (width - 1).where(width < BLOCK, width) // LANES, cases)
+
+
+def for_vectors(
+    codec: Codec,
+    first: Value,
+    width: Value,
+    state: list[Value],
+    step: Callable[[Block, list[Value]], list[Value]],
+) -> list[Value]:
+    """state = step(block, state) for each 16 of `width` columns from `first` on, and for the rest.
+
+    This loop compiles in a fraction of the time that the straight code of `for_block` takes.
+    """
+
+    def whole(n: Value, state: list[Value]) -> list[Value]:
+        return step(Block(codec, first + n * LANES, width, 1, True), state)
+
+    def partial() -> list[Value]:
+        return step(Block(codec, first + width - rest, rest, 1, False), state)
+
+    state, rest = loop(0, width // LANES, state, whole), width & (LANES - 1)
+    return branch(rest > 0, partial, lambda: state)

@@ -7,13 +7,14 @@ from embank_kernels.cpu.arrays import Array, plain_format
 from embank_kernels.cpu.entry import Address, EntryPoint, Int64s
 from embank_kernels.cpu.memory import CACHE_LINE, load_int64
 from embank_kernels.cpu.ops.blocks import Block, block_width, for_block
+from embank_kernels.cpu.ops.maximum import pool_maxima
 from embank_kernels.cpu.ops.prefetching import FAR, FAR_LEVEL, NEAR, request_rows
 from embank_kernels.cpu.ops.tiles import TILE_ROWS, new_tile, store_tile, tile_vector
 from embank_kernels.cpu.vectors.access import load, request_line, store
 from embank_kernels.cpu.vectors.flow import branch, loop
 from embank_kernels.cpu.vectors.values import F32, I64, LANES, Int, Value, vectorized
 from embank_kernels.formats import RowFormat
-from embank_kernels.pooling import COLUMN, DIM, FIELDS, FORMAT, MEAN, WEIGHTED, PoolLayout
+from embank_kernels.pooling import COLUMN, DIM, FIELDS, FORMAT, MAXIMUM, MEAN, WEIGHTED, PoolLayout
 
 _ONE = np.ones(1, np.float32)  # The weight of every id of an unweighted feature.
 
@@ -26,8 +27,10 @@ def pool(
     addresses: Array, offsets: Array, weights: Array | None, layout: PoolLayout, out: Array
 ) -> None:
     table, dtype = layout.table, plain_format("out", out).number
-    bags = addresses, offsets, weights, _ONE
-    _pool(*bags, table, len(table), len(out), None, out, layout.total_dim, dtype, out.itemsize)
+    where = table, len(table), len(out), None, out, layout.total_dim, dtype, out.itemsize
+    _pool(addresses, offsets, weights, _ONE, *where)
+    if layout.has_maximum:
+        pool_maxima(addresses, offsets, *where)
 
 
 def pool_to(
@@ -39,10 +42,11 @@ def pool_to(
     targets: Array,
 ) -> None:
     """Like `pool`, but writes sample i's values to the address `targets[i]` (int64 [batch])."""
-    table, batch, number, size = layout.table, len(targets), dtype.number, dtype.bits // 8
-    _pool(
-        addresses, offsets, weights, _ONE, table, len(table), batch, targets, None, 0, number, size
-    )
+    table = layout.table
+    where = table, len(table), len(targets), targets, None, 0, dtype.number, dtype.bits // 8
+    _pool(addresses, offsets, weights, _ONE, *where)
+    if layout.has_maximum:
+        pool_maxima(addresses, offsets, *where)
 
 
 @vectorized
@@ -138,7 +142,7 @@ def _pool(
         factors, step = (weights + 0, 4) if table[own + WEIGHTED] else (one + 0, 0)
         ids = load_int64(bounds + 8 * batch) - load_int64(bounds)
         bags_a_run = max(1, min(TILE_ROWS, _RUN_IDS * batch // (ids + 1)))
-        bag = 0
+        bag = batch * table[own + MAXIMUM]  # Those are left to `pool_maxima`.
         while bag < batch:
             run, bags = bounds + 8 * bag, min(bags_a_run, batch - bag)
             own_targets, column = targets + 8 * bag if targets != 0 else 0, 0

@@ -108,6 +108,9 @@ class Value:
     def rint(self) -> "Value":
         return self._call("rint")
 
+    def sqrt(self) -> "Value":
+        return self._call("sqrt")
+
     def low_bits_to_float(self, bits: int) -> "Value":
         """The number in the lowest bits, at most four, of each of 16 lanes of 32 bits."""
         if not has_avx512():

@@ -1,4 +1,4 @@
-"""Sums and means: the features of a request side by side in one tensor, a row for each sample."""
+"""Sums, means and maxima: a request's features side by side in one tensor, a row a sample."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -25,6 +25,8 @@ class Pooled:
     def problem(feature: Feature, shape: TableShape) -> str | None:
         if feature.side:
             return f"side {feature.side} applies to output padded, not to {feature.output}"
+        if feature.weighted and feature.output == "max":
+            return "weighted does not apply to output max"
         return f"quantized does not apply to output {feature.output}" if feature.quantized else None
 
     @classmethod
@@ -34,12 +36,7 @@ class Pooled:
     def __init__(self, sources: Sequence[Source], dtype: np.dtype[Any]) -> None:
         self._first = first = sources[0]
         self._dtype = plain_format("dtype", np.empty(0, dtype))
-        self._layout = layout = PoolLayout(
-            [
-                PooledFeature(shape.format, shape.dim, feature.output == "mean", feature.weighted)
-                for feature, shape, *_ in sources
-            ]
-        )
+        self._layout = layout = PoolLayout([_pooled(*source[:2]) for source in sources])
         self._is_weighted = any(each.weighted for each in layout.features)
         self._row_bytes = layout.total_dim * dtype.itemsize
         self.field, rows = pb.LookupResponse.POOLED_FIELD_NUMBER, tp.SAMPLES
@@ -57,6 +54,11 @@ class Pooled:
         weights = work.weights if self._is_weighted else None
         offsets = work.offsets[first:]
         writer.pool_to(work.addresses, offsets, weights, self._layout, self._dtype, targets)
+
+
+def _pooled(feature: Feature, shape: TableShape) -> PooledFeature:
+    mean, maximum = feature.output == "mean", feature.output == "max"
+    return PooledFeature(shape.format, shape.dim, mean, feature.weighted, maximum)
 
 
 @EntryPoint

@@ -1,0 +1,222 @@
+"""The call that scores candidates, and what it takes and returns."""
+
+from dataclasses import KW_ONLY, dataclass
+from functools import lru_cache
+from itertools import pairwise
+from typing import Any, Literal, Unpack
+
+import numpy as np
+from numpy.typing import NDArray
+
+from embank.arrays import as_array, as_values
+from embank.calls import Call, CallOptions, Session
+from embank.errors import InvalidRequest
+from embank.features import Feature, Missing
+from embank.fields import field_numbers, read_fields, read_integers, read_tensor, tensor_header
+from embank.ids import as_ids
+from embank.options import choose, unsigned
+from embank.table_calls import versions_to_read
+from embank.v1 import lookup_pb2 as pb
+
+Metric = Literal["dot", "cosine", "l2"]
+
+_METRICS = {"dot": pb.METRIC_DOT, "cosine": pb.METRIC_COSINE, "l2": pb.METRIC_L2}
+_POOLS = dict.fromkeys(["sum", "mean", "max"])
+_IDS, _LENGTHS, _WEIGHTS, _QUERIES = field_numbers(
+    pb.LookupRequest, "ids", "lengths", "weights", "queries"
+)
+_VERSION, _SCORES, _MISSING = field_numbers(
+    pb.LookupResponse, "version", "scores", "missing_counts"
+)
+_KEPT_LENGTHS, _VALUES, _KEPT_IDS = field_numbers(pb.Scores, "lengths", "values", "ids")
+_INT64, _FLOAT32 = np.dtype(np.int64), np.dtype(np.float32)
+_tensor_header = lru_cache(maxsize=1024)(tensor_header)
+
+
+@dataclass(frozen=True, eq=False)
+class Bag:
+    """A query that the server pools from rows. Its options are those of `Feature`.
+
+    Attributes:
+        table: Any table with the dim of the candidates.
+        ids: The ids to pool, or a list of them for each query.
+        pool: "sum", "mean" or "max".
+        weights: One for each id, nested as `ids` is.
+    """
+
+    table: str
+    ids: Any
+    pool: Literal["sum", "mean", "max"] = "sum"
+    _: KW_ONLY
+    weights: Any = None
+    missing: Missing = "error"
+    fallback_id: int | str | None = None
+    padding_id: int | str | None = None
+
+
+@dataclass(frozen=True, eq=False)
+class Scores:
+    """Candidates and their scores. For several queries, both are lists with an array for each.
+
+    Attributes:
+        ids: int64. With `top_k` the best come first; otherwise they are in the order given.
+        values: fp32, one for each id.
+        version: The one version of the store that every row was read from.
+        missing_counts: How many ids of the "candidates" and of the "query" their tables lack.
+    """
+
+    ids: Any
+    values: Any
+    version: int
+    missing_counts: dict[str, int]
+
+
+def score(
+    self: Session,
+    table: str,
+    candidates: Any,
+    *,
+    query: Any,
+    metric: Metric = "dot",
+    top_k: int | None = None,
+    missing: Missing = "error",
+    fallback_id: int | str | None = None,
+    version: int | None = None,
+    min_version: int | None = None,
+    **options: Unpack[CallOptions],
+) -> Call[Scores]:
+    """Compares the rows of `candidates` with a query on the server, and returns only the scores.
+
+    Args:
+        candidates: Ids, or a list of them for each query.
+        query: A vector [dim], an array [queries, dim] or a `Bag`.
+        metric: "dot", "cosine" or "l2", the Euclidean distance, of which the least is best.
+        top_k: Return only this many, the best first and ties in the order of `candidates`.
+        missing: What a candidate that the table lacks stands for. "skip" leaves it out.
+    """
+    is_single = not _is_nested(candidates)
+    bags = _bags_of_ids(candidates, "candidates")
+    query_feature, floats = None, None
+    if isinstance(query, Bag):
+        query_feature = (
+            *(query.table, query.pool, query.weights is not None),
+            *(query.missing, query.fallback_id, query.padding_id),
+        )
+        query_bags = _bags_of_ids(query.ids, "the ids of the query")
+        _check_counts(len(bags), is_single, len(query_bags), not _is_nested(query.ids))
+        if query.weights is not None:
+            floats = _WEIGHTS, _weights(query.weights, query_bags)
+    else:
+        query_bags, vectors = [], as_values(query, "query")
+        if not 1 <= vectors.ndim <= 2:
+            raise InvalidRequest(f"query has shape {list(vectors.shape)}; use [dim] or [n, dim]")
+        _check_counts(len(bags), is_single, len(vectors), vectors.ndim == 1)
+        floats = _QUERIES, np.ascontiguousarray(vectors, _FLOAT32)
+
+    versions = versions_to_read(self, version, min_version)
+    try:
+        head = _head(table, metric, top_k, missing, fallback_id, len(bags), versions, query_feature)
+    except TypeError as error:  # An option that cannot be hashed.
+        raise InvalidRequest(f"an option has the wrong type: {error}") from None
+    sizes = [len(each) for each in (*bags, *query_bags)]
+    parts: list[Any] = [head, _tensor_header(_LENGTHS, _INT64, 8 * len(sizes))]
+    parts += np.array(sizes, _INT64), _tensor_header(_IDS, _INT64, 8 * sum(sizes))
+    parts += *bags, *query_bags
+    if floats:
+        parts += _tensor_header(floats[0], _FLOAT32, floats[1].nbytes), floats[1]
+
+    def decode(message: memoryview) -> Scores:
+        scores = _read_scores(message, bags, is_single)
+        self._saw(scores.version)
+        return scores
+
+    given = candidates, fallback_id, query_feature and (query.ids, query.fallback_id)
+    return Call(self, "Score", b"".join(parts), decode, options, given)
+
+
+def _is_nested(ids: Any) -> bool:
+    if isinstance(ids, list | tuple):
+        return bool(ids) and (isinstance(ids[0], list | tuple | range) or np.ndim(ids[0]) > 0)
+    return getattr(ids, "ndim", 1) > 1
+
+
+def _bags_of_ids(ids: Any, what: str) -> list[NDArray[np.int64]]:
+    if not _is_nested(ids):
+        return [as_ids(ids, what)]
+    bags = ids if isinstance(ids, list | tuple) else as_array(ids, what)
+    return [as_ids(each, what) for each in bags]
+
+
+def _check_counts(bags: int, is_single: bool, queries: int, is_single_query: bool) -> None:
+    if is_single != is_single_query or (not is_single and bags != queries):
+        given = "one list of ids" if is_single else f"{bags} lists of ids"
+        asked = "a single query" if is_single_query else f"a list of {queries} queries"
+        raise InvalidRequest(
+            f"candidates is {given}, but query is {asked}; each needs its own list"
+        )
+
+
+def _weights(weights: Any, bags: list[NDArray[np.int64]]) -> NDArray[np.float32]:
+    what = "the weights of the query"
+    arrays = [as_values(each, what) for each in (weights if _is_nested(weights) else [weights])]
+    if [each.shape for each in arrays] != [each.shape for each in bags]:
+        raise InvalidRequest(f"{what} must be nested as its ids are, with a weight for each id")
+    return np.concatenate([np.empty(0, _FLOAT32), *arrays], dtype=_FLOAT32, casting="unsafe")
+
+
+@lru_cache(maxsize=1024, typed=True)
+def _head(
+    table: str,
+    metric: str,
+    top_k: int | None,
+    missing: Missing,
+    fallback_id: int | str | None,
+    queries: int,
+    versions: tuple[int, int],
+    query: tuple[Any, ...] | None,
+) -> bytes:
+    """A request without its tensors."""
+    encoded = Feature(
+        "candidates", _named(table), missing=missing, fallback_id=fallback_id
+    )._encoded
+    if query:
+        choose("pool", query[1], _POOLS)
+        named = dict(
+            zip(("weighted", "missing", "fallback_id", "padding_id"), query[2:], strict=True)
+        )
+        encoded += Feature("query", _named(query[0]), query[1], **named)._encoded
+    schema = pb.Schema.FromString(encoded)
+    first = schema.features[0]
+    first.output, first.metric = pb.OUTPUT_SCORES, choose("metric", metric, _METRICS)
+    if isinstance(top_k, bool):
+        raise InvalidRequest(f"top_k is {top_k}; it must be a number of candidates")
+    if top_k is not None:
+        first.top_k = unsigned("top_k", top_k, lowest=1, bits=32)
+    version, min_version = versions
+    return pb.LookupRequest(
+        schema=schema, batch_size=queries, version=version, min_version=min_version
+    ).SerializeToString()
+
+
+def _named(table: str) -> str:
+    if not table:  # The server would read the table that is named like the feature.
+        raise InvalidRequest(f"table is {table!r}; it must be the name of a table")
+    return table
+
+
+def _read_scores(message: memoryview, bags: list[NDArray[np.int64]], is_single: bool) -> Scores:
+    reply = read_fields(message)
+    fields = read_fields(reply[_SCORES][-1])
+    values: Any = read_tensor(fields[_VALUES][-1])
+    if _KEPT_IDS in fields:
+        ids: Any = read_tensor(fields[_KEPT_IDS][-1])
+    else:
+        ids = bags[0].copy() if is_single else np.concatenate([np.empty(0, _INT64), *bags])
+    if not is_single:
+        ends = read_tensor(fields[_KEPT_LENGTHS][-1]).cumsum().tolist()
+        cuts = [slice(*bounds) for bounds in pairwise([0, *ends])]
+        ids, values = [ids[cut] for cut in cuts], [values[cut] for cut in cuts]
+    counts = {"candidates": 0, "query": 0}
+    if _MISSING in reply:
+        counts |= dict(zip(counts, read_integers(reply[_MISSING]), strict=False))
+    return Scores(ids, values, reply[_VERSION][-1], counts)

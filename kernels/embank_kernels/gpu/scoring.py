@@ -1,0 +1,94 @@
+"""Scores of rows against queries, in one launch that writes nothing but the scores.
+
+Eight neighbouring threads share a row and read neighbouring words of it. Its terms are added in
+an order that depends on the dim alone.
+"""
+
+import torch
+import triton.language as tl
+
+from embank_kernels.backend import COSINE, L2, METRICS, Metric
+from embank_kernels.formats import RowFormat
+from embank_kernels.gpu.codecs import READERS
+from embank_kernels.gpu.indexing import int64s, search
+from embank_kernels.gpu.jit import Pointer, device_function, kernel, programs_for
+from embank_kernels.gpu.values import aligned, typed
+from embank_kernels.gpu.words import MOST_PER_WORD, dequantize_words, load_words
+
+_ROWS, _WORDS = tl.constexpr(16), tl.constexpr(8)  # Of a program, which has a thread for each pair.
+_COSINE, _L2 = tl.constexpr(COSINE), tl.constexpr(L2)
+
+
+def score(
+    addresses: torch.Tensor,
+    offsets: torch.Tensor,
+    queries: torch.Tensor,
+    format: RowFormat,
+    metric: Metric,
+    out: torch.Tensor,
+) -> None:
+    (bags, dim), count = queries.shape, len(addresses)
+    if metric == "cosine":  # In fp64, where no square of an fp32 is lost.
+        queries = torch.nn.functional.normalize(queries.double(), eps=1e-300).float()
+    if spare := -dim % MOST_PER_WORD.value:  # So that a word's part of a query is loaded whole.
+        queries = torch.nn.functional.pad(queries, (0, spare))
+    _score(
+        programs_for(count, _ROWS.value),
+        *(addresses, count, offsets, bags),
+        *(aligned(queries, 16), dim + spare, dim, METRICS.index(metric), out),
+        variant=format.name,
+    )
+
+
+@device_function
+def _sum_rows(partial_sums: tl.tensor) -> tl.tensor:
+    return tl.sum(tl.reshape(partial_sums, [_ROWS, _WORDS]), axis=1)
+
+
+@kernel(_ROWS.value * _WORDS.value // 32, READERS)
+def _score(
+    addresses: Pointer,
+    count: tl.int64,
+    offsets: Pointer,
+    bags: tl.int64,
+    queries: Pointer,
+    pitch: tl.int64,
+    dim: tl.int64,
+    metric: tl.int64,
+    out: Pointer,
+    DECODE: tl.constexpr,
+    FACTOR: tl.constexpr,
+    BITS: tl.constexpr,
+    HEADER_VALUES: tl.constexpr,
+) -> None:
+    PER_WORD: tl.constexpr = min(64 // BITS, MOST_PER_WORD)
+    first, threads = tl.program_id(0).to(tl.int64) * _ROWS, tl.arange(0, _ROWS * _WORDS)
+    rows = first + threads // _WORDS
+    own = tl.load(int64s(addresses) + rows, rows < count, other=0)
+    query_starts = search(offsets, 1, bags, rows) * pitch
+
+    sums = tl.full([_ROWS * _WORDS], 0.0, tl.float32)
+    squares = tl.full([_ROWS * _WORDS], 0.0, tl.float32)
+    for first_word in range(0, (dim + PER_WORD - 1) // PER_WORD, _WORDS):
+        words = first_word + threads % _WORDS
+        inside = words * PER_WORD < dim
+        packed, headers = load_words(tl.where(inside, own, 0), words, BITS, HEADER_VALUES)
+        values = dequantize_words(packed, headers, DECODE, FACTOR, BITS, HEADER_VALUES)
+        columns = (words * PER_WORD)[:, None] + tl.arange(0, PER_WORD)[None, :]
+        values = tl.where(columns < dim, values, 0.0)
+        pointers = typed(queries, query_starts[:, None] + columns, tl.float32, PER_WORD)
+        query = tl.load(pointers, inside[:, None], other=0.0)
+        if metric == _L2:
+            values -= query
+        sums += tl.sum(values * query, axis=1)
+        squares += tl.sum(values * values, axis=1)
+
+    scores, norms = _sum_rows(sums), tl.sqrt_rn(_sum_rows(squares))
+    if metric == _COSINE:
+        cosines = tl.div_rn(scores, tl.where(norms > 0, norms, 1.0))
+        # Adding this makes an overflow NaN, where it would score 0.
+        scores = tl.minimum(tl.maximum(cosines, -1.0), 1.0) + (norms - norms)
+    elif metric == _L2:
+        scores = norms
+    places = first + tl.arange(0, _ROWS)
+    tl.store(out.to(tl.pointer_type(tl.float32)) + places, scores, places < count)
