@@ -1,6 +1,7 @@
 """The step: from a batch of waiting messages to their replies. Python runs once for all of them."""
 
 import ctypes
+from collections.abc import Callable
 from time import monotonic_ns
 from typing import Protocol
 
@@ -26,6 +27,7 @@ from embank_server.transport import seam
 from embank_server.transport.seam import Batch
 
 Group = tuple[Plan, Snapshot] | Exception | None  # None if its version is yet to come.
+Visible = Callable[[Catalog], Catalog] | None  # Leaves out the tables that a batch may not read.
 _UINT64 = 2**64 - 1
 
 
@@ -68,12 +70,15 @@ class Step:
         self.messages, self.requests = work.messages, work.requests
         self.busy_since_ns: int | None = None
 
-    def __call__(self, batch: Batch, count: int) -> None:
+    def __call__(
+        self, batch: Batch, count: int, most: int = ws.MAX_REQUESTS, visible: Visible = None
+    ) -> int:
+        """Takes up to `most` requests from `count` messages, and returns their number."""
         work, newest = self._work, self._versions.newest
         self.busy_since_ns = started = monotonic_ns()
-        rows = split_messages.compiled(work.messages, count, work.requests)
+        rows = split_messages.compiled(work.messages, count, work.requests[:most])
         found = decode_requests.compiled(work.requests, rows, work.leaders, newest.version)
-        groups = [self._prepare(number, newest) for number in range(found)]
+        groups = [self._prepare(number, newest, visible) for number in range(found)]
         rows = admit.compiled(
             work.messages, work.requests, rows, work.costs, started, *self._policy
         )
@@ -92,6 +97,7 @@ class Step:
         if self.takes_heavy:
             work.resize(0, 0, 0)
         self.busy_since_ns = None
+        return int(rows)
 
     def _answer(
         self, batch: Batch, rows: int, group: int, plan: Plan, snapshot: Snapshot, decode_ns: int
@@ -144,7 +150,7 @@ class Step:
         count_answers.compiled(messages, requests, members, *counts, *times)
         return int(count)
 
-    def _prepare(self, group: int, snapshot: Snapshot | None) -> Group:
+    def _prepare(self, group: int, snapshot: Snapshot | None, visible: Visible) -> Group:
         """Finds a group's plan and snapshot, and tells `admit` what its requests cost."""
         work = self._work
         key = work.requests[work.leaders[group], ws.SCHEMA : ws.MIN_VERSION + 1].tolist()
@@ -156,7 +162,8 @@ class Step:
                 work.costs[group, ws.GROUP_STATE] = ws.EARLY
                 return None
             self._caller.check_schema_size(size_bytes)
-            plan = self._caller.plan(ctypes.string_at(address, size_bytes), dtype, snapshot.catalog)
+            catalog = visible(snapshot.catalog) if visible else snapshot.catalog
+            plan = self._caller.plan(ctypes.string_at(address, size_bytes), dtype, catalog)
         except Exception as error:
             work.costs[group, ws.GROUP_STATE] = ws.GROUP_FAILED
             return error
