@@ -49,6 +49,7 @@ class ServeSettings:
     wait_for_store: bool = False
     skip_unloadable: bool = False
     gpu_cache_bytes: int | None = None
+    partition: tuple[int, int] = (0, 1)  # Which of how many shares of a partitioned table.
 
 
 @dataclass(frozen=True)

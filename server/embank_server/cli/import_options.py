@@ -9,6 +9,7 @@ import click
 from embank_kernels.formats import FORMATS
 from embank_server.importers.file_types import FILE_TYPES
 from embank_server.importers.options import LAYOUT_NAMES, ImportOptions
+from embank_server.store.commits import MAX_PARTITIONS
 
 
 def _option(flags: str, help: str, **settings: Any) -> click.Option:
@@ -29,6 +30,12 @@ FILE_OPTIONS = [
         type=click.Choice(["nearest", "stochastic"]),
     ),
     _option("--seed", "Makes stochastic rounding repeatable.", type=int),
+    _option(
+        "--partitions",
+        "Store each table in this many parts, for `serve --partition`.  [default: 1]",
+        type=click.IntRange(1, MAX_PARTITIONS),
+        metavar="P",
+    ),
     _option(
         "--file-type",
         f"For a file whose name does not tell: {', '.join(FILE_TYPES)}.",

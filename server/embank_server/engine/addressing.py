@@ -17,6 +17,7 @@ from embank_kernels.cpu.entry import EntryPoint
 from embank_kernels.cpu.jit import kernel
 from embank_kernels.cpu.memory import load_acquire, load_int64, prefetch, store_release
 from embank_server.store.key_index import EMPTY, SLOT_BYTES, home_slot
+from embank_server.store.partitions import partition_of
 
 # The fields of a descriptor. Those that are not counts are addresses.
 (
@@ -30,8 +31,15 @@ from embank_server.store.key_index import EMPTY, SLOT_BYTES, home_slot
     UPDATED_BITS,  # One for each row of the base, so that most ids skip the update index.
     MIRROR_SLOTS,  # A GPU's copy of UPDATE_SLOTS.
     COUNTERS,
-) = range(10)
-DESCRIPTOR_FIELDS = 10
+    PARTITIONS,  # The directory of a base in several files, in place of BASE and KEY_SLOTS.
+    PARTITION_COUNT,
+) = range(12)
+DESCRIPTOR_FIELDS = 12
+
+# The fields of each partition in a directory. The rows of all are numbered through from FIRST_ROW,
+# and ORIGIN is where row 0 would be if they lay in one piece.
+ORIGIN, FIRST_ROW, OWN_ROWS, OWN_SLOTS, OWN_CAPACITY = range(5)
+PARTITION_FIELDS = 5
 
 VERSION, ADDRESS, PREVIOUS = range(3)
 ENTRY_FIELDS = 3
@@ -53,9 +61,55 @@ def _stack_array(_: Any) -> Any:
     return types.CPointer(types.int64)(), allocate
 
 
+@kernel(inline="always")
+def _partition(table: Any, id: int) -> Any:
+    """The address of its fields in the directory."""
+    keyed = load_int64(table[PARTITIONS] + OWN_SLOTS * 8) != 0
+    return (
+        table[PARTITIONS] + partition_of(id, table[PARTITION_COUNT], keyed) * PARTITION_FIELDS * 8
+    )
+
+
+@kernel(inline="always")
+def _probe(at: int, first: int, end: int, id: int) -> Any:
+    """The row of `id` in the key index from `first` to `end`, or EMPTY. `at` is its home slot."""
+    while (load_int64(at + 8) != EMPTY) & (load_int64(at) != id):
+        at = at + SLOT_BYTES if at + SLOT_BYTES < end else first
+    return load_int64(at + 8)
+
+
+@kernel(_nrt=False)
+def _find_partitioned_rows(table: Any, ids: Any, rows: Any) -> None:
+    count = len(ids)
+    if load_int64(table[PARTITIONS] + OWN_SLOTS * 8) == 0:
+        for i in range(count):
+            own = _partition(table, ids[i])
+            row = np.int64(np.uint64(ids[i]) // np.uint64(table[PARTITION_COUNT]))
+            is_held = (ids[i] >= 0) & (row < load_int64(own + OWN_ROWS * 8))
+            rows[i] = load_int64(own + FIRST_ROW * 8) + row if is_held else EMPTY
+        return
+    for i in range(count):
+        own = _partition(table, ids[i])
+        slot = home_slot(ids[i], load_int64(own + OWN_CAPACITY * 8))
+        rows[i] = load_int64(own + OWN_SLOTS * 8) + slot * SLOT_BYTES
+    for i in range(min(count, 2 * _AHEAD)):
+        prefetch(rows[i])
+    for i in range(count):
+        prefetch(rows[min(i + 2 * _AHEAD, count - 1)])
+        prefetch(rows[min(i + _AHEAD, count - 1)] + 2 * SLOT_BYTES)
+        own = _partition(table, ids[i])
+        first = load_int64(own + OWN_SLOTS * 8)
+        end = first + load_int64(own + OWN_CAPACITY * 8) * SLOT_BYTES
+        row = _probe(rows[i], first, end, ids[i])
+        rows[i] = EMPTY if row == EMPTY else load_int64(own + FIRST_ROW * 8) + row
+
+
 @kernel(_nrt=False)
 def _find_base_rows(table: Any, ids: Any, rows: Any) -> None:
     """The row of each id in the base, or EMPTY."""
+    if table[PARTITIONS]:
+        _find_partitioned_rows(table, ids, rows)
+        return
     count, first, capacity = len(ids), table[KEY_SLOTS], table[KEY_CAPACITY]
     if first == 0:
         limit = table[BASE_ROWS]
@@ -71,10 +125,7 @@ def _find_base_rows(table: Any, ids: Any, rows: Any) -> None:
         # A prefetch may be dropped, and a probe may run on into the next cache line.
         prefetch(rows[min(i + 2 * _AHEAD, count - 1)])
         prefetch(rows[min(i + _AHEAD, count - 1)] + 2 * SLOT_BYTES)
-        at = rows[i]
-        while (load_int64(at + 8) != EMPTY) & (load_int64(at) != ids[i]):
-            at = at + SLOT_BYTES if at + SLOT_BYTES < end else first
-        rows[i] = load_int64(at + 8)
+        rows[i] = _probe(rows[i], first, end, ids[i])
 
 
 @kernel(inline="always")
@@ -94,9 +145,11 @@ def find_addresses(table: Any, version: int, ids: Any, addresses: Any) -> int:
     """Writes the address of each id's row at `version`, and returns how many are MISSING."""
     _find_base_rows(table, ids, addresses)
     count, base, stride, bits = len(ids), table[BASE], table[STRIDE], table[UPDATED_BITS]
-    missing = 0
+    missing, is_partitioned = 0, table[PARTITIONS] != 0
     if table[UPDATE_SLOTS] == 0:
         for i in range(count):
+            if is_partitioned:
+                base = load_int64(_partition(table, ids[i]) + ORIGIN * 8)
             missing += addresses[i] == EMPTY
             addresses[i] = MISSING if addresses[i] == EMPTY else base + addresses[i] * stride
         return missing
@@ -107,6 +160,8 @@ def find_addresses(table: Any, version: int, ids: Any, addresses: Any) -> int:
     for i in range(count):
         prefetch(bits + (addresses[min(i + 4 * _AHEAD, count - 1)] >> 3))
         row = addresses[i]
+        if is_partitioned:
+            base = load_int64(_partition(table, ids[i]) + ORIGIN * 8)
         addresses[i] = MISSING if row == EMPTY else base + row * stride
         missing += row == EMPTY
         # There is no branch on the bit, which would be mispredicted whenever it is set.

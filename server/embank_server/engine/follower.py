@@ -224,8 +224,12 @@ class Follower:
         self._watch_at = time.monotonic() + _WATCH_S
         if changed := self._watch.find_changed(share):
             newest = self._versions.newest
-            files = {name: table.entry.base.name for name, table in newest.tables.items()}
-            failures: Failures = {n: changed[file] for n, file in files.items() if file in changed}
+            failures: Failures = {
+                name: changed[each.base.name]
+                for name, table in newest.tables.items()
+                for each in table.entry.partitions
+                if each.base.name in changed
+            }
             self._publish(newest.version, newest.tables, failures)
             self._versions.forget_superseded()
             self._rebuild, self._compacted, self._rebuild_at = None, True, 0.0

@@ -6,11 +6,14 @@ from dataclasses import replace
 import numpy as np
 
 from embank_server.engine.device import Device
+from embank_server.engine.partitions import MappedPartitions, merge_bases
 from embank_server.engine.table import COUNTER_FIELDS, LoadedTable
 from embank_server.errors import quoted
+from embank_server.store.bases import Base
 from embank_server.store.commits import TableEntry, Upsert
 from embank_server.store.errors import Damaged, StoreError
 from embank_server.store.names import matches
+from embank_server.store.partitions import change_within
 from embank_server.store.reader import State
 
 Tables = Mapping[str, LoadedTable]
@@ -25,7 +28,15 @@ def _fail(table: str, error: Exception) -> None:
 
 
 class Loader:
-    def __init__(self, device: Device, globs: Sequence[str], max_table_bytes: int | None) -> None:
+    def __init__(
+        self,
+        device: Device,
+        globs: Sequence[str],
+        max_table_bytes: int | None,
+        shard: tuple[int, int] = (0, 1),
+    ) -> None:
+        """`shard` is the I and the N of --partition."""
+        self._shard = shard
         self._device = device
         self._globs = globs
         self._max_bytes = max_table_bytes or device.table_room_bytes
@@ -74,7 +85,11 @@ class Loader:
 
     def _after(self, commit: Upsert | State, table: LoadedTable) -> LoadedTable:
         if isinstance(commit, Upsert):
-            change = commit.change_to(table.entry)
+            entry = table.entry
+            count = len(entry.partitions)
+            change = change_within(commit.change_to(entry), table.share, count, entry.keyed)
+            if table.is_partial and not change.size_bytes:
+                return table
             return table.changed(change, commit.version, commit.time, self._device)
         if not len(ids := commit.erased(table.entry.name).after(table.erased_up_to)):
             return table
@@ -87,49 +102,86 @@ class Loader:
         """Tables that are being served come first, and then the older ones, as on a restart."""
         entries = state.tables
         staying = (current.keys() & entries.keys()) - set(names)
-        taken, fitting = sum(entries[name].base.size_bytes for name in staying), []
+        sizes = {name: self._size_bytes(entries[name]) for name in (*staying, *names)}
+        taken, fitting = sum(sizes[name] for name in staying), []
 
         def rank(name: str) -> tuple[bool, int, int, str]:
-            return (
-                name not in current,
-                entries[name].generation,
-                entries[name].base.size_bytes,
-                name,
-            )
+            return name not in current, entries[name].generation, sizes[name], name
 
         for name in sorted(names, key=rank):
-            size_bytes = entries[name].base.size_bytes
+            size_bytes = sizes[name]
             if taken + size_bytes <= self._max_bytes:
                 taken += size_bytes
                 fitting.append(name)
                 continue
             problem = (
                 f"table {quoted(name)} takes {size_bytes:,} bytes, and other tables take {taken:,} "
-                f"of the {self._max_bytes:,} that there is room for; serve fewer with --tables, or "
-                "raise --max-table-bytes"
+                f"of the {self._max_bytes:,} that there is room for; serve fewer with --tables or "
+                "--partition, or raise --max-table-bytes"
             )
             on_failure(name, MemoryError(problem))
         return fitting
 
+    def _share(self, entry: TableEntry) -> range:
+        """The partitions to load. Every shard loads a table that is not partitioned."""
+        (shard, shards), count = self._shard, len(entry.partitions)
+        if count == 1:
+            return range(1)
+        return range(shard * count // shards, (shard + 1) * count // shards)
+
+    def _size_bytes(self, entry: TableEntry) -> int:
+        return sum(entry.partitions[number].base.size_bytes for number in self._share(entry))
+
     def _patched(self, state: State, table: LoadedTable) -> LoadedTable:
-        entry = table.entry
-        table = self._after(state, replace(table, erased_up_to=entry.base_swept))
-        if not entry.patch:
-            return table
-        return table.changed(state.patch(entry.name), entry.covers, entry.updated_at, self._device)
+        entry, erased = table.entry, state.erased_in_bases(table.entry.name)
+        if parts := [erased[number] for number in table.share if len(erased[number])]:
+            table = table.without(np.sort(np.concatenate(parts)), self._device)
+        newest = max((each.version for each in state.erasures), default=0)
+        table = replace(table, erased_up_to=newest)
+        for number in table.share:
+            if entry.partitions[number].patch:
+                patch = state.patch(entry.name, number)
+                table = table.changed(patch, entry.covers, entry.updated_at, self._device)
+        return table
 
     def _base(self, state: State, name: str, current: LoadedTable | None) -> LoadedTable:
         entry = state.tables[name]
-        if current is not None and _base_of(current.entry) == _base_of(entry):
-            region, key_index = current.base, current.key_index
+        share = self._share(entry)
+        if current and share and _bases_of(current.entry, current.share) == _bases_of(entry, share):
+            region, key_index, mapped = current.base, current.key_index, current.mapped
         else:
-            with state.store.needed_by(state.version):
-                base = state.store.open_base(entry)
+            bases, mapped = self._open_bases(state, entry, current), None
+            if len(entry.partitions) == 1:
+                base = bases[0]
+            elif self._device.name == "cpu":
+                mapped = MappedPartitions(entry, bases)
+                base = Base(np.empty((0, entry.stride), np.uint8), None)
+            else:
+                base = merge_bases(entry, bases)
             region, key_index = self._device.place(name, base.rows, base.index), base.index
         counters = np.zeros(COUNTER_FIELDS, np.int64) if current is None else current.counters
-        return LoadedTable(entry, region, key_index, counters, entry.rows, entry.updated_at)
+        rows = sum(entry.partitions[number].rows for number in share)
+        return LoadedTable(
+            entry, share, region, rows, key_index, mapped, counters, rows, entry.updated_at
+        )
+
+    def _open_bases(
+        self, state: State, entry: TableEntry, current: LoadedTable | None
+    ) -> dict[int, Base]:
+        """A compaction leaves most partitions as they are, and those stay mapped."""
+        known = {}
+        if current is not None and current.mapped is not None:
+            before = _bases_of(current.entry, current.share)
+            known = dict(zip(before, current.mapped.bases.values(), strict=True))
+        share = self._share(entry)
+        with state.store.needed_by(state.version):
+            return {
+                number: known.get(key) or state.store.open_base(entry, number)
+                for number, key in zip(share, _bases_of(entry, share), strict=True)
+            }
 
 
-def _base_of(entry: TableEntry) -> tuple[object, ...]:
-    """The file, and all that `open_base` has checked it against."""
-    return entry.base, entry.rows, entry.stride, entry.keyed
+def _bases_of(entry: TableEntry, share: range) -> list[tuple[object, ...]]:
+    """Each file, and all that `open_base` has checked it against."""
+    table = len(entry.partitions), entry.stride, entry.keyed
+    return [(at, entry.partitions[at].base, entry.partitions[at].rows, table) for at in share]

@@ -9,6 +9,7 @@ from numpy.typing import NDArray
 from embank_server.engine import addressing, slabs
 from embank_server.engine.addressing import MISSING
 from embank_server.engine.device import Device, Region, UpdateMirror
+from embank_server.engine.partitions import MappedPartitions
 from embank_server.store.changes import Change, removal
 from embank_server.store.commits import TableEntry
 from embank_server.store.erased import locate
@@ -52,8 +53,11 @@ class LoadedTable:
     """Keeps alive all the memory that its `descriptor` points to."""
 
     entry: TableEntry
+    share: range  # The partitions that it holds.
     base: Region
+    base_rows: int
     key_index: Int64s | None
+    mapped: MappedPartitions | None  # With these, `base` is empty and there is no `key_index`.
     counters: Int64s
     rows: int
     updated_at: float
@@ -63,9 +67,12 @@ class LoadedTable:
     mirror: UpdateMirror | None = None
 
     @property
+    def is_partial(self) -> bool:
+        return len(self.share) < len(self.entry.partitions)
+
+    @property
     def base_bytes(self) -> int:
-        index_bytes = 0 if self.key_index is None else self.key_index.nbytes
-        return self.entry.rows * self.entry.stride + index_bytes
+        return self.base_rows * self.entry.stride + sum(each.nbytes for each in self._key_indexes())
 
     @property
     def update_bytes(self) -> int:
@@ -76,12 +83,15 @@ class LoadedTable:
     def descriptor(self) -> Int64s:
         fields = np.zeros(addressing.DESCRIPTOR_FIELDS, np.int64)
         fields[addressing.BASE] = self.base.address
-        fields[addressing.BASE_ROWS] = self.entry.rows
+        fields[addressing.BASE_ROWS] = self.base_rows
         fields[addressing.STRIDE] = self.entry.stride
         fields[addressing.COUNTERS] = self.counters.ctypes.data
         if self.key_index is not None:
             fields[addressing.KEY_SLOTS] = self.key_index.ctypes.data
             fields[addressing.KEY_CAPACITY] = len(self.key_index)
+        if self.mapped is not None:
+            fields[addressing.PARTITIONS] = self.mapped.directory.ctypes.data
+            fields[addressing.PARTITION_COUNT] = len(self.mapped.directory)
         if self.updates is not None and self.update_slots is not None:
             fields[addressing.UPDATE_SLOTS] = self.update_slots.ctypes.data
             fields[addressing.UPDATE_CAPACITY] = len(self.update_slots)
@@ -93,7 +103,7 @@ class LoadedTable:
     def changed(self, change: Change, version: int, time: float, device: Device) -> "LoadedTable":
         """The table at a later version. This one reads as before, and takes no more changes."""
         ids = np.concatenate([change.ids, change.deleted])
-        updates = self.updates or _UpdateArea(slabs.zeros((self.entry.rows // 64 + 1,), np.int64))
+        updates = self.updates or _UpdateArea(slabs.zeros((self.base_rows // 64 + 1,), np.int64))
         slots = self._slots_for(updates.slots_taken + len(ids))
         entries = slabs.zeros((len(ids), addressing.ENTRY_FIELDS), np.int64)
         entries[:, addressing.VERSION] = version
@@ -130,19 +140,24 @@ class LoadedTable:
 
     def sample_ids(self, count: int, version: int) -> Int64s:
         """Up to `count` ids of a keyed table, in hash order, which is as good as random."""
-        assert self.key_index is not None
         found = np.empty(0, np.int64)
-        step = 2 * count + 1024
-        for slots, free in (self.key_index, EMPTY), (self.update_slots, 0):
-            for start in range(0, 0 if slots is None else len(slots), step):
-                if len(found) >= count or slots is None:
+        updates = [] if self.update_slots is None else [self.update_slots]
+        for indexes, free in (self._key_indexes(), EMPTY), (updates, 0):
+            step = (2 * count + 1024) // max(len(indexes), 1) + 1
+            for start in range(0, max(map(len, indexes), default=0), step):
+                if len(found) >= count:
                     break
-                some = slots[start : start + step].copy()
+                some = np.concatenate([slots[start : start + step] for slots in indexes])
                 ids = np.setdiff1d(some[some[:, 1] != free, 0], found)
                 addresses = np.empty(len(ids), np.int64)
                 addressing.find_ids(self.descriptor(), version, ids, addresses)
                 found = np.concatenate([found, ids[addresses != MISSING]])
         return found[:count]
+
+    def _key_indexes(self) -> list[Int64s]:
+        bases = self.mapped.bases.values() if self.mapped else ()
+        indexes = [self.key_index, *(base.index for base in bases)]
+        return [each for each in indexes if each is not None]
 
     def _slots_for(self, ids: int) -> Int64s:
         """An update index that this many ids fill to less than half."""

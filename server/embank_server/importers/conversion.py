@@ -33,13 +33,15 @@ class Conversion:
                 f"{self.format.name}; --format quantizes"
             )
         self.seed = rounding_seed(options.rounding or "nearest", options.seed, self.format)
+        self.partitions = options.partitions or 1
         self.rows = 0
         self.fidelity = None if self.format is source.format else Fidelity()
 
     def row_source(self, progress: Progress) -> RowSource:
         source = self.source
         keyed = source.ids != "none"
-        return RowSource(source.dim, self.format, keyed, self._chunks(progress), source.rows)
+        chunks = self._chunks(progress)
+        return RowSource(source.dim, self.format, keyed, chunks, source.rows, None, self.partitions)
 
     def _chunks(self, progress: Progress) -> Iterator[Chunk]:
         for block in self.source.blocks:

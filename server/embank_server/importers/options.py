@@ -26,6 +26,7 @@ _FOR_EVERY_FILE = (
     "format",
     "rounding",
     "seed",
+    "partitions",
     "allow_pickle",
 )
 
@@ -41,6 +42,7 @@ class ImportOptions:
     format: str | None = None
     rounding: str | None = None
     seed: int | None = None
+    partitions: int | None = None
 
     tensor: tuple[str, ...] = ()
     keys: Path | None = None

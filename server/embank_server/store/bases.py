@@ -1,4 +1,4 @@
-"""A table's two files: the base with its rows and index, and the patch of changes to it."""
+"""A partition's two files: the base with its rows and index, and the patch of changes to it."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -18,7 +18,7 @@ from embank_server.store.mappings import MappedFile
 from embank_server.store.sources import Chunk, RowSource
 from embank_server.store.table_files import Tensor, read_tensors, write_tensors
 
-_CHUNK_BYTES = 4 << 20
+CHUNK_BYTES = 4 << 20
 
 
 @dataclass(frozen=True)
@@ -28,18 +28,22 @@ class Base:
     rows: NDArray[np.uint8]  # [rows, stride], starting on a page.
     index: NDArray[np.int64] | None  # [capacity, 2], if the table is keyed.
     file: MappedFile | None = None
+    partition: int = 0
+    partitions: int = 1
 
     def find(self, ids: NDArray[np.int64]) -> NDArray[np.int64]:
         """The row of each id, or EMPTY."""
         if self.index is not None:
             return find_rows(self.index, ids)
-        return np.where((ids >= 0) & (ids < len(self.rows)), ids, EMPTY)
+        rows, partition = np.divmod(ids, self.partitions)
+        is_held = (partition == self.partition) & (rows >= 0) & (rows < len(self.rows))
+        return np.where(is_held, rows, EMPTY)
 
     def removal(self, ids: NDArray[np.int64]) -> Change:
         """Deletes those of the ids that it has. In a dense table, zeroes those that are not yet."""
         held = ids[self.find(ids) != EMPTY] if len(ids) else ids
         if self.index is None:
-            held = held[self.rows[held].any(axis=1)]
+            held = held[self.rows[self.find(held)].any(axis=1)]
         return removal(held, self.rows.shape[1], keyed=self.index is not None)
 
 
@@ -52,7 +56,7 @@ def write_base(folder: Path, table: str, source: RowSource) -> tuple[StoredFile,
     def rows() -> Iterator[NDArray[np.uint8]]:
         nonlocal count
         for chunk in source.chunks:
-            _check_chunk(table, chunk, stride, source.keyed)
+            check_chunk(table, chunk, stride, source.keyed)
             if chunk.keys is not None:
                 keys.append(chunk.keys.copy())
             count += len(chunk.rows)
@@ -69,7 +73,7 @@ def write_base(folder: Path, table: str, source: RowSource) -> tuple[StoredFile,
     return write_tensors(folder, tensors(), metadata), count
 
 
-def _check_chunk(table: str, chunk: Chunk, stride: int, keyed: bool) -> None:
+def check_chunk(table: str, chunk: Chunk, stride: int, keyed: bool) -> None:
     rows, keys = chunk
     if rows.dtype != np.uint8 or rows.shape[1:] != (stride,):
         raise InvalidInput(
@@ -83,19 +87,19 @@ def _check_chunk(table: str, chunk: Chunk, stride: int, keyed: bool) -> None:
         )
 
 
-def read_base(file: MappedFile, entry: TableEntry) -> Base:
+def read_base(file: MappedFile, entry: TableEntry, partition: int) -> Base:
     """Kernels trust what this returns: every probe of the index ends, at one of the rows."""
-    tensors = read_tensors(file)
+    tensors, count = read_tensors(file), entry.partitions[partition].rows
     with parsing(file.path):
-        rows = _tensor(tensors, "rows", np.uint8, entry.rows, entry.stride)
+        rows = _tensor(tensors, "rows", np.uint8, count, entry.stride)
         if entry.keyed != ("index" in tensors):
             raise ValueError(f"table {entry.name!r} needs {'an' if entry.keyed else 'no'} index")
         if not entry.keyed:
-            return Base(rows, None, file)
+            return Base(rows, None, file, partition, len(entry.partitions))
         index = _tensor(tensors, "index", np.int64, None, 2)
-        if index[:, 1].min() != EMPTY or index[:, 1].max() >= entry.rows:
+        if index[:, 1].min() != EMPTY or index[:, 1].max() >= count:
             raise ValueError("the index has no free slot, or points outside the rows")
-        return Base(rows, index, file)
+        return Base(rows, index, file, partition, len(entry.partitions))
 
 
 def write_patch(folder: Path, change: Change) -> StoredFile:
@@ -127,18 +131,20 @@ def _tensor(
     return tensor
 
 
-def apply_change(entry: TableEntry, base: Base, change: Change) -> RowSource:
+def apply_change(
+    entry: TableEntry, base: Base, change: Change, chunk_bytes: int = CHUNK_BYTES
+) -> RowSource:
     """The base's rows in their order, changed and without the deleted ones, then the new rows."""
     targets = base.find(change.ids)
     by_target = np.argsort(targets, kind="stable")
     targets = targets[by_target]
     added = by_target[targets == EMPTY]
     deleted = np.sort(base.find(change.deleted))
-    step = max(1, _CHUNK_BYTES // entry.stride)
+    step = max(1, chunk_bytes // entry.stride)
 
     def chunks() -> Iterator[Chunk]:
-        keys = None if base.index is None else keys_by_row(base.index, entry.rows)
-        for start in range(0, entry.rows, step):
+        keys = None if base.index is None else keys_by_row(base.index, len(base.rows))
+        for start in range(0, len(base.rows), step):
             span = start, start + step
             rows = base.rows[slice(*span)].copy()
             written = slice(*np.searchsorted(targets, span))
@@ -154,5 +160,5 @@ def apply_change(entry: TableEntry, base: Base, change: Change) -> RowSource:
         if base.file:  # Or bytes that changed under the reader would get a checksum of their own.
             base.file.check_unchanged()
 
-    count = entry.rows + len(added) - int(np.count_nonzero(deleted != EMPTY))
+    count = len(base.rows) + len(added) - int(np.count_nonzero(deleted != EMPTY))
     return RowSource(entry.dim, entry.format, entry.keyed, chunks(), count, entry.string_ids)

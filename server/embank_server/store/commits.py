@@ -18,6 +18,8 @@ T = TypeVar("T")
 Action = Literal["create", "import", "drop", "rollback", "restore", "compact", "erase", "lift"]
 Metadata = Mapping[str, str]
 
+MAX_PARTITIONS = 4096
+
 _FORMAT_1_ROWS = {"fp32", "fp16", "bf16", "fp8_e4m3", "fp8_e5m2", "uint8", "uint4"}
 _JSON_TYPES = {int: (int,), float: (int, float), str: (str,), bool: (bool,)}
 
@@ -30,27 +32,55 @@ class StoredFile:
 
 
 @dataclass(frozen=True)
-class TableEntry:
-    """A table is its base, then its patch, then every upsert after the version it `covers`."""
+class Partition:
+    """The files that hold some of a table's ids, or all of them. See `partitions.py`."""
 
-    name: str
-    format: RowFormat
-    dim: int
-    rows: int  # Of the base alone.
-    keyed: bool
-    generation: int  # The version that last imported it or rolled it back.
     base: StoredFile
-    patch: StoredFile | None  # Upserts merged into one change, too few to rewrite the base for.
-    covers: int
-    updated_at: float  # Unix time of the last change up to `covers`.
+    rows: int  # Of the base alone.
+    patch: StoredFile | None = None  # Upserts merged into one change, too few to rewrite the base.
     # The erasures up to these versions left no row in the file. Later ones hide its rows.
     base_swept: int = 0
     patch_swept: int = 0
-    string_ids: bool | None = None  # Whether the keys are hashes of strings, if that is known.
 
     @property
     def swept(self) -> int:
         return min(self.base_swept, self.patch_swept) if self.patch else self.base_swept
+
+
+@dataclass(frozen=True)
+class TableEntry:
+    """A table is its bases, then their patches, then every upsert after the version it `covers`."""
+
+    name: str
+    format: RowFormat
+    dim: int
+    keyed: bool
+    generation: int  # The version that last imported it or rolled it back.
+    partitions: tuple[Partition, ...]  # One, unless the table is partitioned.
+    covers: int
+    updated_at: float  # Unix time of the last change up to `covers`.
+    string_ids: bool | None = None  # Whether the keys are hashes of strings, if that is known.
+
+    @cached_property
+    def rows(self) -> int:
+        """Of the bases alone."""
+        return sum(each.rows for each in self.partitions)
+
+    @property
+    def base(self) -> StoredFile:
+        """Of a table that is not partitioned."""
+        [only] = self.partitions
+        return only.base
+
+    @property
+    def patch(self) -> StoredFile | None:
+        """Of a table that is not partitioned."""
+        [only] = self.partitions
+        return only.patch
+
+    @property
+    def swept(self) -> int:
+        return min(each.swept for each in self.partitions)
 
     @property
     def stride(self) -> int:
@@ -58,7 +88,7 @@ class TableEntry:
 
     @property
     def files(self) -> list[StoredFile]:
-        return [self.base, self.patch] if self.patch else [self.base]
+        return [file for each in self.partitions for file in (each.base, each.patch) if file]
 
 
 @dataclass(frozen=True)
@@ -95,8 +125,11 @@ class Manifest:
     @cached_property
     def store_format(self) -> int:
         """The oldest format whose readers understand all of this."""
-        old_rows = all(each.format.name in _FORMAT_1_ROWS for each in self.tables.values())
-        return 1 if old_rows and not self.erasures else 2
+        old_tables = all(
+            each.format.name in _FORMAT_1_ROWS and len(each.partitions) == 1
+            for each in self.tables.values()
+        )
+        return 1 if old_tables and not self.erasures else 2
 
     @property
     def files(self) -> list[StoredFile]:
@@ -105,7 +138,7 @@ class Manifest:
 
     @cached_property
     def base_bytes(self) -> int:
-        return sum(entry.base.size_bytes for entry in self.tables.values())
+        return sum(p.base.size_bytes for entry in self.tables.values() for p in entry.partitions)
 
     @cached_property
     def covers(self) -> int:
@@ -165,8 +198,16 @@ def to_record(header: Header) -> Record:
     if isinstance(header, UpsertHeader):
         sizes = {name: size._asdict() for name, size in header.sizes.items()}
         return {"action": "upsert", **record, "sizes": sizes}
-    tables = [{**asdict(entry), "format": entry.format.name} for entry in header.tables.values()]
+    tables = list(map(_entry_record, header.tables.values()))
     return {**record, "tables": tables, "erasures": [asdict(each) for each in header.erasures]}
+
+
+def _entry_record(entry: TableEntry) -> Record:
+    """The fields of an only partition stand in the table's own record, as format 1 has them."""
+    record = {**asdict(entry), "format": entry.format.name}
+    if len(entry.partitions) == 1:
+        record |= record.pop("partitions")[0]
+    return record
 
 
 def from_record(record: Record) -> Header:
@@ -188,16 +229,27 @@ def _erasure_from(record: Record, version: int) -> ErasureFile:
     return entry
 
 
-def _entry_from(record: Record, version: int) -> TableEntry:
-    base = _build(StoredFile, record["base"])
+def _partition_from(record: Record) -> Partition:
     patch = None if record["patch"] is None else _build(StoredFile, record["patch"])
-    entry = _build(TableEntry, record, format=FORMATS[record["format"]], base=base, patch=patch)
+    return _build(Partition, record, base=_build(StoredFile, record["base"]), patch=patch)
+
+
+def _entry_from(record: Record, version: int) -> TableEntry:
+    partitions = tuple(map(_partition_from, record.get("partitions", [record])))
+    decoded = {"format": FORMATS[record["format"]], "partitions": partitions}
+    entry, count = _build(TableEntry, record | decoded), len(partitions)
+    is_dealt = entry.keyed or all(
+        each.rows == (entry.rows - number + count - 1) // count
+        for number, each in enumerate(partitions)
+    )
+    if not (0 < count <= MAX_PARTITIONS and is_dealt):
+        raise ValueError(f"table {entry.name!r} has impossible partitions")
     if not (
         entry.name.encode()
         and 0 < entry.dim < 2**32
         and 0 <= entry.generation <= version
         and 0 <= entry.covers <= version
-        and max(entry.base_swept, entry.patch_swept) <= version
+        and all(max(each.base_swept, each.patch_swept) <= version for each in partitions)
         and all(TABLE_FILE_NAME.fullmatch(file.name) for file in entry.files)
     ):
         raise ValueError(f"table {entry.name!r} has an impossible name, dim, version or file name")

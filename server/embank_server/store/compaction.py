@@ -2,12 +2,15 @@
 
 from collections.abc import Collection, Iterator, Mapping
 from dataclasses import replace
+from functools import cache
 from pathlib import Path
 
 from embank_server.store.background import Runner, at_once
 from embank_server.store.bases import apply_change, write_base, write_patch
 from embank_server.store.changes import Change, last_wins, merge, no_change
-from embank_server.store.commits import Header, Manifest, TableEntry
+from embank_server.store.commits import Header, Manifest, Partition, TableEntry
+from embank_server.store.erased import Int64s
+from embank_server.store.partitions import split_change
 from embank_server.store.reader import State, Store
 from embank_server.store.transaction import Transaction, transact
 
@@ -36,7 +39,7 @@ def compact_locked(
 ) -> int | None:
     """For the holder of the maintenance lock. Other writers go on until the last moment.
 
-    A table whose changes come to under `largest_patch` of its base gets a patch, not a new base.
+    A partition whose changes come to under `largest_patch` of its base only gets a patch.
     With `sweep`, no erased row stays in a base, whatever that takes. `run` does the slow part.
     """
     head = store.header(store.head())
@@ -87,26 +90,39 @@ def fold(
     upserted, folded = merge(commits()), {}
     # A later erasure than the version's own is in these files too, if the state knows of it.
     swept = max([state.version, *(each.version for each in state.erasures)])
-    for name in names:
-        entry = replace(state.tables[name], covers=state.version, updated_at=updated_at[name])
-        erased = state.erased(name)
-        unswept = erased.first_time_after(entry.swept) is not None
-        if name not in upserted and not (entry.patch and not largest_patch) and not unswept:
-            continue
-        change = last_wins([state.patch(name), upserted.pop(name, no_change(entry.stride))])
-        hidden = len(erased.after(entry.base_swept))
+
+    def fold_partition(entry: TableEntry, number: int, upsert: Change, hidden: Int64s) -> Partition:
+        own = entry.partitions[number]
+        change = last_wins([state.patch(entry.name, number), upsert])
         # A deleted id is small in a patch, but stands for a whole row that the base could lose.
-        size_bytes = change.size_bytes + (len(change.deleted) + hidden) * entry.stride
-        is_small = size_bytes < max(entry.rows, 1) * entry.stride * largest_patch
-        if not is_small or (sweep and hidden):
-            base = state.store.open_base(entry)
-            removal = state.erased_in(name, base)
-            entry = replace(entry, base_swept=swept)
+        size_bytes = change.size_bytes + (len(change.deleted) + len(hidden)) * entry.stride
+        is_small = size_bytes < max(own.rows, 1) * entry.stride * largest_patch
+        if size_bytes and (not is_small or (sweep and len(hidden))):
+            base = state.store.open_base(entry, number)
+            removal, hidden = base.removal(hidden), hidden[:0]
             if removal.size_bytes or (change.size_bytes and not is_small):
                 source = apply_change(entry, base, last_wins([removal, change]))
-                file, rows = write_base(draft, name, source)
-                folded[name] = replace(entry, base=file, rows=rows, patch=None)
-                continue
+                return Partition(*write_base(draft, entry.name, source), base_swept=swept)
         patch = write_patch(draft, change) if change.size_bytes else None
-        folded[name] = replace(entry, patch=patch, patch_swept=swept)
+        base_swept = own.base_swept if len(hidden) else swept
+        return replace(own, patch=patch, base_swept=base_swept, patch_swept=swept)
+
+    for name in names:
+        entry, first_erasure = state.tables[name], cache(state.erased(name).first_time_after)
+        partitions, changes = list(entry.partitions), {}
+        if is_due := name in upserted:
+            changes = split_change(upserted.pop(name), len(partitions), entry.keyed)
+        for number, hidden in enumerate(state.erased_in_bases(name)):
+            own = partitions[number]
+            is_unswept = first_erasure(own.swept) is not None
+            if number in changes or (own.patch and not largest_patch) or is_unswept:
+                change, is_due = changes.pop(number, no_change(entry.stride)), True
+                partitions[number] = fold_partition(entry, number, change, hidden)
+        if is_due:
+            folded[name] = replace(
+                entry,
+                partitions=tuple(partitions),
+                covers=state.version,
+                updated_at=updated_at[name],
+            )
     return folded

@@ -9,12 +9,14 @@ from numpy.typing import NDArray
 
 from embank_kernels import cpu
 from embank_kernels.formats import FP32
+from embank_server.store.changes import Change
 from embank_server.store.commits import Header, Manifest, Metadata
 from embank_server.store.errors import Damaged, VersionPruned
 from embank_server.store.files import Record
 from embank_server.store.history import read_history
 from embank_server.store.key_index import EMPTY
 from embank_server.store.names import CALLER_KEY
+from embank_server.store.partitions import split_ids
 from embank_server.store.reader import State, Store
 
 _NAMES_SHOWN = 5
@@ -104,11 +106,15 @@ def read_values(
 ) -> list[NDArray[np.float32] | None]:
     """The dequantized row of each id, or None where the table has none."""
     entry = state.table(name)
-    with state.store.needed_by(state.version):
-        base = state.store.open_base(entry)
-    places = zip(ids.tolist(), base.find(ids), strict=True)
-    rows = {id: base.rows[place] for id, place in places if place != EMPTY}
-    first = state.erased_in(name, base), state.patch(name)
+    erased = state.erased_in_bases(name)
+    rows: dict[int, NDArray[np.uint8]] = {}
+    first: list[Change] = []
+    for number, own in split_ids(ids, len(entry.partitions), entry.keyed).items():
+        with state.store.needed_by(state.version):
+            base = state.store.open_base(entry, number)
+        places = zip(own.tolist(), base.find(own), strict=True)
+        rows |= {id: base.rows[place] for id, place in places if place != EMPTY}
+        first += base.removal(erased[number]), state.patch(name, number)
     for change in chain(first, (upsert.changes[name] for upsert in state.upserts([name]))):
         asked = np.isin(change.ids, ids)
         rows.update(zip(change.ids[asked].tolist(), change.rows[asked], strict=True))

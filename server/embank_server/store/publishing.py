@@ -1,18 +1,19 @@
 """Adding whole tables to a store, and dropping them."""
 
+import dataclasses
 import logging
 from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 
 from embank_server.store.backends.opening import open_backend
-from embank_server.store.bases import write_base
-from embank_server.store.commits import Metadata, StoredFile, TableEntry
+from embank_server.store.commits import MAX_PARTITIONS, Metadata, Partition, TableEntry
 from embank_server.store.edits import check_generation
 from embank_server.store.erased import Erased, Sieve
 from embank_server.store.errors import DuplicateKey, InvalidInput
 from embank_server.store.files import naming_full_disk
 from embank_server.store.layout import StorePath
 from embank_server.store.names import check_metadata, check_table_name, select_tables
+from embank_server.store.partitioning import write_partitions
 from embank_server.store.pruning import prune_after_rollout
 from embank_server.store.reader import State, Store
 from embank_server.store.replacing import surprises
@@ -43,6 +44,11 @@ def publish_rows(
         check_table_name(name)
         if source.dim < 1:
             raise InvalidInput(f"table {name!r} has dim {source.dim}; a row needs at least 1 value")
+        if type(source.partitions) is not int or not 1 <= source.partitions <= MAX_PARTITIONS:
+            raise InvalidInput(
+                f"table {name!r}: partitions must be an integer from 1 to {MAX_PARTITIONS:,}, not "
+                f"{source.partitions!r}"
+            )
     backend = open_backend(path)
     store = Store(backend) if backend.exists() else None
     before = store.state(store.head()) if store else None
@@ -64,21 +70,18 @@ def publish_rows(
         check(before, {name: source.rows for name, source in sources.items()})
 
     def build(commit: Transaction) -> int:
-        check(commit.state, {name: rows for name, (_, rows) in bases.items()})
-        tables = dict(commit.state.tables)
-        for name, (base, rows) in bases.items():
+        check(commit.state, {name: sum(p.rows for p in each) for name, each in bases.items()})
+        tables, swept = dict(commit.state.tables), before.version if before else 0
+        for name, partitions in bases.items():
             tables[name] = TableEntry(
                 name=name,
                 format=sources[name].format,
                 dim=sources[name].dim,
-                rows=rows,
                 keyed=sources[name].keyed,
                 generation=commit.version,
-                base=base,
-                patch=None,
+                partitions=tuple(dataclasses.replace(p, base_swept=swept) for p in partitions),
                 covers=commit.version,
                 updated_at=commit.time,
-                base_swept=before.version if before else 0,
                 string_ids=sources[name].string_ids,
             )
         backlog = commit.head.backlog_bytes
@@ -111,16 +114,17 @@ def publish_rows(
 
 def write_sifted(
     folder: Path, table: str, source: RowSource, sieve: Sieve
-) -> tuple[StoredFile, int]:
-    """`write_base`, without the rows of erased ids."""
+) -> tuple[Partition, ...]:
+    """`write_partitions`, without the rows of erased ids."""
     try:
-        file, rows = write_base(folder, table, sieve.sift(source))
+        partitions = write_partitions(folder, table, sieve.sift(source))
     except DuplicateKey as error:
         first, second = map(sieve.row_in_source, (error.first_row, error.second_row))
         raise DuplicateKey(table, error.id, first, second) from None
+    rows = sum(each.rows for each in partitions)
     if source.rows not in (None, given := sieve.row_in_source(rows)):
         raise InvalidInput(f"table {table!r} should have {source.rows} rows and has {given}")
-    return file, rows
+    return partitions
 
 
 def _refuse_existing(state: State, names: Iterable[str]) -> None:

@@ -5,9 +5,11 @@ from contextlib import contextmanager, suppress
 from dataclasses import dataclass, replace
 from typing import Any, BinaryIO
 
+import numpy as np
+
 from embank_server.store.backends.backend import Backend
 from embank_server.store.backends.opening import open_backend
-from embank_server.store.bases import Base, apply_change, read_base, read_patch
+from embank_server.store.bases import CHUNK_BYTES, Base, apply_change, read_base, read_patch
 from embank_server.store.changes import Change, last_wins, merge, no_change
 from embank_server.store.commits import (
     EMPTY,
@@ -19,7 +21,7 @@ from embank_server.store.commits import (
     from_payload,
     from_record,
 )
-from embank_server.store.erased import Erased, IdList, read_list
+from embank_server.store.erased import Erased, IdList, Int64s, read_list
 from embank_server.store.errors import (
     Damaged,
     InvalidInput,
@@ -33,6 +35,8 @@ from embank_server.store.layout import Layout, Place, StorePath
 from embank_server.store.lineage import Lineage
 from embank_server.store.mappings import FileWatch
 from embank_server.store.names import matches
+from embank_server.store.partitioning import BUFFER_BYTES, join_partitions
+from embank_server.store.partitions import split_change, split_ids
 from embank_server.store.sources import RowSource
 
 
@@ -127,9 +131,10 @@ class Store:
             _, manifest = self._manifest = seal, named
         return State(self, header.version, manifest)
 
-    def open_base(self, entry: TableEntry) -> Base:
+    def open_base(self, entry: TableEntry, partition: int = 0) -> Base:
         """Maps the base, and checks all of it without the GIL and without a copy."""
-        return read_base(self.backend.map_file(entry.base, self._watch), entry)
+        file = self.backend.map_file(entry.partitions[partition].base, self._watch)
+        return read_base(file, entry, partition)
 
     def check_needs(self, manifest: Manifest, version: int) -> None:
         """For the writer of `version`: raises Damaged if it would rest on a commit that is missing,
@@ -213,21 +218,26 @@ class State:
             raise TableNotFound(name, self.version)
         return self.tables[name]
 
-    def patch(self, name: str) -> Change:
-        """What is to be applied to the table's base, after `erased_in` and before `upserts`."""
+    def patch(self, name: str, partition: int = 0) -> Change:
+        """What is to be applied to a base, after `erased_in_bases` and before `upserts`."""
         entry = self.table(name)
-        if not entry.patch:
+        own = entry.partitions[partition]
+        if not own.patch:
             return no_change(entry.stride)
-        place = self.store.layout.tables / entry.patch.name
+        place = self.store.layout.tables / own.patch.name
         with self.store.needed_by(self.version):
-            patch = {name: read_patch(self.store.backend.map_file(entry.patch), entry.stride)}
+            patch = {name: read_patch(self.store.backend.map_file(own.patch), entry.stride)}
         as_upsert = Upsert(entry.covers, entry.updated_at, [], patch, place)
-        return self.erased(name).hide_in(as_upsert.change_to(entry), entry.patch_swept, entry.keyed)
+        return self.erased(name).hide_in(as_upsert.change_to(entry), own.patch_swept, entry.keyed)
 
-    def erased_in(self, name: str, base: Base) -> Change:
-        """The change that takes the erased rows out of the table's base."""
-        entry = self.table(name)
-        return base.removal(self.erased(name).after(entry.base_swept))
+    def erased_in_bases(self, name: str) -> list[Int64s]:
+        """For each partition, the ascending ids whose rows its base may hold and must not show."""
+        entry, erased, none = self.table(name), self.erased(name), np.empty(0, np.int64)
+        after = {
+            swept: split_ids(erased.after(swept), len(entry.partitions), entry.keyed)
+            for swept in {each.base_swept for each in entry.partitions}
+        }
+        return [after[each.base_swept].get(at, none) for at, each in enumerate(entry.partitions)]
 
     def upserts(self, names: Collection[str]) -> Iterator[Upsert]:
         """Exactly the changes to these tables that their files do not cover, in order.
@@ -255,7 +265,14 @@ class State:
         """Every row, with the upserts applied."""
         entry = self.table(name)
         upserted = merge(upsert.changes for upsert in self.upserts([name]))
-        with self.store.needed_by(self.version):
-            base = self.store.open_base(entry)
-        change = last_wins([self.erased_in(name, base), self.patch(name), *upserted.values()])
-        return apply_change(entry, base, change)
+        count, none = len(entry.partitions), no_change(entry.stride)
+        changes = split_change(upserted.pop(name, none), count, entry.keyed)
+        # The partitions of a dense table are read side by side.
+        chunk_bytes = CHUNK_BYTES if entry.keyed else min(CHUNK_BYTES, BUFFER_BYTES // count)
+        sources = []
+        for number, erased in enumerate(self.erased_in_bases(name)):
+            with self.store.needed_by(self.version):
+                base = self.store.open_base(entry, number)
+            in_order = [base.removal(erased), self.patch(name, number), changes.pop(number, none)]
+            sources.append(apply_change(entry, base, last_wins(in_order), chunk_bytes))
+        return join_partitions(sources)

@@ -16,6 +16,8 @@ def surprises(old: TableEntry, new: RowSource, rows: int | None) -> str | None:
         found.append(f"{_kind(new)} ids instead of {_kind(old)} ones")
     if rows is not None and rows < old.rows * _LEAST_SHARE_OF_ROWS:
         found.append(f"{rows:,} rows instead of {old.rows:,}")
+    if new.partitions == 1 < len(old.partitions):  # Every shard would load all of it.
+        found.append(f"no partitions instead of {len(old.partitions):,}")
     return f"the new table {old.name!r} has {', and '.join(found)}" if found else None
 
 

@@ -79,11 +79,12 @@ def rollback(
             for name in whole
         }
         for name, sieve in sieves.items():
-            base, rows = write_sifted(draft, name, past.read_table(name), sieve)
-            restored[name] = replace(past.tables[name], base=base, rows=rows, patch=None)
+            partitions = write_sifted(draft, name, past.read_table(name), sieve)
+            restored[name] = replace(past.tables[name], partitions=partitions)
         if backup:
             for name, entry in restored.items():
-                restored[name] = replace(entry, base_swept=head, patch_swept=head)
+                swept = (replace(p, base_swept=head, patch_swept=head) for p in entry.partitions)
+                restored[name] = replace(entry, partitions=tuple(swept))
         else:
             store.backend.hold(draft, (file for name in names for file in past.tables[name].files))
         new_version = transact(store, build)
@@ -93,12 +94,17 @@ def rollback(
 
 def _with_sound_files(past: State, entry: TableEntry, draft: Path, copy: bool) -> TableEntry:
     """Checks those that it has from `past`: what no server could load is no way back."""
+    old_files = set(past.tables[entry.name].files)
 
     def sound(file: StoredFile) -> StoredFile:
-        if file not in past.tables[entry.name].files:
+        if file not in old_files:
             return file
         with past.store.needed_by(past.version):
             mapped = past.store.backend.map_original(file)
         return replace(file, name=copy_table_file(mapped, draft).name) if copy else file
 
-    return replace(entry, base=sound(entry.base), patch=entry.patch and sound(entry.patch))
+    partitions = (
+        replace(each, base=sound(each.base), patch=each.patch and sound(each.patch))
+        for each in entry.partitions
+    )
+    return replace(entry, partitions=tuple(partitions))

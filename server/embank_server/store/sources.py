@@ -25,3 +25,4 @@ class RowSource:
     chunks: Iterable[Chunk]  # Read once.
     rows: int | None = None  # If known in advance.
     string_ids: bool | None = None  # Whether the keys are hashes of strings, if that is known.
+    partitions: int = 1  # How many it is to be stored in.

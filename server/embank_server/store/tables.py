@@ -35,6 +35,8 @@ class Table:
         default keeps the dtype of `rows`, but makes fp32 of fp64.
     rounding, seed: for the quantized formats. The same seed gives the same bytes, however the
         rows are chunked; without one, stochastic rounding draws its own.
+    partitions: how many parts to store it in, so that `serve --partition` can spread it over
+        machines. Only one part's keys are then indexed at a time.
     """
 
     rows: Any
@@ -42,6 +44,7 @@ class Table:
     format: str | None = None
     rounding: Literal["nearest", "stochastic"] = "nearest"
     seed: int | None = None
+    partitions: int = 1
 
 
 def to_source(name: str, table: Table) -> RowSource:
@@ -65,7 +68,8 @@ def to_source(name: str, table: Table) -> RowSource:
     dim = first.shape[1]
     pieces = _pieces(name, chain([first], matrices), dim, None if table.format else format)
     chunks = _encode(name, pieces, keys, format, seed)
-    return RowSource(dim, format, keys is not None, chunks, string_ids=_are_strings(table.keys))
+    strings = _are_strings(table.keys)
+    return RowSource(dim, format, keys is not None, chunks, None, strings, table.partitions)
 
 
 def _are_strings(keys: Any) -> bool | None:

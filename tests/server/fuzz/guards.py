@@ -39,10 +39,10 @@ _edges = itertools.cycle(["end", "end", "start"])
 def install():
     open_base = Store.open_base
 
-    def open_guarded_base(store, entry):
-        base = open_base(store, entry)
+    def open_guarded_base(store, entry, partition=0):
+        base = open_base(store, entry, partition)
         index = None if base.index is None else _copy(base.index, "end")
-        return Base(_copy(base.rows, "end"), index)
+        return Base(_copy(base.rows, "end"), index, None, partition, base.partitions)
 
     Store.open_base = open_guarded_base
     slabs.zeros = functools.partial(_allocate, fill=0)

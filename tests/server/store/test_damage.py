@@ -189,8 +189,8 @@ def test_a_table_whose_file_is_missing_takes_no_upsert_and_others_do(store, path
 
 
 def test_a_file_that_changes_while_it_is_compacted_gets_no_new_checksum(store, paths, monkeypatch):
-    def changed_once_checked(entry):
-        base = Store.open_base(store, entry)
+    def changed_once_checked(entry, partition):
+        base = Store.open_base(store, entry, partition)
         overwrite(base.file.path, flipped(base.file.path.read_bytes(), 4100))
         os.utime(base.file.path, (0, 0))  # The clock may not have ticked since it was written.
         return base

@@ -45,9 +45,8 @@ def at_pressure(store, times):
 def test_compaction_is_due_by_commits_or_by_bytes(store):
     manifest, head = store.header(1), store.header(put(store, "dense", {0: 1}))
     entry = manifest.tables["dense"]
-    huge = replace(
-        manifest, tables={"t": replace(entry, base=replace(entry.base, size_bytes=1e10))}
-    )
+    large = replace(entry.partitions[0], base=replace(entry.base, size_bytes=1e10))
+    huge = replace(manifest, tables={"t": replace(entry, partitions=(large,))})
     assert pressure(manifest, replace(head, version=5_000)) < 1
     assert pressure(manifest, replace(head, version=5_001)) == 1
     assert pressure(manifest, replace(head, backlog_bytes=64 << 20)) == 1
