@@ -2,6 +2,7 @@
 
 import contextlib
 import socket
+import sys
 import threading
 from collections.abc import Callable, Iterable, Iterator
 from http import HTTPStatus
@@ -16,6 +17,8 @@ from embank_server.addresses import TcpAddress
 from embank_server.monitoring.instruments import Reading, merged
 
 Read = Callable[[], Iterable[Reading]]
+
+_MOST_CONNECTIONS = 64  # Each has a thread and a file. Past this, the oldest is cut off.
 
 
 @contextlib.contextmanager
@@ -32,9 +35,12 @@ def metrics_endpoint(address: TcpAddress, read: Read) -> Iterator[TcpAddress]:
 
 
 class _Server(ThreadingHTTPServer):
+    request_queue_size = 128
+
     def __init__(self, address: TcpAddress, read: Read) -> None:
         self.address_family, where = address.resolved()[0]
         self.read = read
+        self._open: list[socket.socket] = []
         self.registry = CollectorRegistry()
         self.registry.register(self)
         super().__init__(where, _Handler)
@@ -44,6 +50,17 @@ class _Server(ThreadingHTTPServer):
         self.socket.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
         self.socket.bind(self.server_address)
         self.server_address = self.socket.getsockname()
+
+    def process_request(self, request: Any, client_address: Any) -> None:
+        self._open = [each for each in self._open if each.fileno() >= 0] + [request]
+        if len(self._open) > _MOST_CONNECTIONS:
+            with contextlib.suppress(OSError):
+                self._open.pop(0).shutdown(socket.SHUT_RDWR)
+        super().process_request(request, client_address)
+
+    def handle_error(self, request: Any, client_address: Any) -> None:
+        if not isinstance(sys.exception(), ConnectionError):
+            super().handle_error(request, client_address)
 
     def collect(self) -> Iterable[Metric]:
         return [reading.family() for reading in merged(self.read())]

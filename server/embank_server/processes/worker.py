@@ -18,6 +18,8 @@ from embank_server.store.errors import StoreError
 if TYPE_CHECKING:
     from embank_server.rpc.hosting import Host, Service
 
+log = logging.getLogger(__name__)
+
 # Makes a worker's service from its number, inside the event loop. It must pickle.
 ServiceFactory = Callable[[int], "Service"]
 
@@ -46,6 +48,9 @@ def run_worker(
         uvloop.new_event_loop().run_until_complete(serve())
     except (CannotServe, DeviceError, StoreError, MemoryError, OSError) as error:
         return str(error) or "out of memory"
+    except Exception as error:  # An ordinary exit would wait for threads, with the port still open.
+        log.exception("the server failed")
+        return f"the server failed ({type(error).__name__}); please report the traceback above"
     return None
 
 

@@ -6,7 +6,7 @@ import math
 from collections.abc import Callable, Coroutine, Iterator, Sequence
 from concurrent.futures import Future
 from time import monotonic, monotonic_ns
-from typing import Any, TypeVar
+from typing import Any, Literal, TypeVar
 
 from embank.v1.lookup_pb2 import LookupStreamResponse, TaggedResponse
 from embank.wire import field_header
@@ -18,6 +18,7 @@ from embank_server.monitoring.metrics import CallMetrics
 from embank_server.rpc.status import CODES, as_refusal, error_message, status_of
 from embank_server.transport import seam
 from embank_server.transport.inbox import address_of
+from embank_server.transport.ledger import Charge, Pool
 from embank_server.transport.seam import Bytes, Message
 
 Result = TypeVar("Result")
@@ -38,7 +39,12 @@ class Calls:
         self.on_fatal = on_fatal
         self.running: dict[int, set[asyncio.Task[Any]]] = {}  # By the transport's id of a call.
         self._metrics = metrics
-        self._waiters = 0
+        # Calls that can wait for long get a third each, so that the others are still answered.
+        requests, size_bytes = max(limits.max_queued_requests // 3, 1), limits.max_queued_bytes // 3
+        self.waiting = {
+            kind: (Pool(requests, {}), Pool(size_bytes, {}, lone_fits=True))
+            for kind in ("waiters", "writers")
+        }
 
     def on_gone(self, call_id: int) -> None:
         for task in self.running.get(call_id, ()):
@@ -79,17 +85,6 @@ class Calls:
         # A view keeps the whole message, of which only this part stays charged.
         return split, own if 8 * size_bytes > 7 * len(body) else bytes(own)
 
-    @contextlib.contextmanager
-    def waiting_for_version(self) -> Iterator[None]:
-        """Such calls may have half of the queue, so that those which can be answered still are."""
-        if 2 * self._waiters >= self.limits.max_queued_requests:
-            raise no_room("waiters")
-        self._waiters += 1
-        try:
-            yield
-        finally:
-            self._waiters -= 1
-
 
 class Call:
     """Its bytes stay charged until its work has ended, even if its caller has gone."""
@@ -107,6 +102,7 @@ class Call:
         self.body = body
         self.stream_tag = tag
         self.reply_bytes = 0  # Reserved so far.
+        self._charged_bytes = len(body)
         self.deadline_ns = message.deadline_ns if deadline_ns is None else deadline_ns
         self.deadline = math.inf if self.deadline_ns == seam.NO_DEADLINE else self.deadline_ns / 1e9
 
@@ -117,6 +113,23 @@ class Call:
         """Call it before the memory is taken."""
         if not self.message.reserve(size_bytes):
             raise no_room("bytes")
+        self._charged_bytes += size_bytes
+
+    @contextlib.contextmanager
+    def waiting(self, among: Literal["waiters", "writers"]) -> Iterator[None]:
+        """For a call that waits for a version, or for the store's lock."""
+        slot, size = (
+            Charge(pool, self.message.connection_id, 0) for pool in self.calls.waiting[among]
+        )
+        try:
+            if not slot.grow(1):
+                raise no_room(among)
+            if not size.grow(self._charged_bytes):
+                raise no_room(f"{among}' bytes")
+            yield
+        finally:
+            slot.release()
+            size.release()
 
     def reserve_reply(self, size_bytes: int) -> None:
         if size_bytes > self.calls.limits.max_reply_bytes:

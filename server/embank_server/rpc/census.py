@@ -18,7 +18,7 @@ from embank_server.lookup.wire import MALFORMED, SIZED, read_field
 from embank_server.transport.inbox import address_of
 from embank_server.transport.seam import Bytes
 
-_UNCOUNTED_BYTES = 16 << 10
+_UNCOUNTED_BYTES = 256
 _FIELDS_PER_FEATURE = 32
 _FIELD_BYTES, _NUMBER_BYTES = 128, 24  # Of memory, once parsed and converted.
 _DEFAULTS = Limits()

@@ -105,7 +105,8 @@ class Host:
         gc.freeze()  # What start-up made stays, and a full collection need not walk it.
         self._set_ready(True)
         self._transport.set_closed(None)
-        threading.Thread(target=self._watchdog.run, daemon=True).start()
+        heartbeat = self._transport.heartbeat
+        threading.Thread(target=self._watchdog.run, args=[heartbeat], daemon=True).start()
         on_ready()
         cause = await self._stopping
         self._set_ready(False)

@@ -40,6 +40,7 @@ class _Aside(Call):
         super().__init__(calls, message, body, tag, deadline_ns)
         self.path, self.call_id, self.read_ns = message.path, message.call_id, message.read_ns
         self.caller = message.caller
+        self.connection_id = message.connection_id
         self.kind, self.tag = (seam.UNARY, 0) if tag is None else (seam.TAGGED, tag)
 
     @property
@@ -139,7 +140,7 @@ class Lookups:
     async def _wait(self, call: Call, version: int, min_version: int) -> Catalog:
         if snapshot := self._engine.versions.find(version, min_version):
             return snapshot.catalog
-        with self._calls.waiting_for_version():
+        with call.waiting("waiters"):
             return (await self._engine.snapshot(version, min_version, call.remaining_s())).catalog
 
     async def _rewrite(self, call: _Aside) -> None:

@@ -6,9 +6,11 @@ import resource
 from embank_server.errors import OVERLOADS, Refusal, no_room
 from embank_server.limits import MIB
 from embank_server.rpc.methods import METHODS
+from embank_server.rpc.watchdog import FATAL_TICKS, TICK_S
 from embank_server.settings import HostSettings
 from embank_server.transport.seam import Held, Rules
 
+PING_AFTER_S, PING_TIMEOUT_S = 18.0, 10.0
 _FILES_KEPT_FREE = 256  # For the store, the metrics port and the connections to shards.
 
 REFUSALS = {name: no_room(name) for name in OVERLOADS} | {
@@ -38,8 +40,9 @@ def rules_of(settings: HostSettings) -> Rules:
         connections=min(files - min(files // 2, _FILES_KEPT_FREE), 1 << 20),
         stall_s=limits.max_stream_stall_s,
         backlog_s=limits.max_queue_wait_ms / 2000,
-        ping_after_s=18,
-        ping_timeout_s=10,
+        ping_after_s=PING_AFTER_S,
+        ping_timeout_s=PING_TIMEOUT_S,
+        frozen_s=FATAL_TICKS * TICK_S,
         age_s=settings.max_connection_age_s,
         traced=None if settings.trace_endpoint is None else traced,
     )

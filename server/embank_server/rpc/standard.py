@@ -6,6 +6,7 @@ from grpc_health.v1.health_pb2 import HealthCheckRequest, HealthCheckResponse
 from grpc_reflection.v1alpha.reflection import ReflectionServicer
 from grpc_reflection.v1alpha.reflection_pb2 import ServerReflectionRequest
 
+from embank_server.errors import no_room
 from embank_server.rpc.methods import HEALTH, SERVICE, WATCH
 from embank_server.rpc.status import as_refusal, status_of
 from embank_server.transport.seam import Message, Status
@@ -70,5 +71,8 @@ def reflect(message: Message) -> None:
         message.fail(status_of(as_refusal(error)))
     else:
         for response in _reflection.ServerReflectionInfo([request], None):
-            message.send(response.SerializeToString())
+            if message.reserve(response.ByteSize()):
+                message.send(response.SerializeToString())
+            else:
+                message.fail(status_of(no_room("bytes")))
     message.close()

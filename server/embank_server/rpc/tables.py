@@ -2,6 +2,7 @@
 
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
+from typing import cast
 
 from embank.v1 import table_pb2 as pb
 from embank.wire import FORMAT_NUMBERS, encode_tensor
@@ -31,7 +32,7 @@ class Tables:
         call.charge(parsed_bytes(call.body, pb.ListTablesRequest, limits))
         request = pb.ListTablesRequest.FromString(bytes(call.body))
         if not (snapshot := self._engine.versions.find(0, request.min_version)):
-            with call.calls.waiting_for_version():
+            with call.waiting("waiters"):
                 snapshot = await self._engine.snapshot(0, request.min_version, call.remaining_s())
         keyed = [table for table in snapshot.tables.values() if table.entry.keyed]
         ids = sum(min(table.rows, request.sample_ids) for table in keyed)
@@ -49,8 +50,9 @@ class Tables:
         call.charge(parsed_bytes(call.body, pb.UpsertRequest, limits))
         decode = partial(_decode_upsert, call.body, limits)
         is_small = len(call.body) <= _INLINE_BYTES
-        edits, metadata = decode() if is_small else await outcome(self._thread.submit(decode))
-        version = await outcome(writer.submit(edits, metadata))
+        with call.waiting("writers"):
+            edits, metadata = decode() if is_small else await outcome(self._thread.submit(decode))
+            version = await outcome(writer.submit(edits, metadata))
         self._engine.follower.wake()
         return pb.UpsertResponse(version=version).SerializeToString()
 
@@ -67,7 +69,8 @@ class Tables:
             ids, metadata = id_vector(request.ids, "ids", limits), dict(request.metadata)
             return writer.erase(request.tables, ids, metadata, request.lift, is_wanted)
 
-        version = await outcome(self._erasing.submit(commit))
+        with call.waiting("writers"):
+            version = await outcome(self._erasing.submit(commit))
         self._engine.follower.wake()
         return pb.EraseResponse(version=version).SerializeToString()
 
@@ -107,7 +110,7 @@ def _describe(snapshot: Snapshot, sample_ids: int) -> bytes:
 
 
 def _decode_upsert(data: Bytes, limits: Limits) -> tuple[dict[str, Edit], dict[str, str]]:
-    request = pb.UpsertRequest.FromString(bytes(data))
+    request = pb.UpsertRequest.FromString(cast(bytes, data))  # It takes a view too.
     if (tables := len(request.tables)) > limits.max_features:
         raise too_large("the upsert has {} tables", tables, "max_features", limits.max_features)
     edits = {}

@@ -3,7 +3,6 @@
 import asyncio
 import logging
 import os
-import time
 from collections.abc import Callable, Hashable, Mapping
 
 log = logging.getLogger(__name__)
@@ -25,10 +24,11 @@ class Watchdog:
         self._loop = asyncio.get_running_loop()
         self._loop_turns = 0
 
-    def run(self) -> None:
+    def run(self, heartbeat: Callable[[float, bool], None]) -> None:
+        """`heartbeat` is the transport's."""
         ticks: dict[Hashable, float] = {}
         while True:
-            time.sleep(TICK_S)
+            heartbeat(TICK_S, self.is_stuck)
             busy = {**self._busy(), ("loop", self._loop_turns): 1}
             ticks = {work: ticks.get(work, 0) + 1 / patience for work, patience in busy.items()}
             if max(ticks.values()) > FATAL_TICKS:

@@ -3,7 +3,7 @@
 import asyncio
 from collections.abc import Awaitable, Callable, Mapping
 from functools import partial
-from time import monotonic_ns
+from time import monotonic_ns, sleep
 from typing import Any
 
 import grpc
@@ -47,6 +47,9 @@ class GrpcioTransport:
 
     def set_closed(self, refusal: str | None) -> None:
         self._hub.close(refusal)
+
+    def heartbeat(self, wait_s: float, is_stuck: bool) -> None:
+        sleep(wait_s)
 
     def held(self) -> tuple[int, int, int]:
         pools = self._hub.pools

@@ -18,7 +18,7 @@ from embank_server.transport.seam import Headers, Held, Method, Status, Verdicts
 
 Context = grpc.aio.ServicerContext[Any, Any]
 
-_ROOM_POLL_S = 0.005
+_FIRST_PAUSE_S, _LONGEST_PAUSE_S = 0.001, 0.2  # Of a stream that waits for room.
 _DROPPED = Status(grpc.StatusCode.INTERNAL.value[0], "the server dropped this call")
 _NO_MESSAGE = Status(
     grpc.StatusCode.UNIMPLEMENTED.value[0], "this method takes exactly one message"
@@ -106,6 +106,10 @@ class Message:
         self.read_ns = self.queued_ns = monotonic_ns()
 
     @property
+    def connection_id(self) -> str:
+        return self._exchange.peer
+
+    @property
     def is_gone(self) -> bool:
         return self._exchange.is_gone
 
@@ -135,7 +139,14 @@ class Message:
         return split.admit(size_bytes, self._charge.counted) or split
 
     def send(self, reply: bytes) -> None:
-        self._exchange.hub.on_loop(self._exchange.send, reply)
+        exchange = self._exchange
+        size_bytes = len(reply) + exchange.hub.rules.overhead_bytes
+        charge = Charge(exchange.pools.bytes, exchange.peer, exchange.caller)
+        charge.take_from(self._reserved, size_bytes)
+        if self.kind == seam.UNARY or self.is_split:  # A bundle may have more to answer.
+            charge.take_from(self._charge, size_bytes - charge.amount)
+        charge.force(size_bytes - charge.amount)
+        exchange.hub.on_loop(exchange.send, reply, charge)
 
     def fail(self, status: Status) -> None:
         self._exchange.hub.on_loop(self._exchange.fail, status)
@@ -222,7 +233,10 @@ class Exchange:
         held = [each.held_bytes for each in self.open.copy() if to_read or each.is_split]
         count, rules = len(held) + len(self.outbox) + len(self.writing), self.hub.rules
         return (
-            count < rules.stream_messages and sum(held) + self._unsent_bytes <= rules.stream_bytes
+            count < rules.stream_messages
+            and sum(held) + self._unsent_bytes <= rules.stream_bytes
+            # On a crowded connection, a stream goes on once its replies have been written.
+            and self._unsent_bytes <= self.pools.bytes.room(self.peer, self.caller)
         )
 
     def submit(self, message: Message) -> None:
@@ -231,10 +245,10 @@ class Exchange:
         else:
             self.hub.loop.call_soon(self._deliver, message)
 
-    def send(self, reply: bytes) -> None:
-        if not self.is_gone:
-            charge = Charge(self.pools.bytes, self.peer, self.caller)
-            charge.force(len(reply) + self.hub.rules.overhead_bytes)
+    def send(self, reply: bytes, charge: Charge) -> None:
+        if self.is_gone:
+            charge.release()
+        else:
             self._unsent_bytes += charge.amount
             self.outbox.append((reply, charge))
             self._wake()
@@ -307,11 +321,13 @@ class Exchange:
                 self.fail(verdict if isinstance(verdict, Status) else self._refuse("unknown_token"))
                 return
             message, give_up_at = Message(self, body), monotonic() + hub.rules.stall_s
+            pause_s = _FIRST_PAUSE_S
             while refusal := message.admit(len(body)):
                 if monotonic() > give_up_at:
                     self.end(refusal)
                     return
-                await asyncio.sleep(_ROOM_POLL_S)
+                await asyncio.sleep(pause_s)
+                pause_s = min(2 * pause_s, _LONGEST_PAUSE_S)
             self.submit(message)
             del body, message
             while not self.has_room(to_read=True):

@@ -1,8 +1,8 @@
 """The admission policy: what calls may hold, in all, for each connection and for each caller.
 
-A connection may never hold more than is left free. So one gets half at most, n of them get
-n / (n + 1), and there is always room for a modest newcomer. A request that is alone fits whatever
-its size, and counts for half at most, so that it does not lock others out either.
+A connection may never take so much that it holds more than is left free. So one gets half at most,
+the next half of the rest, and n that keep asking settle at 1 / (n + 1) each. A lone request fits
+whatever its size, and counts for half at most, so that it does not lock others out either.
 
 A caller that has a share may never hold more than that many times what is left free, over all its
 connections. So callers that all want more hold in proportion to their shares.
@@ -26,6 +26,14 @@ class Pool:
         self.by_caller: dict[int, int] = {}
         self.lock = threading.Lock()
 
+    def room(self, connection: Hashable, caller: int) -> int:
+        """The most that they can take, and still hold no more than their share of what is free."""
+        free = self.limit + 1 - self.counted
+        room = (free - self.by_connection.get(connection, 0)) // 2
+        if share := self.shares.get(caller):
+            room = min(room, int((share * free - self.by_caller.get(caller, 0)) / (share + 1)))
+        return max(room, 0)
+
 
 class Charge:
     """What one message holds of a pool, until `release`."""
@@ -42,11 +50,7 @@ class Charge:
         """`beside` is what the same request holds through another charge."""
         pool = self._pool
         with pool.lock:
-            free = pool.limit + 1 - pool.counted - amount
-            fits = pool.by_connection.get(self._connection, 0) + amount <= free
-            if fits and (share := pool.shares.get(self._caller)):
-                fits = pool.by_caller.get(self._caller, 0) + amount <= share * free
-            if fits:
+            if amount <= pool.room(self._connection, self._caller):
                 self._add(amount, amount)
             elif pool.lone_fits and pool.counted == self.counted + beside:
                 self._add(amount, min(amount, max(pool.limit // 2 - pool.counted, 0)))
@@ -55,9 +59,17 @@ class Charge:
         return True
 
     def force(self, amount: int) -> None:
-        """For bytes that exist already."""
-        with self._pool.lock:
-            self._add(amount, min(amount, self._pool.limit // 2))
+        """For bytes that exist already. Those past the share take no room from others."""
+        if amount:
+            with self._pool.lock:
+                self._add(amount, min(amount, self._pool.room(self._connection, self._caller)))
+
+    def take_from(self, other: "Charge", most: int) -> None:
+        """Both belong to one connection."""
+        amount = min(most, other.amount)
+        counted = min(amount, other.counted)
+        other.amount, other.counted = other.amount - amount, other.counted - counted
+        self.amount, self.counted = self.amount + amount, self.counted + counted
 
     def release(self) -> None:
         if self.amount:

@@ -22,6 +22,8 @@ class NativeTransport:
         engine, io_threads = wiring.engine, wiring.io_threads
         if io_threads is None:
             io_threads = 0 if engine and not engine.blocks else 1
+        elif io_threads == 0 and not engine:
+            raise CannotServe("--io-threads must be at least 1: a router has no engine's thread")
         self._bell, doorbell = socket.socketpair()
         self._bell.setblocking(False)
         doorbell.setblocking(False)
@@ -30,12 +32,13 @@ class NativeTransport:
             dict(wiring.refusals),
             wiring.pems and _Certificates(wiring.pems).current,
             doorbell.detach(),
-            io_threads if engine else max(io_threads, 1),
+            io_threads,
             engine is not None,
         )
         self.set_tokens = self._server.set_tokens
         self.set_shares = self._server.set_shares
         self.set_closed = self._server.set_closed
+        self.heartbeat = self._server.heartbeat
         self.held = self._server.held
         self.refused = self._server.refused
 

@@ -4,7 +4,7 @@ A transport knows nothing of tables or schemas. It is given numbers, token diges
 refusals, and enforces them. Times are by `time.monotonic_ns`.
 """
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple, Protocol
 
@@ -87,6 +87,7 @@ class Rules:
     backlog_s: float  # While a lookup has waited this long, its caller's next are refused unread.
     ping_after_s: float
     ping_timeout_s: float
+    frozen_s: float  # See `Transport.heartbeat`.
     age_s: float | None
     traced: str | None  # Calls that have this header are reported as spans; all, if it is empty.
 
@@ -113,6 +114,8 @@ class Message(Protocol):
     @property
     def caller(self) -> int: ...
     @property
+    def connection_id(self) -> Hashable: ...
+    @property
     def body(self) -> Bytes: ...
     @property
     def offset(self) -> int: ...
@@ -133,7 +136,7 @@ class Message(Protocol):
         the name of the refusal."""
 
     def send(self, reply: bytes) -> None:
-        """The reply is charged until it has been written."""
+        """The reply takes over what was reserved, and is charged until it has been written."""
 
     def fail(self, status: Status) -> None:
         """Ends the call, once all that has been read of it is answered."""
@@ -211,6 +214,11 @@ class Transport(Protocol):
 
     def set_closed(self, refusal: str | None) -> None:
         """Refuses new calls, and ends streams once what has been read is answered."""
+
+    def heartbeat(self, wait_s: float, is_stuck: bool) -> None:
+        """Blocks the watchdog's thread for `wait_s`, and uses it for any sockets that a stuck
+        engine would have served. A transport that runs without the GIL ends the process if these
+        calls stop for `frozen_s`."""
 
     def held(self) -> tuple[int, int, int]:
         """Like `Held`. Replies that are yet to be written count as requests."""

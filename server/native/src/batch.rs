@@ -120,7 +120,7 @@ impl Batch {
             self.hub.lookups.lock().charge(self.caller, used_ns);
         }
         for Reserved { row, memory, size, hold } in self.reserved.drain(..) {
-            if self.requests.rows().nth(row).is_some_and(|row| row[REPLY_BYTES] != 0) {
+            if self.requests.rows().nth(row).is_some_and(|row| row[REPLY_BYTES] == size as i64) {
                 let bytes = match memory {
                     Memory::Own(mut memory, start) => {
                         // SAFETY: `reserve` wrote the bytes before `start`, the engine the others.

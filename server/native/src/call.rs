@@ -36,6 +36,7 @@ pub async fn serve(
         Ok(found) => found,
         Err((http, status)) => return output.end(http, &status),
     };
+    drop(head.uri); // It would keep the connection's whole read buffer.
     let began_ns = now_ns();
     let deadline_ns = timeout.map_or(i64::MAX, |timeout| began_ns + timeout.as_nanos() as i64);
     let is_health = hub.rules.methods[method].is_health;
@@ -67,9 +68,10 @@ pub async fn serve(
 
     let is_traced = |name: &String| name.is_empty() || exchange.headers.contains_key(name);
     if !is_health && hub.rules.traced.as_ref().is_some_and(is_traced) {
-        let (path, headers) = (exchange.method().path.clone(), exchange.text_headers());
-        let span = (path, headers, began_ns, now_ns(), status.code, status.message.clone());
-        hub.announce(|events| events.spans.push(span));
+        hub.trace(|| {
+            let (path, headers) = (exchange.method().path.clone(), exchange.text_headers());
+            (path, headers, began_ns, now_ns(), status.code, status.message.clone())
+        });
     }
 }
 
@@ -120,12 +122,17 @@ async fn converse(
             Ok(message) => hub.submit(message),
             Err(status) => return status,
         }
+        drop(reader);
         return write(exchange, output, &AtomicBool::new(true)).await;
     }
 
-    let resource = if method.is_lookup { Resource::Streams } else { Resource::Requests };
-    let Some(_slot) = exchange.account.charge(resource, 1) else {
-        return exchange.refuse(if method.is_lookup { "streams" } else { "requests" });
+    // A stream that is not being read can have a window of bytes waiting.
+    let (resource, amount, refusal) = match method.is_lookup {
+        true => (Resource::Streams, 1, "streams"),
+        false => (Resource::Bytes, hub.rules.window_bytes as usize, "bytes"),
+    };
+    let Some(_slot) = exchange.account.charge(resource, amount) else {
+        return exchange.refuse(refusal);
     };
     let is_all_read = AtomicBool::new(false);
     let read = async {
@@ -162,7 +169,12 @@ async fn read_stream(
         select! {
             biased;
             status = &mut ending => return Err(status),
-            has_more = reader.has_more(), if exchange.may_read() => {
+            has_more = async {
+                if !exchange.may_read() {
+                    reader.read_ahead().await;
+                }
+                reader.has_more().await
+            } => {
                 if !has_more? {
                     break;
                 }

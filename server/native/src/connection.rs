@@ -5,7 +5,7 @@ use std::hash::{BuildHasher, RandomState};
 use std::io;
 use std::os::fd::OwnedFd;
 use std::sync::Arc;
-use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
+use std::sync::atomic::{AtomicI64, AtomicU64, Ordering::Relaxed};
 use std::time::Duration;
 
 use h2::{Ping, PingPong};
@@ -20,7 +20,7 @@ use tokio::time::{sleep, timeout};
 
 use crate::call::{self, sleep_for};
 use crate::cork::Cork;
-use crate::hub::Hub;
+use crate::hub::{Hub, now_ns};
 use crate::ledger::Account;
 use crate::tls::Tls;
 
@@ -30,11 +30,15 @@ const MAX_FRAME_BYTES: u32 = 256 << 10;
 const MAX_HEADER_BYTES: u32 = 16 << 10;
 /// A caller whose deadlines all pass at once resets this many calls in good faith.
 const MAX_UNSEEN_RESETS: usize = 1024;
+/// Streams that are not being read keep their windows, and must not use up the connection's.
+const WINDOWS_A_CONNECTION: u32 = 16;
 
 /// The far end of one connection. Each of its open calls holds a reference.
 pub struct Peer {
     pub account: Arc<Account>,
     pub health_account: Arc<Account>,
+    /// When it connected, or last began a call.
+    active_ns: AtomicI64,
     evicted: Notify,
 }
 
@@ -107,16 +111,18 @@ impl Acceptor {
         }
     }
 
-    /// At the limit, the oldest connection without a call makes way.
+    /// At the limit, the connection that has gone longest without a call makes way.
     fn admit(&self) -> Option<(u64, Arc<Peer>)> {
         let mut peers = self.peers.lock();
         if peers.len() >= self.hub.rules.connections {
-            let (&idle, _) = peers.iter().find(|(_, peer)| Arc::strong_count(peer) <= 2)?;
+            let idle = peers.iter().filter(|(_, peer)| Arc::strong_count(peer) <= 2);
+            let (&idle, _) = idle.min_by_key(|(_, peer)| peer.active_ns.load(Relaxed))?;
             peers.remove(&idle)?.evicted.notify_one();
         }
         let peer = Arc::new(Peer {
             account: self.hub.ledger.open_account(),
             health_account: self.hub.health_ledger.open_account(),
+            active_ns: now_ns().into(),
             evicted: Notify::new(),
         });
         let id = self.accepted.fetch_add(1, Relaxed);
@@ -152,7 +158,7 @@ where
     let rules = &hub.rules;
     let handshake = h2::server::Builder::new()
         .initial_window_size(rules.window_bytes)
-        .initial_connection_window_size(4 * rules.window_bytes)
+        .initial_connection_window_size(WINDOWS_A_CONNECTION * rules.window_bytes)
         .max_frame_size(MAX_FRAME_BYTES.min(rules.window_bytes))
         .max_header_list_size(MAX_HEADER_BYTES)
         // More than the ledger lets one connection have, so that callers are told, not held up.
@@ -174,12 +180,13 @@ where
     };
     tokio::pin!(silent, retired);
     let mut is_retired = false;
-    let work = async {
+    let work = async move {
         loop {
             select! {
                 biased;
                 accepted = connection.accept() => {
                     let (request, respond) = accepted?.ok()?;
+                    peer.active_ns.store(now_ns(), Relaxed);
                     tokio::spawn(call::serve(hub.clone(), peer.clone(), request, respond));
                 }
                 () = &mut retired, if !is_retired => {
@@ -190,7 +197,11 @@ where
             }
         }
     };
-    cork.drive(work).await.ok()?
+    let is_silent = cork.drive(work).await.ok()?.is_some();
+    if !is_silent {
+        cork.linger().await;
+    }
+    Some(())
 }
 
 /// Returns once a ping has gone unanswered.

@@ -8,13 +8,17 @@ use std::io::{self, IoSlice};
 use std::pin::{Pin, pin};
 use std::sync::Arc;
 use std::task::{Context, Poll, ready};
+use std::time::Duration;
 
 use parking_lot::Mutex;
-use tokio::io::{AsyncRead, AsyncWrite, ReadBuf};
+use tokio::io::{AsyncRead, AsyncReadExt, AsyncWrite, ReadBuf, copy, sink};
+use tokio::time::timeout;
 
 use crate::authority::AuthorityFilter;
 
 const CAPACITY: usize = 64 << 10;
+const LINGER: Duration = Duration::from_secs(10);
+const LINGER_BYTES: u64 = 16 << 20;
 
 pub struct Cork<T>(Arc<Mutex<Corked<T>>>);
 
@@ -47,6 +51,14 @@ impl<T: AsyncWrite + Unpin> Cork<T> {
             }
         })
         .await
+    }
+}
+
+impl<T: AsyncRead + Unpin> Cork<T> {
+    /// Waits for the peer to close first. A closed socket would answer its next frame with a TCP
+    /// reset, and so lose the replies that it has yet to read.
+    pub async fn linger(self) {
+        let _ = timeout(LINGER, copy(&mut self.take(LINGER_BYTES), &mut sink())).await;
     }
 }
 
@@ -113,7 +125,7 @@ impl<T: AsyncWrite + Unpin> AsyncWrite for Cork<T> {
 
 #[cfg(test)]
 mod tests {
-    use tokio::io::{AsyncReadExt, AsyncWriteExt, duplex};
+    use tokio::io::{AsyncWriteExt, duplex};
 
     use super::*;
 

@@ -2,7 +2,8 @@
 
 use std::collections::VecDeque;
 use std::sync::Arc;
-use std::sync::atomic::{AtomicBool, AtomicU64, AtomicUsize, Ordering::Relaxed};
+use std::sync::atomic::Ordering::{Relaxed, SeqCst};
+use std::sync::atomic::{AtomicBool, AtomicU64, AtomicUsize};
 
 use bytes::{Buf, Bytes};
 use http::HeaderMap;
@@ -23,6 +24,7 @@ pub struct Exchange {
     pub deadline_ns: i64,
     pub is_gone: AtomicBool,
     /// Whether Python keeps a message of this call, and wants to hear that the caller has gone.
+    /// Each side sets its flag and then reads the other's, which needs `SeqCst`.
     pub is_watched: AtomicBool,
     pub written_bytes: AtomicUsize,
     pub state: Mutex<State>,
@@ -139,12 +141,12 @@ impl Exchange {
     /// Lets go of all that waits for the caller.
     pub fn leave(&self) {
         let mut state = self.state.lock();
-        self.is_gone.store(true, Relaxed);
+        self.is_gone.store(true, SeqCst);
         let waiting = (std::mem::take(&mut state.outbox), std::mem::take(&mut state.parked));
         let is_in_python = state.count(Role::Read) + state.count(Role::Split) > 0;
         drop(state);
         drop(waiting);
-        if is_in_python && self.is_watched.load(Relaxed) {
+        if is_in_python && self.is_watched.load(SeqCst) {
             self.hub.announce(|events| events.gone.push(self.id));
         }
     }
@@ -160,7 +162,11 @@ impl Exchange {
     fn has_room(&self, state: &State, roles: &[Role]) -> bool {
         let held = roles.iter().map(|role| state.held[*role as usize]);
         let (count, bytes) = held.fold((0, 0), |sum, each| (sum.0 + each.0, sum.1 + each.1));
-        count < self.hub.rules.stream_messages && bytes <= self.hub.rules.stream_bytes
+        // On a crowded connection, a stream goes on once its replies have been written.
+        let (_, unsent_bytes) = state.held[Role::Reply as usize];
+        count < self.hub.rules.stream_messages
+            && bytes <= self.hub.rules.stream_bytes
+            && (unsent_bytes == 0 || self.account.has_room(unsent_bytes))
     }
 }
 
@@ -177,6 +183,15 @@ impl Hold {
             self.exchange.state.lock().held[self.role as usize].1 += bytes;
         }
         fits
+    }
+
+    /// Passes up to `bytes` on to a reply. A bundle keeps its own: it may have more to answer.
+    pub fn hand_over(&mut self, bytes: usize) -> Charge {
+        let method = self.exchange.method();
+        let is_bundle = self.role == Role::Read && method.is_lookup && method.reads_stream;
+        let part = self.charge.split_off(if is_bundle { 0 } else { bytes });
+        self.exchange.state.lock().held[self.role as usize].1 -= part.amount();
+        part
     }
 }
 

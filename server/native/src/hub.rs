@@ -16,6 +16,9 @@ use crate::ledger::{Ledger, Share};
 use crate::queue::FairQueue;
 use crate::status::Status;
 
+/// Past this, spans are dropped: Python records them far more slowly than calls can be refused.
+const MOST_WAITING_SPANS: usize = 2048;
+
 /// See `seam.Method`.
 #[derive(FromPyObject)]
 pub struct Method {
@@ -43,6 +46,7 @@ pub struct Rules {
     pub backlog_s: f64,
     pub ping_after_s: f64,
     pub ping_timeout_s: f64,
+    pub frozen_s: f64,
     pub age_s: Option<f64>,
     pub traced: Option<String>,
 }
@@ -127,6 +131,13 @@ impl Hub {
         if !std::mem::replace(&mut events.is_announced, true) {
             drop(events);
             let _ = (&self.doorbell).write(b"!"); // It only fails once the loop has gone.
+        }
+    }
+
+    pub fn trace(&self, span: impl FnOnce() -> Span) {
+        if self.events.lock().spans.len() < MOST_WAITING_SPANS {
+            let span = span();
+            self.announce(|events| events.spans.push(span));
         }
     }
 

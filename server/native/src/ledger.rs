@@ -16,7 +16,7 @@ pub enum Resource {
 pub struct Ledger {
     limits: [usize; 3],
     held: Mutex<[usize; 3]>,
-    /// Bytes of lone, oversized requests that `held` leaves out.
+    /// Bytes past their connection's share, which `held` leaves out.
     overdraft: AtomicUsize,
 }
 
@@ -69,11 +69,14 @@ impl Account {
         self.caller.as_ref().map_or(1.0, |share| *share.weight.lock())
     }
 
-    /// Whether `amount` more may be held, if that leaves `free`.
-    fn fits(&self, index: usize, amount: usize, free: usize) -> bool {
-        let own = |held: &[AtomicUsize; 3]| held[index].load(Relaxed) + amount;
-        let is_fair = |share: &Arc<Share>| own(&share.held) as f64 <= self.weight() * free as f64;
-        own(&self.held) <= free && self.caller.as_ref().is_none_or(is_fair)
+    /// The most that it can take, and still hold no more than its share of what stays free.
+    fn room(&self, held: &[usize; 3], resource: Resource) -> usize {
+        let index = resource as usize;
+        let free = (self.ledger.limits[index] + 1).saturating_sub(held[index]);
+        let room = free.saturating_sub(self.held[index].load(Relaxed)) / 2;
+        let Some(share) = &self.caller else { return room };
+        let (weight, own) = (self.weight(), share.held[index].load(Relaxed));
+        room.min(((weight * free as f64 - own as f64) / (weight + 1.0)) as usize)
     }
 
     fn counters(&self, resource: Resource) -> impl Iterator<Item = &AtomicUsize> {
@@ -90,11 +93,12 @@ impl Account {
         charge.grow(amount).then_some(charge)
     }
 
-    /// For bytes that exist already.
-    pub fn force(self: &Arc<Self>, bytes: usize) -> Charge {
-        let mut charge = self.nothing(Resource::Bytes);
-        charge.add(&mut self.ledger.held.lock(), bytes, bytes.min(self.ledger.limits[0] / 2));
-        charge
+    pub fn has_room(&self, bytes: usize) -> bool {
+        bytes <= self.room(&self.ledger.held.lock(), Resource::Bytes)
+    }
+
+    pub fn connection_id(&self) -> usize {
+        Arc::as_ptr(&self.held) as usize
     }
 }
 
@@ -109,6 +113,24 @@ impl Charge {
         charge.grow_beside(self.counted, amount).then_some(charge)
     }
 
+    /// For bytes that exist already. Those past the connection's share take no room from others.
+    pub fn force(&mut self, amount: usize) {
+        let account = self.account.clone();
+        let mut held = account.ledger.held.lock();
+        let counted = amount.min(account.room(&held, self.resource));
+        self.add(&mut held, amount, counted);
+    }
+
+    /// Moves up to `amount` into a charge of its own.
+    pub fn split_off(&mut self, amount: usize) -> Charge {
+        let mut part = self.account.nothing(self.resource);
+        part.counted = amount.min(self.counted);
+        part.overdraft = (amount - part.counted).min(self.overdraft);
+        self.counted -= part.counted;
+        self.overdraft -= part.overdraft;
+        part
+    }
+
     pub fn amount(&self) -> usize {
         self.counted + self.overdraft
     }
@@ -117,7 +139,7 @@ impl Charge {
         let (account, index) = (self.account.clone(), self.resource as usize);
         let mut held = account.ledger.held.lock();
         let (limit, total) = (account.ledger.limits[index], held[index]);
-        let counted = if account.fits(index, amount, (limit + 1).saturating_sub(total + amount)) {
+        let counted = if amount <= account.room(&held, self.resource) {
             amount
         } else if total == own && matches!(self.resource, Resource::Bytes) {
             (limit / 2).saturating_sub(total).min(amount)
@@ -178,5 +200,19 @@ mod tests {
         assert!(second.charge(Bytes, 250).is_some());
         drop((request, reply));
         assert_eq!(ledger.totals()[0], 0);
+    }
+
+    #[test]
+    fn forced_bytes_fill_their_own_share_and_no_more() {
+        let ledger = Ledger::new(1000, 0, 0);
+        let (deaf, other) = (ledger.open_account(), ledger.open_account());
+        let mut request = deaf.charge(Bytes, 400).unwrap();
+        let mut reply = request.split_off(300);
+        assert_eq!((request.amount(), reply.amount(), ledger.totals()[0]), (100, 300, 400));
+        (0..10).for_each(|_| reply.force(400));
+        assert_eq!(ledger.totals()[0], 4400);
+        assert!(!deaf.has_room(1) && other.has_room(250));
+        drop((request, reply));
+        assert!(ledger.totals()[0] == 0 && deaf.has_room(500));
     }
 }

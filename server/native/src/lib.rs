@@ -9,7 +9,9 @@ mod call;
 mod connection;
 mod cork;
 mod exchange;
+mod heartbeat;
 mod hub;
+mod inflate;
 mod ledger;
 mod message;
 mod queue;
@@ -19,8 +21,9 @@ mod tls;
 
 use std::collections::HashMap;
 use std::os::fd::{FromRawFd, OwnedFd, RawFd};
-use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
+use std::sync::{Arc, OnceLock};
+use std::time::Duration;
 
 use pyo3::buffer::PyBuffer;
 use pyo3::prelude::*;
@@ -30,6 +33,7 @@ use tokio::sync::watch;
 use crate::batch::Batch;
 use crate::connection::Acceptor;
 use crate::exchange::Message;
+use crate::heartbeat::Heartbeat;
 use crate::hub::{Hub, Rules, Span, Verdicts};
 use crate::ledger::Ledger;
 use crate::message::PyMessage;
@@ -43,6 +47,7 @@ struct Server {
     acceptor: Arc<Acceptor>,
     /// Runs inside `Batch.take`. It has the sockets if there are no I/O threads.
     engine_runtime: Arc<Runtime>,
+    heartbeat: OnceLock<Heartbeat>,
 }
 
 #[pymethods]
@@ -92,7 +97,7 @@ impl Server {
         }
         let acceptor =
             Acceptor { hub, tls, threads, peers: Default::default(), accepted: 0.into() };
-        Ok(Self { acceptor: Arc::new(acceptor), engine_runtime })
+        Ok(Self { acceptor: Arc::new(acceptor), engine_runtime, heartbeat: OnceLock::new() })
     }
 
     /// Takes over a listening socket that does not block.
@@ -125,6 +130,17 @@ impl Server {
 
     fn set_closed(&self, refusal: Option<String>) {
         self.acceptor.hub.closed.send_replace(refusal);
+    }
+
+    /// See `seam.Transport`.
+    fn heartbeat(&self, py: Python<'_>, wait_s: f64, is_stuck: bool) {
+        let wait = Duration::from_secs_f64(wait_s);
+        let patience = Duration::from_secs_f64(self.acceptor.hub.rules.frozen_s);
+        self.heartbeat.get_or_init(|| Heartbeat::expect_every(wait, patience)).beat();
+        py.detach(|| match is_stuck {
+            true => self.engine_runtime.block_on(async { tokio::time::sleep(wait).await }),
+            false => std::thread::sleep(wait),
+        });
     }
 
     /// Bytes, requests and streams.

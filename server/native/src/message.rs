@@ -2,7 +2,7 @@
 
 use std::ffi::{c_int, c_void};
 use std::sync::Arc;
-use std::sync::atomic::Ordering::Relaxed;
+use std::sync::atomic::Ordering::SeqCst;
 
 use bytes::Bytes;
 use parking_lot::Mutex;
@@ -11,6 +11,7 @@ use pyo3::types::PyMemoryView;
 use pyo3::{IntoPyObjectExt, ffi};
 
 use crate::exchange::{Exchange, Message, Role};
+use crate::ledger::Resource;
 use crate::status::Status;
 
 /// Copying more than this is worth letting other threads run.
@@ -33,7 +34,7 @@ pub struct PyMessage {
 
 impl PyMessage {
     pub fn new(message: Message) -> Self {
-        message.exchange.is_watched.store(true, Relaxed);
+        message.exchange.is_watched.store(true, SeqCst);
         Self {
             exchange: message.exchange.clone(),
             read_ns: message.read_ns,
@@ -66,13 +67,18 @@ impl PyMessage {
     }
 
     #[getter]
+    fn connection_id(&self) -> usize {
+        self.exchange.account.connection_id()
+    }
+
+    #[getter]
     fn deadline_ns(&self) -> i64 {
         self.exchange.deadline_ns
     }
 
     #[getter]
     fn is_gone(&self) -> bool {
-        self.exchange.is_gone.load(Relaxed)
+        self.exchange.is_gone.load(SeqCst)
     }
 
     #[getter]
@@ -101,7 +107,10 @@ impl PyMessage {
         let copy = || Bytes::copy_from_slice(reply);
         let bytes = if reply.len() > COPIED_WITH_THE_GIL { py.detach(copy) } else { copy() };
         let exchange = &self.exchange;
-        let charge = exchange.account.force(reply.len() + exchange.hub.rules.overhead_bytes);
+        let size = reply.len() + exchange.hub.rules.overhead_bytes;
+        let reserved = self.message.lock().as_mut().map(|message| message.hold.hand_over(size));
+        let mut charge = reserved.unwrap_or_else(|| exchange.account.nothing(Resource::Bytes));
+        charge.force(size - charge.amount());
         exchange.send(bytes, exchange.hold(Role::Reply, charge));
     }
 

@@ -1,22 +1,25 @@
 //! Reads a call's length-prefixed messages. Each is charged before its body is read.
 
-use std::io::Read;
+use std::future::pending;
 use std::sync::Arc;
 use std::time::Duration;
 
 use bytes::{Buf, Bytes};
-use flate2::bufread::{MultiGzDecoder, ZlibDecoder};
 use h2::RecvStream;
-use tokio::time::{Instant, sleep, timeout};
+use tokio::time::{Instant, timeout};
 
 use crate::exchange::{Exchange, Hold, Message, Role};
+use crate::inflate::Inflater;
 use crate::ledger::{Charge, Resource};
 use crate::status::{self, Status};
 
 /// Moving less than this in `stall_s` is a stall, so that a trickle cannot hold memory for ever.
 pub const PROGRESS_BYTES: usize = 64 << 10;
-const INFLATED_AT_ONCE: usize = 256 << 10;
-const ROOM_POLL: Duration = Duration::from_millis(5);
+/// The first and the longest pause of a stream that waits for room.
+const ROOM_POLLS: (Duration, Duration) = (Duration::from_millis(1), Duration::from_millis(200));
+/// Headers up to this size are part of `overhead_bytes`.
+const FREE_HEADER_BYTES: usize = 1024;
+const BYTES_A_HEADER: usize = 64;
 
 type Result<T> = std::result::Result<T, Arc<Status>>;
 
@@ -24,15 +27,29 @@ pub struct Reader {
     exchange: Arc<Exchange>,
     stream: RecvStream,
     chunk: Bytes,
+    /// What came after `chunk` while the stream was not being read.
+    ahead: Vec<u8>,
 }
 
 impl Reader {
     pub fn new(exchange: Arc<Exchange>, stream: RecvStream) -> Self {
-        Self { exchange, stream, chunk: Bytes::new() }
+        Self { exchange, stream, chunk: Bytes::new(), ahead: Vec::new() }
+    }
+
+    /// Never returns. `h2` ends a connection on which many small frames wait, so this joins them.
+    /// The caller's window stays closed.
+    pub async fn read_ahead(&mut self) {
+        while let Some(Ok(chunk)) = self.stream.data().await {
+            self.ahead.extend_from_slice(&chunk);
+        }
+        pending().await
     }
 
     /// Waits for the next byte. False once the caller has sent everything.
     pub async fn has_more(&mut self) -> Result<bool> {
+        if self.chunk.is_empty() {
+            self.chunk = std::mem::take(&mut self.ahead).into();
+        }
         while self.chunk.is_empty() {
             match self.stream.data().await {
                 None => return Ok(false),
@@ -52,7 +69,10 @@ impl Reader {
             return Err(wrong());
         }
         let (is_compressed, size) = self.prefix().await?;
-        let charge = self.charge(size).ok_or_else(|| self.refuse("bytes"))?;
+        let headers = self.exchange.headers.iter();
+        let sizes = headers.map(|(name, value)| name.as_str().len() + value.len() + BYTES_A_HEADER);
+        let header_bytes = sizes.sum::<usize>().saturating_sub(FREE_HEADER_BYTES);
+        let charge = self.charge(size + header_bytes).ok_or_else(|| self.refuse("bytes"))?;
         let message = self.body(is_compressed, size, slot, charge).await?;
         if self.has_more_soon().await? { Err(wrong()) } else { Ok(message) }
     }
@@ -60,7 +80,7 @@ impl Reader {
     /// The next message of a stream. It waits for room, since its requests cannot be refused unread.
     pub async fn next_message(&mut self) -> Result<Message> {
         let (is_compressed, size) = self.prefix().await?;
-        let mut give_up_at = None;
+        let (mut give_up_at, mut pause) = (None, ROOM_POLLS.0);
         loop {
             let refusal = match self.exchange.account.charge(Resource::Requests, 1) {
                 None => "requests",
@@ -73,7 +93,8 @@ impl Reader {
             if now > *give_up_at.get_or_insert(now + self.exchange.hub.stall()) {
                 return Err(self.refuse(refusal));
             }
-            sleep(ROOM_POLL).await;
+            let _ = timeout(pause, self.read_ahead()).await;
+            pause = ROOM_POLLS.1.min(2 * pause);
         }
     }
 
@@ -131,25 +152,14 @@ impl Reader {
 
     async fn inflate(&self, packed: &[u8], hold: &mut Hold) -> Result<Vec<u8>> {
         let encoding = self.exchange.headers.get("grpc-encoding").map(|value| value.as_bytes());
-        let mut decoder: Box<dyn Read + Send> = match encoding {
-            Some(b"gzip") => Box::new(MultiGzDecoder::new(packed)),
-            Some(b"deflate") => Box::new(ZlibDecoder::new(packed)),
-            None | Some(b"identity") => {
-                return Err(Status::new(status::INTERNAL, "compressed, without a grpc-encoding"));
-            }
-            _ => return Err(Status::new(status::UNIMPLEMENTED, "use gzip, deflate or identity")),
-        };
-        let mut body = Vec::new();
+        let (mut inflater, mut body) = (Inflater::new(encoding, packed)?, Vec::new());
         loop {
-            let read = (&mut decoder).take(INFLATED_AT_ONCE as u64).read_to_end(&mut body);
-            let count = read.map_err(|error| {
-                Status::new(status::INTERNAL, format!("cannot decompress the message: {error}"))
-            })?;
-            self.within_limit(body.len())?;
-            if !hold.grow(count) {
+            let before = body.len();
+            let is_done = inflater.step(&mut body)?;
+            if !hold.grow(self.within_limit(body.len())? - before) {
                 return Err(self.refuse("bytes"));
             }
-            if count < INFLATED_AT_ONCE {
+            if is_done {
                 return Ok(body);
             }
             tokio::task::yield_now().await;

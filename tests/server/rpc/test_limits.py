@@ -98,20 +98,21 @@ def test_writes_are_off_by_default(stub):
     assert "--allow-writes" in refused.message
 
 
-def test_a_connection_past_its_share_is_told_to_retry_and_others_are_served(server, stub):
+def test_a_connection_past_its_share_of_waits_is_told_to_retry_and_others_can_wait(server, stub):
+    early = ones(1, min_version=2)
     with connect(server.address) as greedy:
-        waiting = [greedy.Lookup.future(ones(1, min_version=2)) for _ in range(20)]
-        wait_until(lambda: server.metric("embank_queue_requests") == 20)
-        refused = failure(greedy.Lookup, ones(1))
+        waiting = [greedy.Lookup.future(early) for _ in range(7)]  # Half of a third of 40.
+        wait_until(lambda: server.metric("embank_queue_requests") == 7)
+        refused = failure(greedy.Lookup, early)
         assert (refused.code, refused.reason) == ("RESOURCE_EXHAUSTED", "OVERLOADED_RETRY")
         assert refused.metadata == {"limit": "max_queued_requests"}
-        assert "waiting for a version" in failure(stub.Lookup, ones(1, min_version=2)).message
-        assert stub.Lookup(ones(1)).version == 1
-        for call in waiting:
-            call.cancel()
+        assert "waiting for a version" in refused.message
+        waiting.append(stub.Lookup.future(early))
+        wait_until(lambda: server.metric("embank_queue_requests") == 8)
+        assert stub.Lookup(ones(1)).version == greedy.Lookup(ones(1)).version == 1
+        assert all(call.cancel() for call in waiting)
         cancelled = {"code": "CANCELLED", "rpc": "Lookup"}
-        wait_until(lambda: server.metric("embank_requests_total", **cancelled) == 20)
-        assert greedy.Lookup(ones(1)).version == 1
+        wait_until(lambda: server.metric("embank_requests_total", **cancelled) == 8)
 
 
 def test_one_stream_too_many_says_retry(server, stub):
