@@ -48,9 +48,10 @@ fuzz: .venv/fuzz .venv/embank
 	for target in requests store; do $(BIN)/python -m tests.server.fuzz.guided $$target \
 	  -max_total_time=$(FUZZ_S) -artifact_prefix=build/fuzz/$$target- || exit; done
 
-# Programs for the tests of the Helm chart and of the wire, from conda-forge. They are static
+# Programs for the tests of the Helm chart, the wire and S3, from conda-forge. They are static
 # binaries, so they need none of their packages' dependencies.
-TOOLS := etcd=3.4.16 grpcurl=1.9.3 kubernetes-helm=4.2.0 kubernetes-server=1.34.3
+TOOLS := etcd=3.4.16 grpcurl=1.9.3 kubernetes-helm=4.2.0 kubernetes-server=1.34.3 \
+	minio-server=2025.01.20.14.49.07
 
 tools: .tools/ready
 

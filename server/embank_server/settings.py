@@ -50,6 +50,8 @@ class ServeSettings:
     skip_unloadable: bool = False
     gpu_cache_bytes: int | None = None
     partition: tuple[int, int] = (0, 1)  # Which of how many shares of a partitioned table.
+    cache_dir: Path | None = None
+    max_cache_bytes: int | None = None
 
 
 @dataclass(frozen=True)

@@ -98,10 +98,15 @@ FILE_OPTIONS = [
 ]
 
 
-def read_import_list(path: Path, prefix: str | None, allow_pickle: bool) -> list[ImportOptions]:
-    """Each [[import]] section has a `file` and options. Its paths start from the list's folder."""
+def read_import_list(
+    path: Path, copy: Path, prefix: str | None, allow_pickle: bool
+) -> list[ImportOptions]:
+    """Each [[import]] section has a `file` and options. Its paths start from the list's folder.
+
+    `copy` is the list on the local disk.
+    """
     try:
-        document = tomllib.loads(path.read_text(encoding="utf-8-sig"))
+        document = tomllib.loads(copy.read_text(encoding="utf-8-sig"))
     except (ValueError, RecursionError) as error:
         raise click.ClickException(f"{path} is not valid TOML: {error}") from None
     sections = document.pop("import", None)
@@ -145,7 +150,8 @@ def _read_section(section: dict[str, Any], folder: Path) -> dict[str, Any]:
         raise click.BadParameter("file is missing")
     for name in settings.keys() & {"file", "keys"}:
         try:
-            settings[name] = folder / Path(settings[name]).expanduser()
+            given = Path(settings[name]).expanduser()
+            settings[name] = given if str(given).startswith("s3:/") else folder / given
         except RuntimeError:
             raise click.BadParameter(f"{settings[name]} is in no known home folder") from None
     return settings

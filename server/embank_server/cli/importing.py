@@ -2,7 +2,7 @@
 
 import contextlib
 import sys
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -43,12 +43,15 @@ def import_(
 
     FILE is .npy, .npz, safetensors, a torch checkpoint, Parquet, Arrow, CSV, TSV, word2vec or
     GloVe; a folder of parts, of HugeCTR or of torch.distributed.checkpoint; or a .toml file that
-    lists several of these.
+    lists several of these. Any of them may be at s3://BUCKET/KEY.
     """
     from embank_server.importers.comparison import compare_formats
     from embank_server.importers.conversion import import_tables, plan
+    from embank_server.importers.downloads import Downloads
 
-    conversions = plan(_imports(ImportOptions(**settings, allow_pickle=allow_pickle)))
+    downloads = click.get_current_context().with_resource(Downloads())
+    imports = _imports(ImportOptions(**settings, allow_pickle=allow_pickle), downloads.local)
+    conversions = plan([downloads.localize(each) for each in imports])
     if dry_run:
         for conversion in conversions:
             with _progress_bar() as progress:
@@ -83,12 +86,12 @@ def export(store: Path, table: str, file: Path, version: int | None, replace: bo
     click.echo(printable(f"{file}: {source.rows:,} rows of {table} at version {state.version}"))
 
 
-def _imports(options: ImportOptions) -> list[ImportOptions]:
+def _imports(options: ImportOptions, local: Callable[[Path], Path]) -> list[ImportOptions]:
     if options.file.suffix.lower() != ".toml" or options.file_type:
         return [options]
     inside = {str(option.name) for option in FILE_OPTIONS} - {"prefix"}
     options.refuse(sorted(inside), "a list of files; set it in an [[import]] section")
-    return read_import_list(options.file, options.prefix, options.allow_pickle)
+    return read_import_list(options.file, local(options.file), options.prefix, options.allow_pickle)
 
 
 @contextlib.contextmanager

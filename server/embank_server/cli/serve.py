@@ -55,6 +55,19 @@ _DEFAULT = click.core.ParameterSource.DEFAULT
 @click.option(
     "--wait-for-store", is_flag=True, help="If STORE does not exist yet, wait for its first import."
 )
+@click.option(
+    "--cache-dir",
+    type=click.Path(file_okay=False, path_type=Path),
+    envvar="EMBANK_STORE_CACHE_DIR",  # EMBANK_CACHE_DIR is for compiled kernels.
+    show_envvar=True,
+    help="Where to keep the table files of an s3:// store.  [default: ~/.cache/embank/stores]",
+)
+@click.option(
+    "--max-cache-bytes",
+    type=click.IntRange(1),
+    metavar="N",
+    help="The most that those files may take.  [default: the room on their disk]",
+)
 @host_options
 def serve(
     store: Path,
@@ -66,6 +79,8 @@ def serve(
     allow_writes: bool,
     wait_for_store: bool,
     skip_unloadable: bool,
+    cache_dir: Path | None,
+    max_cache_bytes: int | None,
     **options: Any,
 ) -> None:
     """Serve the tables of STORE over gRPC, and follow its commits."""
@@ -86,6 +101,11 @@ def serve(
         flag = "--host-tables" if host_tables else "--gpu-cache-bytes"
         raise click.UsageError(f"{flag} applies to a GPU, and the device is cpu")
     backend = open_backend(store)
+    # Other commands read the variable too, so it may well be set for a whole machine.
+    source = click.get_current_context().get_parameter_source("cache_dir")
+    has_cache_flag = max_cache_bytes or source is click.core.ParameterSource.COMMANDLINE
+    if has_cache_flag and isinstance(backend.layout.root, Path):
+        raise click.UsageError("--cache-dir and --max-cache-bytes apply only to an s3:// store")
     if not wait_for_store or store.is_file():
         backend.read_identity()  # A missing store is reported before anything starts.
     settings = ServeSettings(
@@ -99,6 +119,8 @@ def serve(
         wait_for_store,
         skip_unloadable,
         gpu_cache_bytes=gpu_cache_bytes,
+        cache_dir=cache_dir,
+        max_cache_bytes=max_cache_bytes,
     )
     launch(host, partial(_service, settings))
 

@@ -270,6 +270,24 @@ def restore(
     announce(opened, rollback.rollback(opened, version, tables, metadata, source))
 
 
+@click.command()
+@store_argument
+@click.argument("target", type=click.Path(path_type=Path))
+def copy(store: Path, target: Path) -> None:
+    """Copy STORE with all its versions to TARGET, while servers and writers go on.
+
+    Either is a folder or s3://BUCKET/PREFIX. If TARGET is an earlier copy, it gets only what is
+    new, and loses what STORE has pruned.
+    """
+    from embank_server.store import copying
+
+    copied = copying.copy(open_store(store), target)
+    click.echo(
+        f"the copy is at version {copied.version}; files copied: {copied.files:,} "
+        f"({size_text(copied.size_bytes)})"
+    )
+
+
 def _report(verified: "Verified") -> None:
     for damage in verified.damage:
         click.echo(printable(f"{damage.path} {damage.problem}"))
@@ -289,6 +307,7 @@ COMMANDS: list[click.Command] = [
     compact,
     prune,
     verify,
+    copy,
     repair,
     restore,
 ]

@@ -18,6 +18,7 @@ from embank_server.engine.versions import Versions
 from embank_server.monitoring.instruments import Labels
 from embank_server.monitoring.metrics import ServerMetrics
 from embank_server.settings import ServeSettings
+from embank_server.store.backends.backend import CacheSettings
 from embank_server.store.backends.opening import open_backend
 from embank_server.store.maintenance import Maintenance
 from embank_server.store.mappings import FileWatch
@@ -86,9 +87,10 @@ class Engine:
         return await self.versions.wait_for(version, min_version, timeout_s)
 
     def _open_store(self, watch: FileWatch) -> Store:
-        backend = open_backend(self._settings.store)
+        cache = CacheSettings(self._settings.cache_dir, self._settings.max_cache_bytes)
+        backend = open_backend(self._settings.store, cache)
         while self._settings.wait_for_store and not backend.newest_version():
-            time.sleep(backend.poll_s)
+            time.sleep(max(backend.poll_s, backend.recheck_s))
         return Store(backend, watch)
 
     def _watch_device(self, on_dead_device: Callable[[DeviceError], object]) -> None:

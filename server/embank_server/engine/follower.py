@@ -25,6 +25,7 @@ _WATCH_S = 0.05
 _SLOW_LOOK_S = 1.0  # A look at the store that takes longer counts as lag.
 _SHORTEST_RETRY_S = 0.5
 _WATCH_ROUND_S = 10.0  # The longest that it takes to look at every mapped file.
+_NO_ROOM = errno.ENOMEM, errno.ENOSPC
 
 Failures = dict[str, Exception]
 
@@ -269,11 +270,13 @@ class Follower:
         failures = {name: error for name, error in rebuild.failures.items() if is_wanted(name)}
         for name in failures.keys() & newest.tables.keys():
             self.failures += 1
+            self._compacted |= isinstance(failures[name], Unreachable)  # Worth another try.
             log.error("cannot load the compacted table %r: %s", name, failures.pop(name))
         for name in loaded.keys() - newest.tables.keys():
             log.info("table %r has loaded, and is served", name)
         self._publish(newest.version, {**newest.tables, **loaded}, failures)
         self._rebuild_at = _retry_at(rebuild.took_s)
+        self._store.backend.keep_local_copies(self._manifest.files)
 
     def _publish(
         self,
@@ -323,7 +326,7 @@ def _retry_at(took_s: float) -> float:
 
 
 def _unloadable(entry: TableEntry, error: Exception) -> Unloadable:
-    no_room = isinstance(error, MemoryError) or getattr(error, "errno", 0) == errno.ENOMEM
+    no_room = isinstance(error, MemoryError) or getattr(error, "errno", 0) in _NO_ROOM
     return Unloadable(entry, "OUT_OF_SPACE" if no_room else "STORE_DAMAGED", _cause(error))
 
 

@@ -57,6 +57,11 @@ def as_refusal(error: Exception) -> Refusal:
             DeviceError() | store.WriterClosed()
         ):  # It is about to end; another replica can answer.
             return Refusal("NOT_SERVING", str(error))
+        case store.Unreachable():  # Nothing was written.
+            return Refusal("NOT_SERVING", str(error))
+        case store.OutcomeUnknown():
+            log.error("%s", error)
+            return Refusal("SERVER_FAULT", str(error))
         case store.Replaced():  # The follower logs it.
             return Refusal("STORE_DAMAGED", str(error))
         case store.Damaged():

@@ -81,6 +81,18 @@ class Unreachable(StoreError):
     """The bucket does not answer, or refuses us. That says nothing about what it holds."""
 
 
+class OutcomeUnknown(StoreError):
+    def __init__(self, path: "Place", cause: str) -> None:
+        super().__init__(path, cause)
+        self.path, self.cause = path, cause
+
+    def __str__(self) -> str:
+        return (
+            f"{self.path} may or may not have been written ({self.cause}); look with "
+            "`embank-server versions`, or write it again"
+        )
+
+
 class VersionPruned(StoreError):
     def __init__(self, version: int) -> None:
         super().__init__(version)

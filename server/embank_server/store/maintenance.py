@@ -122,7 +122,11 @@ class _Run(threading.Thread):
             stdin=subprocess.PIPE,
             stderr=subprocess.PIPE,
             errors="replace",
-            env=os.environ | {"PYTHONPATH": os.pathsep.join(sys.path)},
+            env={
+                **os.environ,
+                **self._backend.environment,
+                "PYTHONPATH": os.pathsep.join(sys.path),
+            },
             process_group=0,  # Ctrl-C is for the parent.
         ) as child:
             self._child = child

@@ -26,7 +26,7 @@ from embank_server.store.layout import TABLE_FILE_NAME
 from embank_server.store.needs import Needs
 from embank_server.store.reader import State, Store
 from embank_server.store.remains import forget_due_at, waiting_since
-from embank_server.store.transaction import transact
+from embank_server.store.transaction import Transaction, transact
 
 logger = logging.getLogger(__name__)
 
@@ -69,9 +69,7 @@ def prune_locked(
     """For the holder of the maintenance lock. `run` does the slow parts."""
     layout, backend = store.layout, store.backend
     if not dry_run:
-        backend.remove_dead_drafts(
-            lambda: transact(store, lambda commit: commit.commit_upsert({}, [_FENCE]))
-        )
+        backend.remove_dead_drafts(lambda: transact(store, _commit_nothing))
     before, chosen_at = read_history(backend), store.head()
     store.lineage.witness(chosen_at)
     keep = retention or read_retention(backend)
@@ -105,6 +103,13 @@ def prune_locked(
         return Pruned(len(history.versions(head)), len(garbage), size_bytes)
 
     return run(delete)
+
+
+def _commit_nothing(commit: Transaction) -> None:
+    if commit.version > 1:
+        commit.commit_upsert({}, [_FENCE])
+    else:  # An upsert needs a manifest before it.
+        commit.commit_manifest("drop", [], {}, backlog_bytes=0, metadata=_FENCE)
 
 
 class _Limits:

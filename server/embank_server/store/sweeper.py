@@ -51,7 +51,7 @@ class Sweeper(threading.Thread):
 
     def _look(self) -> None:
         store = self._store
-        if (head := store.lineage.checked_head()) != self._state.version:
+        if (head := store.lineage.checked_head(store.backend.recheck_s)) != self._state.version:
             self._state = store.state_at(store.header(head))
         if not (state := self._state).erasures:
             return

@@ -160,7 +160,8 @@ def commit_jobs(
 
     try:
         with suppress(VersionPruned):  # The transaction reads the head again.
-            before = store.state_at(store.header(store.lineage.checked_head()))
+            head = store.lineage.checked_head(store.backend.recheck_s)
+            before = store.state_at(store.header(head))
             for job in jobs:
                 job.encode(before)
         written = is_wanted() and transact(store, build, lambda: is_wanted() and wait())

@@ -5,7 +5,9 @@ import os
 import numpy as np
 
 from embank_server import upsert
+from embank_server.store.backends.bucket.s3 import S3
 from embank_server.store.compaction import compact_locked
+from embank_server.store.layout import Url
 
 DIM = 4
 FIRST = {"dense": {0: 0, 1: 1, 2: 2}, "keyed": {10: 10, 20: 20, 30: 30}}
@@ -51,12 +53,22 @@ def contents(store, version=None):
 
 def files(folder):
     """The bytes of every file that has any."""
+    if isinstance(folder, Url):
+        s3 = S3(folder.bucket)
+        names = [each.name for each in s3.entries(folder) if each.size_bytes]
+        return {name: s3.read(folder / name)[0] for name in names}
     paths = [path for path in folder.rglob("*") if path.is_file() and path.stat().st_size]
     return {str(path.relative_to(folder)): path.read_bytes() for path in paths}
 
 
 def overwrite(path, data):
     """In place, as root's `cp` would. Table files are read-only to anyone else."""
+    if isinstance(path, Url):
+        return S3(path.bucket).write(path, data)
     if not os.access(path, os.W_OK):
         path.chmod(0o644)
-    path.write_bytes(data)
+    return path.write_bytes(data)
+
+
+def remove(path):
+    return S3(path.bucket).delete([path]) if isinstance(path, Url) else path.unlink()

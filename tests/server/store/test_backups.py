@@ -7,6 +7,7 @@ from click.testing import CliRunner
 
 from embank_server import Table, publish
 from embank_server.cli import main
+from embank_server.store.copying import copy
 from embank_server.store.history import Retention
 from embank_server.store.pruning import save_retention
 from embank_server.store.reader import Store
@@ -17,6 +18,7 @@ from tests.server.store.contents import (
     files,
     overwrite,
     put,
+    remove,
     vectors,
 )
 
@@ -29,7 +31,8 @@ def backup(store, tmp_path):
     compact_to_patches(store)
     put(store, "dense", {0: 6})
     save_retention(store, Retention(days=9))
-    return Store(shutil.copytree(store.path, tmp_path / "backup"))
+    copy(store, tmp_path / "backup")
+    return Store(tmp_path / "backup")
 
 
 def run(command, store, backup, *flags, status=0):
@@ -40,7 +43,7 @@ def run(command, store, backup, *flags, status=0):
     return result.output
 
 
-@pytest.mark.parametrize("harm", [lambda path: path.unlink(), lambda path: overwrite(path, b"x")])
+@pytest.mark.parametrize("harm", [remove, lambda path: overwrite(path, b"x")])
 def test_repair_puts_back_every_kind_of_file_and_keeps_later_commits(store, backup, harm):
     put(store, "keyed", {50: 5})
     before = files(store.path)
@@ -51,6 +54,7 @@ def test_repair_puts_back_every_kind_of_file_and_keeps_later_commits(store, back
     assert files(store.path) == before
 
 
+@pytest.mark.backend("folder")
 def test_repair_never_writes_into_a_file(store, backup):
     entry = store.state(4).table("dense")
     path = store.layout.tables / entry.base.name
@@ -61,10 +65,11 @@ def test_repair_never_writes_into_a_file(store, backup):
 
 
 def test_repair_takes_nothing_that_is_damaged_in_the_backup_too(store, backup):
+    put(store, "keyed", {50: 5})
     name = f"tables/{store.state(4).table('dense').base.name}"
     for each in name, "commits/0000000000000004.commit":
         overwrite(backup.path / each, (backup.path / each).read_bytes()[:-1] + b"\1")
-        (store.path / each).unlink()
+        remove(store.path / each)
     before = files(store.path)
     assert "damaged files: 2" in run("repair", store, backup, status=1)
     assert files(store.path) == before
@@ -74,13 +79,14 @@ def test_repair_mixes_in_no_commit_of_another_history(store, backup, tmp_path):
     for number in 7, 8:
         put(store, "dense", {1: number})
         put(backup, "dense", {1: -number})
-    store.layout.commit(5).unlink()
+    remove(store.layout.commit(5))
     assert "took different commits" in run("repair", store, backup, status=1)
     publish(tmp_path / "other", {"t": Table(vectors(1))})
     assert "is not a copy" in run("repair", store, Store(tmp_path / "other"), status=1)
-    assert not store.layout.commit(5).exists()
+    assert store.backend.size(store.layout.commit(5)) is None
 
 
+@pytest.mark.backend("folder")
 def test_restore_is_a_new_version_that_needs_neither_the_backup_nor_old_files(store, backup):
     put(store, "keyed", {50: 5})
     publish(store.path, {"later": Table(vectors(1))})

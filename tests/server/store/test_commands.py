@@ -7,7 +7,7 @@ from click.testing import CliRunner
 from embank_server import Table, publish, upsert
 from embank_server.cli import main
 from embank_server.store.history import Retention, read_retention
-from tests.server.store.contents import FIRST, contents, put, vectors
+from tests.server.store.contents import FIRST, contents, overwrite, put, vectors
 
 
 @pytest.fixture
@@ -87,7 +87,7 @@ def test_prune_can_rehearse_and_save_its_settings(store, run):
 def test_verify_and_versions_name_damage(store, run):
     put(store, "dense", {0: 5})
     assert run("verify") == ["no damage; versions: 2, files: 4"]
-    store.layout.commit(2).write_bytes(b"")
+    overwrite(store.layout.commit(2), b"x")
     named, summary = run("verify", status=1)
     assert named == f"{store.layout.commit(2)} does not match its checksum"
     assert summary.startswith("error: damaged files: 1;")

@@ -26,6 +26,8 @@ from tests.server.store.contents import (
     vectors,
 )
 
+pytestmark = pytest.mark.backend("folder")
+
 
 @pytest.fixture
 def paths(store):

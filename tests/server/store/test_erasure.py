@@ -2,7 +2,6 @@
 
 import json
 import random
-import shutil
 import time
 
 import numpy as np
@@ -13,6 +12,7 @@ from embank_server import StoreError, Table, erase, publish
 from embank_server.cli import main
 from embank_server.store import erasing
 from embank_server.store.compaction import compact
+from embank_server.store.copying import copy
 from embank_server.store.history import DAY_S, Retention, read_history
 from embank_server.store.listing import describe, read_values
 from embank_server.store.maintenance import maintain
@@ -37,8 +37,10 @@ def on_disk(store, numbers):
 
 
 @pytest.mark.parametrize("seed", range(4))
-def test_any_history_reads_as_a_model_of_it_does(store, tmp_path, seed):
+def test_any_history_reads_as_a_model_of_it_does(store, tmp_path, seed, backend):
     """Every row written is unique, so an erasure is a set of rows that must never show again."""
+    if backend == "bucket" and seed:
+        pytest.skip("one history is enough there")
     chance, numbers = random.Random(seed), (1000.5 + each for each in range(10**6))
     ids_of = {"dense": range(3), "keyed": range(8), "kept": range(8)}
     globs = {"*e[ny]*": ["dense", "keyed"], "keyed": ["keyed"]}
@@ -69,7 +71,7 @@ def test_any_history_reads_as_a_model_of_it_does(store, tmp_path, seed):
         }
 
     now = {name: load(name) for name in ids_of}
-    shutil.copytree(store.path, tmp_path / "backup")
+    copy(store, tmp_path / "backup")
     backup, backed_up = Store(tmp_path / "backup"), now
     for _ in range(50):
         past[store.head()] = now
@@ -118,7 +120,7 @@ def test_the_commands_erase_count_tell_what_waits_and_lift(store, tmp_path):
     assert run("erasures", store).output == "nothing has been erased\n"
     erased = run("erase", store, "k*", -5, "--ids-file", tmp_path / "ids", "--metadata", "ticket=7")
     assert erased.output == "version 2: erase keyed (3 ids under k*) ticket=7\n"
-    assert json.loads(store.layout.identity.read_text())["format"] == 2
+    assert json.loads(store.backend.read(store.layout.identity))["format"] == 2
     assert describe(store.header(put(store, "keyed", {20: 21, 40: 41})))["dropped"] == 1
     assert run("rows", store, "keyed", 20, "--version", 1).output == "20: missing\n"
 
@@ -129,7 +131,7 @@ def test_the_commands_erase_count_tell_what_waits_and_lift(store, tmp_path):
     run("prune", store, "--keep-days", 0)
     assert on_disk(store, [10, 20, 21, 30]) == {10}
     assert run("erasures", store).output == "k*: 3 erased, 0 lifted; no version holds their rows\n"
-    (store.layout.drafts / ("0" * 32)).mkdir()
+    store.backend.replace(store.layout.tables / f"{0:032}.safetensors", b"left over")
     assert run("erasures", store).exit_code == 1
 
     assert "(1 id under k*)" in run("erase", store, "k*", 20, 10, "--lift").output
@@ -209,9 +211,10 @@ def test_rows_go_within_the_retention_and_other_history_stays(store, monkeypatch
     assert [each.waiting for each in status(store)[0]] == [0]
 
 
+@pytest.mark.backend("folder")
 def test_an_erasure_outlives_damage_and_its_file_can_be_repaired(store, tmp_path):
     erase(store.path, "keyed", [20])
-    shutil.copytree(store.path, tmp_path / "backup")
+    copy(store, tmp_path / "backup")
     store.layout.commit(put(store, "dense", {0: 9})).unlink()
     rollback(store, 1)
     assert contents(store) == FIRST | {"keyed": {10: 10, 30: 30}}

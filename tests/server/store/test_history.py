@@ -223,7 +223,7 @@ def test_a_reader_that_pruning_overtakes_is_told_so_and_finds_the_head(store):
 def test_pruning_spares_a_live_import_and_files_that_are_not_the_stores(store):
     foreign = [store.layout.tables / "mine.safetensors", store.layout.drafts / "notes"]
     for path in foreign:
-        path.write_text("keep")
+        store.backend.replace(path, b"keep")
 
     def chunks():
         yield vectors(1)
@@ -232,4 +232,4 @@ def test_pruning_spares_a_live_import_and_files_that_are_not_the_stores(store):
 
     publish(store.path, {"slow": Table(chunks())})
     assert contents(store)["slow"] == {0: 1, 1: 2}
-    assert all(path.exists() for path in foreign)
+    assert all(store.backend.size(path) for path in foreign)

@@ -42,6 +42,7 @@ def at_pressure(store, times):
     return store.header(1), replace(store.header(1), backlog_bytes=times * compaction.BACKLOG_BYTES)
 
 
+@pytest.mark.backend("folder")
 def test_compaction_is_due_by_commits_or_by_bytes(store):
     manifest, head = store.header(1), store.header(put(store, "dense", {0: 1}))
     entry = manifest.tables["dense"]
@@ -53,6 +54,7 @@ def test_compaction_is_due_by_commits_or_by_bytes(store):
     assert pressure(huge, replace(head, backlog_bytes=5e8)) == 0.5
 
 
+@pytest.mark.backend("folder")
 def test_endless_upserts_take_bounded_files_and_rewrite_no_large_base(store, monkeypatch):
     monkeypatch.setattr(compaction, "BACKLOG_COMMITS", 10)
     monkeypatch.setattr(Maintenance, "start_if_due", lambda *_: maintain(store))
@@ -78,6 +80,7 @@ def test_a_script_that_upserts_and_ends_sees_its_compaction_through(tmp_path):
     assert (store.header(3).backlog_bytes, store.header(3).tables["wide"].rows) == (0, 65)
 
 
+@pytest.mark.backend("folder")
 def test_a_failure_is_logged_and_not_retried_at_once(store, caplog):
     maintenance = Maintenance(store.backend, give_way=False)
     due = at_pressure(store, 1)
@@ -104,6 +107,7 @@ def test_the_child_ends_when_its_parent_is_killed(tmp_path):
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="SCHED_IDLE is Linux's")
+@pytest.mark.backend("folder")
 def test_no_idle_thread_is_at_work_while_the_commit_lock_is_held(store, monkeypatch):
     save_retention(store, Retention(days=0))
     put(store, "dense", {0: 5})
@@ -126,6 +130,7 @@ def test_no_idle_thread_is_at_work_while_the_commit_lock_is_held(store, monkeypa
     assert store.backend.listed_versions() == [3]
 
 
+@pytest.mark.backend("folder")
 def test_a_servers_child_takes_idle_time_until_it_is_urgent(store, caplog):
     due = {times: at_pressure(store, times) for times in (0, 1, 3)}
     store.layout.commit(1).unlink()

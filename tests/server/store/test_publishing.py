@@ -186,7 +186,7 @@ def test_a_store_is_a_folder(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     monkeypatch.setenv("HOME", str(tmp_path))
     (tmp_path / "rows.npy").touch()
-    for path, message in (("rows.npy", "is a file"), ("s3://bucket/store", "not a URL")):
+    for path, message in (("rows.npy", "is a file"), ("gs://bucket/store", "neither a path")):
         with pytest.raises(InvalidInput, match=message):
             publish(path, {"t": Table(vectors(1))})
     publish("~/store", {"t": Table(vectors(1))})

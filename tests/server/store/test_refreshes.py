@@ -31,7 +31,7 @@ def test_a_saved_limit_on_imports_applies_by_itself(store):
     prune("2", "--save")
     ends = [refresh(day) for day in range(6, 10)]
     assert days_kept() == {8, 9}
-    assert len(list(store.layout.tables.iterdir())) == 3
+    assert len(files(store.layout.tables)) == 3
     rollback(store, ends[-2])
     assert contents(store)["dense"] == {0: -8, 1: 8, 2: 8}
     assert not verify(store).damage

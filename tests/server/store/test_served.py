@@ -6,6 +6,7 @@ import signal
 import threading
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -28,7 +29,8 @@ from embank_server.store.publishing import drop
 from embank_server.store.reader import Store
 from embank_server.store.rollback import rollback
 from embank_server.store.verification import verify
-from tests.server.store.contents import compact_to_patches, contents, put, vectors
+from tests.server.store.contents import compact_to_patches, contents, overwrite, put, vectors
+from tests.support.s3 import BUCKET, environment
 from tests.support.servers import serve, wait_until
 
 IDS = [0, 1, 2, -1, 2**32, -(2**63), 2**63 - 1]
@@ -37,12 +39,21 @@ numbers = st.integers(1, 10_000)  # Never 0, which is what a missing id reads as
 names = st.sampled_from(["a", "b", "c/d"])
 
 
-@pytest.fixture(scope="module")
-def served(tmp_path_factory):
+@pytest.fixture(scope="module", params=["folder", pytest.param("bucket", marks=pytest.mark.slow)])
+def served(tmp_path_factory, request):
     path = tmp_path_factory.mktemp("store")
-    publish(path, {"first": Table(vectors(1))})
-    with serve(path, "--allow-writes") as server, Client(server.address, timeout_s=60) as client:
-        yield Store(path), server, client
+    with pytest.MonkeyPatch.context() as patch:
+        if request.param == "bucket":
+            variables = environment(request.getfixturevalue("s3").port)
+            for name, value in (variables | {"EMBANK_STORE_CACHE_DIR": str(path)}).items():
+                patch.setenv(name, value)
+            path = f"s3://{BUCKET}/served"
+        publish(path, {"first": Table(vectors(1))})
+        with (
+            serve(path, "--allow-writes") as server,
+            Client(server.address, timeout_s=60) as client,
+        ):
+            yield Store(path), server, client
 
 
 @contextmanager
@@ -178,7 +189,7 @@ def test_store_and_server_behave_as_a_dictionary(served):
     run_state_machine_as_test(
         lambda: Dictionary(store, client),
         settings=settings(
-            max_examples=20,
+            max_examples=20 if isinstance(store.path, Path) else 3,
             stateful_step_count=30,
             deadline=None,
             derandomize=True,
@@ -240,7 +251,7 @@ def test_a_damaged_commit_is_never_served_and_a_rollback_moves_on(served):
     failures = server.metric("embank_reload_failures_total")
     with paused(server):
         path = store.layout.commit(put(store, "t", {0: 2}))
-        path.write_bytes(path.read_bytes()[:-1] + b"\x41")
+        overwrite(path, store.backend.read(path)[:-1] + b"\x41")
     wait_until(lambda: server.metric("embank_reload_failures_total") > failures)
     wait_until(lambda: path.name in server.log())
     assert client.rows("t", [0]).tolist() == [[1] * 4]

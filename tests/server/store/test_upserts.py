@@ -151,6 +151,7 @@ def test_closing_commits_what_was_submitted(store, writer):
         writer.submit({"keyed": Edit([1], vectors(1))})
 
 
+@pytest.mark.backend("folder")
 def test_upserts_that_are_cancelled_behind_the_lock_are_dropped_and_freed_at_once(store, writer):
     def submit(number):
         rows = vectors(number)
@@ -169,6 +170,7 @@ def test_upserts_that_are_cancelled_behind_the_lock_are_dropped_and_freed_at_onc
     assert contents(store)["keyed"] == FIRST["keyed"] | {3: 3}
 
 
+@pytest.mark.backend("folder")
 def test_closing_does_not_wait_for_a_lock_that_is_kept(store, writer, monkeypatch):
     monkeypatch.setattr("embank_server.store.writer._CLOSING_PATIENCE_S", 0.01)
     with locked(store.layout.commit_lock):
@@ -178,6 +180,7 @@ def test_closing_does_not_wait_for_a_lock_that_is_kept(store, writer, monkeypatc
     assert store.head() == 1
 
 
+@pytest.mark.backend("folder")
 def test_a_writer_does_not_write_into_a_store_that_took_the_place_of_its_own(store, writer):
     shutil.rmtree(store.path)
     publish(store.path, {"keyed": Table(vectors(1), [1])})
@@ -186,6 +189,7 @@ def test_a_writer_does_not_write_into_a_store_that_took_the_place_of_its_own(sto
 
 
 @pytest.mark.parametrize("write", ["upsert", "import"])
+@pytest.mark.backend("folder")
 def test_each_file_is_synced_before_its_name_and_its_name_before_the_return(
     store, monkeypatch, write
 ):
@@ -234,10 +238,12 @@ for id in range(first + 1, first + 80):
 
 
 @pytest.mark.parametrize("locks", ["kept", "deleted"])
-def test_racing_processes_that_upsert_compact_and_prune_lose_nothing(store, locks):
+def test_racing_processes_that_upsert_compact_and_prune_lose_nothing(store, locks, backend):
+    if (backend, locks) == ("bucket", "deleted"):
+        pytest.skip("a bucket has no commit lock")
     pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
     racers = [
-        subprocess.Popen([sys.executable, "-c", RACER, store.path, first, locks], **pipes)
+        subprocess.Popen([sys.executable, "-c", RACER, str(store.path), first, locks], **pipes)
         for first in ("100", "180", "260")
     ]
     versions = [racer.stdout.readline().strip() for racer in racers]

@@ -19,6 +19,8 @@ from embank_server.store.verification import verify
 from tests.server.store.contents import FIRST, contents, put, vectors
 from tests.server.store.test_history import just_before_commit
 
+pytestmark = pytest.mark.backend("folder")
+
 WRITES = {
     "upsert": (lambda store: put(store, "dense", {0: 7}), {0: 7, 1: 5, 2: 2}),
     "import": (lambda s: publish(s.path, {"dense": Table(vectors(7))}, replace=True), {0: 7}),

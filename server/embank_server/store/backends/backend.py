@@ -3,10 +3,10 @@
 import json
 import re
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Collection, Iterable, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from contextlib import AbstractContextManager
 from pathlib import Path
-from typing import Any, BinaryIO, Generic
+from typing import Any, BinaryIO, Generic, NamedTuple
 
 from numpy.typing import NDArray
 
@@ -17,6 +17,13 @@ from embank_server.store.layout import COMMIT_NAME, Identity, Layout, P
 from embank_server.store.mappings import FileWatch, MappedFile
 
 Wait = Callable[[], bool]  # As in `locked`.
+
+
+class CacheSettings(NamedTuple):
+    """For a server's copies of table files that are not on a local disk."""
+
+    folder: Path | None = None
+    max_bytes: int | None = None
 
 
 class Attempt(ABC):
@@ -43,6 +50,7 @@ class Backend(ABC, Generic[P]):
     layout: Layout[P]
     poll_s: float  # How often a server looks for a new version,
     recheck_s: float  # and for how long it then trusts that the store has not been replaced.
+    environment: Mapping[str, str] = {}  # For a child process that opens the same store.
 
     # Files.
 

@@ -207,6 +207,8 @@ class _Attempt(Attempt):
         return self._version is not None and self._layout.commit(self._version).exists()
 
     def move_in(self, draft: Path, names: Iterable[str]) -> None:
+        if not self._layout.tables.is_dir():  # A copy of a store without tables has none.
+            self._layout.tables.mkdir(exist_ok=True)
         for path in filter(Path.exists, (draft / name for name in names)):
             self.moved_in.append(path.rename(self._layout.tables / path.name))
         sync_folder(self._layout.tables)

@@ -1,0 +1,1 @@
+"""A store in an S3 bucket, which has neither locks nor renames."""
