@@ -29,6 +29,7 @@ class HostSettings:
     tls: TlsFiles | None
     read_tokens: Path | None
     write_tokens: Path | None
+    access: Path | None
     drain_delay_s: float
     drain_timeout_s: float
     max_connection_age_s: int | None

@@ -71,7 +71,7 @@ router:
   tolerations: []
   affinity: {}
 
-allowWrites: false # Needs write tokens, client certificates or `allowAnonymousWrites`.
+allowWrites: false # Needs `tokens`, client certificates or `allowAnonymousWrites`.
 allowAnonymousWrites: false
 
 tls:
@@ -81,10 +81,11 @@ tls:
 
 tokens:
   secretName: ""
-  # The keys of that secret that are used. Each holds tokens, one a line.
-  readKey: "" # Without it, reading needs no token.
+  # The keys of that secret that are used. Without readKey and accessKey, reading needs no token.
+  readKey: "" # Tokens, one a line.
   writeKey: ""
-  routerKey: "" # One of the read tokens, with which the router lists the shards' tables.
+  accessKey: "" # A file of named callers; see docs/teams.md.
+  routerKey: "" # A token that may read every table, with which the router lists the shards' tables.
 
 service:
   type: ClusterIP

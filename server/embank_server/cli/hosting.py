@@ -62,6 +62,11 @@ _OPTIONS = [
     _option("--read-tokens", "Bearer tokens that may read, one a line.", type=FILE),
     _option("--write-tokens", "Bearer tokens that may read and write.", type=FILE),
     _option(
+        "--access",
+        "A TOML file of named callers, with the tables that each may read and write.",
+        type=FILE,
+    ),
+    _option(
         "--allow-anonymous-writes",
         "Take writes from other machines without tokens or client certificates.",
         is_flag=True,
@@ -125,7 +130,7 @@ def host_settings(options: dict[str, Any], allow_writes: bool) -> HostSettings:
 
 
 def _check_writes(settings: HostSettings, allowed: bool, anonymous: bool) -> None:
-    has_tokens = settings.read_tokens or settings.write_tokens
+    has_tokens = settings.read_tokens or settings.write_tokens or settings.access
     remote: list[Address] = [each for each in settings.listen if not each.is_local()]
     if not allowed:
         if settings.write_tokens or anonymous:
@@ -133,10 +138,10 @@ def _check_writes(settings: HostSettings, allowed: bool, anonymous: bool) -> Non
             raise click.UsageError(f"{flag} needs --allow-writes")
     elif anonymous and has_tokens:
         raise click.UsageError("--allow-anonymous-writes does not go with tokens")
-    elif has_tokens and not settings.write_tokens:
+    elif has_tokens and not (settings.write_tokens or settings.access):
         raise click.UsageError("with --read-tokens, --allow-writes needs --write-tokens")
     elif remote and not (has_tokens or anonymous or (settings.tls and settings.tls.client_ca)):
         raise click.UsageError(
-            f"--allow-writes on {remote[0]} would let anyone change the tables; add --write-tokens "
-            "or --tls-client-ca, or else --allow-anonymous-writes"
+            f"--allow-writes on {remote[0]} would let anyone change the tables; add --access, "
+            "--write-tokens or --tls-client-ca, or else --allow-anonymous-writes"
         )

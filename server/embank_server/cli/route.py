@@ -85,16 +85,16 @@ def route(
         raise click.UsageError("--shard-tls-cert and --shard-tls-key go together")
     if (shard_tls_cert or shard_tls_server_name) and not shard_tls_ca:
         raise click.UsageError("TLS toward shards needs --shard-tls-ca")
-    checks_callers = host.read_tokens or (host.tls and host.tls.client_ca)
+    checks_callers = host.read_tokens or host.access or (host.tls and host.tls.client_ca)
     if allow_anonymous_reads and (checks_callers or not shard_tls_cert):
         raise click.UsageError(
-            "--allow-anonymous-reads applies with --shard-tls-cert, and without --read-tokens "
-            "and --tls-client-ca"
+            "--allow-anonymous-reads applies with --shard-tls-cert, and without --access, "
+            "--read-tokens and --tls-client-ca"
         )
     if shard_tls_cert and not (checks_callers or allow_anonymous_reads):
         raise click.UsageError(
-            "--shard-tls-cert would let any caller read as the router; add --tls-client-ca or "
-            "--read-tokens, or else --allow-anonymous-reads"
+            "--shard-tls-cert would let any caller read as the router; add --tls-client-ca, "
+            "--access or --read-tokens, or else --allow-anonymous-reads"
         )
     settings = RouteSettings(
         host=host,

@@ -1,13 +1,17 @@
 """Which shard holds which table, learned from ListTables and kept fresh."""
 
 import asyncio
+import copy
 import logging
 from collections.abc import Iterable, Mapping, Sequence
 from time import perf_counter
+from typing import Self
+from weakref import WeakKeyDictionary
 
 from embank.v1.table_pb2 import ListTablesRequest, ListTablesResponse, TableInfo
 from embank.wire import FORMAT_NAMES
 from embank_kernels.formats import FORMATS, RowFormat
+from embank_server.access.rights import Rights
 from embank_server.engine.catalog import Catalog
 from embank_server.errors import Refusal
 from embank_server.router.channels import Headers
@@ -26,6 +30,16 @@ class TableMap:
     def __init__(self, shapes: Shapes, holders: Mapping[str, Sequence[Shard]]) -> None:
         self.catalog = Catalog(shapes)
         self.holders = holders
+        self._views: WeakKeyDictionary[Rights, Self] = WeakKeyDictionary()
+
+    def seen_with(self, rights: Rights) -> Self:
+        """Its catalog has only the tables that these rights may read."""
+        if rights.reads_all:
+            return self
+        if (view := self._views.get(rights)) is None:
+            view = self._views[rights] = copy.copy(self)
+            view.catalog, view._views = rights.visible(self.catalog), WeakKeyDictionary()
+        return view
 
 
 class Directory:
@@ -65,6 +79,8 @@ class Directory:
 
     def _note(self, shard: Shard, listing: ListTablesResponse) -> bool:
         before, shapes = self.listed[shard], _shapes(listing.tables)
+        if listing.is_filtered:  # It says nothing of other callers' tables.
+            shapes = before | shapes
         self.listed[shard], self._listed_version[shard] = shapes, listing.version
         if shapes == before:
             return False

@@ -74,19 +74,24 @@ class RoutedLookups:
             parsed = parse_lookup(call.body)
             version = parsed.version or parsed.min_version
         for _ in range(_MAX_ATTEMPTS):
-            tables = self._directory.tables
+            known, rights = self._directory.tables, call.rights()
+            tables = known.seen_with(rights)
             try:
                 if parsed is not None:  # As on a server, the schema is checked first.
                     self._joiner(schema_bytes(parsed, self._limits), parsed.dtype, tables)
                     request, parsed = Request(usual_form(parsed, self._limits)), None
-                return await self._look_up(request, call, tables, headers)
+                reply = await self._look_up(request, call, tables, headers)
+                if (now := call.rights()) is not rights:  # They may have been narrowed meanwhile.
+                    self._joiner(request.schema(), request.dtype, known.seen_with(now))
+                self._calls.usage.ids[call.message.caller] += request.id_count
+                return reply
             except Refusal as error:
                 if error.reason not in _DOUBTFUL:
                     raise
                 refusal = error
             # With the caller's own credentials, so that a stranger learns nothing of the tables.
             listings = await self._directory.survey(version, headers, call.deadline)
-            if (unanswered := _unanswered(listings, refusal)) or self._directory.tables is tables:
+            if (unanswered := _unanswered(listings, refusal)) or self._directory.tables is known:
                 break
         raise unanswered or refusal
 

@@ -6,7 +6,8 @@ from collections.abc import Callable, Hashable, Mapping
 from time import perf_counter
 
 from embank.calls import WRITES
-from embank.v1.table_pb2 import ListTablesRequest, ListTablesResponse
+from embank.v1.table_pb2 import EraseRequest, ListTablesRequest, ListTablesResponse, UpsertRequest
+from embank_server.access.rights import Rights
 from embank_server.errors import CannotServe, Refusal
 from embank_server.monitoring.instruments import Labels
 from embank_server.monitoring.metrics import RouterMetrics
@@ -15,6 +16,7 @@ from embank_server.router.directory import Directory
 from embank_server.router.lookups import RoutedLookups
 from embank_server.router.request import compile_kernels
 from embank_server.router.shard import Reply, Shard
+from embank_server.rpc.authors import CALLER_HEADER
 from embank_server.rpc.calls import Call, Calls
 from embank_server.rpc.census import parsed_bytes
 from embank_server.rpc.hosting import Rpc
@@ -65,10 +67,14 @@ class RouterService:
 
     async def answer(self, rpc: Rpc, call: Call) -> list[bytes]:
         headers = forwarded(call.message.headers())
-        # What is passed on is not parsed here, but this spares the shard and two copies.
-        parsed_bytes(call.body, REQUEST_TYPES[rpc], call.calls.limits)
+        # Even for what is not parsed here, this spares the shard and two copies.
+        size_bytes = parsed_bytes(call.body, REQUEST_TYPES[rpc], call.calls.limits)
         call.charge(len(call.body))
         request = bytes(call.body)
+        if rpc in WRITES and (rights := call.rights()).name is not None:
+            call.charge(size_bytes)
+            await asyncio.to_thread(_check_write, rpc, request, rights)
+            headers += ((CALLER_HEADER, rights.name),)
         if rpc == "ListTables":
             reply = await self._list_tables(ListTablesRequest.FromString(request), headers, call)
         else:
@@ -109,15 +115,20 @@ class RouterService:
                 request.min_version, headers, call.deadline, request.sample_ids
             ):
                 if isinstance(answer, Refusal):
-                    raise answer
+                    is_count = answer.reason == "TOO_LARGE" and not call.rights().reads_all
+                    raise _too_many_samples() if is_count else answer
                 listings.append(answer)
             versions = [listing.version for listing in listings]
             if min(versions) == max(versions):
                 break
             request.min_version = max(versions)
         tables = {table.name: table for listing in listings[::-1] for table in listing.tables}
-        by_name = [tables[name] for name in sorted(tables)]
-        return ListTablesResponse(version=min(versions), tables=by_name).SerializeToString()
+        rights = call.rights()
+        return ListTablesResponse(
+            version=min(versions),
+            tables=[tables[name] for name in sorted(tables) if rights.may_read(name)],
+            is_filtered=not rights.reads_all or any(each.is_filtered for each in listings),
+        ).SerializeToString()
 
     async def _follow(self, shard: Shard) -> None:
         while True:
@@ -159,3 +170,15 @@ class RouterService:
         self.metrics.shard_version.watch(by_shard(lambda shard: shard.version))
         self.metrics.shard_tables.watch(by_shard(lambda shard: len(self._directory.listed[shard])))
         self.metrics.shard_hedges.watch(by_shard(lambda shard: shard.hedging.hedges))
+
+
+def _check_write(rpc: Rpc, request: bytes, rights: Rights) -> None:
+    if rpc == "Erase":
+        rights.check_erasure(EraseRequest.FromString(request).tables)
+    else:
+        rights.check_upsert(each.table for each in UpsertRequest.FromString(request).tables)
+
+
+def _too_many_samples() -> Refusal:
+    """Without the shard's count, which may include the ids of hidden tables."""
+    return Refusal("TOO_LARGE", "sample_ids asks for too many ids; lower it", limit="max_ids")

@@ -10,6 +10,9 @@ from typing import Any, Literal, TypeVar
 
 from embank.v1.lookup_pb2 import LookupStreamResponse, TaggedResponse
 from embank.wire import field_header
+from embank_server.access.callers import Callers
+from embank_server.access.rights import Rights
+from embank_server.access.usage import Usage
 from embank_server.errors import no_room
 from embank_server.limits import Limits
 from embank_server.lookup import workspace as ws
@@ -33,16 +36,22 @@ class Calls:
     """What the calls of one process share. `refuse` and `split` may be used from any thread."""
 
     def __init__(
-        self, limits: Limits, metrics: CallMetrics, on_fatal: Callable[[Exception], object]
+        self,
+        limits: Limits,
+        metrics: CallMetrics,
+        callers: Callers,
+        on_fatal: Callable[[Exception], object],
     ) -> None:
         self.limits = limits
+        self.callers = callers
+        self.usage = Usage()
         self.on_fatal = on_fatal
         self.running: dict[int, set[asyncio.Task[Any]]] = {}  # By the transport's id of a call.
         self._metrics = metrics
         # Calls that can wait for long get a third each, so that the others are still answered.
         requests, size_bytes = max(limits.max_queued_requests // 3, 1), limits.max_queued_bytes // 3
         self.waiting = {
-            kind: (Pool(requests, {}), Pool(size_bytes, {}, lone_fits=True))
+            kind: (Pool(requests, callers.shares), Pool(size_bytes, callers.shares, lone_fits=True))
             for kind in ("waiters", "writers")
         }
 
@@ -53,6 +62,7 @@ class Calls:
     def count(self, message: Message, code: str) -> None:
         rpc = message.path.rpartition("/")[2]
         self._metrics.requests.values[rpc, code] += 1
+        self.usage.requests[message.caller] += 1
         self._metrics.request_seconds.labels(rpc).observe((monotonic_ns() - message.read_ns) / 1e9)
 
     def refuse(self, message: Message, tag: int | None, error: Exception | None) -> None:
@@ -61,9 +71,10 @@ class Calls:
             is_late = monotonic_ns() > message.deadline_ns - 5_000_000
             self.count(message, "DEADLINE_EXCEEDED" if is_late else "CANCELLED")
             return
-        refusal = as_refusal(error)
+        refusal = self.callers.censored(message.caller, as_refusal(error))
         self.count(message, CODES[refusal.reason].name)
         self._metrics.refusals.values[refusal.reason,] += 1
+        self.usage.refusals[message.caller, refusal.reason] += 1
         if tag is None:
             message.fail(status_of(refusal))
         else:
@@ -106,6 +117,10 @@ class Call:
         self.deadline_ns = message.deadline_ns if deadline_ns is None else deadline_ns
         self.deadline = math.inf if self.deadline_ns == seam.NO_DEADLINE else self.deadline_ns / 1e9
 
+    def rights(self) -> Rights:
+        """As they are now, so ask again after a wait. Raises if the token has been revoked."""
+        return self.calls.callers.rights_of(self.message)
+
     def remaining_s(self) -> float | None:
         return None if self.deadline == math.inf else self.deadline - monotonic()
 
@@ -119,7 +134,8 @@ class Call:
     def waiting(self, among: Literal["waiters", "writers"]) -> Iterator[None]:
         """For a call that waits for a version, or for the store's lock."""
         slot, size = (
-            Charge(pool, self.message.connection_id, 0) for pool in self.calls.waiting[among]
+            Charge(pool, self.message.connection_id, self.message.caller)
+            for pool in self.calls.waiting[among]
         )
         try:
             if not slot.grow(1):

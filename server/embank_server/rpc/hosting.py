@@ -9,6 +9,8 @@ from collections import Counter
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, Literal, Protocol, cast
 
+from embank_server.access.callers import Callers
+from embank_server.access.usage import Usage
 from embank_server.errors import CannotServe
 from embank_server.monitoring.instruments import Labels
 from embank_server.monitoring.metrics import SECONDS, CallMetrics
@@ -60,13 +62,14 @@ class Host:
         self._service = service
         self._loop = asyncio.get_running_loop()
         self._stopping: asyncio.Future[Exception | None] = self._loop.create_future()
-        self._calls = Calls(settings.limits, service.metrics, self.stop)
+        self._callers = Callers(settings.access)
+        self._calls = Calls(settings.limits, service.metrics, self._callers, self.stop)
         self._lookups = service.lookups(self._calls)
         self._health = standard.Health()
         self._is_ready = False
         self._watchdog = Watchdog(service.busy, self._update)
         self._tracing = _tracing(settings.trace_endpoint)
-        self._tokens = Tokens(settings.read_tokens, settings.write_tokens)
+        self._tokens = Tokens(settings.read_tokens, settings.write_tokens, self._callers)
         wiring = Wiring(
             listen=settings.listen,
             shares_port=settings.workers > 1,
@@ -81,7 +84,7 @@ class Host:
             on_fatal=self.stop,
         )
         self._transport = open_transport(settings.transport, wiring)
-        self._transport.set_tokens(self._tokens.verdicts)
+        self._set_tokens()
         self._transport.set_closed("starting")
         self._export_metrics()
 
@@ -161,7 +164,11 @@ class Host:
         """Also runs twice a second."""
         self._health.set(self._is_serving())
         if self._tokens.reread():
-            self._transport.set_tokens(self._tokens.verdicts)
+            self._set_tokens()
+
+    def _set_tokens(self) -> None:
+        self._transport.set_shares(self._callers.shares)
+        self._transport.set_tokens(self._tokens.verdicts)
 
     def _export_metrics(self) -> None:
         metrics, held = self._service.metrics, self._transport.held
@@ -172,12 +179,9 @@ class Host:
         metrics.streams.watch(lambda: held()[2])
 
         def refused(labels: Callable[[str, str], Labels], whole: bool) -> dict[Labels, list[float]]:
-            """A stream's end and an unread reply are refusals, but no further requests."""
             counts: Counter[Labels] = Counter()
             for (path, name, _), count in self._transport.refused().items():
-                is_request = name != "stall" and not METHODS[path].reads_stream
-                is_request |= REFUSALS[name].reason in ("BAD_TOKEN", "WRITE_DENIED")
-                if not METHODS[path].is_health and (is_request or not whole):
+                if not METHODS[path].is_health and (_is_request(path, name) or not whole):
                     counts[labels(rpc_name(path), REFUSALS[name].reason)] += count
             return {key: [count] for key, count in counts.items()}
 
@@ -189,6 +193,21 @@ class Host:
         metrics.refusals.include(lambda: refused(lambda _, reason: (reason,), whole=False))
         metrics.requests.include(lambda: refused(lambda rpc, why: (rpc, codes[why]), whole=True))
         metrics.request_seconds.include(instant)
+        if self._callers.path is not None:
+            self._calls.usage.export(metrics, self._callers, self._refused_by_caller)
+
+    def _refused_by_caller(self) -> Usage:
+        usage = Usage()
+        for (path, name, caller), count in self._transport.refused().items():
+            usage.requests[caller] += count * _is_request(path, name)
+            usage.refusals[caller, REFUSALS[name].reason] += count
+        return usage
+
+
+def _is_request(path: str, refusal: str) -> bool:
+    """A stream's end and an unread reply are refusals, but no further requests."""
+    is_denied = REFUSALS[refusal].reason in ("BAD_TOKEN", "WRITE_DENIED")
+    return is_denied or (refusal != "stall" and not METHODS[path].reads_stream)
 
 
 def _tracing(endpoint: str | None) -> "Tracing | None":

@@ -20,6 +20,7 @@ from embank_server.rpc import decoding
 from embank_server.rpc.calls import Call, Calls, outcome
 from embank_server.rpc.census import parsed_bytes
 from embank_server.rpc.schema_cache import SchemaCache
+from embank_server.rpc.turns import Turns
 from embank_server.rpc.views import LookupView, parse_lookup
 from embank_server.transport import seam
 from embank_server.transport.inbox import Inbox
@@ -84,15 +85,17 @@ class Lookups:
         device = engine.device
         threads = 1 if device.runs_inline else device.lanes
         self.for_transport = seam.Engine(self._new_step, threads, blocks=not device.runs_inline)
-        self._returning = Inbox(self.for_transport, {}, calls.on_fatal)
+        self._returning = Inbox(self.for_transport, calls.callers.shares, calls.on_fatal)
         heavy = seam.Engine(partial(self._new_step, takes_heavy=True), device.lanes, blocks=True)
-        self._heavy = Inbox(heavy, {}, calls.on_fatal)
+        self._heavy = Inbox(heavy, calls.callers.shares, calls.on_fatal)
 
-    def _new_step(self, takes_heavy: bool = False) -> Step:
+    def _new_step(self, takes_heavy: bool = False) -> seam.Step:
         engine = self._engine
         step = Step(self, engine.versions, engine.device, self._limits, self._metrics, takes_heavy)
         self.steps.append(step)
-        return step
+        if self._calls.callers.path is None:
+            return step
+        return Turns(step, self._calls.callers, self._calls.usage, engine.device.runs_inline)
 
     def plan(self, schema: bytes, dtype: int, catalog: Catalog) -> Plan:
         key = schema, dtype, catalog
@@ -138,10 +141,11 @@ class Lookups:
         (self._heavy if state == ws.HEAVY else self._returning).submit(call)
 
     async def _wait(self, call: Call, version: int, min_version: int) -> Catalog:
-        if snapshot := self._engine.versions.find(version, min_version):
-            return snapshot.catalog
-        with call.waiting("waiters"):
-            return (await self._engine.snapshot(version, min_version, call.remaining_s())).catalog
+        """Returns the tables that the caller may read."""
+        if not (snapshot := self._engine.versions.find(version, min_version)):
+            with call.waiting("waiters"):
+                snapshot = await self._engine.snapshot(version, min_version, call.remaining_s())
+        return call.rights().visible(snapshot.catalog)
 
     async def _rewrite(self, call: _Aside) -> None:
         """Checks the request in the step's order, and writes it as programs send it."""

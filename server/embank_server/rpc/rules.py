@@ -3,6 +3,7 @@
 import os
 import resource
 
+from embank_server.access.callers import UNKNOWN_TOKEN
 from embank_server.errors import OVERLOADS, Refusal, no_room
 from embank_server.limits import MIB
 from embank_server.rpc.methods import METHODS
@@ -18,7 +19,7 @@ REFUSALS = {name: no_room(name) for name in OVERLOADS} | {
     "stopping": Refusal("NOT_SERVING", "the server is stopping"),
     "age": Refusal("NOT_SERVING", "the stream has reached its age; open a new one"),
     "no_token": Refusal("BAD_TOKEN", "this call needs the header `authorization: Bearer TOKEN`"),
-    "unknown_token": Refusal("BAD_TOKEN", "the bearer token is not known"),
+    "unknown_token": Refusal("BAD_TOKEN", UNKNOWN_TOKEN),
     "read_only": Refusal("WRITE_DENIED", "this token may only read"),
 }
 

@@ -6,10 +6,12 @@ from typing import cast
 
 from embank.v1 import table_pb2 as pb
 from embank.wire import FORMAT_NUMBERS, encode_tensor
+from embank_server.access.rights import Rights
 from embank_server.engine.engine import Engine
 from embank_server.engine.snapshot import Snapshot
 from embank_server.errors import Refusal, invalid, quoted, too_large
 from embank_server.limits import Limits
+from embank_server.rpc.authors import with_author
 from embank_server.rpc.calls import Call, outcome
 from embank_server.rpc.census import parsed_bytes
 from embank_server.rpc.decoding import VALUE_DTYPES, array, id_vector
@@ -34,25 +36,27 @@ class Tables:
         if not (snapshot := self._engine.versions.find(0, request.min_version)):
             with call.waiting("waiters"):
                 snapshot = await self._engine.snapshot(0, request.min_version, call.remaining_s())
-        keyed = [table for table in snapshot.tables.values() if table.entry.keyed]
+        rights = call.rights()
+        tables = [snapshot.tables[name] for name in rights.visible(snapshot.catalog).shapes]
+        keyed = [table for table in tables if table.entry.keyed]
         ids = sum(min(table.rows, request.sample_ids) for table in keyed)
         if ids > limits.max_ids:
             raise too_large("the reply would have {} ids", ids, "max_ids", limits.max_ids)
-        call.charge(_TABLE_INFO_BYTES * len(snapshot.tables))
+        call.charge(_TABLE_INFO_BYTES * len(tables))
         if not request.sample_ids:
-            return _describe(snapshot, 0)
+            return _describe(snapshot, rights, 0)
         call.reserve_reply(8 * ids)
-        return await outcome(self._thread.submit(_describe, snapshot, request.sample_ids))
+        return await outcome(self._thread.submit(_describe, snapshot, rights, request.sample_ids))
 
     async def upsert(self, call: Call) -> bytes:
         """Takes any table of the store, loaded here or not, so that one commit can span shards."""
         writer, limits = self._writer(), call.calls.limits
         call.charge(parsed_bytes(call.body, pb.UpsertRequest, limits))
-        decode = partial(_decode_upsert, call.body, limits)
+        decode = partial(_decode_upsert, call.body, call.rights(), limits)
         is_small = len(call.body) <= _INLINE_BYTES
         with call.waiting("writers"):
             edits, metadata = decode() if is_small else await outcome(self._thread.submit(decode))
-            version = await outcome(writer.submit(edits, metadata))
+            version = await outcome(writer.submit(edits, with_author(metadata, call)))
         self._engine.follower.wake()
         return pb.UpsertResponse(version=version).SerializeToString()
 
@@ -66,7 +70,11 @@ class Tables:
 
         def commit() -> int:
             request = pb.EraseRequest.FromString(bytes(call.body))
-            ids, metadata = id_vector(request.ids, "ids", limits), dict(request.metadata)
+            call.rights().check_erasure(request.tables)
+            ids, metadata = (
+                id_vector(request.ids, "ids", limits),
+                with_author(request.metadata, call),
+            )
             return writer.erase(request.tables, ids, metadata, request.lift, is_wanted)
 
         with call.waiting("writers"):
@@ -81,9 +89,11 @@ class Tables:
         return writer
 
 
-def _describe(snapshot: Snapshot, sample_ids: int) -> bytes:
-    response = pb.ListTablesResponse(version=snapshot.version)
-    for name, table in snapshot.tables.items():
+def _describe(snapshot: Snapshot, rights: Rights, sample_ids: int) -> bytes:
+    response = pb.ListTablesResponse(version=snapshot.version, is_filtered=not rights.reads_all)
+    catalog = rights.visible(snapshot.catalog)
+    for name in catalog.shapes:
+        table = snapshot.tables[name]
         entry = table.entry
         sample = None
         if entry.keyed and sample_ids:
@@ -100,7 +110,7 @@ def _describe(snapshot: Snapshot, sample_ids: int) -> bytes:
             sample_ids=sample,
         )
     # Listed too, without a placement, so that a router sends their reads here to learn the cause.
-    for name, (entry, *_) in snapshot.catalog.unloadable.items():
+    for name, (entry, *_) in catalog.unloadable.items():
         format = FORMAT_NUMBERS[entry.format.name]
         response.tables.add(
             name=name, format=format, dim=entry.dim, keyed=entry.keyed, generation=entry.generation
@@ -109,10 +119,13 @@ def _describe(snapshot: Snapshot, sample_ids: int) -> bytes:
     return response.SerializeToString()
 
 
-def _decode_upsert(data: Bytes, limits: Limits) -> tuple[dict[str, Edit], dict[str, str]]:
+def _decode_upsert(
+    data: Bytes, rights: Rights, limits: Limits
+) -> tuple[dict[str, Edit], dict[str, str]]:
     request = pb.UpsertRequest.FromString(cast(bytes, data))  # It takes a view too.
     if (tables := len(request.tables)) > limits.max_features:
         raise too_large("the upsert has {} tables", tables, "max_features", limits.max_features)
+    rights.check_upsert(table.table for table in request.tables)
     edits = {}
     for table in request.tables:
         whose = f"table {quoted(table.table)}"

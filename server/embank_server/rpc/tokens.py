@@ -5,6 +5,7 @@ import logging
 from pathlib import Path
 
 from embank.calls import WRITES
+from embank_server.access.callers import Callers
 from embank_server.errors import CannotServe
 from embank_server.rpc.methods import METHODS, SERVICE
 from embank_server.transport.seam import Verdicts
@@ -13,9 +14,13 @@ log = logging.getLogger(__name__)
 
 
 class Tokens:
-    """A write token may also read. Without a file of read tokens, reading needs none."""
+    """A write token may also read. Without read tokens and named callers, reading needs none.
 
-    def __init__(self, read_tokens: Path | None, write_tokens: Path | None) -> None:
+    A named caller's token passes for every method: which tables it reaches is decided later.
+    """
+
+    def __init__(self, read_tokens: Path | None, write_tokens: Path | None, named: Callers) -> None:
+        self._named = named
         self._paths = read_tokens, write_tokens
         for path in filter(None, self._paths):
             if not tokens_in(path):
@@ -28,16 +33,19 @@ class Tokens:
         """True if `verdicts` has changed. Only what a file holds now counts, so that no mistake in
         it keeps a revoked token alive."""
         contents = [_read(path) if path else ([], []) for path in self._paths]
-        if contents == self._contents or not any(self._paths):
+        is_same = not self._named.reread() and contents == self._contents
+        if is_same or not any([*self._paths, self._named.path]):
             return False
         self._contents = contents
         (readers, problems), (writers, more_problems) = contents
         for problem in problems + more_problems:
             log.error("%s; only the tokens that can be read are accepted", problem)
         no_token: Verdicts = {b"": "no_token"}
-        writing = {**no_token, **_verdicts(readers, "read_only"), **_verdicts(writers, 0)}
-        reading = {**no_token, **_verdicts(readers + writers, 0)}
-        guarded = [path for path, each in METHODS.items() if self._paths[0] and not each.is_health]
+        named = self._named.by_digest
+        writing = {**no_token, **_verdicts(readers, "read_only"), **_verdicts(writers, 0), **named}
+        reading = {**no_token, **_verdicts(readers + writers, 0), **named}
+        guards_reads = self._paths[0] or self._named.path
+        guarded = [path for path, each in METHODS.items() if guards_reads and not each.is_health]
         self.verdicts = dict.fromkeys(guarded, reading)
         self.verdicts |= {f"/{SERVICE}/{rpc}": writing for rpc in WRITES}
         return True

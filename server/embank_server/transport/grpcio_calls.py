@@ -1,7 +1,6 @@
 """The calls of the grpcio transport: admitting their messages, and writing their replies."""
 
 import asyncio
-import hashlib
 import itertools
 import threading
 from collections import Counter, deque
@@ -12,6 +11,7 @@ from typing import Any, NamedTuple
 import grpc
 
 from embank_server.transport import seam
+from embank_server.transport.bearer import token_digest
 from embank_server.transport.inbox import Inbox
 from embank_server.transport.ledger import Charge, Pool
 from embank_server.transport.seam import Headers, Held, Method, Status, Verdicts, Wiring
@@ -68,11 +68,7 @@ class Hub:
         """The number of the token's caller, unless it is refused."""
         if (verdicts := self.tokens.get(path)) is None:
             return 0
-        header = next((value for key, value in metadata if key == "authorization"), "")
-        scheme, _, token = str(header).partition(" ")
-        token = token.strip() if scheme.lower() == "bearer" else ""
-        digest = hashlib.sha256(token.encode(errors="replace")).digest() if token else b""
-        verdict = verdicts.get(digest, "unknown_token")
+        verdict = verdicts.get(token_digest(metadata), "unknown_token")
         return self.refuse(path, verdict, 0) if isinstance(verdict, str) else verdict
 
     def close(self, refusal: str | None) -> None:

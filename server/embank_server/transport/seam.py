@@ -172,7 +172,7 @@ class Step(Protocol):
     messages: NDArray[np.int64]
     requests: NDArray[np.int64]
 
-    def __call__(self, batch: Batch, count: int) -> None: ...
+    def __call__(self, batch: Batch, count: int) -> object: ...
 
 
 class Engine(NamedTuple):

@@ -51,7 +51,9 @@ def strings_as(value):
         "shards": {7: own | {"tables": [value]}, "labels": {"tables": [value]}},
         "allowWrites": True,
         "tls": {"secretName": value, "serverName": value},
-        "tokens": dict.fromkeys(["secretName", "readKey", "writeKey", "routerKey"], value),
+        "tokens": dict.fromkeys(
+            ["secretName", "readKey", "writeKey", "accessKey", "routerKey"], value
+        ),
         "service": {"annotations": labels},
         "serviceMonitor": {"enabled": True, "labels": labels},
         "prometheusRule": {"enabled": True, "labels": labels},

@@ -16,7 +16,10 @@ from click.testing import CliRunner
 from embank import Client, Feature, NotFound, Tls
 from embank_server import Table, publish
 from embank_server.cli import main
+from embank_server.store.listing import describe
+from embank_server.store.reader import Store
 from tests.deploy.helm.chart import SHARDED, pod_of, render
+from tests.server.access.files import caller
 from tests.server.router.clusters import free_address
 from tests.support.servers import DIRECT, ROOT, START_TIMEOUT_S, Server, launch, wait_until
 
@@ -148,7 +151,8 @@ def test_shards_and_router_with_mutual_tls_and_tokens(tmp_path):
     fill_store(tmp_path)
     for volume in "tls", "tokens":
         (tmp_path / volume).mkdir()
-    for key, token in ("read", "r\nr2"), ("write", "w"), ("router", "r2"):
+    team = caller("team", read=TABLES[:1], write=TABLES[:1])
+    for key, token in ("read", "r\nr2"), ("write", "w"), ("router", "r2"), ("access", team):
         (tmp_path / "tokens" / key).write_text(token)
     ca, name = trustme.CA(), "embank.ranking.svc"
     files = {each: tmp_path / "tls" / each for each in ("ca.crt", "tls.crt", "tls.key")}
@@ -157,7 +161,8 @@ def test_shards_and_router_with_mutual_tls_and_tokens(tmp_path):
     for pem, path in zip(pems, files.values(), strict=True):
         pem.write_to_path(path)
 
-    objects = render(SHARDED | {"drainDelaySeconds": 0})
+    tokens = SHARDED["tokens"] | {"accessKey": "access"}
+    objects = render(SHARDED | {"drainDelaySeconds": 0, "tokens": tokens})
     with ExitStack() as stack:
         services = {
             f"embank-{shard}": start(stack, objects, shard, tmp_path, {})
@@ -170,3 +175,11 @@ def test_shards_and_router_with_mutual_tls_and_tokens(tmp_path):
             assert look_up(client) == [[0, 1]]
             client.upsert({name: ([1], [[7.0]]) for name in TABLES})
             assert look_up(client) == [[7, 7]]
+        with Client(router.address, tls=tls, token="team-secret") as client:
+            assert list(client.tables()) == [TABLES[0]]
+            version = client.upsert({TABLES[0]: ([1], [[8.0]])})
+            assert client.rows(TABLES[0], [1]).tolist() == [[8]]
+            with pytest.raises(NotFound):
+                look_up(client)
+        assert describe(Store(tmp_path / "store").header(version))["callers"] == ["team"]
+        assert sum(each.metric("embank_caller_ids_total") for each in services.values()) >= 1

@@ -30,8 +30,8 @@
 {{- end }}
 {{- end }}
 {{- with .Values.tokens }}
-{{- if .readKey }}
-- --shard-token-file=/etc/embank/tokens/{{ required "with shards, tokens.readKey needs tokens.routerKey" .routerKey }}
+{{- if or .readKey .accessKey }}
+- --shard-token-file=/etc/embank/tokens/{{ required "with shards, tokens.accessKey or tokens.readKey needs tokens.routerKey" .routerKey }}
 {{- end }}
 {{- end }}
 {{- end }}
@@ -57,6 +57,9 @@
 {{- with .tokens.writeKey }}
 - --write-tokens=/etc/embank/tokens/{{ . }}
 {{- end }}
+{{- with .tokens.accessKey }}
+- --access=/etc/embank/tokens/{{ . }}
+{{- end }}
 {{- if .allowWrites }}
 - --allow-writes
 {{- end }}
@@ -67,18 +70,18 @@
 
 {{/* What the command would refuse is refused here, and not in a pod that keeps restarting. */}}
 {{- define "embank.checkAccess" -}}
-{{- $tokens := or .tokens.readKey .tokens.writeKey -}}
+{{- $tokens := or .tokens.readKey .tokens.writeKey .tokens.accessKey -}}
 {{- if ne (empty $tokens) (empty .tokens.secretName) -}}
-  {{- fail "tokens.secretName goes together with tokens.readKey or tokens.writeKey" -}}
+  {{- fail "tokens.secretName goes together with tokens.readKey, tokens.writeKey or tokens.accessKey" -}}
 {{- else if and .tls.requireClientCertificates (not .tls.secretName) -}}
   {{- fail "tls.requireClientCertificates needs tls.secretName" -}}
 {{- else if and (not .allowWrites) (or .tokens.writeKey .allowAnonymousWrites) -}}
   {{- fail "tokens.writeKey and allowAnonymousWrites need allowWrites" -}}
 {{- else if and .allowAnonymousWrites $tokens -}}
   {{- fail "allowAnonymousWrites does not go with tokens" -}}
-{{- else if and .allowWrites .tokens.readKey (not .tokens.writeKey) -}}
+{{- else if and .allowWrites .tokens.readKey (not (or .tokens.writeKey .tokens.accessKey)) -}}
   {{- fail "with tokens.readKey, allowWrites needs tokens.writeKey" -}}
 {{- else if and .allowWrites (not (or $tokens .tls.requireClientCertificates .allowAnonymousWrites)) -}}
-  {{- fail "allowWrites needs tokens.writeKey, tls.requireClientCertificates or allowAnonymousWrites" -}}
+  {{- fail "allowWrites needs tokens.writeKey, tokens.accessKey, tls.requireClientCertificates or allowAnonymousWrites" -}}
 {{- end -}}
 {{- end }}

@@ -1,0 +1,59 @@
+"""The step of a server with --access: each turn belongs to one caller, and sees only its tables."""
+
+from time import monotonic_ns
+
+from embank_kernels.cpu.entry import EntryPoint
+from embank_server.access.callers import Callers
+from embank_server.access.usage import Usage
+from embank_server.engine.addressing import Matrix
+from embank_server.engine.catalog import Catalog
+from embank_server.lookup import workspace as ws
+from embank_server.lookup.step import Step
+from embank_server.transport.seam import Batch
+
+# A caller waits for the turn that is under way. So for some time after two callers have met, turns
+# are cut to about this length, or to one request.
+_SHORT_TURN_NS = 250_000
+_SHARED_FOR_NS = 10 * 10**9
+_MOST_MESSAGES = 64  # Those that a short turn does not come to are handed back, which takes time.
+
+
+class Turns:
+    """A `seam.Step`. Without `shortens` turns keep their length, as a GPU needs large batches."""
+
+    def __init__(self, step: Step, callers: Callers, usage: Usage, shortens: bool) -> None:
+        self.messages = step.messages[:_MOST_MESSAGES] if shortens else step.messages
+        self.requests = step.requests
+        self._step = step
+        self._callers = callers
+        self._usage = usage
+        self._shortens = shortens
+        self._caller = -1
+        self._shared_until_ns = 0
+        self._fitting: dict[int, int] = {}  # By caller, how many of its requests fill a short turn.
+
+    def __call__(self, batch: Batch, count: int) -> None:
+        caller, started, most = batch.caller, monotonic_ns(), ws.MAX_REQUESTS
+        if self._shortens and self._caller not in (caller, -1):
+            self._shared_until_ns = started + _SHARED_FOR_NS
+        if started < self._shared_until_ns:
+            most = self._fitting.get(caller, 1)
+        self._caller = caller
+        if rows := self._step(batch, count, most, self._visible):
+            self._fitting[caller] = max(rows * _SHORT_TURN_NS // (monotonic_ns() - started), 1)
+            answered, ids = count_answered.compiled(self.requests, rows)
+            self._usage.requests[caller] += answered
+            self._usage.ids[caller] += ids
+
+    def _visible(self, catalog: Catalog) -> Catalog:
+        return self._callers.rights(self._caller).visible(catalog)
+
+
+@EntryPoint
+def count_answered(requests: Matrix, rows: int) -> tuple[int, int]:
+    """The requests that a turn has answered, and their ids."""
+    answered = ids = 0
+    for row in range(rows):
+        if requests[row, ws.STATE] == ws.OK:
+            answered, ids = answered + 1, ids + requests[row, ws.ID_COUNT]
+    return answered, ids

@@ -1,0 +1,29 @@
+"""The examples in docs/teams.md."""
+
+import re
+import shlex
+
+import numpy as np
+import yaml
+
+from embank_server import Table, publish
+from tests.deploy.helm.chart import SHARDED, render
+from tests.support.servers import ROOT, serve
+
+TEXT = (ROOT / "docs/teams.md").read_text(encoding="utf-8")
+BLOCKS = dict(re.findall(r"```(\w+)\n(.*?)```", TEXT, re.DOTALL))
+
+
+def test_the_file_the_command_and_the_calls(tmp_path, capsys):
+    names = "ads/users", "common/places", "search/documents"
+    publish(tmp_path / "store", {name: Table(np.ones((9, 2), np.float32)) for name in names})
+    (tmp_path / "access.toml").write_text(BLOCKS["toml"])
+    words = shlex.split(BLOCKS["sh"].removeprefix("embank-server serve"))
+    with serve(*(tmp_path / w if (tmp_path / w).exists() else w for w in words)) as server:
+        exec(BLOCKS["python"].replace("127.0.0.1:50051", server.address), {})
+    assert capsys.readouterr().out.splitlines() == re.findall(r'print\("(.*)"\)', BLOCKS["python"])
+
+
+def test_the_helm_values():
+    rendered = str(render({"shards": SHARDED["shards"]} | yaml.safe_load(BLOCKS["yaml"])))
+    assert rendered.count("--access=/etc/embank/tokens/access.toml") == 1 + len(SHARDED["shards"])
