@@ -78,11 +78,11 @@ gpu-check:
 	touch $@
 
 .venv/demo: pyproject.toml .venv/pip
-	$(BIN)/pip install -q --group demo
+	$(BIN)/pip install -q --no-compile --group demo
 	touch $@
 
 .venv/dev: pyproject.toml .venv/pip
-	$(BIN)/pip install -q --group dev
+	$(BIN)/pip install -q --no-compile --group dev
 	$(BIN)/pip install -q --no-deps --group torchrec
 	touch $@ .venv/demo
 
@@ -95,5 +95,5 @@ gpu-check:
 	touch $@
 
 .venv-peers/ready: pyproject.toml .venv-peers/pip
-	.venv-peers/bin/pip install -q --group peers
+	.venv-peers/bin/pip install -q --no-compile --group peers
 	touch $@

@@ -77,6 +77,8 @@ def test_the_public_names_are_those_that_we_keep():
         assert all(callable(getattr(package, name)) for name in package.__all__)
 
 
+@pytest.mark.slow
+@pytest.mark.timeout(600)
 @pytest.mark.parametrize("has_rust", [True, False], ids=["with Rust", "without Rust"])
 def test_the_package_runs_from_a_wheel_built_from_a_git_url(tmp_path, has_rust):
     env = os.environ | {"EMBANK_NATIVE": "auto"}

@@ -56,7 +56,7 @@ class Server:
         families = text_string_to_metric_families(self.get("/metrics"))
         return [sample for family in families for sample in family.samples]
 
-    def metric(self, name, **labels):
+    def metric(self, name, /, **labels):
         """The sum of the samples that have this name and these labels."""
         return sum(
             sample.value

@@ -121,6 +121,7 @@ def test_a_part_without_rows_may_have_no_types(importer, vectors, ids, ending, a
     importer.one("out").assert_holds(vectors, ids)
 
 
+@pytest.mark.slow
 def test_what_spark_writes(importer, monkeypatch, tmp_path):
     from pyspark.ml.functions import array_to_vector
     from pyspark.sql import SparkSession
