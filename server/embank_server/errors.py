@@ -19,6 +19,7 @@ Reason = Literal[
     "DEADLINE_PASSED",
     "STORE_DAMAGED",
     "SERVER_FAULT",
+    "WRONG_SHARD",
 ]
 
 

@@ -17,6 +17,7 @@ class Output(int, metaclass=_enum_type_wrapper.EnumTypeWrapper):
     OUTPUT_PADDED: _ClassVar[Output]
     OUTPUT_MAX: _ClassVar[Output]
     OUTPUT_SCORES: _ClassVar[Output]
+    OUTPUT_STORED: _ClassVar[Output]
 
 class Metric(int, metaclass=_enum_type_wrapper.EnumTypeWrapper):
     __slots__ = ()
@@ -39,6 +40,7 @@ OUTPUT_JAGGED: Output
 OUTPUT_PADDED: Output
 OUTPUT_MAX: Output
 OUTPUT_SCORES: Output
+OUTPUT_STORED: Output
 METRIC_UNSPECIFIED: Metric
 METRIC_DOT: Metric
 METRIC_COSINE: Metric
@@ -121,17 +123,29 @@ class Pooled(_message.Message):
     column_offsets: _containers.RepeatedScalarFieldContainer[int]
     def __init__(self, values: _Optional[_Union[_tensor_pb2.Tensor, _Mapping]] = ..., column_offsets: _Optional[_Iterable[int]] = ...) -> None: ...
 
+class StoredRows(_message.Message):
+    __slots__ = ("format", "dim", "data")
+    FORMAT_FIELD_NUMBER: _ClassVar[int]
+    DIM_FIELD_NUMBER: _ClassVar[int]
+    DATA_FIELD_NUMBER: _ClassVar[int]
+    format: _tensor_pb2.RowFormat
+    dim: int
+    data: bytes
+    def __init__(self, format: _Optional[_Union[_tensor_pb2.RowFormat, str]] = ..., dim: _Optional[int] = ..., data: _Optional[bytes] = ...) -> None: ...
+
 class Sequence(_message.Message):
-    __slots__ = ("name", "lengths", "values", "quantized")
+    __slots__ = ("name", "lengths", "values", "quantized", "stored")
     NAME_FIELD_NUMBER: _ClassVar[int]
     LENGTHS_FIELD_NUMBER: _ClassVar[int]
     VALUES_FIELD_NUMBER: _ClassVar[int]
     QUANTIZED_FIELD_NUMBER: _ClassVar[int]
+    STORED_FIELD_NUMBER: _ClassVar[int]
     name: str
     lengths: _tensor_pb2.Tensor
     values: _tensor_pb2.Tensor
     quantized: _tensor_pb2.QuantizedTensor
-    def __init__(self, name: _Optional[str] = ..., lengths: _Optional[_Union[_tensor_pb2.Tensor, _Mapping]] = ..., values: _Optional[_Union[_tensor_pb2.Tensor, _Mapping]] = ..., quantized: _Optional[_Union[_tensor_pb2.QuantizedTensor, _Mapping]] = ...) -> None: ...
+    stored: StoredRows
+    def __init__(self, name: _Optional[str] = ..., lengths: _Optional[_Union[_tensor_pb2.Tensor, _Mapping]] = ..., values: _Optional[_Union[_tensor_pb2.Tensor, _Mapping]] = ..., quantized: _Optional[_Union[_tensor_pb2.QuantizedTensor, _Mapping]] = ..., stored: _Optional[_Union[StoredRows, _Mapping]] = ...) -> None: ...
 
 class Scores(_message.Message):
     __slots__ = ("lengths", "values", "ids")

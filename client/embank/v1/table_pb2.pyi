@@ -19,7 +19,7 @@ PLACEMENT_GPU: Placement
 PLACEMENT_PINNED_HOST: Placement
 
 class TableInfo(_message.Message):
-    __slots__ = ("name", "format", "dim", "rows", "keyed", "generation", "size_bytes", "placement", "sample_ids")
+    __slots__ = ("name", "format", "dim", "rows", "keyed", "generation", "size_bytes", "placement", "sample_ids", "partitions")
     NAME_FIELD_NUMBER: _ClassVar[int]
     FORMAT_FIELD_NUMBER: _ClassVar[int]
     DIM_FIELD_NUMBER: _ClassVar[int]
@@ -29,6 +29,7 @@ class TableInfo(_message.Message):
     SIZE_BYTES_FIELD_NUMBER: _ClassVar[int]
     PLACEMENT_FIELD_NUMBER: _ClassVar[int]
     SAMPLE_IDS_FIELD_NUMBER: _ClassVar[int]
+    PARTITIONS_FIELD_NUMBER: _ClassVar[int]
     name: str
     format: _tensor_pb2.RowFormat
     dim: int
@@ -38,7 +39,16 @@ class TableInfo(_message.Message):
     size_bytes: int
     placement: Placement
     sample_ids: _tensor_pb2.Tensor
-    def __init__(self, name: _Optional[str] = ..., format: _Optional[_Union[_tensor_pb2.RowFormat, str]] = ..., dim: _Optional[int] = ..., rows: _Optional[int] = ..., keyed: bool = ..., generation: _Optional[int] = ..., size_bytes: _Optional[int] = ..., placement: _Optional[_Union[Placement, str]] = ..., sample_ids: _Optional[_Union[_tensor_pb2.Tensor, _Mapping]] = ...) -> None: ...
+    partitions: int
+    def __init__(self, name: _Optional[str] = ..., format: _Optional[_Union[_tensor_pb2.RowFormat, str]] = ..., dim: _Optional[int] = ..., rows: _Optional[int] = ..., keyed: bool = ..., generation: _Optional[int] = ..., size_bytes: _Optional[int] = ..., placement: _Optional[_Union[Placement, str]] = ..., sample_ids: _Optional[_Union[_tensor_pb2.Tensor, _Mapping]] = ..., partitions: _Optional[int] = ...) -> None: ...
+
+class Share(_message.Message):
+    __slots__ = ("index", "count")
+    INDEX_FIELD_NUMBER: _ClassVar[int]
+    COUNT_FIELD_NUMBER: _ClassVar[int]
+    index: int
+    count: int
+    def __init__(self, index: _Optional[int] = ..., count: _Optional[int] = ...) -> None: ...
 
 class ListTablesRequest(_message.Message):
     __slots__ = ("min_version", "sample_ids")
@@ -49,14 +59,16 @@ class ListTablesRequest(_message.Message):
     def __init__(self, min_version: _Optional[int] = ..., sample_ids: _Optional[int] = ...) -> None: ...
 
 class ListTablesResponse(_message.Message):
-    __slots__ = ("version", "tables", "is_filtered")
+    __slots__ = ("version", "tables", "is_filtered", "share")
     VERSION_FIELD_NUMBER: _ClassVar[int]
     TABLES_FIELD_NUMBER: _ClassVar[int]
     IS_FILTERED_FIELD_NUMBER: _ClassVar[int]
+    SHARE_FIELD_NUMBER: _ClassVar[int]
     version: int
     tables: _containers.RepeatedCompositeFieldContainer[TableInfo]
     is_filtered: bool
-    def __init__(self, version: _Optional[int] = ..., tables: _Optional[_Iterable[_Union[TableInfo, _Mapping]]] = ..., is_filtered: bool = ...) -> None: ...
+    share: Share
+    def __init__(self, version: _Optional[int] = ..., tables: _Optional[_Iterable[_Union[TableInfo, _Mapping]]] = ..., is_filtered: bool = ..., share: _Optional[_Union[Share, _Mapping]] = ...) -> None: ...
 
 class TableUpsert(_message.Message):
     __slots__ = ("table", "ids", "vectors", "delete_ids", "if_generation")

@@ -1,6 +1,7 @@
 """`embank-server serve`."""
 
 import logging
+import re
 from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -9,6 +10,7 @@ import click
 
 from embank_server.cli.hosting import host_options, host_settings
 from embank_server.settings import ServeSettings
+from embank_server.store.commits import MAX_PARTITIONS
 
 if TYPE_CHECKING:
     from embank_server.rpc.hosting import Service
@@ -16,6 +18,17 @@ if TYPE_CHECKING:
 log = logging.getLogger(__name__)
 
 _DEFAULT = click.core.ParameterSource.DEFAULT
+
+
+def _place(text: str) -> tuple[int, int]:
+    if not (match := re.fullmatch(r"([0-9]{1,9})/([0-9]{1,9})", text)):
+        raise ValueError(f"{text!r} is not I/N, such as 0/4")
+    shard, shards = map(int, match.groups())
+    if not shard < shards <= MAX_PARTITIONS:
+        raise ValueError(
+            f"in {text!r}, N must be from 1 to {MAX_PARTITIONS}, and I from 0 to N - 1"
+        )
+    return shard, shards
 
 
 @click.command()
@@ -27,6 +40,12 @@ _DEFAULT = click.core.ParameterSource.DEFAULT
     help="auto, cpu, cuda:N, or cuda:N,cuda:M for a worker on each.",
 )
 @click.option("--tables", multiple=True, metavar="GLOB", help="Serve only these; may be repeated.")
+@click.option(
+    "--partition",
+    type=_place,
+    metavar="I/N",
+    help="Load only share I of N, counted from 0, of each partitioned table.",
+)
 @click.option(
     "--host-tables",
     multiple=True,
@@ -73,6 +92,7 @@ def serve(
     store: Path,
     device: str,
     tables: tuple[str, ...],
+    partition: tuple[int, int] | None,
     host_tables: tuple[str, ...],
     gpu_cache_bytes: int | None,
     max_table_bytes: int | None,
@@ -121,6 +141,7 @@ def serve(
         gpu_cache_bytes=gpu_cache_bytes,
         cache_dir=cache_dir,
         max_cache_bytes=max_cache_bytes,
+        partition=partition or (0, 1),
     )
     launch(host, partial(_service, settings))
 

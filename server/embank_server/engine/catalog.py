@@ -17,6 +17,18 @@ class TableShape(NamedTuple):
     dim: int
 
 
+class Share(NamedTuple):
+    """The partitions of a table that a server holds, from `first` up to `end`."""
+
+    partitions: int
+    keyed: bool
+    first: int
+    end: int
+
+
+WHOLE = Share(1, False, 0, 1)
+
+
 class Unloadable(NamedTuple):
     """Why a table that the version has cannot be read here."""
 
@@ -32,8 +44,11 @@ class Catalog:
         self,
         tables: Mapping[str, tuple[RowFormat, int]],
         unloadable: Mapping[str, Unloadable] | None = None,
+        shares: Mapping[str, Share] | None = None,
     ) -> None:
-        """`tables` has the format and dim of each that can be read."""
+        """`tables` has the format and dim of each that can be read, and `shares` those of them
+        that are not all here."""
+        self.shares = shares or {}
         self.unloadable = unloadable or {}
         self.shapes = {
             name: TableShape(position, format, dim)

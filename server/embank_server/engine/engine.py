@@ -37,6 +37,7 @@ class Engine:
 
     def __init__(self, settings: ServeSettings, device: Device, metrics: ServerMetrics) -> None:
         self.device = device
+        self.place = settings.partition
         self.versions = Versions(asyncio.get_running_loop())
         self._loader = Loader(device, settings.tables, settings.max_table_bytes, settings.partition)
         self._metrics = metrics

@@ -13,7 +13,7 @@ from embank_server.store.bases import Base
 from embank_server.store.commits import TableEntry, Upsert
 from embank_server.store.errors import Damaged, StoreError
 from embank_server.store.names import matches
-from embank_server.store.partitions import change_within
+from embank_server.store.partitions import change_within, share_of
 from embank_server.store.reader import State
 
 Tables = Mapping[str, LoadedTable]
@@ -123,11 +123,7 @@ class Loader:
         return fitting
 
     def _share(self, entry: TableEntry) -> range:
-        """The partitions to load. Every shard loads a table that is not partitioned."""
-        (shard, shards), count = self._shard, len(entry.partitions)
-        if count == 1:
-            return range(1)
-        return range(shard * count // shards, (shard + 1) * count // shards)
+        return share_of(len(entry.partitions), self._shard)
 
     def _size_bytes(self, entry: TableEntry) -> int:
         return sum(entry.partitions[number].base.size_bytes for number in self._share(entry))

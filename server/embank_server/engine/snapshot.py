@@ -7,7 +7,7 @@ from typing import Self
 import numpy as np
 
 from embank_server.engine.addressing import DESCRIPTOR_FIELDS
-from embank_server.engine.catalog import Catalog, Unloadable
+from embank_server.engine.catalog import Catalog, Share, Unloadable
 from embank_server.engine.table import LoadedTable
 
 
@@ -24,7 +24,12 @@ class Snapshot:
         self.version = version
         self.tables = dict(sorted(tables.items()))
         shapes = {name: (each.entry.format, each.entry.dim) for name, each in self.tables.items()}
-        self.catalog: Catalog = Catalog(shapes, unloadable)
+        shares = {
+            name: Share(len(t.entry.partitions), t.entry.keyed, t.share.start, t.share.stop)
+            for name, t in self.tables.items()
+            if t.is_partial
+        }
+        self.catalog: Catalog = Catalog(shapes, unloadable, shares)
         if previous is not None and vars(previous.catalog) == vars(self.catalog):
             self.catalog = previous.catalog
         self.descriptors = np.empty((len(tables), DESCRIPTOR_FIELDS), np.int64)

@@ -51,6 +51,8 @@ def explain(request: Sequence[int], plan: Plan | None, limits: Limits) -> Refusa
             message = f"a stream's message has over {MAX_BUNDLE_REQUESTS:,} requests; split it"
             return Refusal("TOO_LARGE", message, limit="bundle_requests")
     assert plan is not None
+    if state == ws.WRONG_SHARD:
+        return _wrong_shard(plan, first, second)
     if state in (ws.UNKNOWN_ID, ws.UNKNOWN_FALLBACK):
         return _unknown_id(plan, first, second, is_fallback=state == ws.UNKNOWN_FALLBACK)
     if state == ws.BAD_QUERIES:
@@ -78,6 +80,18 @@ def _unknown_id(plan: Plan, position: int, id: int, is_fallback: bool) -> Refusa
     if is_fallback:
         message = f"{whose}: fallback_id {absent}"
     return Refusal("ID_NOT_FOUND", message, feature=feature.name, table=feature.table, id=id)
+
+
+def _wrong_shard(plan: Plan, position: int, id: int) -> Refusal:
+    assert plan.shares is not None
+    name, table = plan.features[position].name, plan.features[position].table
+    count, keyed = plan.shares[position, :2].tolist()
+    message = (
+        f"feature {quoted(name)}: id {id} belongs to another shard's share of the {count} "
+        f"partitions of table {quoted(table)}; ask a router that has all of the shards"
+    )
+    details = {"feature": name, "table": table, "id": id, "partitions": count, "keyed": keyed}
+    return Refusal("WRONG_SHARD", message, **details)
 
 
 def reply_too_large(size_bytes: int, limits: Limits) -> Refusal:

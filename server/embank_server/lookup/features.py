@@ -5,7 +5,7 @@ from typing import Literal
 
 from embank_kernels.backend import Keep, Metric, Side
 
-OutputName = Literal["sum", "mean", "max", "jagged", "padded", "scores"]
+OutputName = Literal["sum", "mean", "max", "jagged", "padded", "scores", "stored"]
 Missing = Literal["error", "zero", "skip", "fallback"]
 
 # The columns of `Plan.options`, which has a row for each feature.
@@ -37,7 +37,7 @@ class Feature:
     top_k: int | None = None
 
     def options(self, table_position: int) -> tuple[int, ...]:
-        padding = AS_ZEROS if self.output in ("jagged", "padded") else LEFT_OUT
+        padding = AS_ZEROS if self.output in ("jagged", "padded", "stored") else LEFT_OUT
         return (
             table_position,
             self.shared,

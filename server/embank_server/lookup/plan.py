@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from embank_server.engine.catalog import Catalog, TableShape
+from embank_server.engine.catalog import WHOLE, Catalog, TableShape
 from embank_server.errors import invalid, quoted
 from embank_server.lookup import template as tp
 from embank_server.lookup import workspace as ws
@@ -16,6 +16,7 @@ from embank_server.lookup.outputs.output import Kind, Output, Source
 from embank_server.lookup.outputs.pooled import Pooled
 from embank_server.lookup.outputs.scores import Scores
 from embank_server.lookup.outputs.sequences import Jagged, Padded
+from embank_server.lookup.outputs.stored import Stored
 
 KINDS: dict[OutputName, Kind] = {
     "sum": Pooled,
@@ -24,6 +25,7 @@ KINDS: dict[OutputName, Kind] = {
     "jagged": Jagged,
     "padded": Padded,
     "scores": Scores,
+    "stored": Stored,
 }
 
 
@@ -44,6 +46,8 @@ class Plan:
         self.weighted = any(feature.weighted for feature in features)
         rows = [each.options(shape.position) for each, shape in zip(features, shapes, strict=True)]
         self.options = np.array(rows, np.int64)
+        shares = [catalog.shares.get(feature.table, WHOLE) for feature in features]
+        self.shares = None if set(shares) == {WHOLE} else np.array(shares, np.int64)
 
         # A batch has its bags in this order, which makes neighbours of those pooled together.
         kinds = [KINDS[feature.output] for feature in features]

@@ -10,7 +10,6 @@ import numpy as np
 from embank_server.engine.catalog import Catalog
 from embank_server.engine.device import Device
 from embank_server.engine.snapshot import Snapshot
-from embank_server.engine.versions import Versions
 from embank_server.limits import Limits
 from embank_server.lookup import workspace as ws
 from embank_server.lookup.admit import admit
@@ -21,6 +20,7 @@ from embank_server.lookup.frame import frame
 from embank_server.lookup.plan import Plan
 from embank_server.lookup.rebatch import rebatch
 from embank_server.lookup.resolve import resolve
+from embank_server.lookup.shares import check_shares
 from embank_server.lookup.workspace import Workspace
 from embank_server.monitoring.metrics import ServerMetrics
 from embank_server.transport import seam
@@ -44,13 +44,21 @@ class Caller(Protocol):
     def set_aside(self, batch: Batch, work: Workspace, row: int) -> None: ...
 
 
+class Snapshots(Protocol):
+    """As `engine.versions.Versions` has them."""
+
+    newest: Snapshot
+
+    def find(self, version: int, min_version: int) -> Snapshot | None: ...
+
+
 class Step:
     """A `seam.Step`. One that `takes_heavy` requests takes them one by one."""
 
     def __init__(
         self,
         caller: Caller,
-        versions: Versions,
+        versions: Snapshots,
         device: Device,
         limits: Limits,
         metrics: ServerMetrics,
@@ -109,6 +117,8 @@ class Step:
             ids, bags = requests[0, [ws.ID_COUNT, ws.LENGTH_COUNT]].tolist()
             work.resize(ids, bags, len(plan.features) + 1)
         tallies, schema = work.tallies, (plan.options, plan.order)
+        if plan.shares is not None:
+            check_shares.compiled(requests, rows, group, plan.options, plan.shares, tallies)
         started, is_first = monotonic_ns(), True
         while True:  # Requests seldom fail, so the others then simply start over.
             count, work.samples = rebatch.compiled(

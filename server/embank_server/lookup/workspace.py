@@ -69,11 +69,12 @@ MAX_ENTRIES = 1 << 18  # Ids, bags and features of a turn's requests, unless one
     BAD_WEIGHT,  # The feature, and the weight's position.
     UNKNOWN_ID,  # The feature, and the id.
     UNKNOWN_FALLBACK,  # The feature, and the id.
+    WRONG_SHARD,  # The feature, and the id.
     TWO_REQUESTS,
     # Its whole message is refused, and the stream ends.
     BROKEN_BUNDLE,  # The byte at which it breaks.
     HUGE_BUNDLE,
-) = range(20)
+) = range(21)
 
 # The columns of `costs`, which has a row for each group: its state, and what its requests cost.
 GROUP_STATE, FEATURES, FIXED_BYTES, SAMPLE_BYTES, ID_REPLY_BYTES, ID_READ_BYTES = range(6)

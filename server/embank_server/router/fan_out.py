@@ -6,12 +6,12 @@ from collections.abc import Sequence
 from time import perf_counter
 from typing import Any, NamedTuple
 
-from embank.fields import integer_field, read_fields
+from embank.fields import integer_field
 from embank.v1.lookup_pb2 import LookupRequest
 from embank_server.errors import Refusal
 from embank_server.monitoring.metrics import RouterMetrics
 from embank_server.router.channels import Headers
-from embank_server.router.joining import Fields, version_of
+from embank_server.router.replies import version_of
 from embank_server.router.shard import Reply, Shard
 from embank_server.router.stream_pool import Sent
 
@@ -27,7 +27,7 @@ class Question(NamedTuple):
 
 class Answer(NamedTuple):
     reply: memoryview
-    fields: Fields
+    version: int
 
 
 class FanOut:
@@ -79,7 +79,7 @@ class FanOut:
         headers: Headers,
         deadline: float,
     ) -> None:
-        versions = [version_of(each.fields) for each in answers if isinstance(each, Answer)]
+        versions = [each.version for each in answers if isinstance(each, Answer)]
         if len(versions) < len(answers) or min(versions) == (highest := max(versions)):
             return
         self._pin, self._pinned_until = highest, perf_counter() + _PIN_S
@@ -121,6 +121,6 @@ def _read(question: Question, reply: Reply | Refusal | None) -> Answer | Refusal
     assert reply is not None
     if isinstance(reply, Refusal):
         return reply
-    fields = read_fields(reply := memoryview(reply))
-    question.shard.saw(version_of(fields))
-    return Answer(reply, fields)
+    version = version_of(reply)
+    question.shard.saw(version)
+    return Answer(memoryview(reply), version)

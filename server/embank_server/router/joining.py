@@ -15,8 +15,7 @@ from embank_server.lookup.outputs import pooled
 from embank_server.lookup.plan import KINDS
 from embank_server.router.route import Route
 from embank_server.rpc.pieces import Pieces, Slot, nested, size_of, tensor
-from embank_server.transport.inbox import _new_bytes as new_bytes
-from embank_server.transport.inbox import address_of
+from embank_server.transport.inbox import address_of, new_bytes
 
 _SHARED_POOLED = LookupResponse.SHARED_POOLED_FIELD_NUMBER
 _POOLED = LookupResponse.POOLED_FIELD_NUMBER
@@ -92,7 +91,7 @@ class Joiner:
                 bags = batch_size if field == _POOLED else 1
                 pieces += self._pooled(field, replies, bags)
         rest = LookupResponse(
-            version=version_of(replies[0]),
+            version=replies[0][_VERSION][-1],
             missing_counts=self._missing_counts(replies),
             stage_times=_slowest_stages(replies),
         )
@@ -145,10 +144,6 @@ class Joiner:
                 field = b"".join(nested(_MISSING_COUNTS, packed))
                 counts[part.features] = list(LookupResponse.FromString(field).missing_counts)
         return None if counts is None else list(counts.tolist())
-
-
-def version_of(reply: Fields) -> int:
-    return int(reply[_VERSION][-1])
 
 
 def _write(pieces: Pieces, size_bytes: int) -> bytes:

@@ -1,24 +1,35 @@
-"""The path of a lookup through a router: route, check, split, fan out, join."""
+"""The path of a lookup through a router: route, check, fan out, and join or pool.
+
+If each feature has a shard that holds its whole table, the shards pool, and the router joins their
+replies. Otherwise it fetches the rows from them, and pools them itself.
+"""
 
 import asyncio
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from functools import partial
+from typing import TypeVar
 
 import numpy as np
 
+from embank.fields import read_fields
 from embank.v1.lookup_pb2 import LookupRequest
-from embank_server.errors import Refusal, quoted
+from embank_server.errors import Refusal, quoted, too_large
 from embank_server.lookup import workspace as ws
 from embank_server.lookup.decode import split_messages
 from embank_server.lookup.errors import bad_weight, explain, reply_too_large
 from embank_server.lookup.plan import Plan
 from embank_server.monitoring.metrics import RouterMetrics
 from embank_server.router.channels import Headers, forwarded
-from embank_server.router.directory import Directory, TableMap
+from embank_server.router.directory import Directory
 from embank_server.router.fan_out import Answer, FanOut, Question
+from embank_server.router.fetching import SCRATCH_BYTES_PER_ID, Fetch, Sources
 from embank_server.router.joining import Joiner
+from embank_server.router.local_step import LocalPlan, LocalSteps
 from embank_server.router.request import Request
 from embank_server.router.route import Route
-from embank_server.rpc.calls import Call, Calls, Reply
+from embank_server.router.table_map import TableMap
+from embank_server.rpc.calls import Call, Calls, Reply, outcome
 from embank_server.rpc.census import parsed_bytes
 from embank_server.rpc.decoding import decode_schema, schema_bytes, usual_form, value_dtype
 from embank_server.rpc.methods import METHODS
@@ -28,11 +39,14 @@ from embank_server.transport import seam
 from embank_server.transport.inbox import address_of
 from embank_server.transport.seam import Message
 
-_INLINE_BYTES = 8 << 20  # Joining more could hold up the event loop for a millisecond.
-_MAX_ATTEMPTS = 3
+Result = TypeVar("Result")
+
+_INLINE_BYTES = 8 << 20  # Work on more could hold up the event loop for a millisecond or two.
+_THREADS = 4
+_MAX_ATTEMPTS = 3  # Besides one for each shard, since shards may stop one after another.
 _REQUESTS_PER_TURN = 64  # Of one stream. Then they are charged for their replies.
 # What a fresher map of the tables may mend, or which must not be said to a stranger.
-_DOUBTFUL = {"TABLE_NOT_FOUND", "NOT_SERVING", "INVALID_REQUEST", "TOO_LARGE"}
+_DOUBTFUL = {"TABLE_NOT_FOUND", "NOT_SERVING", "INVALID_REQUEST", "TOO_LARGE", "WRONG_SHARD"}
 
 
 class RoutedLookups:
@@ -41,7 +55,10 @@ class RoutedLookups:
         self._calls = calls
         self._limits = calls.limits
         self._fan_out = FanOut(metrics)
-        self._joiners: SchemaCache[Joiner] = SchemaCache()
+        self._ways: SchemaCache[Joiner | Sources] = SchemaCache()
+        self._local_plans: SchemaCache[LocalPlan] = SchemaCache()
+        self._local_steps = LocalSteps(calls.limits)
+        self._threads = ThreadPoolExecutor(_THREADS, "embank-route")
         self._messages = np.zeros((1, seam.MESSAGE_COLUMNS), np.int64)
         self._messages[0, seam.KIND] = seam.BUNDLE
         self._requests = np.zeros((_REQUESTS_PER_TURN, ws.REQUEST_COLUMNS), np.int64)
@@ -73,33 +90,50 @@ class RoutedLookups:
             call.charge(parsed_bytes(call.body, LookupRequest, self._limits))
             parsed = parse_lookup(call.body)
             version = parsed.version or parsed.min_version
-        for _ in range(_MAX_ATTEMPTS):
-            known, rights = self._directory.tables, call.rights()
-            tables = known.seen_with(rights)
+        tables, attempts = self._directory.tables, _MAX_ATTEMPTS + len(self._directory.shards)
+        told: set[str] = set()  # The tables whose partitions a shard has had to tell.
+        while True:
+            rights = call.rights()
+            visible = tables.seen_with(rights)
             try:
                 if parsed is not None:  # As on a server, the schema is checked first.
-                    self._joiner(schema_bytes(parsed, self._limits), parsed.dtype, tables)
+                    self._way(schema_bytes(parsed, self._limits), parsed.dtype, visible)
                     request, parsed = Request(usual_form(parsed, self._limits)), None
-                reply = await self._look_up(request, call, tables, headers)
+                reply = await self._look_up(request, call, visible, headers)
                 if (now := call.rights()) is not rights:  # They may have been narrowed meanwhile.
-                    self._joiner(request.schema(), request.dtype, known.seen_with(now))
+                    self._way(request.schema(), request.dtype, tables.seen_with(now))
                 self._calls.usage.ids[call.message.caller] += request.id_count
                 return reply
             except Refusal as error:
                 if error.reason not in _DOUBTFUL:
                     raise
                 refusal = error
+            if (other := _as_told(refusal, tables, told)) is None:
+                attempts -= 1
+                other = await self._fresher_map(refusal, tables, version, headers, call.deadline)
+                told.clear()
+            if other is tables or not attempts:
+                raise refusal
+            tables = other
+
+    async def _fresher_map(
+        self, refusal: Refusal, tables: TableMap, version: int, headers: Headers, deadline: float
+    ) -> TableMap:
+        self._directory.update()
+        if refusal.reason != "NOT_SERVING" or self._directory.tables is tables:
             # With the caller's own credentials, so that a stranger learns nothing of the tables.
-            listings = await self._directory.survey(version, headers, call.deadline)
-            if (unanswered := _unanswered(listings, refusal)) or self._directory.tables is known:
-                break
-        raise unanswered or refusal
+            listings = await self._directory.survey(version, headers, deadline)
+            if unanswered := _unanswered(listings, refusal):
+                raise unanswered
+        return self._directory.tables
 
     async def _look_up(
         self, request: Request, call: Call, tables: TableMap, headers: Headers
     ) -> Reply:
-        joiner = self._joiner(request.schema(), request.dtype, tables)
-        route, max_bytes = joiner.route, self._limits.max_reply_bytes
+        way = self._way(request.schema(), request.dtype, tables)
+        if isinstance(way, Sources):
+            return await self._fetch_and_pool(way, request, call, headers)
+        route, max_bytes = way.route, self._limits.max_reply_bytes
         reply_bytes = request.check(route.plan, self._limits)
         if reply_bytes > max_bytes and not route.may_shrink:
             raise reply_too_large(reply_bytes, self._limits)
@@ -109,27 +143,71 @@ class RoutedLookups:
             Question(part.shard, [part.schema_field, *request.pieces(part.runs)])
             for part in route.parts
         ]
+        answers = await self._ask(questions, route.plan, request, call, headers)
+        if reply_bytes > max_bytes and (size := sum(len(e.reply) for e in answers)) > max_bytes:
+            raise reply_too_large(size, self._limits)
+        if len(answers) == 1:
+            return [answers[0].reply]
+        replies = [read_fields(each.reply) for each in answers]
+        join = partial(way.join, replies, request.batch_size, call.envelope)
+        return await self._run(join, reply_bytes)
+
+    async def _fetch_and_pool(
+        self, sources: Sources, request: Request, call: Call, headers: Headers
+    ) -> bytes:
+        max_bytes = self._limits.max_reply_bytes
+        reply_bytes = min(request.check(sources.plan, self._limits), max_bytes)
+        call.charge(scratch_bytes := SCRATCH_BYTES_PER_ID * request.id_count)
+        fetch = await self._run(partial(Fetch, sources, request), scratch_bytes)
+        if fetch.size_bytes > max_bytes:
+            what = "the rows to fetch from the shards would have {} bytes"
+            raise too_large(what, fetch.size_bytes, "max_reply_bytes", max_bytes)
+        call.charge(2 * fetch.size_bytes)
+        call.reserve_reply(reply_bytes)
+        answers = await self._ask(fetch.questions(), sources.plan, request, call, headers)
+        key = request.schema(), sources, fetch.read([each.reply for each in answers])
+        plan = self._local_plans.get(key) or self._local_plans.put(key, LocalPlan(sources, fetch))
+        version = answers[0].version
+        pool = partial(self._local_steps.answer, request, call.stream_tag, plan, fetch, version)
+        read_bytes = request.id_count * int(plan.strides.max())
+        return await self._run(pool, read_bytes + reply_bytes)
+
+    async def _ask(
+        self, questions: list[Question], plan: Plan, request: Request, call: Call, headers: Headers
+    ) -> list[Answer]:
         results = await self._fan_out.ask(
             questions, request.version, request.min_version, headers, call.deadline
         )
         answers = [each for each in results if isinstance(each, Answer)]
         if len(answers) < len(results):
             refusals = [each for each in results if isinstance(each, Refusal)]
-            raise _first_refusal(refusals, route.plan, request)
-        if reply_bytes > max_bytes and (size := sum(len(e.reply) for e in answers)) > max_bytes:
-            raise reply_too_large(size, self._limits)
-        if len(answers) == 1:
-            return [answers[0].reply]
-        replies = [each.fields for each in answers]
-        if reply_bytes <= _INLINE_BYTES:
-            return joiner.join(replies, request.batch_size, call.envelope)
-        return await asyncio.to_thread(joiner.join, replies, request.batch_size, call.envelope)
+            raise _first_refusal(refusals, plan, request)
+        return answers
 
-    def _joiner(self, schema: bytes, dtype: int, tables: TableMap) -> Joiner:
-        if joiner := self._joiners.get(key := (schema, dtype, tables)):
-            return joiner
+    async def _run(self, work: Callable[[], Result], size_bytes: int) -> Result:
+        return work() if size_bytes <= _INLINE_BYTES else await outcome(self._threads.submit(work))
+
+    def _way(self, schema: bytes, dtype: int, tables: TableMap) -> Joiner | Sources:
+        """How the requests of a schema are answered."""
+        if way := self._ways.get(key := (schema, dtype, tables)):
+            return way
         plan = Plan(decode_schema(schema, self._limits), tables.catalog, value_dtype(dtype))
-        return self._joiners.put(key, Joiner(Route(schema, plan, tables)))
+        if all(tables.whole_holders(name) for name in {each.table for each in plan.features}):
+            route = Route(schema, plan, tables)
+            if len(route.parts) == 1 or not plan.has_scores:
+                return self._ways.put(key, Joiner(route))
+        return self._ways.put(key, Sources(plan, tables))
+
+
+def _as_told(refusal: Refusal, tables: TableMap, told: set[str]) -> TableMap | None:
+    """The map with a table's partitions as a shard says they are at the version that was read."""
+    name = str(refusal.metadata.get("table"))
+    if refusal.reason != "WRONG_SHARD" or name in told or name not in tables.tables:
+        return None
+    told.add(name)
+    count, keyed = (int(str(refusal.metadata[key])) for key in ("partitions", "keyed"))
+    is_news = (count, keyed) != (tables.tables[name].partitions, tables.tables[name].keyed)
+    return tables.repartitioned(name, count, bool(keyed)) if is_news else None
 
 
 def _first_refusal(refusals: Sequence[Refusal], plan: Plan, request: Request) -> Refusal:

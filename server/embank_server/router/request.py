@@ -13,11 +13,10 @@ from embank_server.engine.addressing import Matrix, Vector
 from embank_server.limits import Limits
 from embank_server.lookup import features as fs
 from embank_server.lookup import workspace as ws
-from embank_server.lookup.decode import read_request, split_messages
+from embank_server.lookup.decode import read_request
 from embank_server.lookup.errors import Bags, bad_queries, explain
 from embank_server.lookup.plan import Plan
 from embank_server.lookup.rebatch import check_lengths
-from embank_server.rpc.census import count_fields
 from embank_server.transport.seam import Bytes
 
 _BATCH_SIZE, _DTYPE, _REPORT_STAGE_TIMES, _IDS, _LENGTHS, _WEIGHTS = field_numbers(
@@ -103,10 +102,6 @@ class Request:
     def _bytes(self, column: int, size_bytes: int) -> memoryview:
         start = self._columns[column] - self._columns[ws.BODY] if size_bytes else 0
         return self.body[start : start + size_bytes]
-
-
-def compile_kernels() -> None:
-    _ = _decode.compiled, _check.compiled, split_messages.compiled, count_fields.compiled
 
 
 @EntryPoint

@@ -8,9 +8,9 @@ from typing import Any, NamedTuple
 from embank.v1.lookup_pb2 import LookupRequest, Schema
 from embank_server.lookup import features as columns
 from embank_server.lookup.plan import Plan
-from embank_server.router.directory import TableMap
 from embank_server.router.request import Run
 from embank_server.router.shard import Shard
+from embank_server.router.table_map import TableMap
 
 
 class Part(NamedTuple):
@@ -36,7 +36,7 @@ class Route:
 def _owners(names: Sequence[str], tables: TableMap) -> list[Shard]:
     """A table that several shards hold goes to one that is asked anyway, or else to the one that
     holds the most."""
-    holders = {name: tables.holders[name] for name in names}
+    holders = {name: tables.whole_holders(name) for name in names}
     held = Counter(shard for shards in holders.values() for shard in shards)
     needed = {shards[0] for shards in holders.values() if len(shards) == 1}
     return [max(holders[name], key=lambda each: (each in needed, held[each])) for name in names]

@@ -7,14 +7,15 @@ from time import perf_counter
 
 from embank.calls import WRITES
 from embank.v1.table_pb2 import EraseRequest, ListTablesRequest, ListTablesResponse, UpsertRequest
+from embank_kernels import cpu
 from embank_server.access.rights import Rights
 from embank_server.errors import CannotServe, Refusal
 from embank_server.monitoring.instruments import Labels
 from embank_server.monitoring.metrics import RouterMetrics
 from embank_server.router.channels import Dialer, Headers, forwarded
 from embank_server.router.directory import Directory
+from embank_server.router.listing import merged_tables
 from embank_server.router.lookups import RoutedLookups
-from embank_server.router.request import compile_kernels
 from embank_server.router.shard import Reply, Shard
 from embank_server.rpc.authors import CALLER_HEADER
 from embank_server.rpc.calls import Call, Calls
@@ -57,7 +58,7 @@ class RouterService:
             if not task.cancelled():
                 on_fatal(CannotServe(f"cannot follow the shards: {task.exception()!r}"))
 
-        await asyncio.to_thread(compile_kernels)
+        await asyncio.to_thread(cpu.warm_up)
         for shard in self._shards:
             await shard.connect(self._dialer)
         await asyncio.gather(*map(self._poll, self._shards))
@@ -122,11 +123,10 @@ class RouterService:
             if min(versions) == max(versions):
                 break
             request.min_version = max(versions)
-        tables = {table.name: table for listing in listings[::-1] for table in listing.tables}
         rights = call.rights()
         return ListTablesResponse(
             version=min(versions),
-            tables=[tables[name] for name in sorted(tables) if rights.may_read(name)],
+            tables=merged_tables(listings, rights.may_read, request.sample_ids),
             is_filtered=not rights.reads_all or any(each.is_filtered for each in listings),
         ).SerializeToString()
 

@@ -39,6 +39,7 @@ class Shard:
         self.address = address
         self.hedging = Hedging()
         self.down_because: str | None = None
+        self.is_spare = False  # Other shards hold all that it does.
         self.version = 0  # The newest that a replica has reported of late.
         self._version_seen_at = -math.inf
         self._connections = connections
@@ -100,7 +101,9 @@ class Shard:
 
     async def late_reply(self, sent: Sent) -> Reply | Refusal:
         """The first answer of any replica."""
-        if self.down_because and not self.is_connected():
+        if (self.down_because or self.is_spare) and not self.is_connected():
+            # Another shard can answer sooner than gRPC would give up on this one.
+            self.down_because = self.down_because or "none is connected"
             return self.no_replica()
         method, deadline = next(self._methods["Lookup"]), sent.deadline
         call = partial(self._call, method, sent.request, sent.headers, deadline)

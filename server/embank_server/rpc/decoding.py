@@ -37,6 +37,7 @@ _OUTPUTS: dict[int, OutputName] = {
     4: "padded",
     5: "max",
     6: "scores",
+    7: "stored",
 }
 _METRICS: dict[int, Metric | None] = {0: None, 1: "dot", 2: "cosine", 3: "l2"}
 _POLICIES: dict[int, Missing] = {0: "error", 1: "error", 2: "zero", 3: "skip", 4: "fallback"}

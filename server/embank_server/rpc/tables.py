@@ -2,7 +2,7 @@
 
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
-from typing import cast
+from typing import Any, cast
 
 from embank.v1 import table_pb2 as pb
 from embank.wire import FORMAT_NUMBERS, encode_tensor
@@ -15,6 +15,7 @@ from embank_server.rpc.authors import with_author
 from embank_server.rpc.calls import Call, outcome
 from embank_server.rpc.census import parsed_bytes
 from embank_server.rpc.decoding import VALUE_DTYPES, array, id_vector
+from embank_server.store.commits import TableEntry
 from embank_server.store.edits import Edit
 from embank_server.store.writer import UpsertWriter
 from embank_server.transport.seam import Bytes
@@ -30,7 +31,7 @@ class Tables:
         self._erasing = ThreadPoolExecutor(1, "embank-erasing")  # It waits for the store's lock.
 
     async def describe(self, call: Call) -> bytes:
-        limits = call.calls.limits
+        limits, place = call.calls.limits, self._engine.place
         call.charge(parsed_bytes(call.body, pb.ListTablesRequest, limits))
         request = pb.ListTablesRequest.FromString(bytes(call.body))
         if not (snapshot := self._engine.versions.find(0, request.min_version)):
@@ -44,9 +45,11 @@ class Tables:
             raise too_large("the reply would have {} ids", ids, "max_ids", limits.max_ids)
         call.charge(_TABLE_INFO_BYTES * len(tables))
         if not request.sample_ids:
-            return _describe(snapshot, rights, 0)
+            return _describe(snapshot, rights, place, 0)
         call.reserve_reply(8 * ids)
-        return await outcome(self._thread.submit(_describe, snapshot, rights, request.sample_ids))
+        return await outcome(
+            self._thread.submit(_describe, snapshot, rights, place, request.sample_ids)
+        )
 
     async def upsert(self, call: Call) -> bytes:
         """Takes any table of the store, loaded here or not, so that one commit can span shards."""
@@ -89,8 +92,10 @@ class Tables:
         return writer
 
 
-def _describe(snapshot: Snapshot, rights: Rights, sample_ids: int) -> bytes:
+def _describe(snapshot: Snapshot, rights: Rights, place: tuple[int, int], sample_ids: int) -> bytes:
     response = pb.ListTablesResponse(version=snapshot.version, is_filtered=not rights.reads_all)
+    if place[1] > 1:
+        response.share.index, response.share.count = place
     catalog = rights.visible(snapshot.catalog)
     for name in catalog.shapes:
         table = snapshot.tables[name]
@@ -99,24 +104,28 @@ def _describe(snapshot: Snapshot, rights: Rights, sample_ids: int) -> bytes:
         if entry.keyed and sample_ids:
             sample = encode_tensor(table.sample_ids(sample_ids, snapshot.version))
         response.tables.add(
-            name=name,
-            format=FORMAT_NUMBERS[entry.format.name],
-            dim=entry.dim,
+            **_stored_fields(entry),
             rows=table.rows,
-            keyed=entry.keyed,
-            generation=entry.generation,
             size_bytes=table.base_bytes + table.update_bytes,
             placement=f"PLACEMENT_{table.base.placement.upper()}",
             sample_ids=sample,
         )
     # Listed too, without a placement, so that a router sends their reads here to learn the cause.
-    for name, (entry, *_) in catalog.unloadable.items():
-        format = FORMAT_NUMBERS[entry.format.name]
-        response.tables.add(
-            name=name, format=format, dim=entry.dim, keyed=entry.keyed, generation=entry.generation
-        )
+    for entry, *_ in catalog.unloadable.values():
+        response.tables.add(**_stored_fields(entry))
     response.tables.sort(key=lambda table: table.name)
     return response.SerializeToString()
+
+
+def _stored_fields(entry: TableEntry) -> dict[str, Any]:
+    return {
+        "name": entry.name,
+        "format": FORMAT_NUMBERS[entry.format.name],
+        "dim": entry.dim,
+        "keyed": entry.keyed,
+        "generation": entry.generation,
+        "partitions": len(entry.partitions) if len(entry.partitions) > 1 else 0,
+    }
 
 
 def _decode_upsert(

@@ -23,6 +23,12 @@ def partition_of(id: int, count: int, keyed: bool) -> Any:
     return np.int64(np.uint64(id) % np.uint64(count))
 
 
+def share_of(count: int, place: tuple[int, int]) -> range:
+    """The partitions of shard I of N. Every shard has a table that is not partitioned."""
+    shard, shards = place
+    return range(1) if count == 1 else range(shard * count // shards, (shard + 1) * count // shards)
+
+
 def partitions_of(ids: NDArray[np.int64], count: int, keyed: bool) -> NDArray[np.int64]:
     numbers = np.empty(len(ids), np.int64)
     _number(np.require(ids, np.int64, ["C", "A"]), len(ids), count, keyed, numbers)

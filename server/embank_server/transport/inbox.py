@@ -18,7 +18,7 @@ from embank_server.transport.seam import Bytes, Engine, Message, Step
 _INLINE_NS = 2_000_000
 
 # The C API's way to make a bytes object and fill it afterwards. grpcio sends nothing else.
-_new_bytes = ctypes.PYFUNCTYPE(ctypes.py_object, ctypes.c_void_p, ctypes.c_ssize_t)(
+new_bytes = ctypes.PYFUNCTYPE(ctypes.py_object, ctypes.c_void_p, ctypes.c_ssize_t)(
     ("PyBytes_FromStringAndSize", ctypes.pythonapi)
 )
 _bytes_address = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.py_object)(
@@ -66,7 +66,7 @@ class ObjectBatch:
             if size_bytes and not reply:
                 lookup = self._lookups[message]
                 if lookup.reserve(size_bytes):
-                    self._replies[row] = lookup, (buffer := _new_bytes(None, size_bytes))
+                    self._replies[row] = lookup, (buffer := new_bytes(None, size_bytes))
                     requests[row, seam.REPLY] = _bytes_address(buffer)
                 else:
                     requests[row, seam.REPLY] = seam.REFUSED

@@ -71,9 +71,14 @@ class _Sequence:
             rows = tp.tensor(field, dtype, count, [*axes, dim], position, 0)
         sizes = [kind.itemsize * width for kind, width in parts]
         self._row_bytes = np.array([*sizes, 0, 0][: 3 if feature.quantized else 1], np.int64)
+        self.pieces = self._with_rows(rows)
+
+    def _with_rows(self, rows: list[tp.Piece]) -> list[tp.Piece]:
+        feature, position = self._source.feature, self._source.position
         name = pb.Sequence(name=feature.name).SerializeToString()
+        bags = tp.ONE if feature.shared else tp.SAMPLES
         lengths = tp.tensor(pb.Sequence.LENGTHS_FIELD_NUMBER, _INT32, bags, [], position, _LENGTHS)
-        self.pieces = tp.nested(self.field, [name, *lengths, *rows])
+        return tp.nested(self.field, [name, *lengths, *rows])
 
     def launch(self, writer: Writer, work: Workspace, descriptors: NDArray[np.int64]) -> None:
         source, started = self._source, monotonic_ns()

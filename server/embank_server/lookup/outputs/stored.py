@@ -1,0 +1,34 @@
+"""Every row of a feature's bags, byte for byte as the store has it. A router asks for these."""
+
+from typing import Any
+
+import numpy as np
+
+from embank.v1 import lookup_pb2 as pb
+from embank.wire import FORMAT_NUMBERS
+from embank_kernels.formats import FP32
+from embank_server.engine.catalog import TableShape
+from embank_server.lookup import template as tp
+from embank_server.lookup import workspace as ws
+from embank_server.lookup.features import Feature
+from embank_server.lookup.outputs.output import Source
+from embank_server.lookup.outputs.sequences import Jagged
+
+
+class Stored(Jagged):
+    """To the kernels a row is fp32 values, which they copy to an fp32 reply without a change."""
+
+    @staticmethod
+    def problem(feature: Feature, shape: TableShape) -> str | None:
+        if feature.quantized:
+            return f"quantized does not apply to output {feature.output}"
+        return Jagged.problem(feature, shape)
+
+    def __init__(self, source: Source, dtype: np.dtype[Any]) -> None:
+        shape, stride = source.shape, source.shape.format.stride(source.shape.dim)
+        as_fp32 = shape._replace(format=FP32, dim=stride // 4)
+        super().__init__(source._replace(shape=as_fp32), np.dtype(np.float32))
+        head = pb.StoredRows(format=FORMAT_NUMBERS[shape.format.name], dim=shape.dim)
+        gap = tp.Gap(source.position, stride, source.position, 0, ws.KEPT)
+        rows = [head.SerializeToString(), *tp.nested(pb.StoredRows.DATA_FIELD_NUMBER, [gap])]
+        self.pieces = self._with_rows(tp.nested(pb.Sequence.STORED_FIELD_NUMBER, rows))
