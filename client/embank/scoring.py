@@ -12,7 +12,7 @@ from embank.arrays import as_array, as_values
 from embank.calls import Call, CallOptions, Session
 from embank.errors import InvalidRequest
 from embank.features import Feature, Missing
-from embank.fields import field_numbers, read_fields, read_integers, read_tensor, tensor_header
+from embank.fields import field_numbers, tensor_header
 from embank.ids import as_ids
 from embank.options import choose, unsigned
 from embank.table_calls import versions_to_read
@@ -25,10 +25,6 @@ _POOLS = dict.fromkeys(["sum", "mean", "max"])
 _IDS, _LENGTHS, _WEIGHTS, _QUERIES = field_numbers(
     pb.LookupRequest, "ids", "lengths", "weights", "queries"
 )
-_VERSION, _SCORES, _MISSING = field_numbers(
-    pb.LookupResponse, "version", "scores", "missing_counts"
-)
-_KEPT_LENGTHS, _VALUES, _KEPT_IDS = field_numbers(pb.Scores, "lengths", "values", "ids")
 _INT64, _FLOAT32 = np.dtype(np.int64), np.dtype(np.float32)
 _tensor_header = lru_cache(maxsize=1024)(tensor_header)
 
@@ -205,18 +201,17 @@ def _named(table: str) -> str:
 
 
 def _read_scores(message: memoryview, bags: list[NDArray[np.int64]], is_single: bool) -> Scores:
-    reply = read_fields(message)
-    fields = read_fields(reply[_SCORES][-1])
-    values: Any = read_tensor(fields[_VALUES][-1])
-    if _KEPT_IDS in fields:
-        ids: Any = read_tensor(fields[_KEPT_IDS][-1])
+    """Scores are so few bytes that protobuf, for all its copies, beats `read_fields`."""
+    reply = pb.LookupResponse.FromString(bytes(message))
+    scores = reply.scores
+    values: Any = np.frombuffer(bytearray(scores.values.data), _FLOAT32)
+    if scores.HasField("ids"):
+        ids: Any = np.frombuffer(bytearray(scores.ids.data), _INT64)
     else:
         ids = bags[0].copy() if is_single else np.concatenate([np.empty(0, _INT64), *bags])
     if not is_single:
-        ends = read_tensor(fields[_KEPT_LENGTHS][-1]).cumsum().tolist()
+        ends = np.frombuffer(scores.lengths.data, np.int32).cumsum().tolist()
         cuts = [slice(*bounds) for bounds in pairwise([0, *ends])]
         ids, values = [ids[cut] for cut in cuts], [values[cut] for cut in cuts]
-    counts = {"candidates": 0, "query": 0}
-    if _MISSING in reply:
-        counts |= dict(zip(counts, read_integers(reply[_MISSING]), strict=False))
-    return Scores(ids, values, reply[_VERSION][-1], counts)
+    missing = [*reply.missing_counts[:], 0, 0]
+    return Scores(ids, values, reply.version, {"candidates": missing[0], "query": missing[1]})

@@ -17,7 +17,7 @@ from embank import Client
 from embank_server import Table, publish
 from examples.movielens import model, ranking, report
 from examples.movielens.data import MovieLens, load
-from examples.movielens.quality import TOP, top_unseen
+from examples.movielens.quality import TOP, unseen
 from examples.movielens.server import serving
 
 # One server holds the model four times, told apart by the prefix of the tables' names.
@@ -51,7 +51,7 @@ def main(user: int, port: int) -> None:
             process, address, metrics_url = stack.enter_context(
                 serving(store, port if keep_serving else 0, log)
             )
-        with Client(address) as client:
+        with Client(address, timeout_s=60) as client:
             sizes = {name: table.size_bytes for name, table in client.tables().items()}
             recommend(client, data, user)
             compare_formats(client, data, sizes)
@@ -63,7 +63,8 @@ def main(user: int, port: int) -> None:
 
 
 def tables(data: MovieLens, embeddings: dict[str, np.ndarray]) -> dict[str, Table]:
-    keys = {"movies": data.movie_ids, "genres": None}
+    keys = {"movies": data.movie_ids, "candidates": data.movie_ids, "genres": None}
+    embeddings = embeddings | {"candidates": model.candidates(data, embeddings)}
     return {
         prefix + name: Table(rows, keys=keys[name], format=format)
         for format, prefix in PREFIXES.items()
@@ -73,28 +74,27 @@ def tables(data: MovieLens, embeddings: dict[str, np.ndarray]) -> dict[str, Tabl
 
 def recommend(client: Client, data: MovieLens, user: int) -> None:
     history, held_out = data.histories[user], data.held_out[user]
-    by_popularity = np.argsort(-data.popularity(), kind="stable")
-    candidates = by_popularity[~np.isin(by_popularity, history)][:CANDIDATES]
+    candidates = unseen(data)[user][:CANDIDATES]
     started = time.perf_counter()
-    ranked = ranking.rank(client, data, user, candidates)
+    [ranked] = ranking.rank(client, data, [user], [candidates])
     elapsed_ms = (time.perf_counter() - started) * 1000
 
     report.heading(f"User {user} last rated")
     report.movies(data, history[:-6:-1], held_out)
     report.heading(f"Next for user {user}, from {CANDIDATES} candidates")
-    report.movies(data, ranked[:TOP], held_out)
+    report.movies(data, ranked, held_out)
     report.note(
-        f"One gRPC call fetched the history, the candidates and their pooled genres; with scoring, "
-        f"it took {elapsed_ms:.1f} ms. A * marks a movie that the user went on to rate."
+        f"One gRPC call pooled the history, scored the candidates and returned the best {TOP}, in "
+        f"{elapsed_ms:.1f} ms. A * marks a movie that the user went on to rate."
     )
 
 
 def compare_formats(client: Client, data: MovieLens, table_sizes: dict[str, int]) -> None:
-    tops, sizes = {}, {}
+    tops, sizes, movies = {}, {}, unseen(data)
     for format, prefix in PREFIXES.items():
-        tops[format] = top_unseen(data, ranking.score_everything(client, data, prefix))
-        sizes[format] = table_sizes[f"{prefix}movies"] + table_sizes[f"{prefix}genres"]
-    popular = top_unseen(data, np.tile(data.popularity(), (len(data.histories), 1)))
+        tops[format] = ranking.rank(client, data, [*movies], [*movies.values()], prefix)
+        sizes[format] = table_sizes[f"{prefix}movies"] + table_sizes[f"{prefix}candidates"]
+    popular = np.stack([own[:TOP] for own in movies.values()])
     report.heading("Size and ranking quality, measured through the server")
     report.formats(data, tops, sizes, popular)
 
@@ -104,6 +104,7 @@ def suggest_commands(address: str, metrics_url: str) -> None:
     report.heading(f"Serving on {address}. In another terminal, try")
     report.command(f"{embank} tables {address}")
     report.command(f"{embank} lookup {address} movies 1 260  # Toy Story and Star Wars")
+    report.command(f"{embank} score {address} movies 1 296 1196 --query-id 260 --metric cosine")
     report.command(f"curl {metrics_url}")
     report.note("Ctrl-C stops the server.")
 

@@ -13,7 +13,7 @@ HELD_OUT = 10
 class MovieLens:
     """A movie is its place in `movie_ids`, `titles` and `genres`. A rating counts as a viewing."""
 
-    movie_ids: np.ndarray  # MovieLens's own, which are sparse.
+    movie_ids: np.ndarray  # MovieLens's own, which are sparse. Sorted.
     titles: list[str]
     genres: list[list[int]]  # Places in `genre_names`.
     genre_names: list[str]

@@ -24,9 +24,10 @@ LEARNING_RATE = 0.03
 WEIGHT_DECAY = 0.1
 
 
-def scores(history: np.ndarray, movie: np.ndarray, genres: np.ndarray) -> np.ndarray:
-    """[users, HISTORY, DIM] and two of [candidates, DIM] to [users, candidates]."""
-    return RECENCY @ history @ (movie + genres).T
+def candidates(data: MovieLens, embeddings: dict[str, np.ndarray]) -> np.ndarray:
+    """Each movie as a candidate. That depends on no user, so it is worked out before serving."""
+    genres = [embeddings["genres"][its_genres].mean(axis=0) for its_genres in data.genres]
+    return embeddings["movies"] + np.stack(genres)
 
 
 def fit(data: MovieLens) -> dict[str, np.ndarray]:

@@ -7,15 +7,10 @@ from examples.movielens.data import MovieLens
 TOP = 10
 
 
-def top_unseen(data: MovieLens, scores: np.ndarray) -> np.ndarray:
-    """[users, movies] to each user's TOP movies, best first, of all outside their history."""
-    tops = []
-    for its_scores, history in zip(scores, data.histories.values(), strict=True):
-        ranks = -its_scores.astype(np.float64)
-        ranks[history] = np.inf
-        top = np.argpartition(ranks, TOP)[:TOP]
-        tops.append(top[np.argsort(ranks[top])])
-    return np.stack(tops)
+def unseen(data: MovieLens) -> dict[int, np.ndarray]:
+    """The movies outside each user's history, the most popular first."""
+    movies = np.argsort(-data.popularity(), kind="stable")
+    return {user: movies[~np.isin(movies, seen)] for user, seen in data.histories.items()}
 
 
 def overlap(tops: np.ndarray, others: np.ndarray) -> np.ndarray:

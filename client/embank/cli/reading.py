@@ -56,7 +56,7 @@ def tables(server: dict[str, Any], as_json: bool) -> None:
 @click.option(
     "--strings", is_flag=True, help="The ids are strings, even if they look like numbers."
 )
-@click.option("--pool", type=click.Choice(["sum", "mean"]), help="Pool the rows into one.")
+@click.option("--pool", type=click.Choice(["sum", "mean", "max"]), help="Pool the rows into one.")
 @click.option(
     "--missing",
     type=click.Choice(["error", "zero"]),
@@ -78,7 +78,7 @@ def lookup(
     """Prints the rows of some ids: on each line an id, a tab and the values."""
     from embank import Client, Feature
 
-    ids = [_read_id(word, strings) for word in words]
+    ids = [read_id(word, strings) for word in words]
     feature = Feature(table, output=pool or "jagged", missing=missing)
     with Client(**server, max_retries=RETRIES, connections=1) as client:
         reply = client.lookup([feature], {table: [ids]}, min_version=min_version)
@@ -92,7 +92,7 @@ def lookup(
         click.echo(f"{printable(label)}\t{' '.join(map(str, row))}")
 
 
-def _read_id(word: str, strings: bool) -> int | str:
+def read_id(word: str, strings: bool) -> int | str:
     if word.startswith("--"):
         raise click.NoSuchOption(word)
     if strings:

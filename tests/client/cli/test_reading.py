@@ -57,6 +57,36 @@ def test_a_failure_is_one_line(server, arguments, exit_code, cause):
     assert cause in line
 
 
+def test_score_prints_the_best_under_the_ids_as_given(server):
+    query = ",".join(map(str, ROWS[4]))
+    options = "--strings", "--missing", "skip", "--metric", "l2", "--top-k", "5", "--query", query
+    lines = embank("score", server.address, "keyed", "42", "nobody", "Amélie", *options).stdout
+    [best, other] = [line.split("\t") for line in lines.splitlines()]
+    assert best == ["Amélie", "0.0"] and other[0] == "42"
+
+    query = "--query-id", "1", "--query-id", "3", "--query-table", "dense", "--pool", "max"
+    ids = [2**63 + 1, -1]
+    found = embank("score", server.address, "keyed", *map(str, ids), *query, "--json").stdout
+    assert json.loads(found)["ids"] == ids
+    assert json.loads(found)["scores"] == pytest.approx(ROWS[[0, 2]] @ ROWS[[1, 3]].max(axis=0))
+
+
+@pytest.mark.parametrize(
+    ("options", "cause"),
+    [
+        ([], "either --query or --query-id"),
+        (["--query", "1", "--query-id", "1"], "either --query or --query-id"),
+        (["--query", "1", "--pool", "sum"], "apply to --query-id"),
+        (["--query", "1,x"], "'x'"),
+        (["--query", "1"], "has dim"),
+        (["--query-id", "1", "--top-k", "0"], "--top-k"),
+    ],
+)
+def test_score_names_what_is_wrong(server, options, cause):
+    result = embank("score", server.address, "dense", "1", *options)
+    assert result.exit_code and cause in result.stderr
+
+
 def test_a_server_that_is_not_there_is_named():
     with socket.socket() as reserved:
         reserved.bind(("127.0.0.1", 0))

@@ -1,6 +1,6 @@
 """Lookups read rows in blocks of columns, with straight code for each format and width.
 
-A lookup passes `for_block` or `for_vectors` a function of a `Block`, and so works on every format.
+A lookup passes `for_block` or `for_columns` a function of a `Block`, and so works on every format.
 """
 
 import functools
@@ -98,23 +98,22 @@ def for_block(
     return switch(number * LANES + (width - 1).where(width < BLOCK, width) // LANES, cases)
 
 
-def for_vectors(
-    codec: Codec,
-    first: Value,
-    width: Value,
-    state: list[Value],
-    step: Callable[[Block, list[Value]], list[Value]],
-) -> list[Value]:
-    """state = step(block, state) for each 16 of `width` columns from `first` on, and for the rest.
+def for_columns(
+    codec: Codec, first: Value, width: Value, widest: int, emit: Callable[[Block], None]
+) -> None:
+    """Covers `width` columns from `first` on: with blocks of `widest`, then of 16, then the rest.
 
-    This loop compiles in a fraction of the time that the straight code of `for_block` takes.
+    These loops compile in a fraction of the time that the many widths of `for_block` take.
     """
 
-    def whole(n: Value, state: list[Value]) -> list[Value]:
-        return step(Block(codec, first + n * LANES, width, 1, True), state)
+    def cover(start: Value, size: int) -> Value:
+        def step(n: Value, _: list[Value]) -> list[Value]:
+            emit(Block(codec, start + n * size, width, size // LANES, True))
+            return []
 
-    def partial() -> list[Value]:
-        return step(Block(codec, first + width - rest, rest, 1, False), state)
+        loop(0, count := (end - start) // size, [], step)
+        return start + count * size
 
-    state, rest = loop(0, width // LANES, state, whole), width & (LANES - 1)
-    return branch(rest > 0, partial, lambda: state)
+    end = first + width
+    rest = cover(cover(first, widest) if widest > LANES else first, LANES)
+    branch(rest < end, lambda: emit(Block(codec, rest, end - rest, 1, False)), lambda: None)

@@ -7,7 +7,7 @@ from embank_kernels.cpu.codecs import for_codec
 from embank_kernels.cpu.codecs.base import Codec
 from embank_kernels.cpu.entry import Address, EntryPoint, Int64s
 from embank_kernels.cpu.memory import load_int64
-from embank_kernels.cpu.ops.blocks import BLOCK, Block, for_vectors
+from embank_kernels.cpu.ops.blocks import BLOCK, Block, for_columns
 from embank_kernels.cpu.ops.prefetching import FAR, FAR_LEVEL
 from embank_kernels.cpu.ops.tiles import new_tile, store_tile
 from embank_kernels.cpu.vectors.access import load, store
@@ -24,7 +24,7 @@ def _find_maxima(
     zeros = start.constant(F32, [0] * LANES)
     lowest = zeros.where(start.equals(end), -math.inf)
 
-    def find(block: Block, _: list[Value]) -> list[Value]:
+    def find(block: Block) -> None:
         def visit(i: Value, state: list[Value]) -> list[Value]:
             block.request(load(addresses + (i + FAR).min(final) * 8, I64, lanes=0), FAR_LEVEL)
             row = load(addresses + i * 8, I64, lanes=0)
@@ -32,9 +32,8 @@ def _find_maxima(
             return [values.max(*state)]
 
         store(tile + (block.column - first) * 4, *loop(start, end, [lowest], visit))
-        return []
 
-    for_codec(number, Codec, lambda codec: for_vectors(codec, first, width, [], find))
+    for_codec(number, Codec, lambda codec: for_columns(codec, first, width, LANES, find))
 
 
 @EntryPoint

@@ -5,20 +5,21 @@ takes a fifth of the instructions of doing so for each row.
 """
 
 import math
-from functools import partial
+from collections.abc import Callable, Iterable
+from functools import partial, reduce
 
 import numpy as np
 
 from embank_kernels.backend import COSINE, DOT, L2, METRICS, ZERO_ROW, Metric
 from embank_kernels.cpu.arrays import Array
-from embank_kernels.cpu.codecs import CODECS
+from embank_kernels.cpu.codecs import for_codec
 from embank_kernels.cpu.codecs.base import Codec
 from embank_kernels.cpu.entry import Address, EntryPoint, Int64s
-from embank_kernels.cpu.memory import CACHE_LINE, load_float
-from embank_kernels.cpu.ops.blocks import Block, for_vectors
+from embank_kernels.cpu.memory import load_float
+from embank_kernels.cpu.ops.blocks import BLOCK, Block, for_columns
 from embank_kernels.cpu.ops.prefetching import FAR, FAR_LEVEL, NEAR, request_rows
-from embank_kernels.cpu.vectors.access import load, request_line, scratch, store
-from embank_kernels.cpu.vectors.flow import branch, loop, switch
+from embank_kernels.cpu.vectors.access import load, scratch, store
+from embank_kernels.cpu.vectors.flow import branch, loop
 from embank_kernels.cpu.vectors.values import (
     F32,
     I32,
@@ -58,57 +59,82 @@ def score_to(
     _score(addresses, bounds, queries, len(queries), *kind, scores)
 
 
-class _Query:
-    """Emits the code that compares one row with a query.
+class _Group:
+    """Emits the code that adds one block of up to 16 rows to their partial sums."""
 
-    `summary` is the sum of the query's values for a dot product, and its norm for the others.
-    """
-
-    def __init__(self, address: Value, dim: Value, summary: Value) -> None:
-        self._address, self._dim, self._summary = address, dim, summary
+    def __init__(self, addresses: Value, final: Value, query: Value, dim: Value) -> None:
+        self._addresses, self._final, self._query = addresses, final, query
         rest = dim & (LANES - 1)
-        self._last = load(address + (dim - rest) * 4, F32, LANES, rest)
+        self._query_end = load(query + (dim - rest) * 4, F32, LANES, rest)
         self._inside = dim.constant(I32, list(range(LANES))) < rest.to(I32)
         self._zeros = dim.constant(F32, [0] * LANES)
+        self.products, self.squares = (scratch(dim, LANES * _VECTOR_BYTES) for _ in range(2))
 
-    def sums(self, codec: Codec, metric: int, row: Value) -> list[Value]:
-        """The partial sums of the score, and for a cosine those of the row's squares."""
+    def start(self, first: Value, count: Value) -> None:
+        self._first, self._count = first, count
 
-        def add(block: Block, state: list[Value]) -> list[Value]:
-            total, squares = state
-            values = codec.in_order(*block.codes(row)) if metric == DOT else next(block.values(row))
-            if block.full:
-                query = load(self._address + block.column * 4, F32)
-            else:
-                query, values = self._last, values.where(self._inside, 0)
-            if metric == L2:
-                values = query = values - query
-            if metric == COSINE:
+    def clear(self, sums: Value) -> None:
+        for row in range(LANES):
+            store(sums + row * _VECTOR_BYTES, self._zeros)
+
+    def add_products(self, block: Block) -> None:
+        """query . (codes * scale + bias) is (query . codes) * scale + sum(query) * bias."""
+        codec, query = block.codec, self._query_vectors(block)
+        query_sum = reduce(Value.__add__, query)
+
+        def add(row: Value, place: Value) -> None:
+            codes = (self._masked(block, codec.in_order(each)) for each in block.codes(row))
+            terms, total = zip(codes, query, strict=True), load(self.products + place, F32)
+            own = Value.__mul__(*next(terms))
+            for each, factors in terms:
+                own = each.multiply_add(factors, own)
+            scale, bias = codec.scale(row), codec.bias(row)
+            total = own.multiply_add(scale * codec.factor, total) if scale else own + total
+            store(self.products + place, query_sum.multiply_add(bias, total) if bias else total)
+
+        self._for_rows(block, add, lambda place: None)
+
+    def add_squares(self, is_distance: Value, block: Block) -> None:
+        """Of the distance from the query, or else of the row, whose products a cosine needs too."""
+        query = self._query_vectors(block)
+        origins = [each.where(is_distance, 0) for each in query]
+
+        def add(vectors: Iterable[Value], place: Value) -> None:
+            products, squares = load(self.products + place, F32), load(self.squares + place, F32)
+            for values, factors, origin in zip(vectors, query, origins, strict=True):
+                values = self._masked(block, values) - origin
+                products = values.multiply_add(factors, products)
                 squares = values.multiply_add(values, squares)
-            return [values.multiply_add(query, total), squares]
+            store(self.products + place, products)
+            store(self.squares + place, squares)
 
-        first = row.constant(I64, 0)
-        total, squares = for_vectors(codec, first, self._dim, [self._zeros] * 2, add)
-        # query . (codes * scale + bias) = (query . codes) * scale + sum(query) * bias
-        if metric == DOT and (scale := codec.scale(row)):
-            total *= scale * codec.factor
-        if metric == DOT and (bias := codec.bias(row)):
-            total = (self._summary / LANES).spread().multiply_add(bias, total)
-        return [total, squares]
+        add_zeros = partial(add, [self._zeros] * block.vectors)
+        self._for_rows(block, lambda row, place: add(block.values(row), place), add_zeros)
 
-    def sums_of_zeros(self, metric: Value) -> list[Value]:
-        total = (self._summary * self._summary / LANES).where(metric.equals(L2), 0)
-        return [total.spread(), self._zeros]
+    def _for_rows(
+        self, block: Block, add: Callable[[Value, Value], None], add_zeros: Callable[[Value], None]
+    ) -> None:
+        def visit(lane: Value, _: list[Value]) -> list[Value]:
+            def ahead(rows: int) -> Value:
+                return load(self._addresses + (i + rows).min(self._final) * 8, I64, lanes=0)
 
+            i, place = self._first + lane, lane * _VECTOR_BYTES
+            block.request(ahead(FAR), FAR_LEVEL)
+            block.request(ahead(NEAR), level=1)
+            row = load(self._addresses + i * 8, I64, lanes=0)
+            branch(row.equals(ZERO_ROW), lambda: add_zeros(place), lambda: add(row, place))
+            return []
 
-def _request(row: Value, row_bytes: Value, level: int) -> None:
-    def request_inner(line: Value, _: list[Value]) -> list[Value]:
-        request_line(row + line * CACHE_LINE, level)
-        return []
+        loop(0, self._count, [], visit)
 
-    request_line(row, level)
-    loop(1, ((row_bytes + (CACHE_LINE - 9)) // CACHE_LINE).min(16), [], request_inner)
-    request_line(row + row_bytes - 8, level)
+    def _query_vectors(self, block: Block) -> list[Value]:
+        if not block.full:
+            return [self._query_end]
+        start = self._query + block.column * 4
+        return [load(start + n * _VECTOR_BYTES, F32) for n in range(block.vectors)]
+
+    def _masked(self, block: Block, vector: Value) -> Value:
+        return vector if block.full else vector.where(self._inside, 0)
 
 
 def _add_lanes(vectors: Value) -> Value:
@@ -116,8 +142,8 @@ def _add_lanes(vectors: Value) -> Value:
     return reduce_each(loaded, Value.__add__)
 
 
-def _cosines(dots: Value, squares: Value, query_norm: Value) -> Value:
-    norms = squares.sqrt().where(squares < math.inf, math.nan)  # Or overflow would score 0.
+def _cosines(dots: Value, norms: Value, query_norm: Value) -> Value:
+    norms = norms.where(norms < math.inf, math.nan)  # Or overflow would score 0.
     cosines, one = dots / norms / query_norm, dots.constant(F32, 1)
     return (one * -1).max(one.min(cosines)).where((norms > 0) & (query_norm > 0), norms * 0)
 
@@ -128,48 +154,32 @@ def _score_bag(
     start: Int,
     end: Int,
     final: Int,
-    query_address: Int,
-    summary: Float,
+    query: Int,
+    query_norm: Float,
     number: Int,
-    row_bytes: Int,
     dim: Int,
     metric: Int,
     scores: Int,
 ) -> None:
     """`final` is the last index of the whole batch."""
-    query = _Query(query_address, dim, summary)
-    totals, squares = (scratch(start, LANES * _VECTOR_BYTES) for _ in range(2))
+    group = _Group(addresses, final, query, dim)
 
-    def score_group(group: Value, _: list[Value]) -> list[Value]:
-        def sum_row(lane: Value, _: list[Value]) -> list[Value]:
-            i = first + lane
-            _request(load(addresses + (i + FAR).min(final) * 8, I64, 0), row_bytes, FAR_LEVEL)
-            _request(load(addresses + (i + NEAR).min(final) * 8, I64, 0), row_bytes, level=1)
-            row = load(addresses + i * 8, I64, lanes=0)
-            cases = {
-                codec.format.number * len(METRICS) + each: partial(query.sums, codec, each, row)
-                for codec in CODECS
-                for each in range(len(METRICS))
-            }
-            sums = branch(
-                row.equals(ZERO_ROW),
-                lambda: query.sums_of_zeros(metric),
-                lambda: switch(number * len(METRICS) + metric, cases),
-            )
-            for vectors, vector in zip((totals, squares), sums, strict=True):
-                store(vectors + lane * _VECTOR_BYTES, vector)
-            return []
+    def add_up(add: Callable[[Block], None]) -> Value:
+        group.clear(group.products)
+        for_codec(number, Codec, lambda codec: for_columns(codec, dim * 0, dim, BLOCK, add))
+        return _add_lanes(group.products)
 
-        first = start + group * LANES
-        count = (end - first).min(LANES)
-        loop(0, count, [], sum_row)
-        total = _add_lanes(totals)
-        cases = {
-            DOT: lambda: total,
-            COSINE: lambda: _cosines(total, _add_lanes(squares), summary),
-            L2: total.sqrt,
-        }
-        store(scores + first * 4, switch(metric, cases), count)
+    def by_norms() -> Value:
+        group.clear(group.squares)
+        dots = add_up(partial(group.add_squares, metric.equals(L2)))
+        norms = _add_lanes(group.squares).sqrt()
+        return branch(metric.equals(L2), lambda: norms, lambda: _cosines(dots, norms, query_norm))
+
+    def score_group(n: Value, _: list[Value]) -> list[Value]:
+        first = start + n * LANES
+        group.start(first, count := (end - first).min(LANES))
+        values = branch(metric.equals(DOT), lambda: add_up(group.add_products), by_norms)
+        store(scores + first * 4, values, count)
         return []
 
     loop(0, (end - start + (LANES - 1)) // LANES, [], score_group)
@@ -190,12 +200,9 @@ def _score(
     final = bounds[bags] - 1
     request_rows(addresses, bounds[0], final + 1, FAR, row_bytes)
     for bag in range(bags):
-        query, total = queries[bag], 0.0  # In fp64, where no square of an fp32 is lost.
-        for column in range(dim):
+        query, squares = queries[bag], 0.0  # In fp64, where no square of an fp32 is lost.
+        for column in range(dim if metric == COSINE else 0):
             value = np.float64(load_float(query + 4 * column))
-            total += value if metric == DOT else value * value
-        summary = np.float32(total if metric == DOT else math.sqrt(total))
-        start, end = bounds[bag], bounds[bag + 1]
-        _score_bag(
-            addresses, start, end, final, query, summary, format, row_bytes, dim, metric, scores
-        )
+            squares += value * value
+        start, end, norm = bounds[bag], bounds[bag + 1], np.float32(math.sqrt(squares))
+        _score_bag(addresses, start, end, final, query, norm, format, dim, metric, scores)
