@@ -2,17 +2,20 @@
 
     python -m benchmarks.publisher [--only flush|tracking]
 
-Two ranks train on gloo, with one thread each, beside a real server.
+Two ranks train on gloo, with one thread each, beside a real server. Tracking is measured twice, in
+CPU time on rank 0: inside the hooks, and as the difference between steps with and without them. The
+second leaves nothing out, but is far noisier.
 """
 
 import argparse
-import contextlib
 import itertools
 import logging
 import tempfile
 import time
 import warnings
+from contextlib import ExitStack, closing, nullcontext
 from pathlib import Path
+from unittest import mock
 
 import numpy as np
 import torch
@@ -23,15 +26,17 @@ from torchrec.distributed.types import ShardingPlan
 from torchrec.models.dlrm import DLRM
 from torchrec.optim.apply_optimizer_in_backward import apply_optimizer_in_backward
 
-from benchmarks.measure import print_table
+from benchmarks.measure import Figure, print_table
 from embank import Client
 from embank_server import Table, publish
-from embank_server.torchrec import Publisher
+from embank_server.torchrec import Publisher, tracking
+from embank_server.torchrec.shard import Shard
 from tests.server.torchrec.ranks import start_ranks
 from tests.support.servers import serve
 
 DIM, FLUSHED_ROWS = 64, 10_000
-TABLES, TABLE_ROWS, BATCH, BAG = 8, 250_000, 1024, 10
+TABLES, TABLE_ROWS, BATCH, BAG = 8, 100_000, 1024, 10
+HOOKS = (tracking, "_after_kernel_lookup"), (Shard, "on_gradient"), (tracking.Tracker, "_on_step")
 
 
 def tables_of(count: int, rows: int) -> torchrec.EmbeddingBagCollection:
@@ -86,7 +91,7 @@ def time_flushes(store: Path, address: str, rows: int, through_client: bool, cou
 
 
 def time_steps(store: Path, has_dense_layers: bool, rounds: int) -> np.ndarray:
-    """Milliseconds a step: [round, (untracked, tracked)]. The order changes each round."""
+    """CPU milliseconds a step: [round, (untracked, tracked), (in all, in hooks)]."""
     tables = tables_of(TABLES, TABLE_ROWS)
     dlrm = DLRM(tables, 13, [512, 256, DIM], [512, 256, 1]) if has_dense_layers else None
     model = shard(dlrm or tables, tables)
@@ -94,26 +99,38 @@ def time_steps(store: Path, has_dense_layers: bool, rounds: int) -> np.ndarray:
     features, lengths = [f"f{n}" for n in range(TABLES)], torch.full((TABLES * BATCH,), BAG)
     torch.manual_seed(dist.get_rank())
 
-    def step() -> float:
+    in_hooks = []
+
+    def timed(hook):
+        def run(*arguments) -> None:
+            start = time.thread_time()
+            hook(*arguments)
+            in_hooks.append(time.thread_time() - start)
+
+        return run
+
+    def step() -> tuple[float, float]:
         ids = torch.randint(TABLE_ROWS, (TABLES * BATCH * BAG,))
         bags, dense = (
             torchrec.KeyedJaggedTensor(features, ids, lengths=lengths),
             torch.rand(BATCH, 13),
         )
         dist.barrier()
-        start = time.perf_counter()
+        in_hooks.clear()
+        start = time.process_time()
         optimizer.zero_grad()
         (model(dense, bags) if dlrm else model(bags).values()).square().mean().backward()
         optimizer.step()
-        return (time.perf_counter() - start) * 1e3
+        return (time.process_time() - start) * 1e3, sum(in_hooks) * 1e3
 
-    times = np.empty((1 + rounds, 2))
-    for round in range(1 + rounds):
-        for tracked in (0, 1) if round % 2 else (1, 0):
-            with (
-                contextlib.closing(Publisher(model, store)) if tracked else contextlib.nullcontext()
-            ):
-                times[round, tracked] = np.median([step() for _ in range(4)][1:])
+    times = np.empty((1 + rounds, 2, 2))
+    with ExitStack() as patches:
+        for owner, name in HOOKS:
+            patches.enter_context(mock.patch.object(owner, name, timed(getattr(owner, name))))
+        for round in range(1 + rounds):
+            for tracked in (0, 1) if round % 2 else (1, 0):
+                with closing(Publisher(model, store)) if tracked else nullcontext():
+                    times[round, tracked] = np.median([step() for _ in range(4)][1:], axis=0)
     return times[1:]
 
 
@@ -121,7 +138,7 @@ def report_flushes(on_both, store: Path, count: int) -> None:
     publish(store, {"first": Table(np.eye(2))})
     lines = []
     with serve(store, "--allow-writes") as server:
-        for rows, through_client in (200_000, False), (4_000_000, False), (200_000, True):
+        for rows, through_client in (2_000_000, False), (200_000, True):
             times, _ = on_both(time_flushes, store, server.address, rows, through_client, count)
             p50, p99 = np.percentile(times, [50, 99])
             route = "client" if through_client else "store"
@@ -134,19 +151,20 @@ def report_tracking(on_both, store: Path, rounds: int) -> None:
     lines = []
     for name, has_dense_layers in ("DLRM", True), ("its embeddings alone", False):
         times, _ = on_both(time_steps, store, has_dense_layers, rounds)
-        low, cost, high = np.percentile(times[:, 1] / times[:, 0] - 1, [25, 50, 75])
-        medians = (f"{each:.1f}" for each in np.median(times, axis=0))
-        lines.append([name, *medians, f"{cost:.1%} ({low:.1%} to {high:.1%})"])
+        untracked, tracked, hooks = times[:, 0, 0], times[:, 1, 0], times[:, 1, 1]
+        low, median, high = np.percentile(tracked / untracked - 1, [0, 50, 100])
+        cells = Figure(untracked), f"{Figure(hooks):.1f}", f"{Figure(hooks / untracked):.1%}"
+        lines.append([name, *cells, f"{median:+.1%} ({low:+.0%} to {high:+.0%})"])
     print(f"A step: {TABLES} tables, and on each rank {BATCH} bags of {BAG} uniform ids in each\n")
-    header = ["model", "untracked ms", "tracked ms", "median cost (quartiles)"]
+    header = ["model", "step, CPU ms", "hooks, CPU ms", "hooks' share", "tracked against untracked"]
     print_table(header, lines)
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--only", choices=["flush", "tracking"])
-    parser.add_argument("--flushes", type=int, default=100)
-    parser.add_argument("--rounds", type=int, default=12)
+    parser.add_argument("--flushes", type=int, default=60)
+    parser.add_argument("--rounds", type=int, default=6)
     options = parser.parse_args()
     with tempfile.TemporaryDirectory() as folder, start_ranks(Path(folder)) as on_both:
         if options.only != "tracking":

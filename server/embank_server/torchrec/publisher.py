@@ -2,7 +2,7 @@
 
 import warnings
 import weakref
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import ExitStack
 from functools import partial
 from itertools import chain
@@ -45,6 +45,7 @@ class Publisher:
         format: Of the published rows, as for `Table`.
         prefix: Put before the name of each table.
         tables: The names or globs, without the prefix, of the tables to publish. All by default.
+        partitions: By name, without the prefix, the tables to store in partitions, and how many.
         fallback_id: The id under which to publish the row that an MCHManagedCollisionModule gives
             to unknown ids.
         client: Flushes go through it, and only whole tables go straight to the store.
@@ -59,11 +60,13 @@ class Publisher:
         format: str | None = None,
         prefix: str = "",
         tables: Sequence[str] | None = None,
+        partitions: Mapping[str, int] | None = None,
         fallback_id: int | None = None,
         client: Client | None = None,
         group: dist.ProcessGroup | None = None,
     ) -> None:
         self._store, self._format, self._prefix = store, format, prefix
+        self._partitions = partitions or {}
         writer = client or store
         self._upsert: Callable[..., int] = (
             writer.upsert if isinstance(writer, Client) else partial(upsert, writer)
@@ -73,10 +76,14 @@ class Publisher:
         globs = [tables] if isinstance(tables, str) else tables
 
         def track(undo: ExitStack) -> list[Place]:
-            if isinstance(store, Client) and (format or client):
-                raise InvalidInput("with a Client for the store, format and client do not apply")
+            if isinstance(store, Client) and (format or partitions or client):
+                raise InvalidInput(
+                    "with a Client for the store, format, partitions and client do not apply"
+                )
             if not isinstance(client, Client | None):
                 raise InvalidInput(f"client must be an embank.Client, not {type(client).__name__}")
+            if not isinstance(partitions, Mapping | None):
+                raise InvalidInput("partitions must be a dict from table names to numbers")
             if format is not None:
                 row_format(format)
             id = None if fallback_id is None else int(as_ids([fallback_id], "fallback_id")[0])
@@ -90,7 +97,7 @@ class Publisher:
         def survey() -> None:
             found = self._ranks.ask(dict.fromkeys(range(self._ranks.size)))
             self._tables = ShardedTables(self._ranks, chain(*found.values()))
-            _check_choice(self._tables, globs, fallback_id)
+            _check_choice(self._tables, globs, self._partitions, fallback_id)
 
         with ExitStack() as on_failure:
             on_failure.callback(self._ranks.close)
@@ -153,7 +160,8 @@ class Publisher:
             )
         tables = {}
         for name in self._tables.shapes:
-            table = Table(*self._tables.whole(name), format=self._format)
+            chunks, keys = self._tables.whole(name)
+            table = Table(chunks, keys, self._format, partitions=self._partitions.get(name, 1))
             tables[self._prefix + name] = to_source(self._prefix + name, table)
         own = {} if replace else self._generations
         version = publish_rows(
@@ -205,11 +213,17 @@ def _matches(globs: Sequence[str] | None, name: str) -> bool:
 
 
 def _check_choice(
-    tables: ShardedTables, globs: Sequence[str] | None, fallback_id: int | None
+    tables: ShardedTables,
+    globs: Sequence[str] | None,
+    partitioned: Iterable[str],
+    fallback_id: int | None,
 ) -> None:
     for glob in globs or ():
         if not any(_matches([glob], name) for name in tables.shapes):
             raise InvalidInput(f"no table of the model matches {glob!r}")
+    for name in partitioned:
+        if name not in tables.shapes:
+            raise InvalidInput(f"partitions names {name!r}, which is not a table to publish")
     if not tables.shapes:
         raise InvalidInput("the model has no embedding tables to publish")
     if fallback_id is not None and all(each.slots is not SortedSlots for each in tables.places):

@@ -6,6 +6,7 @@ import pytest
 
 from embank import Client
 from embank_server import Table, publish
+from tests.server.store.conftest import bucket, s3  # noqa: F401
 from tests.support.servers import serve
 
 

@@ -12,6 +12,7 @@ from hypothesis import strategies as st
 
 from embank import DeadlineExceeded
 from embank_server import StoreError, Table, erase, publish
+from embank_server.store.listing import read_values
 from embank_server.store.reader import Store
 from embank_server.torchrec import Publisher, StaleRowsWarning
 from embank_server.torchrec.marks import Marks
@@ -266,6 +267,24 @@ def test_an_import_during_a_publish_wins(site, monkeypatch):
         publisher.publish()
 
 
+@pytest.mark.slow
+def test_a_bucket_takes_a_partitioned_table_and_its_flushes(bucket):
+    model, address = Plain(), str(bucket)
+    assert address.startswith("s3://")
+    publisher = Publisher(model, address, partitions={"items.weight": 3})
+    assert publisher.publish() == 1
+    optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
+    train(model, optimizer, items())
+    publisher.flush()
+    successor = Publisher(model, address)
+    assert successor.resume() == 1
+    train(model, optimizer, items())
+    state = Store(address).state(successor.flush())
+    assert len(state.tables["items.weight"].partitions) == 3
+    stored = read_values(state, "items.weight", np.arange(ROWS))
+    np.testing.assert_array_equal(stored, model.items.weight.detach())
+
+
 def test_resuming_checks_shapes(site):
     publisher = Publisher(Plain(), site.store, prefix=site.prefix)
     with pytest.raises(StoreError, match="no table"):
@@ -310,6 +329,8 @@ def test_what_cannot_be_published_is_refused(tmp_path):
         (Plain(), {"tables": ["items.*", "user*"]}, "matches 'user"),
         (Plain(), {"fallback_id": -1}, "fallback_id applies only"),
         (Plain(), {"client": "localhost:1"}, "must be an embank.Client"),
+        (Plain(), {"partitions": {"items": 2}}, "partitions names 'items'"),
+        (Plain(), {"partitions": 2}, "must be a dict"),
         (Plain(device="meta"), {}, "no plain parameter"),
         (normed, {}, "no plain parameter"),
         (fused, {}, "'t' is neither"),
