@@ -6,9 +6,15 @@ image:
   pullPolicy: IfNotPresent
   pullSecrets: [] # Names.
 
-# Every server mounts the store at /store, read-only unless `allowWrites` is set. Pods on several
-# nodes need a ReadWriteMany volume with POSIX locks.
+# A bucket, or a volume that every server mounts at /store, read-only unless `allowWrites` is set.
 store:
+  s3:
+    url: "" # Such as s3://models/embank. With it, the values for a volume do not apply.
+    region: ""
+    endpoint: "" # For a server other than Amazon's.
+    secretName: "" # With AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY; or see `serviceAccount`.
+    cacheVolume: {} # Any volume source, for each pod's copy of its tables; an emptyDir by default.
+  # Pods on several nodes need a ReadWriteMany volume with POSIX locks.
   existingClaim: ""
   volume: {} # Or any volume source, such as {csi: {...}}.
   subPath: ""
@@ -86,6 +92,9 @@ tokens:
   writeKey: ""
   accessKey: "" # A file of named callers; see docs/teams.md.
   routerKey: "" # A token that may read every table, with which the router lists the shards' tables.
+
+serviceAccount:
+  annotations: {} # Such as eks.amazonaws.com/role-arn, for a pod identity.
 
 service:
   type: ClusterIP

@@ -27,6 +27,10 @@ EVERYTHING = SHARDED | {
     "serviceMonitor": {"enabled": True, "labels": {"release": "prometheus"}},
     "prometheusRule": {"enabled": True},
 }
+IN_A_BUCKET = SHARDED | {
+    "store": {"s3": {"url": "s3://models/embank", "region": "eu-west-1", "secretName": 7}},
+    "serviceAccount": {"annotations": {"eks.amazonaws.com/role-arn": "arn:aws:iam::1:role/embank"}},
+}
 
 
 def strings_as(value):

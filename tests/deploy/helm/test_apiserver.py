@@ -10,7 +10,7 @@ from contextlib import ExitStack, closing, suppress
 import pytest
 import trustme
 
-from tests.deploy.helm.chart import EVERYTHING, helm, strings_as
+from tests.deploy.helm.chart import EVERYTHING, IN_A_BUCKET, helm, strings_as
 from tests.server.router.clusters import free_address
 from tests.support.servers import wait_until
 from tests.support.tools import tool
@@ -123,14 +123,14 @@ def test_every_object_and_pod_is_accepted_under_the_restricted_level(api):
         define_without_schema(api, kind)
     restricted = {"pod-security.kubernetes.io/enforce": "restricted"}
     api.create("/api/v1/namespaces", {"metadata": {"name": "ranking", "labels": restricted}})
-    for release, values in ("plain", {}), ("full", EVERYTHING):
+    for release, values in ("plain", {}), ("full", EVERYTHING), ("bucket", IN_A_BUCKET):
         installed = helm("install", release, values, "--namespace=ranking", *api.helm_flags())
         assert (installed.returncode, installed.stderr) == (0, "")
 
     # The level is enforced on pods, which no controller is here to create.
     pods = "/api/v1/namespaces/ranking/pods?fieldValidation=Strict"
     deployments = json.loads(api.request("/apis/apps/v1/namespaces/ranking/deployments")[1])
-    assert len(deployments["items"]) == 4
+    assert len(deployments["items"]) == 7
     for deployment in deployments["items"]:
         spec = deployment["spec"]["template"]["spec"]
         api.create(pods, {"metadata": {"name": deployment["metadata"]["name"]}, "spec": spec})

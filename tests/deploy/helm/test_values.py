@@ -4,7 +4,16 @@ import re
 import pytest
 import yaml
 
-from tests.deploy.helm.chart import CHART, EVERYTHING, SHARDED, helm, pod_of, render, strings_as
+from tests.deploy.helm.chart import (
+    CHART,
+    EVERYTHING,
+    IN_A_BUCKET,
+    SHARDED,
+    helm,
+    pod_of,
+    render,
+    strings_as,
+)
 
 
 def test_the_default_is_one_read_only_server():
@@ -19,6 +28,17 @@ def test_the_default_is_one_read_only_server():
     pod = pod_of(objects, "server")
     assert all(each.get("readOnly") for each in pod["containers"][0]["volumeMounts"][1:])
     assert pod["enableServiceLinks"] is False
+
+
+def test_a_bucket_needs_no_claim_and_routers_get_no_credentials():
+    objects = render(IN_A_BUCKET)
+    assert not any(kind == "PersistentVolumeClaim" for kind, _ in objects)
+    annotations = objects["ServiceAccount", "embank"]["metadata"]["annotations"]
+    assert annotations == IN_A_BUCKET["serviceAccount"]["annotations"]
+    [shard], [router] = (pod_of(objects, each)["containers"] for each in ("shard-users", "router"))
+    assert shard["env"] == [{"name": "AWS_REGION", "value": "eu-west-1"}]
+    assert shard["envFrom"] == [{"secretRef": {"name": "7"}}]
+    assert not router["env"] and "envFrom" not in router
 
 
 def test_services_and_budgets_select_their_own_pods():
@@ -117,6 +137,8 @@ def test_the_longest_names_fit():
         ({"tls": {"requireClientCertificates": True}}, "needs tls.secretName"),
         (SHARDED | {"tokens": SHARDED["tokens"] | {"routerKey": ""}}, "needs tokens.routerKey"),
         ({"store": {"existingClaim": "a", "volume": {"emptyDir": {}}}}, "exclude each other"),
+        ({"store": {"s3": {"url": "s3://models"}, "subPath": "a"}}, "store.s3.url excludes"),
+        ({"store": {"s3": {"region": "eu-west-1"}}}, "need store.s3.url"),
     ],
 )
 def test_values_that_cannot_work_are_refused(values, cause):

@@ -1,8 +1,6 @@
 {{/* Each template gives items of a YAML list. */}}
 
 {{- define "embank.serveArguments" -}}
-- serve
-- /store
 - --wait-for-store
 {{- $devices := list }}
 {{- range until (int .gpus) }}{{ $devices = append $devices (printf "cuda:%d" .) }}{{ end }}
@@ -10,6 +8,15 @@
 {{- range .tables }}
 {{- /* Kubernetes would expand $(NAME). */}}
 - {{ printf "--tables=%s" . | replace "$" "$$" | toJson }}
+{{- end }}
+{{- end }}
+
+{{- define "embank.storeArguments" -}}
+{{- with (.s3).url -}}
+- {{ replace "$" "$$" . | toJson }}
+- --cache-dir=/cache
+{{- else -}}
+- /store
 {{- end }}
 {{- end }}
 

@@ -4,6 +4,10 @@
 {{- $serves := ne $component "router" }}
 {{- $selector := printf "%s\napp.kubernetes.io/component: %s" (include "embank.releaseLabels" $) $component }}
 {{- $resources := deepCopy ($own.resources | default dict) }}
+{{- $s3 := and $serves ($.Values.store.s3).url | empty | ternary (dict) $.Values.store.s3 }}
+{{- $env := list }}
+{{- with $s3.region }}{{ $env = append $env (dict "name" "AWS_REGION" "value" .) }}{{ end }}
+{{- with $s3.endpoint }}{{ $env = append $env (dict "name" "AWS_ENDPOINT_URL" "value" .) }}{{ end }}
 {{- if $own.gpus }}
 {{- $resources = mergeOverwrite $resources (dict "limits" (dict "nvidia.com/gpu" $own.gpus)) }}
 {{- end }}
@@ -59,6 +63,8 @@ spec:
           imagePullPolicy: {{ $.Values.image.pullPolicy }}
           args:
             {{- if $serves }}
+            - serve
+            {{- include "embank.storeArguments" $.Values.store | nindent 12 }}
             {{- include "embank.serveArguments" $own | nindent 12 }}
             {{- else }}
             {{- include "embank.routeArguments" $ | nindent 12 }}
@@ -68,7 +74,10 @@ spec:
             {{- range $own.extraArgs }}
             - {{ toJson . }}
             {{- end }}
-          env: {{ toJson $own.env }}
+          env: {{ concat $env ($own.env | default list) | default list | toJson }}
+          {{- with $s3.secretName }}
+          envFrom: [{secretRef: {name: {{ quote . }}}}]
+          {{- end }}
           ports:
             - {name: grpc, containerPort: 50051}
             - {name: metrics, containerPort: 9464}
@@ -94,7 +103,9 @@ spec:
             capabilities: {drop: [ALL]}
           volumeMounts:
             - {name: tmp, mountPath: /tmp}
-            {{- if $serves }}
+            {{- if $s3 }}
+            - {name: cache, mountPath: /cache}
+            {{- else if $serves }}
             - name: store
               mountPath: /store
               subPath: {{ quote $.Values.store.subPath }}
@@ -107,7 +118,9 @@ spec:
             {{- end }}
       volumes:
         - {name: tmp, emptyDir: {}}
-        {{- if $serves }}
+        {{- if $s3 }}
+        - {{ $s3.cacheVolume | default (dict "emptyDir" (dict)) | merge (dict "name" "cache") | toJson }}
+        {{- else if $serves }}
         {{- $claim := dict "claimName" ($.Values.store.existingClaim | default (printf "%s-store" $name)) }}
         - {{ $.Values.store.volume | default (dict "persistentVolumeClaim" $claim) | merge (dict "name" "store") | toJson }}
         {{- end }}
