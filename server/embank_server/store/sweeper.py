@@ -15,6 +15,7 @@ from embank_server.store.remains import sweep_due_at, waiting_since
 logger = logging.getLogger(__name__)
 
 _POLLS_PER_LOOK = 20
+_STOP_S = 1.0  # A look at a bucket that does not answer is not waited for.
 _LONGEST_PAUSE_S = 3600.0
 _PRUNINGS_PER_RETENTION = 14  # Twice in the time that `forget_due_at` leaves.
 
@@ -39,7 +40,7 @@ class Sweeper(threading.Thread):
     def stop(self) -> None:
         self._stopping.set()
         if self.is_alive():
-            self.join()
+            self.join(_STOP_S)
         self._maintenance.stop()
 
     def run(self) -> None:
@@ -64,5 +65,6 @@ class Sweeper(threading.Thread):
         # With no days to keep, a pruning is due after every erasure, swept or not.
         fresh = not keep.days and state.manifest.time > self._started_at
         due = self.overdue_s or fresh or time.time() >= self._started_at + pause_s
-        if due and store.backend.is_writable() and self._maintenance.start(idle=False):
+        may_start = due and store.backend.is_writable() and not self._stopping.is_set()
+        if may_start and self._maintenance.start(idle=False):
             self._started_at = time.time()

@@ -67,6 +67,7 @@ def test_a_commit_is_made_once_whatever_becomes_of_its_first_try(store, proxy):
         lambda request: None,
         lambda request: proxy.forward(request) and None,
         lambda request: proxy.forward(request) and refusal(500, "InternalError"),
+        lambda request: proxy.forward(request) and refusal(503, "FromAGateway"),
         lambda request: refusal(503, "SlowDown"),
         lambda request: refusal(409, "ConditionalRequestConflict"),
     ]
@@ -74,7 +75,7 @@ def test_a_commit_is_made_once_whatever_becomes_of_its_first_try(store, proxy):
         came = proxy.once(lambda request: request.is_commit, spoil)
         assert put(store, "t", {0: version}) == version == store.head() and came.is_set()
     proxy.once(lambda request: request.is_commit, another_wins_and_our_reply_is_lost)
-    assert put(store, "t", {0: 8}) == 8
+    assert put(store, "t", {0: 8}) == 9
     assert contents(store) == {"t": {0: 8, 1: 9}}
 
 

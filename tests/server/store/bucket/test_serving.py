@@ -52,6 +52,8 @@ def test_a_server_follows_cheaply_and_answers_through_an_outage(store, proxy, tm
         kept = {file.name for file in store.state(store.head()).manifest.files}
         wait_until(lambda: {path.name for path in tmp_path.glob("*/*.safetensors")} == kept)
         assert not any(vectors(1).tobytes() in data for data in files(tmp_path).values())
+        proxy.handle = lambda request: None
+    assert server.process.returncode == 0
 
 
 @pytest.mark.slow

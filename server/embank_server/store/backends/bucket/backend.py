@@ -19,7 +19,7 @@ from embank_server.store.backends.bucket.commit_files import CommitFiles
 from embank_server.store.backends.bucket.s3 import S3
 from embank_server.store.backends.bucket.turns import Turns, leased
 from embank_server.store.commits import StoredFile
-from embank_server.store.errors import StoreError, Unreachable
+from embank_server.store.errors import OutcomeUnknown, StoreError, Unreachable
 from embank_server.store.files import as_bytes, check_size, forever
 from embank_server.store.history import read_history
 from embank_server.store.layout import COMMIT_NAME, Identity, Layout, Url
@@ -235,10 +235,16 @@ class _Attempt(Attempt):
             bucket._census_at = time.monotonic()
         content = b"".join(map(as_bytes, parts))
         draft.commit_under_way = True
-        created = bucket._commits.create(version, content, lambda v: read_history(bucket).keeps(v))
+        created = bucket._commits.create(version, content, self._is_kept)
         draft.commit_under_way = False
         if not created:
             self.losses += 1
             if self.losses >= _LOSSES_BEFORE_A_TURN:
                 bucket._turns.take(self._token)
         return created
+
+    def _is_kept(self, version: int) -> bool:
+        try:
+            return read_history(self._bucket).keeps(version)
+        except Unreachable as error:
+            raise OutcomeUnknown(self._bucket.layout.commit(version), str(error)) from None

@@ -47,7 +47,8 @@ class _Failure:
         self.is_redirect = "redirect" in text.lower() and not self.status
         self.is_missing = isinstance(error, FileNotFoundError) and self.code != "NoSuchBucket"
         # Whether a write can have been carried out all the same.
-        self.is_doubtful = self.status in (0, 500, 502, 504) and "kind: Connect," not in debug
+        turned_away = self.code == "SlowDown" or self.status == 501 or "kind: Connect," in debug
+        self.is_doubtful = not (turned_away or self.is_redirect or 300 <= self.status < 500)
         self.text = " ".join(text.partition("<?xml")[0].split())[:400].rstrip(":")
         if self.status:
             message = _find(r"<Message>(.*?)</Message>", text)[:300]
