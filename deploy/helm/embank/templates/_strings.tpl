@@ -5,7 +5,8 @@ nothing else. Every template calls it on .Values first.
 */}}
 {{- define "embank.restoreStrings" -}}
 {{- $strings := list
-  "args" "claimName" "command" "containerName" "driver" "existingClaim" "extraArgs" "image" "key"
+  "accessKey" "args" "claimName" "command" "containerName" "driver" "existingClaim" "extraArgs"
+  "image" "key"
   "mountPath" "name" "namespaces" "path" "prefix" "pullSecrets" "readKey" "repository" "routerKey"
   "secretName" "serverName" "storageClassName" "subPath" "tables" "tag" "topologyKey" "value"
   "values" "workingDir" "writeKey" -}}
