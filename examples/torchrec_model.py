@@ -2,45 +2,25 @@
 
     python -m examples.torchrec_model
 
-It saves a quantized DLRM, imports and serves its tables, puts `ServedEmbeddingBags` in the place
-of its EmbeddingBagCollection, and scores the same batch before and after.
+It saves a quantized DLRM, imports and serves its tables, offloads the model, and scores the same
+batch before and after.
 """
 
 import subprocess
 import sys
 import tempfile
-from collections.abc import Sequence
 from pathlib import Path
 
 import torch
-from torchrec import EmbeddingBagCollection, EmbeddingBagConfig, KeyedJaggedTensor, KeyedTensor
+from torchrec import EmbeddingBagCollection, EmbeddingBagConfig, KeyedJaggedTensor
 from torchrec.inference.modules import quantize_inference_model
 from torchrec.models.dlrm import DLRM
 
-from embank import Client, Feature
+from embank import Client
+from embank.torch import offload
 
 EMBANK_SERVER = [sys.executable, "-m", "embank_server"]
 DIM, ROWS, DENSE_FEATURES, BATCH = 32, 1000, 4, 5
-
-
-class ServedEmbeddingBags(torch.nn.Module):
-    """Takes and returns what an EmbeddingBagCollection does, with one call for all features."""
-
-    def __init__(
-        self, client: Client, tables: Sequence[EmbeddingBagConfig], weighted: bool = False
-    ) -> None:
-        super().__init__()
-        self.client = client
-        self.features = [
-            Feature(name, table=table.name, output=table.pooling.name.lower(), weighted=weighted)
-            for table in tables
-            for name in table.feature_names
-        ]
-        self.dims = [table.embedding_dim for table in tables for _ in table.feature_names]
-
-    def forward(self, bags: KeyedJaggedTensor) -> KeyedTensor:
-        pooled = torch.from_numpy(self.client.lookup(self.features, bags).pooled)
-        return KeyedTensor([feature.name for feature in self.features], self.dims, pooled)
 
 
 def make_model() -> DLRM:
@@ -80,8 +60,7 @@ def main() -> tuple[torch.Tensor, torch.Tensor]:
         with subprocess.Popen([*EMBANK_SERVER, "serve", store, *listen]) as server:
             try:
                 with Client(address, timeout_s=120) as client:  # It waits for the server.
-                    tables = model.sparse_arch.embedding_bag_collection.embedding_bag_configs()
-                    model.sparse_arch.embedding_bag_collection = ServedEmbeddingBags(client, tables)
+                    offload(model, client)
                     served = model(*batch).squeeze(1)
             finally:
                 server.terminate()

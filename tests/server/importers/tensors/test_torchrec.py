@@ -17,8 +17,6 @@ with warnings.catch_warnings(action="ignore"):  # TorchRec uses parts of torch t
     from torchrec.modules import hash_mc_modules, mc_embedding_modules, mc_modules
     from torchrec.quant import embedding_modules as quantized
 
-    from examples import torchrec_model
-
 pytestmark = pytest.mark.filterwarnings("ignore:::torch.*")
 
 DTYPES = {
@@ -242,10 +240,3 @@ def test_served_tables_give_torchrecs_own_outputs(tmp_path):
             client.lookup([Feature("users")], bags)
         fallback = Feature("users", missing="fallback", fallback_id=-1)
         assert_same([fallback], bags, managed["sparse"](bags)[0])
-
-
-def test_the_example_swaps_a_models_tables_for_the_service(capsys):
-    local, served = torchrec_model.main()
-    assert local.std() > 1e-3
-    torch.testing.assert_close(served, local, rtol=0, atol=1e-6)
-    assert "largest difference" in capsys.readouterr().out

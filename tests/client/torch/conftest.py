@@ -1,0 +1,64 @@
+import copy
+import itertools
+
+import pytest
+import torch
+
+from embank import Client
+from embank.torch import offload
+from embank_server import Table, publish
+from embank_server.store.reader import Store
+from tests.client.tables import ROWS
+from tests.server.importers.conftest import Importer
+from tests.support.servers import serve
+
+PREFIXES = (f"model{number}/" for number in itertools.count())
+
+
+@pytest.fixture(scope="package")
+def store(tmp_path_factory):
+    path = tmp_path_factory.mktemp("models") / "store"
+    publish(path, {"dense": Table(ROWS)})
+    return path
+
+
+@pytest.fixture(scope="package")
+def server(store):
+    with serve(store, "--allow-writes") as running:
+        yield running
+
+
+@pytest.fixture
+def client(server):
+    with Client(server.address, timeout_s=120) as client:
+        yield client
+
+
+@pytest.fixture(autouse=True)
+def seeded():
+    torch.manual_seed(0)
+
+
+@pytest.fixture
+def imported(store, client, tmp_path):
+    """Saves a model's checkpoint and imports it. Returns the prefix, once the server has it."""
+
+    def run(model, *flags):
+        prefix = next(PREFIXES)
+        torch.save(model.state_dict(), tmp_path / "checkpoint.pt")
+        Importer(store).output(tmp_path / "checkpoint.pt", "--prefix", prefix, *flags)
+        client.tables(min_version=Store(store).head())
+        return prefix
+
+    return run
+
+
+@pytest.fixture
+def offloaded(imported, client):
+    """An offloaded copy of a model whose matrices are all tables."""
+
+    def run(model, **options):
+        prefix = imported(model, "--tensor", "*", "--ids", "none")
+        return offload(copy.deepcopy(model), client, prefix=prefix, **options)
+
+    return run

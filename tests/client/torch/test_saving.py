@@ -1,0 +1,67 @@
+"""Offloaded models in files, and in a process that has only torch and the SDK."""
+
+import copy
+import os
+import subprocess
+import sys
+
+import pytest
+import torch
+from torch import nn
+from torch.testing import assert_close
+
+from embank import Client, EmbankError
+from embank.torch import offload, operators
+from embank.torch.connections import Connection
+from embank_server import Table, publish
+from tests.support.servers import serve
+
+pytestmark = pytest.mark.filterwarnings("ignore:::torch", "ignore::DeprecationWarning")
+
+TOKEN = "not-to-be-saved"
+LOADER = """
+import sys
+sys.modules.update(torchrec=None, embank_server=None, embank_kernels=None, numba=None)
+import torch
+
+ids, expected = torch.load("oracle.pt")
+model = torch.load("model.pt", weights_only=False)
+torch.testing.assert_close(model(ids), expected)
+torch.testing.assert_close(torch.export.load("model.pt2").module()(ids), expected)
+"""
+
+
+def test_another_process_loads_it_and_brings_its_own_token(tmp_path):
+    model = nn.Sequential(nn.Embedding(5000, 8), nn.Linear(8, 2))
+    ids = torch.randint(5000, (3, 4))
+    torch.save((ids, model(ids)), tmp_path / "oracle.pt")
+    publish(tmp_path / "store", {"0.weight": Table(model[0].weight.detach())})
+    (tmp_path / "token").write_text(TOKEN)
+    with serve(tmp_path / "store", "--read-tokens", tmp_path / "token") as server:
+        with Client(server.address, token=TOKEN, timeout_s=120) as client:
+            offload(model, client)
+            assert_close(copy.deepcopy(model)(ids), model(ids))
+            torch.save(model, tmp_path / "model.pt")
+            torch.export.save(torch.export.export(model, (ids,)), tmp_path / "model.pt2")
+        with pytest.raises(EmbankError, match="closed"):
+            model(ids)
+        for name in "model.pt", "model.pt2":
+            saved = (tmp_path / name).read_bytes()
+            assert server.address.encode() in saved and TOKEN.encode() not in saved
+            assert len(saved) < 5000 * 8
+        env = os.environ | {"EMBANK_TOKEN": TOKEN}
+        subprocess.run([sys.executable, "-c", LOADER], check=True, cwd=tmp_path, env=env)
+
+
+def test_the_operators_tell_their_shapes_and_gradients(client):
+    connection = Connection.through(client)
+    ids, offsets = torch.arange(9), torch.tensor([0, 2, 2, 5, 9])
+
+    def check(operator, output, *arguments):
+        features = [{"name": name, "table": "dense", "dim": 5, "output": output} for name in "ab"]
+        plan = operators.encode_plan(features)
+        torch.library.opcheck(operator, (connection.name, None, plan, *arguments))
+
+    check(operators.rows, "jagged", [ids.view(3, 3), offsets], torch.bfloat16)
+    weights = torch.rand(9, requires_grad=True)
+    check(operators.pool, "sum", ids, offsets, weights, [1, 3], [1, 0], torch.float32)
