@@ -134,7 +134,8 @@ class OffloadedEmbeddingBag(_OneTable):
             if input.is_nested:
                 own: Tensor = input.offsets()
                 return own
-            return torch.arange(input.shape[0] + 1, device="cpu") * input.shape[1]
+            width: int = input.shape[1]
+            return torch.arange(input.shape[0] + 1, device="cpu") * width
         if input.dim() != 1 or offsets is None or offsets.dim() != 1:
             raise InvalidRequest("an EmbeddingBag takes 2-D ids alone, or 1-D ids and 1-D offsets")
         if self.include_last_offset:

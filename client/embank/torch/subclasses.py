@@ -13,7 +13,7 @@ from torch import nn
 from embank.torch.versions import one_version
 
 
-def original_class(module: nn.Module) -> type[nn.Module]:
+def original_class(module: nn.Module) -> Any:
     cls = type(module)
     return vars(cls).get("_original_class", cls)
 
@@ -46,7 +46,6 @@ def _subclass(cls: type, mixin: type | None, base: type | None) -> Any:
         parent = type(name, (first, type(name, (mixin, base), {})), {})
     inner = parent.forward
 
-    @wraps(inner)
     def forward(self: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
         with one_version():
             return inner(self, *args, **kwargs)
@@ -56,7 +55,7 @@ def _subclass(cls: type, mixin: type | None, base: type | None) -> Any:
 
     # torch.compile keeps only a few graphs for each code object, so each class gets its own.
     forward.__code__ = forward.__code__.replace(co_name=f"{cls.__name__}_forward")
-    members = {"forward": forward, "__reduce_ex__": reduce, "_original_class": cls}
+    members = {"forward": wraps(inner)(forward), "__reduce_ex__": reduce, "_original_class": cls}
     return type(parent.__name__, (parent,), members)
 
 

@@ -210,11 +210,11 @@ class _QuantizedManaged(_Managed):
         return super().forward(self._hashed(features)), None
 
 
-class OffloadedQuantizedManagedBags(_QuantizedManaged, OffloadedBags):  # type: ignore[misc]
+class OffloadedQuantizedManagedBags(_QuantizedManaged, OffloadedBags):
     pass
 
 
-class OffloadedQuantizedManagedSequences(_QuantizedManaged, OffloadedSequences):  # type: ignore[misc]
+class OffloadedQuantizedManagedSequences(_QuantizedManaged, OffloadedSequences):
     pass
 
 

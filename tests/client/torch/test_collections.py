@@ -3,6 +3,7 @@
 import copy
 import io
 import warnings
+from contextlib import closing
 
 import pytest
 import torch
@@ -198,7 +199,7 @@ def test_unknown_ids_are_an_error_without_a_row_for_them(imported, client):
 def test_it_reads_what_a_publisher_wrote(store, client):
     model, known = managed(bags(shared=()))
     model.plain = nn.Embedding(9, 4)
-    with Publisher(model, store, prefix="published/", fallback_id=-1) as publisher:
+    with closing(Publisher(model, store, prefix="published/", fallback_id=-1)) as publisher:
         client.tables(min_version=publisher.publish())
     served = offload(copy.deepcopy(model), client, prefix="published/")
     features = batch(choices=torch.cat([known, torch.arange(9)]))
@@ -275,12 +276,12 @@ class Flat(nn.Module):
         return self.pooled(features).values(), self.rows(features)["watched"].values()
 
 
+@pytest.mark.slow
 def test_collections_compile_and_export(imported, client):
     model = Flat()
     served = offload(copy.deepcopy(model), client, prefix=imported(model))
     compiled = torch.compile(served, backend="aot_eager", fullgraph=True)
-    for size in 7, 3:
-        features = batch(size)
+    for features in batches()[::2]:
         assert_close(compiled(copy.deepcopy(features)), model(features))
     program = torch.export.export(served, (copy.deepcopy(features := batch()),))
     assert_close(program.module()(copy.deepcopy(features)), model(features))

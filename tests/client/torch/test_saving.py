@@ -53,6 +53,7 @@ def test_another_process_loads_it_and_brings_its_own_token(tmp_path):
         subprocess.run([sys.executable, "-c", LOADER], check=True, cwd=tmp_path, env=env)
 
 
+@pytest.mark.slow
 def test_the_operators_tell_their_shapes_and_gradients(client):
     connection = Connection.through(client)
     ids, offsets = torch.arange(9), torch.tensor([0, 2, 2, 5, 9])
