@@ -29,12 +29,18 @@ _IDS = {"none": "dense", "integer": "integer", "string": "string"}
 @click.argument("file", type=click.Path(path_type=Path))
 @click.option("--allow-pickle", is_flag=True, help="Trust a torch.distributed checkpoint's pickle.")
 @click.option("--replace", is_flag=True, help="Overwrite tables that exist already.")
+@click.option(
+    "--strict",
+    is_flag=True,
+    help="With --replace, refuse another dim, another kind of ids or under half the rows.",
+)
 @click.option("--dry-run", is_flag=True, help="Compare all formats on a sample; write nothing.")
 @metadata_option
 def import_(
     store: Path,
     allow_pickle: bool,
     replace: bool,
+    strict: bool,
     dry_run: bool,
     metadata: dict[str, str],
     **settings: Any,
@@ -49,6 +55,8 @@ def import_(
     from embank_server.importers.conversion import import_tables, plan
     from embank_server.importers.downloads import Downloads
 
+    if strict and dry_run:
+        raise click.UsageError("--strict does not apply to --dry-run, which reads no store")
     downloads = click.get_current_context().with_resource(Downloads())
     imports = _imports(ImportOptions(**settings, allow_pickle=allow_pickle), downloads.local)
     conversions = plan([downloads.localize(each) for each in imports])
@@ -60,7 +68,7 @@ def import_(
         click.echo("dry run: nothing was written")
         return
     with _progress_bar() as progress:
-        version = import_tables(store, conversions, metadata, replace, progress)
+        version = import_tables(store, conversions, metadata, replace, progress, strict)
     _print_summary(conversions)
     count = len(conversions)
     click.echo(f"version {version}: imported {count} table{'s' * (count != 1)}")

@@ -41,7 +41,10 @@ class Conversion:
         source = self.source
         keyed = source.ids != "none"
         chunks = self._chunks(progress)
-        return RowSource(source.dim, self.format, keyed, chunks, source.rows, None, self.partitions)
+        strings = source.ids == "string" if keyed else None
+        return RowSource(
+            source.dim, self.format, keyed, chunks, source.rows, strings, self.partitions
+        )
 
     def _chunks(self, progress: Progress) -> Iterator[Chunk]:
         for block in self.source.blocks:
@@ -85,12 +88,13 @@ def import_tables(
     metadata: Mapping[str, str],
     replace: bool,
     progress: Progress,
+    strict: bool = False,
 ) -> int:
     """Returns the new version."""
     by_name = {each.source.name: each for each in conversions}
     sources = {name: each.row_source(progress) for name, each in by_name.items()}
     try:
-        return publish_rows(store, sources, dict(metadata), replace)
+        return publish_rows(store, sources, dict(metadata), replace, strict)
     except DuplicateKey as error:
         source = by_name[error.table].source
         shown = f" {error.id}" if source.ids == "integer" else ""

@@ -66,3 +66,31 @@ def test_a_like_replacement_is_quiet(store, caplog):
     assert not caplog.messages
     with pytest.raises(StoreError, match="only with --replace"):
         publish(store.path, {"new": table}, strict=True)
+
+
+@pytest.mark.backend("folder")
+@pytest.mark.parametrize(
+    ("lines", "words"),
+    [
+        (["1,1,1,1", "2,2,2,2", "3,3,3,3"], "dim 3 instead of 2"),
+        (["ann,1,1", "bo,2,2", "cy,3,3"], "string ids instead of integer"),
+        (["1,1,1"], "1 rows instead of 3"),
+    ],
+)
+def test_the_import_command_warns_or_refuses(place, tmp_path, caplog, lines, words):
+    def load(lines, *flags):
+        names = ["id", *(f"v{n}" for n in range(lines[0].count(",")))]
+        (file := tmp_path / "t.csv").write_text("\n".join([",".join(names), *lines, ""]))
+        return CliRunner().invoke(
+            main, ["import", str(place), str(file), "--id-column", "id", *flags]
+        )
+
+    usual = ["1,1,1", "2,2,2", "3,3,3"]
+    assert load(usual).exit_code == load(usual, "--replace", "--strict").exit_code == 0
+    assert "only with --replace" in load(usual, "--strict").stderr
+    assert "does not apply" in load(usual, "--replace", "--strict", "--dry-run").stderr
+    assert not caplog.messages
+    refused = load(lines, "--replace", "--strict")
+    assert refused.exit_code and words in refused.stderr
+    assert "version 3" in load(lines, "--replace").stdout
+    assert words in caplog.text
