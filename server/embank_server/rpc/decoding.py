@@ -102,12 +102,13 @@ def usual_form(request: LookupView, limits: Limits) -> bytes:
     schema, bags = schema_bytes(request, limits), decode_bags(request, limits)
     kind = lookup_pb2.LookupRequest
     scalars = "batch_size", "dtype", "version", "min_version", "report_stage_times"
-    pieces = [
+    pieces: list[Any] = [
         kind(**{name: getattr(request, name) for name in scalars}).SerializeToString(),
         field_header(kind.SCHEMA_FIELD_NUMBER, len(schema)),
         schema,
     ]
-    tensors = bags.ids, bags.lengths, bags.weights, vector(request.queries, "queries", FP32_ONLY)
+    queries = vector(request.queries, "queries", FP32_ONLY)
+    tensors: list[NDArray[Any]] = [bags.ids, bags.lengths, bags.weights, queries]
     for name, values in zip(("ids", "lengths", "weights", "queries"), tensors, strict=True):
         field = kind.DESCRIPTOR.fields_by_name[name]
         pieces += tensor_header(field.number, values.dtype, values.nbytes), values

@@ -14,6 +14,7 @@ from embank_server import Table, publish
 from tests.server.fuzz import seeds
 from tests.server.router.clusters import only, route
 from tests.server.rpc.model import ABSENT, TABLES, random_bags, random_features
+from tests.server.rpc.scores import assert_same_scores, random_score
 from tests.support.raw import answers, bundle, connect, failure_of, lookup_request
 from tests.support.servers import serve
 
@@ -229,3 +230,18 @@ def test_scores_and_their_errors_are_those_of_one_server(stubs):
         assert pb.LookupResponse.FromString(same_answer(stubs, request, "Score")).HasField("scores")
         request.queries.CopyFrom(encode_tensor(np.float32([1, np.nan, 1])))
         assert same_answer(stubs, request, "Score").code == "INVALID_ARGUMENT"
+
+
+def test_a_query_may_be_pooled_on_another_shard(cluster):
+    rng, crossed = np.random.default_rng(9), 0
+    with (
+        Client(cluster[0].address, timeout_s=60) as single,
+        Client(cluster[1].address, timeout_s=60) as router,
+    ):
+        for _ in range(150):
+            table, candidates, options = random_score(rng)
+            crossed += {table, getattr(options["query"], "table", "")} == {"uint8", "keyed/fp16"}
+            assert_same_scores(
+                *(each.score(table, candidates, **options) for each in (router, single))
+            )
+    assert crossed

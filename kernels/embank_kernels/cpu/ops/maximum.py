@@ -29,7 +29,7 @@ def _find_maxima(
             block.request(load(addresses + (i + FAR).min(final) * 8, I64, lanes=0), FAR_LEVEL)
             row = load(addresses + i * 8, I64, lanes=0)
             values = branch(row.equals(ZERO_ROW), lambda: zeros, lambda: next(block.values(row)))
-            return [values.max(*state)]
+            return [values.max(state[0])]
 
         store(tile + (block.column - first) * 4, *loop(start, end, [lowest], visit))
 
