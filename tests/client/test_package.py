@@ -31,6 +31,7 @@ def test_the_public_names():
     methods = [
         "close",
         "convert",
+        "erase",
         "lookup",
         "pad",
         "rebatch",
