@@ -133,19 +133,19 @@ def test_a_server_that_is_held_back_still_erases(store, client):
     assert read(client, "c", [1, 2], min_version=rollback(store, held)) == [None, 2]
 
 
-def test_the_bytes_go_unprompted_under_a_server_that_takes_no_writes(tmp_path):
+def test_the_bytes_go_unprompted_under_a_server_that_takes_no_writes(place):
     def is_on_disk(number):
         try:
-            return any(vectors(number).tobytes() in data for data in files(tmp_path).values())
+            return any(vectors(number).tobytes() in data for data in files(place).values())
         except FileNotFoundError:
             return True
 
-    publish(tmp_path, {"t": Table(vectors(1.5, 2.5), keys=[1, 2])})
-    put(store := Store(tmp_path), "t", {1: 3.5})
-    erase(tmp_path, "t", [1])
+    publish(place, {"t": Table(vectors(1.5, 2.5), keys=[1, 2])})
+    put(store := Store(place), "t", {1: 3.5})
+    erase(place, "t", [1])
     save_retention(store, Retention(days=0.001 / DAY_S))
     assert is_on_disk(1.5) and is_on_disk(3.5)
-    with serve(tmp_path) as server, Client(server.address) as client:
+    with serve(place) as server, Client(server.address) as client:
         assert read(client, "t", [1, 2]) == [None, 2.5]
         wait_until(lambda: not is_on_disk(1.5) and not is_on_disk(3.5))
         assert read(client, "t", [1, 2], min_version=store.head()) == [None, 2.5]

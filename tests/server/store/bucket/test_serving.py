@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 from click.testing import CliRunner
 
-from embank import Client
+from embank import Client, EmbankError
 from embank_server import Table, erase, publish
 from embank_server.cli import main
 from embank_server.store.backends.backend import CacheSettings
@@ -28,7 +28,8 @@ def test_a_server_follows_cheaply_and_answers_through_an_outage(store, proxy, tm
     def row(**options):
         return client.rows("t", [0], **options)[0, 0]
 
-    with serve(store.path, "--cache-dir", tmp_path) as server, Client(server.address) as client:
+    flags = "--cache-dir", tmp_path, "--allow-writes"
+    with serve(store.path, *flags) as server, Client(server.address, max_retries=0) as client:
         assert row(min_version=put(store, "t", {0: 5.5})) == 5.5
         proxy.requests.clear()
         started = time.monotonic()
@@ -42,6 +43,9 @@ def test_a_server_follows_cheaply_and_answers_through_an_outage(store, proxy, tm
         proxy.handle = lambda request: refusal(403, "ExpiredToken")
         wait_until(lambda: "ExpiredToken" in server.log())
         assert row() == 5.5 and server.metric("embank_store_lag_seconds") > 1
+        with pytest.raises(EmbankError, match="is refused") as raised:
+            client.upsert({"t": ([0], vectors(9))})
+        assert raised.value.reason == "NOT_SERVING"
         proxy.handle = proxy.forward
         assert row(min_version=put(store, "t", {0: 6.5})) == 6.5
         wait_until(lambda: server.metric("embank_store_lag_seconds") == 0)
@@ -54,6 +58,13 @@ def test_a_server_follows_cheaply_and_answers_through_an_outage(store, proxy, tm
         assert not any(vectors(1).tobytes() in data for data in files(tmp_path).values())
         proxy.handle = lambda request: None
     assert server.process.returncode == 0
+
+
+@pytest.mark.slow
+def test_a_shard_downloads_only_its_partitions(bucket, proxy, tmp_path):
+    publish(bucket, {"t": Table(vectors(*range(8)), partitions=4)})
+    with serve(bucket, "--cache-dir", tmp_path, "--partition", "1/2"):
+        assert downloads(proxy) == len(list(tmp_path.glob("*/*.safetensors"))) == 2
 
 
 @pytest.mark.slow
