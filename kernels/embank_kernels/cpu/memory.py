@@ -47,6 +47,14 @@ def store_release(builder: Any, address: Any, value: Any) -> None:
     builder.store_atomic(value, builder.inttoptr(address, _INT64.as_pointer()), "release", 8)
 
 
+def emit_scratch(builder: Any, size_bytes: int) -> Any:
+    """A pointer to uninitialized memory on the kernel's stack, which starts on a cache line."""
+    with builder.goto_entry_block():
+        memory = builder.alloca(ir.IntType(8), size_bytes)
+    memory.align = CACHE_LINE
+    return memory
+
+
 def emit_prefetch(builder: Any, address: Any, level: int = 1, to_write: bool = False) -> None:
     """Asks for the line at `address`, which need not be valid, in the cache of that level."""
     signature = ir.FunctionType(ir.VoidType(), [cgutils.voidptr_t, _INT32, _INT32, _INT32])

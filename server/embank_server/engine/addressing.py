@@ -9,13 +9,19 @@ reader skips those that are newer than its version.
 from typing import Annotated, Any
 
 import numpy as np
+from llvmlite import ir
 from numba import types
-from numba.core import cgutils
-from numba.extending import intrinsic
 
 from embank_kernels.cpu.entry import EntryPoint
 from embank_kernels.cpu.jit import kernel
-from embank_kernels.cpu.memory import load_acquire, load_int64, prefetch, store_release
+from embank_kernels.cpu.memory import (
+    emit_scratch,
+    instruction,
+    load_acquire,
+    load_int64,
+    prefetch,
+    store_release,
+)
 from embank_server.store.key_index import EMPTY, SLOT_BYTES, home_slot
 from embank_server.store.partitions import partition_of
 
@@ -46,6 +52,7 @@ ENTRY_FIELDS = 3
 
 MISSING = -1  # The address of an id that is not in the table, or has been deleted.
 _AHEAD = 16
+_WINDOW_BYTES = 4 * SLOT_BYTES
 _STACK_ELEMENTS = 64
 
 # Arguments of entry points that keep their shapes, so that NUMBA_BOUNDSCHECK covers them.
@@ -53,12 +60,31 @@ Vector = Annotated[Any, types.int64[::1]]
 Matrix = Annotated[Any, types.int64[:, ::1]]
 
 
-@intrinsic  # type: ignore[untyped-decorator]
-def _stack_array(_: Any) -> Any:
-    def allocate(context: Any, builder: Any, *_: Any) -> Any:
-        return cgutils.alloca_once(builder, context.get_value_type(types.int64), _STACK_ELEMENTS)
+@instruction(types.CPointer(types.int64))
+def _stack_array(builder: Any) -> Any:
+    return builder.bitcast(emit_scratch(builder, 8 * _STACK_ELEMENTS), ir.IntType(64).as_pointer())
 
-    return types.CPointer(types.int64)(), allocate
+
+@instruction(types.int64, types.int64, types.int64)
+def _row_in_window(builder: Any, at: Any, id: Any) -> Any:
+    """The row of `id` if one of the four slots from `at` has it, or EMPTY, which is all ones."""
+    word, lane = ir.IntType(64), ir.IntType(32)
+
+    def pick(vector: Any, *lanes: int) -> Any:
+        return builder.shuffle_vector(vector, vector, ir.VectorType(lane, 4)(lanes))
+
+    slots = builder.load(builder.inttoptr(at, ir.VectorType(word, 8).as_pointer()), align=8)
+    keys, rows = pick(slots, 0, 2, 4, 6), pick(slots, 1, 3, 5, 7)
+    wanted = pick(builder.insert_element(keys, id, lane(0)), 0, 0, 0, 0)
+    rows = builder.or_(rows, builder.sext(builder.icmp_signed("!=", keys, wanted), rows.type))
+    rows = builder.and_(rows, pick(rows, 2, 3, 0, 1))
+    return builder.extract_element(builder.and_(rows, pick(rows, 1, 0, 3, 2)), lane(0))
+
+
+@kernel(inline="always")
+def _prefetch_window(at: int) -> None:
+    prefetch(at)
+    prefetch(at + _WINDOW_BYTES - SLOT_BYTES)
 
 
 @kernel(inline="always")
@@ -73,6 +99,10 @@ def _partition(table: Any, id: int) -> Any:
 @kernel(inline="always")
 def _probe(at: int, first: int, end: int, id: int) -> Any:
     """The row of `id` in the key index from `first` to `end`, or EMPTY. `at` is its home slot."""
+    # Nine ids in ten lie in the window, where no branch depends on their slot.
+    row = _row_in_window(at, id) if at + _WINDOW_BYTES <= end else EMPTY
+    if row != EMPTY:
+        return row
     while (load_int64(at + 8) != EMPTY) & (load_int64(at) != id):
         at = at + SLOT_BYTES if at + SLOT_BYTES < end else first
     return load_int64(at + 8)
@@ -93,10 +123,9 @@ def _find_partitioned_rows(table: Any, ids: Any, rows: Any) -> None:
         slot = home_slot(ids[i], load_int64(own + OWN_CAPACITY * 8))
         rows[i] = load_int64(own + OWN_SLOTS * 8) + slot * SLOT_BYTES
     for i in range(min(count, 2 * _AHEAD)):
-        prefetch(rows[i])
+        _prefetch_window(rows[i])
     for i in range(count):
-        prefetch(rows[min(i + 2 * _AHEAD, count - 1)])
-        prefetch(rows[min(i + _AHEAD, count - 1)] + 2 * SLOT_BYTES)
+        _prefetch_window(rows[min(i + 2 * _AHEAD, count - 1)])
         own = _partition(table, ids[i])
         first = load_int64(own + OWN_SLOTS * 8)
         end = first + load_int64(own + OWN_CAPACITY * 8) * SLOT_BYTES
@@ -119,12 +148,10 @@ def _find_base_rows(table: Any, ids: Any, rows: Any) -> None:
     for i in range(count):
         rows[i] = first + home_slot(ids[i], capacity) * SLOT_BYTES
     for i in range(min(count, 2 * _AHEAD)):
-        prefetch(rows[i])
+        _prefetch_window(rows[i])
     end = first + capacity * SLOT_BYTES
     for i in range(count):
-        # A prefetch may be dropped, and a probe may run on into the next cache line.
-        prefetch(rows[min(i + 2 * _AHEAD, count - 1)])
-        prefetch(rows[min(i + _AHEAD, count - 1)] + 2 * SLOT_BYTES)
+        _prefetch_window(rows[min(i + 2 * _AHEAD, count - 1)])
         rows[i] = _probe(rows[i], first, end, ids[i])
 
 

@@ -2,9 +2,9 @@
 
 from typing import Any
 
-from embank_kernels.cpu.memory import CACHE_LINE, emit_prefetch
+from embank_kernels.cpu.memory import emit_prefetch, emit_scratch
 from embank_kernels.cpu.vectors.flow import branch
-from embank_kernels.cpu.vectors.values import I8, I64, LANES, Value, size_of, type_of
+from embank_kernels.cpu.vectors.values import I64, LANES, Value, size_of, type_of
 
 
 def request_line(address: Value, level: int = 1, to_write: bool = False) -> None:
@@ -12,12 +12,9 @@ def request_line(address: Value, level: int = 1, to_write: bool = False) -> None
 
 
 def scratch(beside: Value, size_bytes: int) -> Value:
-    """The address of uninitialized memory on the kernel's stack, which starts on a cache line."""
+    """The address of `emit_scratch`'s memory."""
     builder = beside.builder
-    with builder.goto_entry_block():
-        memory = builder.alloca(I8, size_bytes)
-    memory.align = CACHE_LINE
-    return Value(builder, builder.ptrtoint(memory, I64))
+    return Value(builder, builder.ptrtoint(emit_scratch(builder, size_bytes), I64))
 
 
 def load(address: Value, element: Any, lanes: int = LANES, count: Value | None = None) -> Value:
