@@ -19,6 +19,7 @@ from embank_server.transport.seam import Headers, Held, Method, Status, Verdicts
 Context = grpc.aio.ServicerContext[Any, Any]
 
 _FIRST_PAUSE_S, _LONGEST_PAUSE_S = 0.001, 0.2  # Of a stream that waits for room.
+_QUIET_TURNS = 16  # About 100 us.
 _DROPPED = Status(grpc.StatusCode.INTERNAL.value[0], "the server dropped this call")
 _NO_MESSAGE = Status(
     grpc.StatusCode.UNIMPLEMENTED.value[0], "this method takes exactly one message"
@@ -46,7 +47,9 @@ class Hub:
         self.shares: dict[int, float] = {}
         self.pools = _Pools.of(self.rules.held, self.shares)
         self.health_pools = _Pools.of(self.rules.held_by_health, {})
-        self.inbox = wiring.engine and Inbox(wiring.engine, self.shares, wiring.on_fatal)
+        self.inbox = wiring.engine and Inbox(
+            wiring.engine, self.shares, wiring.on_fatal, _QUIET_TURNS
+        )
         self.tokens: Mapping[str, Verdicts] = {}
         self.closed: str | None = None
         self.refused: Counter[tuple[str, str, int]] = Counter()

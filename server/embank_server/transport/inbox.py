@@ -16,6 +16,8 @@ from embank_server.transport.seam import Bytes, Engine, Message, Step
 # A step that takes longer than this goes to a thread next time. The event loop then keeps reading,
 # which lets batches form and brings a backlog to where it can be shed.
 _INLINE_NS = 2_000_000
+# A lookup that comes this soon after a batch is a sign of load. See `Inbox`.
+_LOADED_NS, _MAX_LINGER_NS = 500_000, 4_000_000
 
 # The C API's way to make a bytes object and fill it afterwards. grpcio sends nothing else.
 new_bytes = ctypes.PYFUNCTYPE(ctypes.py_object, ctypes.c_void_p, ctypes.c_ssize_t)(
@@ -91,11 +93,22 @@ class ObjectBatch:
 
 
 class Inbox:
-    """Belongs to the event loop. A free step takes what is waiting, so batches grow with load."""
+    """Belongs to the event loop. A free step takes what is waiting, so batches grow with load.
+
+    gRPC hands over one message every few turns of the loop, so none would ever be waiting. Under
+    load, a batch therefore starts only after `quiet_turns` without a new one. Small lookups would
+    otherwise cost half as much again.
+    """
 
     def __init__(
-        self, engine: Engine, shares: Mapping[int, float], on_fatal: Callable[[Exception], object]
+        self,
+        engine: Engine,
+        shares: Mapping[int, float],
+        on_fatal: Callable[[Exception], object],
+        quiet_turns: int = 0,
     ) -> None:
+        self._quiet_turns = quiet_turns
+        self._turns_left = self._ended_ns = self._linger_until_ns = 0
         self._engine = engine
         self._shares = shares
         self._on_fatal = on_fatal
@@ -107,7 +120,10 @@ class Inbox:
         self._was_slow = False
 
     def submit(self, lookup: Lookup) -> None:
-        lookup.queued_ns = monotonic_ns()
+        lookup.queued_ns = now_ns = monotonic_ns()
+        if not self._is_scheduled and now_ns - self._ended_ns < _LOADED_NS:
+            self._linger_until_ns = now_ns + _MAX_LINGER_NS
+        self._turns_left = self._quiet_turns if now_ns < self._linger_until_ns else 0
         self._waiting.of(lookup.caller).append(lookup)
         self._schedule()
 
@@ -121,7 +137,11 @@ class Inbox:
             self._loop.call_soon(self._turn)
 
     def _turn(self) -> None:
-        self._is_scheduled = False
+        if self._turns_left:
+            self._turns_left -= 1
+            self._loop.call_soon(self._turn)
+            return
+        self._is_scheduled, self._linger_until_ns = False, 0
         step, lookups, size_bytes = self._free.pop(), list[Lookup](), 0
         waiting = self._waiting.of(self._waiting.next_caller())
         most_bytes = self._engine.batch_bytes
@@ -158,4 +178,5 @@ class Inbox:
             self._waiting.charge(batch.caller, batch.took_ns / self._shares.get(batch.caller, 1))
             self._waiting.of(batch.caller).extendleft(reversed(batch.settle()))
             self._free.append(step)
+            self._ended_ns = monotonic_ns()
             self._schedule()
