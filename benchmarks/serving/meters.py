@@ -42,3 +42,10 @@ def heap_mib(pid: int) -> float:
     """Resident memory that no file backs, which is where a leak or a backlog shows."""
     sizes = [process.memory_info() for process in family(pid)]
     return sum(size.rss - size.shared for size in sizes) / MIB
+
+
+def reset_peak(pid: int) -> float:
+    """Makes `peak_mib` start again from the present, which it returns."""
+    for process in family(pid):
+        Path(f"/proc/{process.pid}/clear_refs").write_text("5")
+    return peak_mib(pid)

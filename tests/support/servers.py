@@ -90,6 +90,7 @@ def launch(*arguments, env=None, module="embank_server"):
         stdout=subprocess.PIPE,
         stderr=subprocess.STDOUT,
         text=True,
+        errors="replace",  # gRPC logs what a client has sent.
     )
     server = Server(process)
     try:
@@ -102,3 +103,9 @@ def launch(*arguments, env=None, module="embank_server"):
 def serve(store, *flags, env=None, module="embank_server"):
     device = [] if "--device" in flags else ["--device", "cpu"]
     return launch("serve", store, *device, *flags, env=env, module=module)
+
+
+def serve_tampered(store, changes, *flags, **env):
+    """`changes` names functions of `tampered_server`, separated by spaces."""
+    env = {"TAMPER": changes} | {name: str(value) for name, value in env.items()}
+    return serve(store, *flags, env=env, module="tests.support.tampered_server")

@@ -23,6 +23,8 @@ from embank_server.lookup.wire import (
 from embank_server.transport import seam
 
 MAX_BUNDLE_REQUESTS = 1 << 20
+# Of a turn's distinct schemas, unless one is alone. Python may have to compile them all.
+_TURN_SCHEMA_BYTES = 128 << 10
 
 _REQUESTS = key_of(LookupStreamRequest, "requests", SIZED)
 _TAG = key_of(TaggedRequest, "tag", VARINT)
@@ -125,9 +127,14 @@ def _read_tagged(request: Any, at: int, end: int, read_ns: int) -> None:
 
 
 @EntryPoint
-def decode_requests(requests: Matrix, rows: int, leaders: Vector, newest: int) -> int:
-    """Fills in each request's columns and its group. `leaders` gets the first row of each group."""
-    groups = 0
+def decode_requests(
+    messages: Matrix, requests: Matrix, rows: int, leaders: Vector, newest: int
+) -> tuple[int, int]:
+    """Fills in each request's columns and its group. `leaders` gets the first row of each group.
+
+    Returns how many requests and groups belong to this turn.
+    """
+    groups = schema_bytes = 0
     for row in range(rows):
         request = requests[row]
         if request[ws.STATE] != ws.OK:
@@ -141,10 +148,21 @@ def decode_requests(requests: Matrix, rows: int, leaders: Vector, newest: int) -
         while group < groups and not _are_alike(request, requests[leaders[group]]):
             group += 1
         if group == groups:
+            schema_bytes += request[ws.SCHEMA_BYTES]
+            if groups and schema_bytes > _TURN_SCHEMA_BYTES:
+                put_back(messages, requests, row, rows)
+                return row, groups
             leaders[group] = row
             groups += 1
         request[ws.GROUP] = group
-    return groups
+    return rows, groups
+
+
+@routine
+def put_back(messages: Any, requests: Any, first: int, rows: int) -> None:
+    """Leaves the requests from `first` on in their messages, for a later turn."""
+    for row in range(rows - 1, first - 1, -1):
+        messages[requests[row, seam.MESSAGE], seam.NEXT] = requests[row, ws.START]
 
 
 @routine

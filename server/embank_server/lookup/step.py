@@ -85,7 +85,9 @@ class Step:
         work, newest = self._work, self._versions.newest
         self.busy_since_ns = started = monotonic_ns()
         rows = split_messages.compiled(work.messages, count, work.requests[:most])
-        found = decode_requests.compiled(work.requests, rows, work.leaders, newest.version)
+        rows, found = decode_requests.compiled(
+            work.messages, work.requests, rows, work.leaders, newest.version
+        )
         groups = [self._prepare(number, newest, visible) for number in range(found)]
         rows = admit.compiled(
             work.messages, work.requests, rows, work.costs, started, *self._policy

@@ -42,7 +42,7 @@ def run_worker(
         on_made(host, service)
         await host.run(on_ready)
 
-    _keep_freed_memory()
+    _keep_freed_memory(min(settings.limits.max_queued_bytes // 8, 128 << 20))
     sys.setswitchinterval(0.001)  # How long another thread may keep the event loop from the GIL.
     try:
         uvloop.new_event_loop().run_until_complete(serve())
@@ -60,9 +60,9 @@ def end_process(exit_code: int) -> NoReturn:
     os._exit(exit_code)
 
 
-def _keep_freed_memory() -> None:
+def _keep_freed_memory(most_bytes: int) -> None:
     """By default glibc maps and unmaps every large buffer, which triples the cost of a reply."""
     if platform.libc_ver()[0] == "glibc":
         mallopt = ctypes.CDLL(None).mallopt
         mallopt(_M_MMAP_THRESHOLD, 32 << 20)
-        mallopt(_M_TRIM_THRESHOLD, 128 << 20)
+        mallopt(_M_TRIM_THRESHOLD, most_bytes)

@@ -79,7 +79,8 @@ class Calls:
             message.fail(status_of(refusal))
         else:
             response = TaggedResponse(tag=tag & _UINT64, error=error_message(refusal))
-            message.send(LookupStreamResponse(responses=[response]).SerializeToString())
+            responses = LookupStreamResponse(responses=[response])
+            message.send(responses.SerializeToString(deterministic=True))
 
     def split(
         self, bundle: Message, request: Sequence[int], reply_bytes: int = 0

@@ -94,7 +94,7 @@ def _encode(
     code, details = CODES[reason].value[0], dict(metadata)
     status = status_pb2.Status(code=code, message=message)
     info = error_details_pb2.ErrorInfo(reason=reason, domain=DOMAIN, metadata=details)
-    status.details.add().Pack(info)
+    status.details.add().Pack(info, deterministic=True)
     trailers: list[tuple[str, str | bytes]] = [(DETAILS_TRAILER, status.SerializeToString())]
     if reason == "VERSION_NOT_REACHED":
         # The deadline is nearly over. A retry by gRPC itself would only hide the cause.

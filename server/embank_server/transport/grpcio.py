@@ -1,6 +1,7 @@
 """The transport on grpc.aio, for installs without Rust. The native one is tested against it."""
 
 import asyncio
+import logging
 from collections.abc import Awaitable, Callable, Mapping
 from functools import partial
 from time import monotonic_ns, sleep
@@ -25,6 +26,7 @@ class GrpcioTransport:
 
     async def start(self) -> None:
         wiring = self._wiring
+        logging.getLogger("grpc._cython.cygrpc").addFilter(_is_news)
         interceptors = [_TokenCheck(self._hub, self._end)] if self._hub.tokens else []
         self._server = grpc.aio.server(interceptors=interceptors, options=_options(wiring))
         self._server.add_generic_rpc_handlers([_Handlers(wiring.rules.methods, self._handler)])
@@ -135,6 +137,11 @@ class _TokenCheck(grpc.aio.ServerInterceptor):
             await self._end(self._methods[path], context, monotonic_ns(), status)
 
         return grpc.stream_stream_rpc_method_handler(refuse)  # Of any kind, it reads no message.
+
+
+def _is_news(record: logging.LogRecord) -> bool:
+    """gRPC logs a traceback for each caller that leaves while its reply is being written."""
+    return not str(record.msg).startswith("ExecuteBatchError")
 
 
 def _options(wiring: Wiring) -> list[tuple[str, int]]:

@@ -1,6 +1,6 @@
 //! What all connections share: Python's rules, the ledgers, and the two queues toward Python.
 
-use std::collections::HashMap;
+use std::collections::{HashMap, VecDeque};
 use std::io::Write;
 use std::os::unix::net::UnixStream;
 use std::sync::Arc;
@@ -18,6 +18,7 @@ use crate::status::Status;
 
 /// Past this, spans are dropped: Python records them far more slowly than calls can be refused.
 const MOST_WAITING_SPANS: usize = 2048;
+const MESSAGES_A_TURN: usize = 64;
 
 /// See `seam.Method`.
 #[derive(FromPyObject)]
@@ -65,7 +66,7 @@ pub type Span = (String, Vec<(String, String)>, i64, i64, u8, String);
 
 #[derive(Default)]
 pub struct Events {
-    pub messages: Vec<Message>,
+    pub messages: VecDeque<Message>,
     pub gone: Vec<u64>,
     pub spans: Vec<Span>,
     pub is_announced: bool,
@@ -83,7 +84,7 @@ pub struct Hub {
     pub ledger: Arc<Ledger>,
     pub health_ledger: Arc<Ledger>,
     pub unsent_replies: AtomicUsize,
-    /// Whether lookups go to `lookups`, for an engine, or to `events` like everything else.
+    /// Whether an engine takes `lookups`, or the event loop does.
     pub has_engine: bool,
     pub lookups: Mutex<FairQueue>,
     pub lookups_waiting: Notify,
@@ -117,12 +118,40 @@ impl Hub {
 
     pub fn submit(&self, mut message: Message) {
         message.queued_ns = now_ns();
-        if self.has_engine && message.exchange.method().is_lookup {
-            self.lookups.lock().of(message.exchange.caller).push_back(message);
-            self.lookups_waiting.notify_one();
-        } else {
-            self.announce(|events| events.messages.push(message));
+        if !message.exchange.method().is_lookup {
+            return self.announce(|events| events.messages.push_back(message));
         }
+        self.lookups.lock().of(message.exchange.caller).push_back(message);
+        match self.has_engine {
+            true => self.lookups_waiting.notify_one(),
+            false => self.announce(|_| {}),
+        }
+    }
+
+    /// What the event loop is to do in its next turn. The rest waits here, where a backlog shows.
+    pub fn take_events(&self) -> Events {
+        let mut waiting = self.events.lock();
+        let mut events = std::mem::take(&mut *waiting);
+        if events.messages.len() > MESSAGES_A_TURN {
+            std::mem::swap(&mut events.messages, &mut waiting.messages);
+            events.messages.extend(waiting.messages.drain(..MESSAGES_A_TURN));
+        }
+        let mut has_more = !waiting.messages.is_empty();
+        drop(waiting);
+        if !self.has_engine {
+            let mut lookups = self.lookups.lock();
+            for _ in 0..MESSAGES_A_TURN {
+                let Some(caller) = lookups.next_caller() else { break };
+                let message = lookups.of(caller).pop_front().expect("that caller has one");
+                lookups.charge(caller, 1.0 / message.exchange.account.weight());
+                events.messages.push_back(message);
+            }
+            has_more |= !lookups.is_empty();
+        }
+        if has_more {
+            self.announce(|_| {});
+        }
+        events
     }
 
     pub fn announce(&self, add: impl FnOnce(&mut Events)) {

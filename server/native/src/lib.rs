@@ -112,7 +112,7 @@ impl Server {
 
     /// Messages that are not for the engine, the ids of calls that have gone, and traced calls.
     fn events(&self) -> (Vec<PyMessage>, Vec<u64>, Vec<Span>) {
-        let events = std::mem::take(&mut *self.acceptor.hub.events.lock());
+        let events = self.acceptor.hub.take_events();
         let messages = events.messages.into_iter().filter_map(Message::unless_parked);
         (messages.map(PyMessage::new).collect(), events.gone, events.spans)
     }

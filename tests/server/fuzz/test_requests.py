@@ -51,7 +51,7 @@ def _unparsed_bundle_class():
     return classes["embank.v1.LookupStreamRequest"]
 
 
-_UNPARSED = _unparsed_bundle_class()
+UNPARSED_BUNDLE = _unparsed_bundle_class()
 
 
 @pytest.fixture(scope="module")
@@ -95,7 +95,7 @@ def stream_outcomes_of(server, channel, messages):
     tags, later_tags, ending = Counter(), Counter(), None
     for message in messages:
         try:
-            parsed = _UNPARSED.FromString(message).requests
+            parsed = UNPARSED_BUNDLE.FromString(message).requests
             (later_tags if ending else tags).update(each.tag for each in parsed)
         except DecodeError:
             ending = "INVALID_REQUEST"

@@ -9,7 +9,9 @@ import pytest
 from embank import Client
 from embank_server.cli import main
 from embank_server.engine.cuda_driver import gpu_count
-from tests.support.servers import serve
+from embank_server.errors import CannotServe
+from embank_server.transport.choice import transport_name
+from tests.support.servers import serve, serve_tampered
 
 FREE = ["--listen", "127.0.0.1:0", "--metrics-listen", "off"]
 
@@ -85,6 +87,23 @@ def test_a_busy_port_is_one_line(store, flag):
         address = f"127.0.0.1:{busy.getsockname()[1]}"
         line = one_line_of_error(store, *FREE, flag, address, "--workers", 2)
     assert f"cannot listen on {address}: Address already in use" in line
+
+
+def test_without_the_extension_auto_takes_grpcio_and_says_so_once(store):
+    with serve_tampered(store, "no_extension") as server, Client(server.address) as client:
+        assert client.rows("t", [1]).tolist() == [[2, 3]]
+        assert server.metric("embank_transport", name="grpcio") == 1
+    [line] = [line for line in server.log().splitlines() if "WARNING" in line]
+    assert "not built" in line and "times the CPU" in line and "install Rust" in line
+
+
+def test_a_transport_option_that_cannot_be_met_is_an_error(monkeypatch):
+    monkeypatch.setitem(sys.modules, "embank_server.transport._native", None)
+    with pytest.raises(CannotServe, match="not built; install Rust"):
+        transport_name("native", None)
+    for option in "auto", "grpcio":
+        with pytest.raises(CannotServe, match="--io-threads applies to the native transport"):
+            transport_name(option, 2)
 
 
 def test_variables_json_logs_and_a_unix_socket(store, tmp_path_factory, on_each_transport):

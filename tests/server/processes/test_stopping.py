@@ -2,12 +2,16 @@ import queue
 import threading
 import urllib.error
 from collections import Counter
+from concurrent.futures import ThreadPoolExecutor
 
 import grpc
 import pytest
 from grpc_health.v1 import health_pb2, health_pb2_grpc
 
+from embank import Client, EmbankError
 from embank_server import upsert
+from embank_server.store.files import locked
+from embank_server.store.layout import Layout
 from tests.support.raw import bundle, connect, failure, failure_of, lookup_request
 from tests.support.servers import serve, wait_until
 
@@ -65,6 +69,24 @@ def test_calls_that_race_a_stop_are_answered_or_told_to_go_elsewhere(store):
             caller.join()
         assert server.process.wait(30) == 0
     assert Counter(outcomes) == {"OK": len(outcomes) - 8, "UNAVAILABLE": 8}
+
+
+def test_sigterm_does_not_wait_for_the_lock_that_its_writes_wait_for(store):
+    with (
+        locked(Layout(store).commit_lock),
+        ThreadPoolExecutor(2) as threads,
+        serve(store, "--allow-writes", "--drain-timeout-s", 0.1) as server,
+        Client(server.address, timeout_s=100, max_retries=0) as client,
+    ):
+        writes = [
+            threads.submit(client.upsert, {"t": ([1], [[0.0, 0.0]])}),
+            threads.submit(client.erase, "t", [2]),
+        ]
+        wait_until(lambda: server.metric("embank_queue_requests") == 2)
+        server.process.terminate()
+        assert server.process.wait(50) == 0
+        assert all(isinstance(write.exception(), EmbankError) for write in writes)
+    assert Layout(store).marked_version() == 1 and "Traceback" not in server.log()
 
 
 def test_a_stream_is_ended_at_the_connection_age(store):
