@@ -12,6 +12,7 @@ from embank import Client, EmbankError
 from embank_server import upsert
 from embank_server.store.files import locked
 from embank_server.store.layout import Layout
+from embank_server.store.reader import Store
 from tests.support.raw import bundle, connect, failure, failure_of, lookup_request
 from tests.support.servers import serve, wait_until
 
@@ -86,7 +87,7 @@ def test_sigterm_does_not_wait_for_the_lock_that_its_writes_wait_for(store):
         server.process.terminate()
         assert server.process.wait(50) == 0
         assert all(isinstance(write.exception(), EmbankError) for write in writes)
-    assert Layout(store).marked_version() == 1 and "Traceback" not in server.log()
+    assert Store(store).head() == 1 and "Traceback" not in server.log()
 
 
 def test_a_stream_is_ended_at_the_connection_age(store):
