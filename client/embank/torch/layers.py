@@ -11,7 +11,7 @@ from embank.torch import operators
 from embank.torch.connections import Connection
 from embank.torch.subclasses import original_class
 from embank.torch.tables import ModelTable
-from embank.torch.versions import at_one_version
+from embank.torch.versions import read_pooled, read_rows
 
 # `import` and `Publisher` take such a key for TorchRec's, and name the table by its middle.
 _TORCHREC_KEY = re.compile(r"(?:.*\.)?(?:embedding_bags|embeddings)\.([^.]+)\.weight")
@@ -84,14 +84,11 @@ class OffloadedEmbedding(_OneTable):
 
     def forward(self, input: Tensor) -> Tensor:
         ids = input.values() if input.is_nested else input
-        [rows] = at_one_version(
-            operators.rows, self._connection, self._plan, [ids], self._no_rows.dtype
-        )
+        [rows] = read_rows(self._connection, self._plan, [ids], self._no_rows.dtype)
         if input.is_nested:
             nested: Any = input
             rows = torch.nested.nested_tensor_from_jagged(rows, nested.offsets(), nested.lengths())
-        result: Tensor = rows
-        return result
+        return rows
 
 
 class OffloadedEmbeddingBag(_OneTable):
@@ -115,8 +112,7 @@ class OffloadedEmbeddingBag(_OneTable):
                 )
             weights = _flat(weights).float()
         bounds = self._bounds(input, offsets)
-        pooled: Tensor = at_one_version(
-            operators.pool,
+        return read_pooled(
             self._connection,
             self._plan,
             _flat(input),
@@ -126,7 +122,6 @@ class OffloadedEmbeddingBag(_OneTable):
             [0],
             self._no_rows.dtype,
         )
-        return pooled
 
     def _bounds(self, input: Any, offsets: Tensor | None) -> Tensor:
         """Where each bag starts, and where the last one ends."""

@@ -15,6 +15,7 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 from torch import Tensor
+from torch.utils._python_dispatch import is_in_torch_dispatch_mode
 
 from embank.arrays import as_array
 from embank.batches import Batch
@@ -40,7 +41,6 @@ def _decode_plan(plan: str, weighted: bool = False) -> tuple[list[Feature], list
     return [Feature(**each, weighted=weighted) for each in features], dims
 
 
-@torch.library.custom_op("embank::rows", mutates_args=(), tags=_TAGS)
 def rows(
     client: str, version: Tensor | None, plan: str, ids: list[Tensor], dtype: torch.dtype
 ) -> tuple[list[Tensor], Tensor]:
@@ -56,7 +56,10 @@ def rows(
     return values, _version_of(reply)
 
 
-@rows.register_fake
+rows_operator = torch.library.custom_op("embank_client::rows", rows, mutates_args=(), tags=_TAGS)
+
+
+@rows_operator.register_fake
 def _rows_shapes(
     client: str, version: Tensor | None, plan: str, ids: list[Tensor], dtype: torch.dtype
 ) -> tuple[list[Tensor], Tensor]:
@@ -67,7 +70,6 @@ def _rows_shapes(
     return values, torch.empty((), dtype=torch.int64, device="cpu")
 
 
-@torch.library.custom_op("embank::pool", mutates_args=(), tags=_TAGS)
 def pool(
     client: str,
     version: Tensor | None,
@@ -97,7 +99,10 @@ def pool(
     return _as_tensor(reply.pooled, dtype, ids.device), _version_of(reply)
 
 
-@pool.register_fake
+pool_operator = torch.library.custom_op("embank_client::pool", pool, mutates_args=(), tags=_TAGS)
+
+
+@pool_operator.register_fake
 def _pool_shapes(
     client: str,
     version: Tensor | None,
@@ -116,7 +121,7 @@ def _pool_shapes(
     return pooled, torch.empty((), dtype=torch.int64, device="cpu")
 
 
-@torch.library.custom_op("embank::pool_backward", mutates_args=(), tags=_TAGS[1:])
+@torch.library.custom_op("embank_client::pool_backward", mutates_args=(), tags=_TAGS[1:])
 def _pool_backward(
     client: str,
     version: Tensor,
@@ -162,7 +167,22 @@ def _backward(ctx: Any, gradient: Tensor, _: Tensor) -> tuple[Tensor | None, ...
     return None, None, None, None, None, of_weights, None, None, None
 
 
-pool.register_autograd(_backward, setup_context=_save_for_backward)
+pool_operator.register_autograd(_backward, setup_context=_save_for_backward)
+
+
+def is_plain_eager(*inputs: Tensor | None) -> bool:
+    """Whether no tracer, mode or autograd has to see a lookup of these inputs.
+
+    Then `rows` and `pool` can be called in place of their operators, and spare the dispatcher.
+    """
+    if torch.compiler.is_compiling():
+        return False
+    tensors = [each for each in inputs if each is not None]
+    return all(type(each) is Tensor and not each.requires_grad for each in tensors) and not (
+        torch.overrides.has_torch_function(tensors)
+        or is_in_torch_dispatch_mode()
+        or torch._C._is_tracing()
+    )
 
 
 def _split_bags(

@@ -17,7 +17,7 @@ from embank.torch import operators
 from embank.torch.layers import Offloaded, layer_obstacle
 from embank.torch.subclasses import change_class
 from embank.torch.tables import ModelTable
-from embank.torch.versions import at_one_version
+from embank.torch.versions import read_pooled, read_rows
 
 # The input_hash_func of an MCHManagedCollisionModule and its second argument, by feature.
 Hashes = dict[str, tuple[Callable[[Tensor, int], Tensor], int]]
@@ -80,8 +80,7 @@ class OffloadedBags(_Collection):
     def forward(self, features: KeyedJaggedTensor) -> KeyedTensor:
         features = maybe_td_to_kjt(features, None)
         positions = {key: position for position, key in enumerate(features.keys())}
-        pooled = at_one_version(
-            operators.pool,
+        pooled = read_pooled(
             self._connection,
             self._plan,
             features.values(),
@@ -124,9 +123,7 @@ class OffloadedSequences(_Collection):
     def forward(self, features: KeyedJaggedTensor) -> dict[str, JaggedTensor]:
         inputs = maybe_td_to_kjt(features, None).to_dict()
         ids = [inputs[output.key].values() for output in self._outputs if output.offloaded]
-        fetched = iter(
-            at_one_version(operators.rows, self._connection, self._plan, ids, self._dtype)
-        )
+        fetched = iter(read_rows(self._connection, self._plan, ids, self._dtype))
         sequences = {}
         for output in self._outputs:
             own = inputs[output.key].values()

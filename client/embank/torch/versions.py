@@ -5,15 +5,15 @@ So a compiled or exported graph carries the version along its edges, and holds n
 """
 
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import Any, TypeVar
+from typing import Any
 
+import torch
 from torch import Tensor
 
+from embank.torch import operators
 from embank.torch.connections import Connection
-
-T = TypeVar("T")
 
 
 class _ThisThread(threading.local):
@@ -40,13 +40,36 @@ def one_version() -> Iterator[None]:
         _thread.versions = None
 
 
-def at_one_version(
-    operator: Callable[..., tuple[T, Tensor]], connection: Connection, *arguments: Any
-) -> T:
-    """Calls a lookup operator at the version of the enclosing `one_version`, if there is one."""
+def read_rows(
+    connection: Connection, plan: str, ids: list[Tensor], dtype: torch.dtype
+) -> list[Tensor]:
+    """`operators.rows`, at the version of this forward."""
+    lookup = operators.rows if operators.is_plain_eager(*ids) else operators.rows_operator
+    values: list[Tensor] = _at_one_version(lookup, connection, plan, ids, dtype)
+    return values
+
+
+def read_pooled(
+    connection: Connection,
+    plan: str,
+    ids: Tensor,
+    offsets: Tensor,
+    weights: Tensor | None,
+    bags_per_key: list[int],
+    keys: list[int],
+    dtype: torch.dtype,
+) -> Tensor:
+    """`operators.pool`, at the version of this forward."""
+    inputs = ids, offsets, weights
+    lookup = operators.pool if operators.is_plain_eager(*inputs) else operators.pool_operator
+    pooled: Tensor = _at_one_version(lookup, connection, plan, *inputs, bags_per_key, keys, dtype)
+    return pooled
+
+
+def _at_one_version(lookup: Any, connection: Connection, *arguments: Any) -> Any:
     versions = _thread.versions
     pinned = None if versions is None else versions.get(connection.address)
-    values, version = operator(connection.name, pinned, *arguments)
+    values, version = lookup(connection.name, pinned, *arguments)
     if versions is not None and pinned is None:
         versions[connection.address] = version
     return values

@@ -8,6 +8,7 @@ import sys
 import pytest
 import torch
 from torch import nn
+from torch.fx.experimental.proxy_tensor import make_fx
 from torch.testing import assert_close
 
 from embank import Client, EmbankError
@@ -53,6 +54,12 @@ def test_another_process_loads_it_and_brings_its_own_token(tmp_path):
         subprocess.run([sys.executable, "-c", LOADER], check=True, cwd=tmp_path, env=env)
 
 
+def test_a_tracer_records_the_lookup_and_not_its_result(offloaded):
+    layer, ids = nn.Embedding(9, 4), torch.arange(9)
+    traced = make_fx(offloaded(layer))(ids)
+    assert_close(traced(ids.flip(0)), layer(ids.flip(0)))
+
+
 @pytest.mark.slow
 def test_the_operators_tell_their_shapes_and_gradients(client):
     connection = Connection.through(client)
@@ -63,6 +70,6 @@ def test_the_operators_tell_their_shapes_and_gradients(client):
         plan = operators.encode_plan(features)
         torch.library.opcheck(operator, (connection.name, None, plan, *arguments))
 
-    check(operators.rows, "jagged", [ids.view(3, 3), offsets], torch.bfloat16)
+    check(operators.rows_operator, "jagged", [ids.view(3, 3), offsets], torch.bfloat16)
     weights = torch.rand(9, requires_grad=True)
-    check(operators.pool, "sum", ids, offsets, weights, [1, 3], [1, 0], torch.float32)
+    check(operators.pool_operator, "sum", ids, offsets, weights, [1, 3], [1, 0], torch.float32)
