@@ -1,4 +1,4 @@
-"""Kernels that Python calls, each compiled for the one signature in its annotations.
+"""Entry points: the kernels that Python calls, each compiled for its annotated signature.
 
 Numba's dispatcher compiles again for every dtype, rank, alignment and writability, and cannot type
 bf16 or FP8 at all. An entry point bypasses it and sees an array as just the start of its data, so
@@ -19,7 +19,7 @@ from numba.extending import NativeValue, models, register_model, unbox
 from embank_kernels.cpu.jit import kernel
 from embank_kernels.cpu.processor import require_fp16_conversion
 
-_MOST_AXES = 64  # NumPy's limit.
+_MAX_AXES = 64  # NumPy's limit.
 
 
 class _AddressType(types.Integer):  # type: ignore[misc]
@@ -74,7 +74,7 @@ def warm_up() -> None:
 
 def _unbox_array(kind: Any, given: Any, unboxer: Any) -> Any:
     context, builder = unboxer.context, unboxer.builder
-    any_array = types.Array(types.uint8, _MOST_AXES, "C")
+    any_array = types.Array(types.uint8, _MAX_AXES, "C")
     with builder.goto_entry_block():  # Numba would fill its kilobyte with zeros, on every call.
         room = builder.alloca(context.get_value_type(any_array))
     array = context.make_array(any_array)(context, builder, ref=room)

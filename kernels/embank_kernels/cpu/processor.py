@@ -16,13 +16,13 @@ def has_avx512() -> bool:
 
 
 def is_zen() -> bool:
-    """AMD's cores, which want other prefetches than Intel's."""
+    """Whether the cores are AMD's, which need other prefetches than Intel's."""
     return _target()[1].startswith("znver")
 
 
 @functools.cache
 def require_fp16_conversion() -> None:
-    """Without the instruction, LLVM calls a library routine that is missing here, and crashes."""
+    """Refuses a CPU without fp16 conversion, where LLVM would call a missing routine and crash."""
     triple, cpu, features = _target()
     machine = binding.Target.from_triple(triple).create_target_machine(cpu=cpu, features=features)
     probe = "define float @widen(half %x) { %y = fpext half %x to float\n ret float %y }"

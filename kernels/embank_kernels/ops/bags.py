@@ -114,7 +114,7 @@ _directories: dict[tuple[Any, ...], Any] = {}
 
 
 def _directory(tables: Sequence[Tensor], layout: PoolLayout, device: torch.device) -> Any:
-    """None if a table is strided or misaligned."""
+    """Where each table's rows are, or None if a table is strided or misaligned."""
     key = (
         layout,
         device,

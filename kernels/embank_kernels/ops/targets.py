@@ -1,4 +1,4 @@
-"""The back end for a device, and the way that tensors reach it without a copy."""
+"""Picks the back end for a device, and hands it tensors without a copy."""
 
 import functools
 from collections.abc import Callable

@@ -1,4 +1,4 @@
-"""Lookups read rows in blocks of columns, with straight code for each format and width.
+"""Reads a row in blocks of columns, with branch-free code for each format and width.
 
 A lookup passes `for_block` or `for_columns` a function of a `Block`, and so works on every format.
 """
@@ -32,7 +32,7 @@ class Block:
         self._last_word = (width * format.bits - 1) // 64 * 8
 
     def codes(self, row: Value) -> Iterator[Value]:
-        """What the codec decodes, before its `in_order`, its factor and the row's scale and bias.
+        """The decoded codes, before `in_order`, the codec's factor and the row's scale and bias.
 
         Vectors come one by one, so that a caller can use up each before the next takes registers.
         """

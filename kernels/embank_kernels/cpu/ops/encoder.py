@@ -32,7 +32,7 @@ ALL_ENCODED = -1  # What a kernel returns, or else the first row of a group that
 
 
 class Scales(NamedTuple):
-    """Those of FP8 codes that have no header."""
+    """The scales of FP8 codes that have no header."""
 
     array: Array | None
     row_stride: int  # In bytes; 0 if all rows share their scales.
@@ -77,7 +77,7 @@ def refusal(values: Array, group: int, format: RowFormat, first_row: int) -> Val
 def load_scales(
     scales: Value, by_column: Value, column: Value, lanes: int, count: Value | None
 ) -> Value:
-    """Those of one row, from `column` on."""
+    """The scales of one row, from `column` on."""
     return branch(
         by_column,
         lambda: load_filled(scales + column * 4, lanes, count, 1),

@@ -1,4 +1,4 @@
-"""Lookups that return each row by itself, as values or as codes."""
+"""Lookups without pooling: one result for each id, as values or as codes."""
 
 import numpy as np
 
@@ -62,14 +62,14 @@ def dequantize_rows(rows: Array, format: RowFormat, dim: int, dtype: RowFormat) 
 
 @vectorized
 def _decode_rows(
-    addresses: Int, rows: Int, final: Int, number: Int, column: Int, width: Int, tile: Int
+    addresses: Int, rows: Int, last_index: Int, number: Int, column: Int, width: Int, tile: Int
 ) -> None:
-    """Writes one block of each row's values. `final` is the last index that `addresses` has."""
+    """Writes one block of each row's values."""
 
     def decode_rows(block: Block) -> None:
         def decode_row(i: Value, _: list[Value]) -> list[Value]:
             row = load(addresses + i * 8, I64, lanes=0)
-            ahead = load(addresses + (i + NEAR).min(final) * 8, I64, lanes=0)
+            ahead = load(addresses + (i + NEAR).min(last_index) * 8, I64, lanes=0)
             block.request(row.where(ahead.equals(ZERO_ROW), ahead), level=1)
             for position, values in enumerate(block.values(row)):
                 store(tile_vector(tile, i, position), values)
@@ -100,15 +100,15 @@ def _gather_rows(
     count: int,
     out: Address,
 ) -> None:
-    """Takes `bounds` and `targets`, or else `count` and `out`."""
+    """Decodes rows to `targets` by `bounds`, or else `count` rows to `out`."""
     i, total, size = _bound(bounds, 0, count), _bound(bounds, runs, count), dim * out_bytes
     tile, far = new_tile(i), request_rows(addresses, i, total, FAR, row_bytes)
     for run in range(runs):
         end = _bound(bounds, run + 1, count)
         origin = (load_int64(targets + 8 * run) if targets != 0 else out + 0) - i * size
         while i < end:
-            first, target, most = i, origin + i * size, min(end, i + _STRETCH)
-            while i < most and load_int64(addresses + 8 * i) != ZERO_ROW:
+            first, target, stop = i, origin + i * size, min(end, i + _STRETCH)
+            while i < stop and load_int64(addresses + 8 * i) != ZERO_ROW:
                 i += 1
             if i == first:
                 i = skip_padding(addresses, i, end)
@@ -135,7 +135,7 @@ def _split_rows(
     all_scales: Address,
     all_biases: Address,
 ) -> None:
-    """Takes `bounds` and `targets`, or else `count` and the three arrays."""
+    """Splits rows to `targets` by `bounds`, or else `count` rows to the three arrays."""
     row_bytes = HEADER_BYTES + (size + 7 & -8)
     first, total = _bound(bounds, 0, count), _bound(bounds, runs, count)
     far = request_rows(addresses, first, total, FAR, row_bytes)

@@ -54,7 +54,7 @@ def _sum_bags(
     addresses: Int,
     offsets: Int,
     bags: Int,
-    final: Int,
+    last_index: Int,
     weights: Int,
     weight_step: Int,
     number: Int,
@@ -62,13 +62,13 @@ def _sum_bags(
     width: Int,
     tile: Int,
 ) -> None:
-    """Writes one block of each bag's sums. `final` is the last index of the whole batch."""
+    """Writes one block of each bag's sums."""
 
     def sum_bags(block: Block) -> None:
         codec = block.codec
 
         def add_row(row: Value, weight: Value, biases: Value, *sums: Value) -> list[Value]:
-            """A row's bias is the same in every column, so the biases are summed by themselves."""
+            """Adds a row to the sums. Its bias is the same in every column, so is summed apart."""
             scale, bias = codec.scale(row), codec.bias(row)
             factor = ((weight * scale if scale else weight) * codec.factor).spread()
             terms = zip(block.codes(row), sums, strict=True)
@@ -79,7 +79,7 @@ def _sum_bags(
 
         def visit(i: Value, state: list[Value]) -> list[Value]:
             def ahead(rows: int) -> Value:
-                return load(addresses + (i + rows).min(final) * 8, I64, lanes=0)
+                return load(addresses + (i + rows).min(last_index) * 8, I64, lanes=0)
 
             request_line(addresses + (i + 4 * FAR) * 8)  # Or a miss here holds up all the rest.
             block.request(ahead(FAR), FAR_LEVEL)
@@ -132,9 +132,9 @@ def _pool(
     dtype: int,
     out_bytes: int,
 ) -> None:
-    """Takes `targets`, or else `out` and `total_dim`."""
-    first, final = load_int64(offsets), load_int64(offsets + 8 * features * batch) - 1
-    request_rows(addresses, first, final + 1, FAR, 2 * CACHE_LINE)
+    """Pools every bag, writing to `targets`, or else to `out` with rows of `total_dim`."""
+    first, last_index = load_int64(offsets), load_int64(offsets + 8 * features * batch) - 1
+    request_rows(addresses, first, last_index + 1, FAR, 2 * CACHE_LINE)
     tile, stride = new_tile(batch), total_dim * out_bytes
     for feature in range(features):
         own, bounds = feature * FIELDS, offsets + 8 * feature * batch
@@ -148,7 +148,9 @@ def _pool(
             own_targets, column = targets + 8 * bag if targets != 0 else 0, 0
             while column < dim:
                 width = block_width(dim - column)
-                _sum_bags(addresses, run, bags, final, factors, step, format, column, width, tile)
+                _sum_bags(
+                    addresses, run, bags, last_index, factors, step, format, column, width, tile
+                )
                 if table[own + MEAN]:
                     _average(tile, run, bags, width)
                 target = out + bag * stride + (table[own + COLUMN] + column) * out_bytes

@@ -1,7 +1,7 @@
-"""How far ahead lookups ask for rows.
+"""Prefetching of rows, and how far ahead it runs.
 
-Each row is asked for twice. The first request stops at the second-level cache, which can wait for
-three times as many lines as the first. Zen drops prefetches when it is busy, so there both requests
+Each row is prefetched twice. The first one stops at the second-level cache, which can wait for
+three times as many lines as the first. Zen drops prefetches when it is busy, so there both
 go to the first level, and the second makes up for a lost one.
 """
 
@@ -12,15 +12,14 @@ from embank_kernels.cpu.processor import is_zen
 from embank_kernels.cpu.vectors.access import request_line
 from embank_kernels.cpu.vectors.values import Int, vectorized
 
-FAR, NEAR, FAR_LEVEL = (
-    (32, 16, 1) if is_zen() else (64, 8, 2)
-)  # Two distances in rows, and a cache.
+# How many rows ahead the two prefetches run, and the cache level of the first.
+FAR, NEAR, FAR_LEVEL = (32, 16, 1) if is_zen() else (64, 8, 2)
 
-_MOST_BYTES = 1024  # Further into a row, the CPU's own prefetcher has taken over.
+_MAX_BYTES = 1024  # Further into a row, the CPU's own prefetcher has taken over.
 
 
 @vectorized
-def _request(address: Int) -> None:
+def _prefetch(address: Int) -> None:
     request_line(address, FAR_LEVEL)
 
 
@@ -34,19 +33,19 @@ def skip_padding(addresses: int, i: int, end: int) -> int:
 
 @subroutine
 def request_rows(addresses: int, i: int, end: int, rows: int, row_bytes: int) -> int:
-    """Makes the first request for that many rows from index `i` on, and returns the next index.
+    """Makes the first prefetch of that many rows from index `i` on. Returns the next index.
 
     Padding does not count, so the next bag's rows arrive while a run of zeros is written.
     """
-    reach = min(row_bytes, _MOST_BYTES) - 8
+    reach = min(row_bytes, _MAX_BYTES) - 8
     while rows and i < end:
         row = load_int64(addresses + 8 * i)
         i += 1
         if row != ZERO_ROW:
             rows -= 1
-            _request(row)
+            _prefetch(row)
             line = reach
             while line > 0:
-                _request(row + line)
+                _prefetch(row + line)
                 line -= CACHE_LINE
     return i

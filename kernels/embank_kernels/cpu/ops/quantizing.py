@@ -1,4 +1,4 @@
-"""Values to rows of any format. Plain rows are cast here; the others go to the encoder."""
+"""Quantizes values to rows of any format. Plain formats are cast here; others use the encoder."""
 
 import numpy as np
 
@@ -31,7 +31,7 @@ def quantize_rows(
 
 
 def _empty_table(rows: int, stride: int) -> Array:
-    """Starts on a cache line, or else a lookup would fetch three lines for each 128-byte row."""
+    """A table that starts on a cache line, so that a 128-byte row takes two lines, not three."""
     memory = np.empty(rows * stride + CACHE_LINE, np.uint8)
     start = _to_next_line(memory)
     return np.ndarray((rows, stride), np.uint8, memory, start)
@@ -39,7 +39,7 @@ def _empty_table(rows: int, stride: int) -> Array:
 
 @EntryPoint
 def _to_next_line(memory: Address) -> int:
-    """NumPy's own way to an array's address is in Python, and slower than this call."""
+    """The bytes from an array's start to the next cache line. NumPy's own way is slower."""
     return int(-memory % CACHE_LINE)
 
 

@@ -62,8 +62,8 @@ def score_to(
 class _Group:
     """Emits the code that adds one block of up to 16 rows to their partial sums."""
 
-    def __init__(self, addresses: Value, final: Value, query: Value, dim: Value) -> None:
-        self._addresses, self._final, self._query = addresses, final, query
+    def __init__(self, addresses: Value, last_index: Value, query: Value, dim: Value) -> None:
+        self._addresses, self._last_index, self._query = addresses, last_index, query
         rest = dim & (LANES - 1)
         self._query_end = load(query + (dim - rest) * 4, F32, LANES, rest)
         self._inside = dim.constant(I32, list(range(LANES))) < rest.to(I32)
@@ -95,7 +95,7 @@ class _Group:
         self._for_rows(block, add, lambda place: None)
 
     def add_squares(self, is_distance: Value, block: Block) -> None:
-        """Of the distance from the query, or else of the row, whose products a cosine needs too."""
+        """Adds squared distances to the query or, for a cosine, the row's squares and products."""
         query = self._query_vectors(block)
         origins = [each.where(is_distance, 0) for each in query]
 
@@ -116,7 +116,7 @@ class _Group:
     ) -> None:
         def visit(lane: Value, _: list[Value]) -> list[Value]:
             def ahead(rows: int) -> Value:
-                return load(self._addresses + (i + rows).min(self._final) * 8, I64, lanes=0)
+                return load(self._addresses + (i + rows).min(self._last_index) * 8, I64, lanes=0)
 
             i, place = self._first + lane, lane * _VECTOR_BYTES
             block.request(ahead(FAR), FAR_LEVEL)
@@ -153,7 +153,7 @@ def _score_bag(
     addresses: Int,
     start: Int,
     end: Int,
-    final: Int,
+    last_index: Int,
     query: Int,
     query_norm: Float,
     number: Int,
@@ -161,8 +161,8 @@ def _score_bag(
     metric: Int,
     scores: Int,
 ) -> None:
-    """`final` is the last index of the whole batch."""
-    group = _Group(addresses, final, query, dim)
+    """Scores the rows from `start` to `end` against one query."""
+    group = _Group(addresses, last_index, query, dim)
 
     def add_up(add: Callable[[Block], None]) -> Value:
         group.clear(group.products)
@@ -197,12 +197,12 @@ def _score(
     metric: int,
     scores: Address,
 ) -> None:
-    final = bounds[bags] - 1
-    request_rows(addresses, bounds[0], final + 1, FAR, row_bytes)
+    last_index = bounds[bags] - 1
+    request_rows(addresses, bounds[0], last_index + 1, FAR, row_bytes)
     for bag in range(bags):
         query, squares = queries[bag], 0.0  # In fp64, where no square of an fp32 is lost.
         for column in range(dim if metric == COSINE else 0):
             value = np.float64(load_float(query + 4 * column))
             squares += value * value
         start, end, norm = bounds[bag], bounds[bag + 1], np.float32(math.sqrt(squares))
-        _score_bag(addresses, start, end, final, query, norm, format, dim, metric, scores)
+        _score_bag(addresses, start, end, last_index, query, norm, format, dim, metric, scores)

@@ -1,4 +1,4 @@
-"""A tile holds one block of a few results in fp32, on a kernel's stack.
+"""Tiles: fp32 scratch space on a kernel's stack, for one block of columns of a few results.
 
 Lookups write to a tile with code for their row format, and it is stored with code for the result's
 dtype. So neither is compiled once for each of the other.

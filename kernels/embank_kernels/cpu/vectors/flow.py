@@ -14,7 +14,7 @@ def branch(condition: Value, then: Callable[[], Result], otherwise: Callable[[],
 
 
 def switch(selector: Value, cases: Mapping[int, Callable[[], Result]]) -> Result:
-    """The selector must be one of the cases."""
+    """Runs the case that the selector names. It must name one."""
     builder = selector.builder
     blocks = [builder.append_basic_block() for _ in cases]
     after = builder.append_basic_block()

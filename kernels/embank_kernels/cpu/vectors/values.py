@@ -149,7 +149,7 @@ class Value:
         return self[range(self.lanes // 2)], self[range(self.lanes // 2, self.lanes)]
 
     def split(self) -> list["Value"]:
-        """Into vectors of 16 lanes."""
+        """Splits it into vectors of 16 lanes."""
         return [self[range(lane, lane + LANES)] for lane in range(0, self.lanes, LANES)]
 
     def _compare(self, symbol: str, other: "Operand", signed: bool = True) -> "Value":
