@@ -1,1 +1,1 @@
-"""Readers for the files that embedding tables come in, and the way from them into a store."""
+"""Reads embedding tables from files of many kinds, and writes them to a store."""

@@ -1,4 +1,4 @@
-"""What every format would make of a table, measured on an evenly spread sample of its rows."""
+"""`import --dry-run`: the error of each row format, measured on a sample of a table's rows."""
 
 from dataclasses import dataclass
 
@@ -46,13 +46,13 @@ def _sample(source: Source, progress: Progress) -> tuple[int, int, Array]:
 
     Some files do not tell their length, so the step doubles whenever the sample grows too large.
     """
-    most = max(2, _SAMPLE_VALUES // source.dim)
-    rows, step = 0, max(1, -(-(source.rows or 0) // most))
+    max_rows = max(2, _SAMPLE_VALUES // source.dim)
+    rows, step = 0, max(1, -(-(source.rows or 0) // max_rows))
     parts = [np.empty((0, source.dim), np.float32)]
     for block in source.blocks:
         parts.append(float_values(source, block.values[-rows % step :: step]).astype(np.float32))
         rows += len(block.values)
-        while rows > most * step:
+        while rows > max_rows * step:
             parts, step = [np.concatenate(parts)[::2]], 2 * step
         progress(source.name, block.progress)
     return rows, step, np.concatenate(parts)

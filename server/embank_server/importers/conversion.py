@@ -1,4 +1,4 @@
-"""From the tables of files to one commit, measuring on the way what their new formats cost."""
+"""Converts the tables of files to their row formats, measures the error, and commits them."""
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
@@ -21,7 +21,7 @@ Progress = Callable[[str, float], None]  # Takes a table's name and the share of
 
 
 class Conversion:
-    """One table on its way in. `rows` and `fidelity` are complete once its chunks are read."""
+    """One table being imported. `rows` and `fidelity` are complete once its chunks are read."""
 
     def __init__(self, source: Source, options: ImportOptions) -> None:
         self.source = source

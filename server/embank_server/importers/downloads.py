@@ -10,7 +10,7 @@ from embank_server.store.layout import Url, locate
 
 
 class Downloads(ExitStack):
-    """They are deleted on exit."""
+    """Local copies of files in a bucket, which are deleted on exit."""
 
     def __init__(self) -> None:
         super().__init__()

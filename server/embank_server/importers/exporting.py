@@ -1,4 +1,4 @@
-"""A table's values and ids, written to a file that other tools read and `import` takes back."""
+"""Writes a table's values and ids to a Parquet or safetensors file."""
 
 import json
 import secrets
@@ -18,7 +18,7 @@ _SAFETENSORS_DTYPES = {"fp32": "F32", "fp16": "F16", "bf16": "BF16"}
 
 
 def export_table(table: RowSource, path: Path) -> None:
-    """The file appears whole or not at all."""
+    """Writes one table to a file, which appears whole or not at all."""
     writers = {".safetensors": _write_safetensors, ".parquet": _write_parquet}
     if path.suffix not in writers:
         raise InvalidInput(f"{path} must end in .safetensors or .parquet")

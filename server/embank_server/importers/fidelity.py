@@ -1,4 +1,4 @@
-"""How far stored rows are from the values that they were made of."""
+"""Measures quantization error: how far stored rows are from the original values."""
 
 import math
 from dataclasses import dataclass
@@ -13,7 +13,7 @@ from embank_server.importers.source import Array
 
 @dataclass
 class Fidelity:
-    """Of all the rows added so far. A row of zeros is stored exactly, and has a cosine of 1."""
+    """The error of all rows added so far. A row of zeros is stored exactly, with a cosine of 1."""
 
     rows: int = 0
     worst_row: int = 0

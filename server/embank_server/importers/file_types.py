@@ -61,12 +61,12 @@ FILE_TYPES = {
 
 
 def unpacked(path: Path) -> Path:
-    """movies.csv for movies.csv.gz."""
+    """The name without its compression suffix: movies.csv for movies.csv.gz."""
     return path.with_suffix("") if path.suffix.lower() in COMPRESSED else path
 
 
 def default_name(path: Path) -> str:
-    """`movies` for movies.npy, movies.csv.gz and movies.pth.tar."""
+    """The table name for a file: `movies` for movies.npy, movies.csv.gz and movies.pth.tar."""
     name = path.resolve().name
     inner = Path(name.removesuffix(".tar")) if path.is_file() else Path(name)
     if inner.suffix.lower() == ".zip" and not inner.stem.endswith(FILE_TYPES["text"].endings):

@@ -1,4 +1,4 @@
-"""Rows that TorchRec or PyTorch quantized, moved into our own rows with no value changed."""
+"""Repacks rows that TorchRec or PyTorch quantized into our row formats, without loss."""
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
@@ -76,7 +76,7 @@ class PackedTensor:
         return dim
 
     def blocks(self, dim: int) -> Iterator[Array]:
-        """Finished rows or, for fp16, values."""
+        """Blocks of rows in our format or, for fp16, of values."""
         rows = block_rows(dim)
         parts = zip(*(each.slices(rows) for each in (self.tensor, *self.split)), strict=True)
         for number, (packed, *split) in enumerate(parts):

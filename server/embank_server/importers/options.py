@@ -1,4 +1,4 @@
-"""What the user says about one file, on the command line or in a TOML file."""
+"""The options for importing one file, from the command line or a TOML file."""
 
 from collections.abc import Collection
 from dataclasses import dataclass, fields

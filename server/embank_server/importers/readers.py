@@ -1,4 +1,4 @@
-"""Which reader a file gets, and what is done alike for the tables of all of them."""
+"""Picks the reader for a file, and names and checks the tables that it gives."""
 
 import contextlib
 import pkgutil
@@ -103,7 +103,7 @@ def _read(kind: str, options: ImportOptions) -> list[Source]:
 
 @contextlib.contextmanager
 def _naming_the_file(path: Path) -> Iterator[None]:
-    """Bytes that no producer would write can make a parser raise nearly anything."""
+    """Turns whatever a parser raises on a damaged file into an error that names the file."""
     try:
         yield
     except StoreError:

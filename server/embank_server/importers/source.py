@@ -1,4 +1,4 @@
-"""What every reader makes of its file: tables that can be read once, block by block."""
+"""`Source`, which every reader returns: a table that can be read once, block by block."""
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
@@ -32,7 +32,7 @@ class Block:
 
 @dataclass(frozen=True)
 class Source:
-    """One table of a file. `format` holds it as it is, and is what it gets by default."""
+    """One table of a file. `format` stores its values unchanged, and is the default."""
 
     name: str
     dim: int

@@ -60,7 +60,7 @@ class StoredTensor:
     def unreadable(
         cls, file: Path, shape: tuple[int, ...], dtype: str, problem: str | None = None
     ) -> "StoredTensor":
-        """What can be neither a table nor its ids. It can be listed, and harms no other tensor."""
+        """A placeholder for what is neither a table nor ids, so that errors can still list it."""
         problem = problem or f"is {dtype}, which cannot be imported"
 
         def slices(rows: int) -> Iterator[Array]:
@@ -70,7 +70,7 @@ class StoredTensor:
 
     @property
     def is_list(self) -> bool:
-        """Of one axis, or a single row or column."""
+        """Whether it has one axis, or a single row or column."""
         return len(self.shape) == 1 or (len(self.shape) == 2 and 1 in self.shape)
 
     def whole(self) -> Array:

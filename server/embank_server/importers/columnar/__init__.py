@@ -1,1 +1,1 @@
-"""Parquet and Arrow files, and what all tables of columns share."""
+"""Parquet and Arrow files, and the choice and parsing of columns, which text files use too."""

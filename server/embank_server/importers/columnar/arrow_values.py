@@ -1,4 +1,4 @@
-"""Arrow arrays, of text or of numbers, as keys and as rows of values."""
+"""Converts Arrow arrays of text or numbers to ids and to rows of values."""
 
 import re
 from collections.abc import Sequence
@@ -27,7 +27,7 @@ _SHOWN_CHARACTERS = 40
 
 
 def is_number(text: str) -> bool:
-    """With either decimal mark."""
+    """Whether the text is a number, with a decimal point or a decimal comma."""
     return bool(_WITH_EITHER_MARK.fullmatch(text))
 
 
@@ -146,13 +146,13 @@ def list_items(lists: pa.Array, dim: int) -> pa.Array:
 
 
 def usual_length(lists: pa.Array) -> int:
-    """So that the odd row is the one that gets named, even if it comes first."""
+    """The most common length, so that an error names the odd row even if that comes first."""
     lengths = pc.list_value_length(lists).fill_null(0).to_numpy()
     return max(1, int(np.bincount(lengths[lengths > 0], minlength=1).argmax()))
 
 
 def first_true(mask: pa.Array) -> int:
-    """-1 if there is none."""
+    """The index of the first true value, or -1."""
     return int(pc.index(mask, True).as_py())
 
 

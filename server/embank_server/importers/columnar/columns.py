@@ -34,7 +34,7 @@ class Column:
 
 @dataclass(frozen=True)
 class Choice:
-    """`values` is one vector column, or a column for each dimension."""
+    """The columns to read. `values` is one vector column, or a column for each dimension."""
 
     id: Column | None
     values: Sequence[Column]
@@ -84,7 +84,7 @@ def _refuse_ids_in_folder_names(id: Column | None, options: ImportOptions) -> No
 
 
 def _is_index(column: Column) -> bool:
-    """Text has pandas' index in front. Further on, a column without a name may be anything."""
+    """Whether it is pandas' index. In text that comes first; a later nameless column is not."""
     in_place = not column.position or column.name.startswith("__")
     return in_place and bool(_PANDAS_INDEX.fullmatch(column.name))
 
@@ -107,7 +107,7 @@ def _evident_values(columns: Sequence[Column], named: bool, options: ImportOptio
 
 
 def _numbered_family(columns: Sequence[Column]) -> list[Column]:
-    """Such as emb_0, emb_1, ..., in the order of their numbers."""
+    """The largest set of columns such as emb_0, emb_1, ..., in the order of their numbers."""
     families = defaultdict(list)
     for column in columns:
         if match := _NUMBERED.fullmatch(column.name):
@@ -141,6 +141,12 @@ def _evident_id(
     ):
         options.refuse(["ids"], "a table without an id column")
         return None
+    unusable = [each for each in others if each.kind == "other" and ID_NAME.fullmatch(each.name)]
+    if unusable and not possible:
+        raise InvalidInput(
+            f"{options.file}: column {unusable[0]} is empty or holds neither integers nor strings; "
+            "mend its ids, or pass --ids none to number the rows from 0"
+        )
     raise InvalidInput(
         f"{options.file}: it is unclear which column holds the ids; pass --id-column with one of "
         f"{_names(possible or others or columns)}, or --ids none to number the rows from 0"

@@ -19,7 +19,7 @@ _READ_BUFFER_BYTES = 1 << 16  # Without one, a whole row group is read at once.
 
 
 class IndexRange(NamedTuple):
-    """pandas saves an index of evenly spaced ids as these, with no column."""
+    """An index of evenly spaced ids, which pandas saves as metadata and not as a column."""
 
     name: str
     start: int

@@ -133,7 +133,7 @@ class _ColumnarTable:
         raise InvalidInput(f"{self._parts[0].path} has no rows")
 
     def _read_values(self, batch: Batch) -> Array:
-        """A null becomes NaN, which is refused like any other."""
+        """The value columns as one array. A null becomes NaN, which is refused later."""
         if self._values[0].kind != "vector":
             columns = [batch[each.name].to_numpy(zero_copy_only=False) for each in self._values]
             return np.stack(columns).T
@@ -189,7 +189,7 @@ def _kind(type: pa.DataType) -> Kind:
 
 
 def _item_type(type: pa.DataType) -> pa.DataType:
-    """Of a list or of a Spark ML vector; any other type is returned as it is."""
+    """The item type of a list or a Spark ML vector. Any other type is returned as it is."""
     if pa.types.is_struct(type) and [field.name for field in type] == _SPARK_VECTOR_FIELDS:
         type = type.field("values").type
     return type.value_type if isinstance(type, _LIST_TYPES) else type

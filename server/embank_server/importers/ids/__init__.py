@@ -1,1 +1,1 @@
-"""Ids that are kept apart from their vectors: those that were given, and those that were not."""
+"""Ids that are stored apart from their vectors: reading them, and spotting forgotten ones."""

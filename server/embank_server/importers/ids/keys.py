@@ -32,12 +32,12 @@ class Keys:
     locate: Callable[[int], str] | None = None
 
     def note(self, row: int) -> str:
-        """What to add to the place of a row."""
+        """Where a row's key is, to add to an error about that row."""
         return f" (key in {self.locate(row)})" if self.locate else ""
 
 
 def refuse_text_options(options: ImportOptions) -> None:
-    """For a table that is not text itself."""
+    """Refuses the options for text that do not apply, given a table that is not text itself."""
     ending = unpacked(options.keys).suffix.lower() if options.keys else None
     if ending in (None, ".npy", ".json"):
         options.refuse(["encoding", "header"], "anything but text")
@@ -46,7 +46,7 @@ def refuse_text_options(options: ImportOptions) -> None:
 
 
 def read_keys(path: Path, options: ImportOptions, rows: int | None) -> Keys:
-    """`rows` is how many there should be, if that is known."""
+    """Reads a --keys file. `rows` is how many ids it should have, if that is known."""
     if options.ids == "none":
         options.refuse(["keys"], "a table with --ids none")
     if path.suffix.lower() == ".npy":

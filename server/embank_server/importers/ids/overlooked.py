@@ -1,4 +1,4 @@
-"""What could be the ids of a table that was given none.
+"""Spots data that may be a table's ids, when the user named none.
 
 Serving a keyed table by row number would answer with the wrong rows and no error.
 """
@@ -38,7 +38,7 @@ def could_be_ids(name: str, tensor: StoredTensor, rows: int, by_name_only: bool 
 
 
 def looks_like_ids(floats: Array) -> bool:
-    """Whole numbers, most of them distinct. Rounding may have merged some."""
+    """Whether these are whole numbers, most of them distinct. Rounding may have merged some."""
     values = floats.astype(np.float64).reshape(-1)
     values = values[np.isfinite(values)]
     return (
@@ -47,7 +47,7 @@ def looks_like_ids(floats: Array) -> bool:
 
 
 def noted_ids(file: Path, metadata: Mapping[str, str]) -> dict[str, StoredTensor]:
-    """The lists among a file's notes, which are strings: as JSON, or joined by commas or lines."""
+    """The lists in a file's metadata strings: as JSON, or joined by commas or lines."""
     found = {}
     for name, text in metadata.items():
         try:

@@ -14,7 +14,7 @@ _KEY, _VALUE = np.dtype("<i8"), np.dtype("<f4")
 
 
 def read_hugectr(options: ImportOptions) -> Source:
-    """Neither file has a header, so the dim is what their sizes make it."""
+    """Reads a folder's keys and vectors. Neither has a header, so their sizes give the dim."""
     key_file, vector_file = options.file / KEY_FILE, options.file / VECTOR_FILE
     rows, stray_bytes = divmod(key_file.stat().st_size, _KEY.itemsize)
     if stray_bytes or not rows:

@@ -11,7 +11,7 @@ Tensors = dict[str, StoredTensor]
 
 
 def read_sharded(path: Path, globs: Sequence[str], read_file: Callable[[Path], Tensors]) -> Tensors:
-    """`path` is a file, an index, or a folder with one match of the first of `globs` to match."""
+    """Reads a file, an index of files, or a folder, in which `globs` are tried in turn."""
     if path.is_dir():
         found = next(filter(None, (list(path.glob(glob)) for glob in globs)), [])
         if len(found) != 1:

@@ -1,4 +1,4 @@
-"""Tensors that tell how they were quantized, torch.ao's and FP8, as rows with the same codes."""
+"""Converts torch.ao and FP8 tensors, which carry their scales, to rows with the same codes."""
 
 from collections.abc import Iterator, Mapping
 

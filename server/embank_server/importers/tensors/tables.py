@@ -1,4 +1,4 @@
-"""From the named tensors of any file to tables: which ones, under what names, with which ids."""
+"""Turns a file's named tensors into tables: selects them, names them and finds their ids."""
 
 from collections.abc import Iterator, Mapping
 from fnmatch import fnmatchcase

@@ -21,7 +21,7 @@ from embank_server.importers.tensors.torch_files import saved_tensors
 from embank_server.importers.tensors.torch_pickle import load, numpy_dtype
 from embank_server.store.errors import InvalidInput
 
-_MOST_SETTINGS = 100  # More plain values than these under one name are the items of a vocabulary.
+_MAX_SETTINGS = 100  # More plain values than these under one name are the items of a vocabulary.
 
 
 def read_checkpoint(folder: Path) -> dict[str, StoredTensor]:
@@ -44,7 +44,7 @@ def read_checkpoint(folder: Path) -> dict[str, StoredTensor]:
             problem = "was saved item by item; save the ids as a tensor or a list"
             tensors[parent] = StoredTensor.unreadable(folder, (count,), "object", problem)
     for name in others:
-        if parents[name.rpartition(".")[0]] <= _MOST_SETTINGS:
+        if parents[name.rpartition(".")[0]] <= _MAX_SETTINGS:
             saved = _read_item(folder, places[MetadataIndex(name)], name)
             tensors |= {key: replace(each, aside=True) for key, each in saved.items()}
     return tensors

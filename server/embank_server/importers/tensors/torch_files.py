@@ -28,7 +28,7 @@ def read_torch(path: Path) -> dict[str, StoredTensor]:
 
 
 def saved_tensors(file: Path, saved: Any, name: str) -> dict[str, StoredTensor]:
-    """All in `saved` that could be a table or its ids. `name` is for a bare tensor."""
+    """Everything in `saved` that could be a table or its ids. `name` is for a bare tensor."""
     found = list(_walk(file, saved, (), False, Counter(), ()))
     model = _model_steps([steps for steps, tensor in found if not tensor.aside])
     tensors: dict[str, StoredTensor] = {}
@@ -55,7 +55,7 @@ def _read_file(path: Path) -> dict[str, StoredTensor]:
 
 
 def _as_packed(tensor: StoredTensor) -> StoredTensor:
-    """torch.ao looks up four-bit rows with their scales and biases rounded to fp16."""
+    """Rounds the scales and biases of four-bit rows to fp16, as torch.ao's lookups do."""
     if tensor.code_bits != 4 or tensor.scales is None or tensor.biases is None:
         return tensor
     scales, biases = (each.astype(np.float16) for each in (tensor.scales, tensor.biases))
@@ -63,7 +63,7 @@ def _as_packed(tensor: StoredTensor) -> StoredTensor:
 
 
 def _model_steps(places: list[Steps]) -> Steps:
-    """The way to the state dict within a training checkpoint."""
+    """The keys that lead to the state dict within a training checkpoint."""
     model: Steps = ()
     for wrapper in _WRAPPERS:
         deeper = (*model, wrapper)

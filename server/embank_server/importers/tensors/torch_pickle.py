@@ -77,7 +77,7 @@ class Storage:
 
 
 def numpy_dtype(name: str) -> np.dtype[Any] | None:
-    """Of a torch dtype such as torch.bfloat16. None for those that NumPy lacks."""
+    """The NumPy dtype for a torch dtype such as torch.bfloat16, or None if there is none."""
     name = name.removeprefix("torch.")
     if name == "bfloat16" or name.startswith("float8_"):
         return np.dtype(getattr(ml_dtypes, name)) if hasattr(ml_dtypes, name) else None

@@ -1,4 +1,4 @@
-"""The tensors, NumPy arrays and containers that the calls recorded from a pickle would make."""
+"""Rebuilds tensors, NumPy arrays and containers from the calls recorded in a pickle."""
 
 from dataclasses import replace
 from pathlib import Path
@@ -91,7 +91,7 @@ def _function(value: Pickled) -> str:
 
 
 def _view(storage: Storage, dtype: np.dtype[Any], offset: int, shape: Any, steps: Any) -> Array:
-    """NumPy checks that it lies within the storage."""
+    """A strided view of a storage. NumPy checks that it lies within it."""
     if 0 in shape:
         return np.empty(shape, dtype)
     strides = [step * dtype.itemsize for step in steps]
@@ -109,7 +109,7 @@ def _strided(file: Path, function: str, args: tuple[Any, ...]) -> StoredTensor:
 
 
 def _quantized(file: Path, args: tuple[Any, ...]) -> StoredTensor:
-    """A value is (code - zero point) * scale."""
+    """A quantized torch tensor, whose values are (code - zero point) * scale."""
     storage, offset, shape, steps, (_, scale, zero_point, *axis) = args[:5]
     bits = _SUB_BYTE_CODES.get(storage.kind, 8)
     dense = len(shape) == 2 and tuple(steps) == (shape[1], 1) and not offset
@@ -135,7 +135,7 @@ def _quantized(file: Path, args: tuple[Any, ...]) -> StoredTensor:
 
 
 def _wrapper(file: Path, value: Pickled) -> StoredTensor:
-    """A subclass that keeps its values in attributes of its own."""
+    """A tensor subclass that keeps its values in attributes of its own."""
     kind, shape = value.args[0].name, tuple(as_plain(value.args[2]))
     if kind in ("torchrec.tensor_types.UInt4Tensor", "torchrec.tensor_types.UInt2Tensor"):
         codes = as_tensor(file, value.state["elem"])

@@ -1,4 +1,4 @@
-"""What the names in a TorchRec state dict say about its tables."""
+"""Finds TorchRec's table names, scales and managed ids among the keys of a state dict."""
 
 import re
 from collections.abc import Mapping
@@ -67,7 +67,7 @@ def known_dims(name: str, tensors: Mapping[str, StoredTensor]) -> set[int]:
 def managed_ids(
     name: str, tensors: Mapping[str, StoredTensor], fallback_id: int | None
 ) -> ManagedIds | None:
-    """None for a table without managed collisions."""
+    """The ids of a table's rows, or None if it has no managed collisions."""
     match = _WEIGHT.fullmatch(name)
     if not match:
         return None
@@ -99,7 +99,7 @@ def _invert(
     rows: int,
     fallback_id: int | None,
 ) -> ManagedIds:
-    """The raw ids are sorted for searching, so they are not in the order of the rows."""
+    """The id of each row, from MCH's raw ids, which are sorted by id and not by row."""
     if raw_ids.shape != slots.shape or not len(slots) or slots.min() < 0 or slots.max() >= rows:
         raise InvalidInput(f"{place}: its managed ids do not fit its {rows} rows")
     known = raw_ids != _MCH_EMPTY_SLOT

@@ -1,4 +1,4 @@
-"""How a text table is written, told from its first lines. What they leave open is an error."""
+"""Detects a text table's delimiter, header and columns from its first lines, or refuses."""
 
 import itertools
 import re
@@ -78,7 +78,7 @@ def read_dialect(head: str, options: ImportOptions) -> Dialect:
 
 
 def decimal_mark(cells: Sequence[str], options: ImportOptions) -> str:
-    """Of a table whose first values are `cells`."""
+    """The decimal mark of a table whose first values are `cells`."""
     commas = [cell for cell in cells if "," in cell]
     if options.decimal or 2 * len(commas) <= sum("," in cell or "." in cell for cell in cells):
         return options.decimal or "."
@@ -208,7 +208,7 @@ def _header(
 
 
 def _is_row_label(cell: str, names: Sequence[str]) -> bool:
-    """R leaves the column of row names out of the header."""
+    """Whether the cell is one of R's row names, which have no entry in the header."""
     return not ID_NAME.fullmatch(names[0]) and not is_vector(cell)
 
 
@@ -238,7 +238,7 @@ def _unclear_header(line: int, options: ImportOptions) -> InvalidInput:
 
 
 def _kind(cells: Sequence[str], position: int) -> Kind:
-    """By most of the cells, so that a bad one is reported and does not hide its column."""
+    """The kind of most of the cells, so that a bad one is reported and does not hide its column."""
     filled = [cell for cell in cells if cell]
     if not filled:
         return "other"

@@ -1,4 +1,4 @@
-"""Whether the quotes in a TSV file are its writer's or belong to its tokens.
+"""Tells whether the quotes in a TSV file enclose cells or are part of them.
 
 pandas, R and spreadsheets quote cells as in CSV. gensim and the TensorBoard projector write tokens
 as they are, and reading those as CSV would strip quotes from ids and merge rows.

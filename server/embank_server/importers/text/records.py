@@ -1,4 +1,4 @@
-"""Delimited text as cells. Arrow's parser does all of it, for regular and for ragged rows."""
+"""Splits delimited text into cells with Arrow's parser, whether its rows are regular or not."""
 
 import re
 from collections import defaultdict
@@ -24,7 +24,7 @@ class Record(NamedTuple):
 def read_columns(
     text: str, delimiter: str, quoted: bool, types: Sequence[pa.DataType], decimal: str
 ) -> list[pa.ChunkedArray]:
-    """On several threads. Raises ArrowInvalid unless every row fits `types`."""
+    """Parses regular rows on several threads. Raises ArrowInvalid unless all fit `types`."""
     schema = {str(position): type for position, type in enumerate(types)}
     columns: list[pa.ChunkedArray] = pyarrow.csv.read_csv(
         _buffer(text),
@@ -40,7 +40,7 @@ def read_columns(
 
 
 def split_records(text: str, delimiter: str, quoted: bool, first_line: int) -> list[Record]:
-    """Skips blank records. Exact and slow: for the top of a file, odd blocks, and errors."""
+    """The records that are not blank. Exact and slow: for a file's top, odd blocks and errors."""
     if delimiter == SPACE:
         lines = enumerate(text.split("\n"), first_line)
         return [Record(number, words) for number, line in lines if (words := WORD.findall(line))]
@@ -97,5 +97,5 @@ def _ragged_rows(text: str, delimiter: str, quoted: bool) -> list[list[str]]:
 
 
 def _buffer(text: str) -> pa.Buffer:
-    """In Arrow's memory, so that its threads never need the GIL to let go of it."""
+    """A copy in Arrow's memory, so that its threads never need the GIL to free it."""
     return pa.scalar(text).as_buffer()

@@ -34,11 +34,11 @@ class Text:
             yield line.removeprefix(_BYTE_ORDER_MARK)
 
     def skip(self, lines: int) -> str:
-        """Returns what it passed over."""
+        """Skips that many lines, and returns them."""
         return "".join(line for _, line in zip(range(lines), self.lines(), strict=False))
 
     def blocks(self, quoted: bool) -> Iterator[tuple[int, str]]:
-        """Each with the number of its first line. With `quoted`, they end outside of quotes."""
+        """Blocks of lines, each with its first line number. With `quoted`, none ends in quotes."""
         while text := self.stream.read(_BLOCK_CHARACTERS) + self._rest_of_line():
             parts = [text.removeprefix(_BYTE_ORDER_MARK) if self.line == 1 else text]
             quotes = text.count('"') if quoted and '"' in text else 0

@@ -126,7 +126,7 @@ class _TextTable:
 
     @functools.cached_property
     def _quoted(self) -> bool:
-        """Asked only of text that has quotes, as it may take a pass over the whole table."""
+        """Whether quotes enclose cells. Finding out may take a pass over the whole table."""
         if self.dialect.delimiter != "\t" or self._options.quoting:
             return self._may_be_quoted
         id_position = self._id if self.ids == "string" else None
@@ -142,7 +142,7 @@ class _TextTable:
         return split_records(text, self.dialect.delimiter, '"' in text and self._quoted, line)
 
     def _read_quickly(self, text: str) -> tuple[Array, Array | None] | None:
-        """None for a block with anything irregular in it, harmless or not."""
+        """Parses a regular block. None if anything in it is irregular, harmless or not."""
         delimiter, quoted = self.dialect.delimiter, '"' in text and self._quoted
         first = text.partition("\n")[0]
         width = self.dialect.width
@@ -201,7 +201,7 @@ class _TextTable:
         return arrow_values.parse_numbers(cells, self.dim, self._decimal)
 
     def _with_token(self, record: Record, line: str) -> Record:
-        """Left as it is if it is short, or if its first words may be values."""
+        """Joins a token's words into one cell, unless the record is short or they may be values."""
         first, *values = record.cells
         if len(values) == self.dialect.width - 1 and line.startswith(f"{first} {values[0]}"):
             return record
@@ -222,6 +222,8 @@ class _TextTable:
             hint = self._hint(record.line == self.dialect.skipped_lines + 1)
             if extra > 0 and self._tokens:
                 hint += "; if its token is a phrase with numbers in it, pass --ids string"
+            elif extra < 0:
+                hint = f"; the rest of the line is blank or missing{hint}"
             raise InvalidInput(
                 f"{part}, line {record.line} ends at column {len(cells)}, but the table has "
                 f"{self.dialect.width} columns{hint}"

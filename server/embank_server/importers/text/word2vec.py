@@ -77,7 +77,7 @@ def read_binary(options: ImportOptions) -> Source:
 
 
 def _entries(path: Path, rows: int, dim: int) -> Iterator[tuple[bytes, bytes]]:
-    """The original tool ends each with a newline, and gensim does not."""
+    """Each token and its values. The original tool puts a newline after them; gensim does not."""
     size = 4 * dim
     with open_bytes(path) as (data, _):
         data.readline()

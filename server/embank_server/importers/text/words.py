@@ -54,7 +54,7 @@ def _decimals(number: str) -> int:
 def word_keys(
     tokens: Sequence[str], kind: IdKind, options: ImportOptions, own_quotes: bool
 ) -> NDArray[np.int64]:
-    """A token that was cut within a character is hashed as the bytes that are left of it."""
+    """The ids of tokens. One that was cut within a character is hashed as its remaining bytes."""
     odd = {}
     for index, token in enumerate(tokens):
         if not token.isascii() and _KEPT_BYTE.search(token):

@@ -252,3 +252,10 @@ def test_a_cut_off_word2vec_file_is_refused(importer, vectors):
 @pytest.mark.parametrize("text", ["", "\n\n", "id,x,y\n", "just words\n"])
 def test_a_file_without_rows_is_refused(importer, text):
     assert "t.csv" in importer.refuses(written(text))
+
+
+def test_a_blank_column_is_named_as_the_cause(importer):
+    error = importer.refuses(written("word\tvector\n\t[0.5, 1]\n\t[1.5, 2]\n", "t.tsv"))
+    assert "column word is empty" in error
+    error = importer.refuses(written("id,emb_0,emb_1,emb_2\n7,0.5,1.5,\n9,2.5,3.5,\n", "t.csv"))
+    assert "line 2 ends at column 3" in error and "the rest of the line is blank" in error
