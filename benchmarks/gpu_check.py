@@ -1,8 +1,11 @@
-"""Tests and measures the GPU path on cuda:0, in under 8 minutes, with whatever Python runs this.
+"""Tests and measures the GPU path on cuda:0, in under 10 minutes, with whatever Python runs this.
 
 Every part is a process of its own with a time limit, and one that fails or lacks a package does
 not stop the others. The folder gets each part's log and gpu-check.json. The exit status is 0 if
 every part ran and passed; a missed target shows in the table only. The targets are for an H100.
+
+It needs no Rust and no network. Servers use the native transport if the tree has it built, and
+grpcio otherwise. A package that this Python lacks is taken from a wheel in build/gpu-wheels.
 
 --rehearse runs the same parts at tiny sizes under Triton's interpreter, and reports no figures.
 """
@@ -16,6 +19,7 @@ import signal
 import subprocess
 import sys
 import time
+import zipfile
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import asdict, dataclass, field
 from importlib import metadata
@@ -25,15 +29,15 @@ from typing import Any
 from benchmarks.measure import Figure, print_table, verdict
 
 ROOT = Path(__file__).parents[1]
+WHEELS = ROOT / "build/gpu-wheels"
 REHEARSAL = "REHEARSAL under Triton's interpreter: no GPU was used and nothing was measured"
 
 KERNELS = "numpy", "torch", "triton"
-ENGINE = *KERNELS, "ml-dtypes", "nvidia-ml-py"
 SERVER = (
-    *ENGINE,
-    *("click", "googleapis-common-protos", "grpcio", "grpcio-health-checking", "grpcio-reflection"),
-    *("numba", "prometheus-client", "protobuf", "python-json-logger", "rich", "safetensors"),
-    *("uvloop", "xxhash"),
+    *KERNELS,
+    *("click", "cuda-bindings", "googleapis-common-protos", "grpcio", "grpcio-health-checking"),
+    *("grpcio-reflection", "ml-dtypes", "numba", "nvidia-ml-py", "prometheus-client", "protobuf"),
+    *("python-json-logger", "rich", "uvloop", "xxhash"),
 )
 TESTS = "pytest", "pytest-timeout"
 PYTEST = "-m", "pytest", "-q", "--tb=short", "-p", "no:cacheprovider"
@@ -58,18 +62,19 @@ class Result:
 
 def stages(rehearse: bool) -> list[list[Part]]:
     """The parts of a stage run side by side, so each timed part has a stage to itself. The limits
-    of the stages add up to 460 seconds."""
+    of the stages add up to 560 seconds."""
     plugin = ("-p", "tests.gpu.interpreter") if rehearse else ()
     return [
-        [Part("compile", KERNELS, ("-c", COMPILE), 70)],
+        [Part("compile", SERVER, ("-c", COMPILE), 130)],
         [
-            Part("kernel-tests", ENGINE + TESTS, (*PYTEST, *plugin, "tests/kernels/shared"), 190),
-            Part("device-tests", ENGINE + TESTS, (*PYTEST, *plugin, "tests/gpu/on_device"), 190),
-            Part("server-tests", SERVER + TESTS, (*PYTEST, "tests/gpu/test_serving.py"), 190),
+            Part("kernel-tests", KERNELS + TESTS, (*PYTEST, *plugin, "tests/kernels/shared"), 130),
+            Part("device-tests", SERVER + TESTS, (*PYTEST, *plugin, "tests/gpu/on_device"), 130),
+            Part("server-tests", SERVER + TESTS, (*PYTEST, "tests/gpu/test_serving.py"), 130),
         ],
-        [Part("bandwidth", ENGINE, ("-m", "benchmarks.gpu_bandwidth"), 65)],
-        [Part("engine", ENGINE, ("-m", "benchmarks.gpu_engine"), 55)],
-        [Part("load", SERVER, ("-m", "benchmarks.gpu_load"), 80)],
+        [Part("bandwidth", KERNELS, ("-m", "benchmarks.gpu_bandwidth"), 60)],
+        [Part("engine", SERVER, ("-m", "benchmarks.gpu_engine"), 100)],
+        [Part("server", SERVER, ("-m", "benchmarks.gpu_server"), 70)],
+        [Part("load", SERVER, ("-m", "benchmarks.gpu_load"), 70)],
     ]
 
 
@@ -80,8 +85,18 @@ def version_of(package: str) -> str | None:
         return None
 
 
+def unpack_missing_packages() -> None:
+    """Puts them last on this process's path, and `environment` on that of the parts."""
+    for wheel in WHEELS.glob("*.whl"):
+        if version_of(wheel.name.split("-")[0]) is None:
+            with zipfile.ZipFile(wheel) as archive:
+                archive.extractall(WHEELS / "unpacked")
+    sys.path.append(str(WHEELS / "unpacked"))
+
+
 def environment(rehearse: bool) -> dict[str, str]:
     folders = [str(ROOT / each) for each in ("", "client", "kernels", "server")]
+    folders.append(str(WHEELS / "unpacked"))
     return os.environ | {
         "PYTHONPATH": os.pathsep.join([*folders, *filter(None, [os.environ.get("PYTHONPATH")])]),
         "PYTHONUNBUFFERED": "1",
@@ -146,6 +161,7 @@ def main() -> None:
     parser.add_argument("--parts", nargs="+", choices=names, default=names, help="run only these")
     options = parser.parse_args()
 
+    unpack_missing_packages()
     gpu = None if options.rehearse else gpu_name()
     if gpu is None and not options.rehearse:
         sys.exit(f"torch in {sys.executable} finds no GPU; --rehearse runs without one")

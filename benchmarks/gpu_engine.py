@@ -1,95 +1,131 @@
-"""`CudaDevice` without a server around it. A part of `gpu_check`.
+"""The step on a GPU, without a transport around it. A part of `gpu_check`.
 
-A `rank` batch is timed through `CudaDevice.run`: the copy into the pinned buffer, the copy to the
-GPU, the kernel, the copy back and the wait. The ids differ from call to call.
+`rank` is timed from the bytes of its requests to replies in pinned memory, on as many threads as a
+server runs, with 32 requests a batch. An answer of each contender is first compared with the CPU's.
 """
 
+import tempfile
 import time
-from functools import partial
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
+from pathlib import Path
 
 import numpy as np
-import torch
 
+from benchmarks import gpu_rank
 from benchmarks.gpu_part import DEVICE, report, run_sections, sized, time_us
 from benchmarks.measure import Figure
 from benchmarks.workloads import RANK
-from embank_kernels import reference
+from embank import Feature
+from embank.replies import Reply
+from embank.wire import decode_tensor
 from embank_kernels.formats import UINT8
-from embank_kernels.pooling import PooledFeature, PoolLayout
+from embank_server import Table, publish
 from embank_server.engine import cuda
-from embank_server.engine.device import Launch, Region
+from embank_server.engine.cpu import CpuDevice
+from embank_server.engine.table import CACHE_HITS, CACHE_MISSES
 from tests.gpu.runtimes import SmallRuntime
+from tests.gpu.stepping import Served, request_of
 
-STRIDE = UINT8.stride(RANK.dim)
-BAG = RANK.longest_bag
-
-
-def open_device() -> cuda.CudaDevice:
-    device = cuda.CudaDevice(0, ["host/*"])
-    device.warm_up()
-    return device
+WORK = sized(RANK, replace(RANK, tables=1, rows=50, samples=1))
+BATCH = gpu_rank.BATCH
 
 
-def random_rows(count: int) -> np.ndarray:
-    return reference.quantize_rows(torch.randn(count, RANK.dim), "uint8").numpy()
+class Contender:
+    def __init__(self, store: Path, bodies: list[bytes], **options) -> None:
+        self.device = cuda.CudaDevice(0, **options)
+        self.device.warm_up()
+        self.snapshot = gpu_rank.load_tables(store, self.device, "*")
+        lanes = range(sized(self.device.lanes, 1))
+        self._turns = [gpu_rank.Turns(self.device, self.snapshot, bodies) for _ in lanes]
+        self._threads = ThreadPoolExecutor(len(lanes))
+        self._batches = sized(20, 1)
+        self.requests_a_call = len(lanes) * self._batches * BATCH
+        self._cpu = gpu_rank.Turns(
+            CpuDevice(), gpu_rank.load_tables(store, CpuDevice(), "*"), bodies
+        )
+
+    def check(self) -> None:
+        for turns in self._turns[0], self._cpu:
+            turns(0)
+        replies = self._turns[0].last_reply(), self._cpu.last_reply()
+        np.testing.assert_allclose(
+            *(decode_tensor(r.pooled.values, "values") for r in replies), rtol=2e-3
+        )
+
+    def __call__(self, number: int) -> None:
+        def run(lane: int) -> None:
+            for batch in range(self._batches):
+                self._turns[lane]((number * len(self._turns) + lane) * self._batches + batch)
+
+        list(self._threads.map(run, range(len(self._turns))))
 
 
-def pooling(region: Region, ids: np.ndarray, layout: PoolLayout, dtype: str) -> Launch:
-    def call(kernels, addresses, offsets, out):
-        kernels.pool(addresses, offsets, None, layout, out)
-
-    inputs = region.address + ids * STRIDE, np.arange(0, len(ids) + 1, BAG)
-    samples = len(ids) // BAG // len(layout.features)
-    return Launch(call, inputs, [((samples, layout.total_dim), np.dtype(dtype))])
-
-
-def check(pooled: np.ndarray, rows: np.ndarray) -> None:
-    """`rows` are those that were looked up, feature by feature."""
-    values = reference.dequantize_rows(torch.from_numpy(rows), "uint8", RANK.dim).numpy()
-    sums = values.reshape(-1, len(pooled), BAG, RANK.dim).sum(2)
-    np.testing.assert_allclose(pooled, np.hstack(list(sums)), rtol=1e-3, atol=1e-4)
+def rates(contenders: dict[str, Contender]) -> dict[str, Figure]:
+    for each in contenders.values():
+        each.check()
+    return {
+        name: Figure([contenders[name].requests_a_call / us * 1e6 for us in times.rounds])
+        for name, times in time_us(contenders, calls=1).items()
+    }
 
 
-def layout_of(features: int) -> PoolLayout:
-    return PoolLayout([PooledFeature(UINT8, RANK.dim, mean=False, weighted=False)] * features)
+def rank() -> None:
+    with tempfile.TemporaryDirectory() as folder:
+        gpu_rank.publish_tables(store := Path(folder), WORK, ("keyed",))
+        uniform = gpu_rank.requests(WORK, "keyed", sized(8, 1) * BATCH)
+        rate = rates({"rank": Contender(store, uniform)})["rank"]
+        report("keyed rank, bytes in to pinned bytes out", rate, "a second", at_least=25_000)
+        cache_tables_on_the_host(store)
 
 
-def rank_batch() -> None:
-    tables, table_rows, samples = sized((RANK.tables, RANK.rows, RANK.samples), (2, 50, 2))
-    device, layout = open_device(), layout_of(tables)
-    rows = np.concatenate([random_rows(table_rows) for _ in range(tables)])
-    first_rows = np.repeat(np.arange(tables) * table_rows, samples * BAG)
-    rng = np.random.default_rng(0)
-    ids = first_rows + rng.integers(table_rows, size=(sized(400, 2), len(first_rows)))
-    for name, where, limit_us in ("rank", "", 150), ("host/rank", ", tables on the host", None):
-        region = device.place(name, rows)
-        launches = [pooling(region, each, layout, "float16") for each in ids]
-        check(device.run(launches[:1])[0][0], rows[ids[0]])
-        times = time_us({name: partial(run_one, device, launches)}, calls=len(launches))
-        report(f"one rank batch, pinned to pinned{where}", times[name], "us", under=limit_us)
-
-
-def run_one(device: cuda.CudaDevice, launches: list[Launch], number: int) -> None:
-    device.run([launches[number % len(launches)]])
+def cache_tables_on_the_host(store: Path) -> None:
+    """With room for a tenth of the rows. It learns from requests that are not timed."""
+    room = WORK.tables * WORK.rows // 10 * (UINT8.stride(WORK.dim) + 24)
+    zipf = gpu_rank.requests(WORK, "keyed", sized(8, 1) * BATCH, zipf=True)
+    contenders = {
+        name: Contender(store, zipf, host_tables=["*"], cache_bytes=size_bytes)
+        for name, size_bytes in (("cached", room), ("uncached", 0))
+    }
+    cached = contenders["cached"]
+    for seed in range(1, sized(12, 2)):
+        earlier = gpu_rank.requests(WORK, "keyed", sized(2, 1) * BATCH, zipf=True, seed=seed)
+        turns = gpu_rank.Turns(cached.device, cached.snapshot, earlier)
+        for number in range(len(earlier) // BATCH):
+            turns(number)
+        turns.release()
+        cached.device.tend_tables()
+    for table in cached.snapshot.tables.values():
+        table.counters[:] = 0
+    found = rates(contenders)
+    counters = sum(table.counters for table in cached.snapshot.tables.values())
+    hits, misses = counters[[CACHE_HITS, CACHE_MISSES]].tolist()
+    assert hits, "the cache was never hit"
+    report("hit rate of the cache, Zipf", Figure([100 * hits / (hits + misses)]), "%")
+    gains = [a / b for a, b in zip(found["cached"].rounds, found["uncached"].rounds, strict=True)]
+    report("rank on the host, Zipf, cached against not", Figure(gains), "x", at_least=3)
 
 
 def lookup_past_32_bits() -> None:
-    """Bags from both sides of byte 2**31 and byte 2**32 of a table, and from its end."""
-    edges = np.array(sized([2**31, 2**32, 2**32 + 2**20], [2**10, 2**11, 2**12])) // STRIDE
-    ids = (edges[:, None] + np.arange(-2, BAG - 2)).ravel()
-    rows = np.full((ids[-1] + 1, STRIDE), 1, np.uint8)
-    rows[ids] = random_rows(len(ids))
-    device = open_device()
-    for name, placement in ("large", "gpu"), ("host/large", "pinned_host"):
-        start = time.perf_counter()
-        region = device.place(name, rows)
-        rate = rows.nbytes / (time.perf_counter() - start) / 1e9
-        assert region.placement == placement
-        check(device.run([pooling(region, ids, layout_of(1), "float32")])[0][0], rows[ids])
-        report(f"placing a table past 2^32 bytes, {placement}", Figure([rate]), "GB/s")
+    """Rows from both sides of byte 2**31 and byte 2**32 of a table, and from its end."""
+    edges = np.array(sized([2**31, 2**32, 2**32 + 2**20], [2**10, 2**11, 2**12])) // 256
+    ids = (edges[:, None] + np.arange(-2, 3)).ravel()
+    rows = np.zeros((ids[-1] + 1, 64), np.float32)
+    rows[ids] = np.random.default_rng(0).random((len(ids), 64))
+    schema, body = request_of([Feature("t", output="jagged")], {"t": [ids]})
+    with tempfile.TemporaryDirectory() as folder:
+        publish(folder, {"t": Table(rows)})
+        for host_tables, placement in ([], "gpu"), (["t"], "pinned_host"):
+            start = time.perf_counter()
+            served = Served(cuda.CudaDevice(0, host_tables), Path(folder))
+            rate = rows.nbytes / (time.perf_counter() - start) / 1e9
+            assert served.snapshot.tables["t"].base.placement == placement
+            reply = Reply(schema, memoryview(served.answers([body])[0]))
+            np.testing.assert_array_equal(reply["t"], rows[ids])
+            report(f"loading a table past 2^32 bytes, {placement}", Figure([rate]), "GB/s")
 
 
 if __name__ == "__main__":
     if DEVICE.type == "cpu":
         cuda.CudaRuntime = SmallRuntime
-    run_sections(rank_batch, lookup_past_32_bits)
+    run_sections(rank, lookup_past_32_bits)

@@ -9,6 +9,7 @@ import sys
 import time
 import traceback
 from collections.abc import Callable, Mapping
+from concurrent.futures import ThreadPoolExecutor
 from importlib import import_module
 from typing import TypeVar
 
@@ -62,10 +63,15 @@ def report(
 
 
 def compile_kernels() -> None:
-    """Fills Triton's cache, so that no later part spends its time on that."""
+    """Fills Triton's cache and Numba's, so that no later part spends its time on that."""
     torch.zeros(1, device=DEVICE)  # Kernels are loaded into a context.
     start = time.perf_counter()
-    import_module("embank_kernels.gpu").warm_up()
+    import_module("embank_server.lookup.gpu.stages")
+    import_module("embank_server.rpc.service")
+    with ThreadPoolExecutor(1) as thread:
+        on_cpu = thread.submit(import_module("embank_kernels.cpu").warm_up)
+        import_module("embank_kernels.gpu").warm_up()
+        on_cpu.result()
     report("compiling or loading every kernel", Figure([time.perf_counter() - start]), "s")
 
 

@@ -7,28 +7,14 @@ JSON, with each variant's PTX and the machine code and resources of its binary.
 import json
 import subprocess
 import sys
-from types import SimpleNamespace
 
 import torch
 import triton
-from triton.backends.compiler import GPUTarget
 
+import embank_server.lookup.gpu.kernels  # noqa: F401
 from embank_kernels import gpu
+from embank_kernels.gpu import prebuilt
 from embank_kernels.gpu.jit import KERNELS, Pointer
-
-
-def absent_gpu(arch):
-    return SimpleNamespace(
-        get_current_device=lambda: 0,
-        get_current_stream=lambda device: 0,
-        get_current_target=lambda: GPUTarget("cuda", arch, 32),
-        launcher_cls=lambda source, metadata: lambda *arguments: None,
-        utils=SimpleNamespace(
-            # What a block gets on every GPU without asking for more.
-            get_device_properties=lambda device: {"max_shared_mem": 48 * 1024},
-            load_binary=lambda *arguments: ("module", "function", 0, 0, 1024),
-        ),
-    )
 
 
 def launch_with_other_arguments(kernel, variant):
@@ -58,7 +44,7 @@ def describe(kernel, variant):
 
 
 def main():
-    triton.runtime.driver.set_active(absent_gpu(int(sys.argv[1])))
+    prebuilt.pretend_gpu(int(sys.argv[1]))
     gpu.warm_up()
     late = []
     triton.knobs.runtime.jit_post_compile_hook = lambda **details: late.append(details["repr"])

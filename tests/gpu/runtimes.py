@@ -3,43 +3,43 @@
 import threading
 import weakref
 
+import numpy as np
 import torch
 
 from embank_server.engine.cuda_runtime import CudaRuntime
 from tests.gpu.target import ON_GPU
 
 
-class HostStream:
-    def __init__(self, runtime):
-        self._runtime = runtime
-
-    def synchronize(self):
-        if self._runtime.broken:
-            raise RuntimeError("CUDA error: device-side assert triggered\nAdvice on debugging")
-
-
 class HostRuntime:
     """Host memory for a GPU's, and streams that have nothing to wait for."""
 
-    def __init__(self, index):
+    def __init__(self, index, workers_on_gpu=1):
         self.device = torch.device("cuda", index)
         self.broken = False
 
     def new_stream(self):
-        stream = HostStream(self)
-        stream.synchronize()
-        return stream
+        self.wait(None)
+        return object()
 
     def use(self, stream):
         pass
 
+    def wait(self, stream):
+        if self.broken:
+            raise RuntimeError("CUDA error: device-side assert triggered\nAdvice on debugging")
+
+    def copy(self, target, source):
+        target.copy_(source)
+
     def allocate(self, size_bytes):
+        """Not zeros, so that reading what was never copied shows."""
         if size_bytes >= 2**40:
             raise torch.OutOfMemoryError("CUDA out of memory")
-        return self._memory(size_bytes)
+        return torch.full((size_bytes,), 0x7B, dtype=torch.uint8)
 
     def pin(self, size_bytes):
-        return self._memory(size_bytes)
+        memory = np.full(size_bytes + 4096, 0x7B, np.uint8)
+        return memory[-memory.ctypes.data % 4096 :][:size_bytes]
 
     def release(self, device_memory):
         pass
@@ -47,18 +47,14 @@ class HostRuntime:
     def utilization(self):
         return 0.0
 
-    def _memory(self, size_bytes):
-        """Not zeros, so that reading what was never copied shows."""
-        return torch.full((size_bytes,), 0x7B, dtype=torch.uint8)
-
 
 class SmallRuntime(CudaRuntime if ON_GPU else HostRuntime):
-    """A GPU, or its stand-in, that has little memory and can be made to fail."""
+    """A GPU, or its stand-in, that has little memory, counts its copies and can be made to fail."""
 
-    total_bytes = 32 << 20
-
-    def __init__(self, index):
+    def __init__(self, index, workers_on_gpu=1):
         super().__init__(index)
+        self.total_bytes = 32 << 20
+        self.copies = 0
         self._blocks = weakref.WeakSet()
         self._counting = threading.Lock()
 
@@ -69,10 +65,16 @@ class SmallRuntime(CudaRuntime if ON_GPU else HostRuntime):
             self._blocks.add(block.untyped_storage())
         return block
 
-    def memory(self):
+    def copy(self, target, source):
+        self.copies += 1
+        super().copy(target, source)
+
+    def used_bytes(self):
         with self._counting:
-            used = sum(block.nbytes() for block in self._blocks)
-        return self.total_bytes - used, self.total_bytes
+            return sum(block.nbytes() for block in self._blocks)
+
+    def memory(self):
+        return self.total_bytes - self.used_bytes(), self.total_bytes
 
     def break_context(self):
         if ON_GPU:

@@ -1,6 +1,8 @@
-"""`embank-server` on a `SmallRuntime`, whose context breaks once the file $BREAK_GPU exists."""
+"""`embank-server` on a `SmallRuntime`. Its context breaks once the file $BREAK_GPU exists, and its
+streams hang for as long as $HANG_GPU does."""
 
 import os
+import time
 from pathlib import Path
 
 from tests.gpu.target import ON_GPU
@@ -18,6 +20,11 @@ class BreakableRuntime(SmallRuntime):
         super().use(stream)
         if "BREAK_GPU" in os.environ and Path(os.environ["BREAK_GPU"]).exists():
             self.break_context()
+
+    def wait(self, stream):
+        while "HANG_GPU" in os.environ and Path(os.environ["HANG_GPU"]).exists():
+            time.sleep(0.01)
+        super().wait(stream)
 
 
 # On import, so that spawned workers get it too.

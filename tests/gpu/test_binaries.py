@@ -12,12 +12,15 @@ from embank_kernels.formats import FORMATS
 from tests.gpu.target import ROOT
 
 DIVIDING = {"_encode_rows", "_encode", "_peaks_to_scales", "_pool", "_score"}
+BATCH = {"find", "rebatch", "pad", "move"}
 READING_VALUES = {"_cast", "_encode_rows", "_encode", "_find_peaks"}
 
 
 # One test an architecture: xdist would compile again in each worker that got some of the checks.
 @pytest.mark.timeout(600)
-@pytest.mark.parametrize("arch", [80, 89, 90])
+@pytest.mark.parametrize(
+    "arch", [*(pytest.param(each, marks=pytest.mark.slow) for each in (80, 89)), 90]
+)
 def test_every_variant_compiles_before_traffic_to_exact_code_with_wide_loads(arch):
     environment = {name: value for name, value in os.environ.items() if name != "TRITON_INTERPRET"}
     command = [sys.executable, "-m", "tests.gpu.compiling", str(arch)]
@@ -27,7 +30,10 @@ def test_every_variant_compiles_before_traffic_to_exact_code_with_wide_loads(arc
     assert report["compiled_after_warm_up"] == []
 
     binaries = report["binaries"]
-    assert {each["kernel"] for each in binaries} >= DIVIDING | READING_VALUES | {"_copy", "_pad"}
+    assert {each["kernel"] for each in binaries} >= DIVIDING | READING_VALUES | {
+        "_copy",
+        "_pad",
+    } | BATCH
     for kernel in "_pool", "pool_maxima", "_score", "_gather":
         assert [each["variant"] for each in binaries if each["kernel"] == kernel] == list(FORMATS)
     for binary in binaries:
@@ -36,11 +42,29 @@ def test_every_variant_compiles_before_traffic_to_exact_code_with_wide_loads(arc
             check_nothing_spills(binary["resources"])
             check_arithmetic(binary["kernel"], binary["ptx"])
             check_widths(binary["kernel"], binary["variant"], binary["ptx"])
+            if binary["kernel"] == "find":  # Another stream adds to update indexes meanwhile.
+                assert binary["ptx"].count("ld.volatile.global") == 5
             if binary["kernel"] == "_pool":
                 check_pooling_loop(FORMATS[binary["variant"]], binary["ptx"])
         except AssertionError as error:
             error.add_note(f"in {binary['kernel']}, variant {binary['variant']}")
             raise
+
+
+def test_kernels_that_were_built_without_a_gpu_are_not_compiled_again(tmp_path):
+    def run(program, cache):
+        start = "import triton; from pathlib import Path; from embank_kernels.gpu import prebuilt"
+        start += f"; prebuilt.KERNELS[1:] = []; built = Path({str(tmp_path / 'built')!r})"
+        own = {"TRITON_CACHE_DIR": str(tmp_path / cache), "TRITON_INTERPRET": "0"}
+        command = [sys.executable, "-c", f"{start}; {program}"]
+        return subprocess.check_output(command, env=os.environ | own, text=True)
+
+    run("prebuilt.build([90], built)", "unused")
+    listen = "triton.knobs.compilation.listener = lambda **seen: print(seen['cache_hit'])"
+    hits = run(
+        f"{listen}; prebuilt.adopt(built); prebuilt.pretend_gpu(90); prebuilt.warm_up()", "new"
+    )
+    assert set(hits.split()) == {"True"}
 
 
 def check_nothing_spills(resources):

@@ -2,6 +2,9 @@ import json
 import os
 import subprocess
 import sys
+import zipfile
+
+import pytest
 
 from benchmarks import gpu_check
 from benchmarks.gpu_check import Part
@@ -14,15 +17,40 @@ def check(*arguments, **environment):
     return subprocess.run(command, cwd=ROOT, env=environment, capture_output=True, text=True)
 
 
-def test_a_rehearsal_checks_its_answers_and_gives_no_figure(tmp_path):
-    done = check("--out", tmp_path, "--rehearse", "--parts", "bandwidth", "engine")
+@pytest.mark.slow
+@pytest.mark.timeout(900)
+def test_a_rehearsal_without_the_native_transport_checks_its_answers_and_gives_no_figure(tmp_path):
+    parts = ["bandwidth", "engine", "server"]
+    done = check("--out", tmp_path, "--rehearse", "--parts", *parts, EMBANK_TRANSPORT="grpcio")
     assert done.returncode == 0, done.stdout
     assert "REHEARSAL" in done.stdout
     summary = json.loads((tmp_path / "gpu-check.json").read_text())
-    findings = [finding for part in summary["parts"] for finding in part["findings"]]
+    outcomes = {each["part"]: each["outcome"] for each in summary["parts"]}
+    assert outcomes == dict.fromkeys(parts, "passed")
+    findings = {each["measure"]: each for part in summary["parts"] for each in part["findings"]}
     assert (summary["rehearsal"], summary["gpu"]) == (True, None)
-    assert {each.get("target") for each in findings} >= {"at least 70", "at least 80", "under 150"}
-    assert not [each for each in findings if each.keys() & {"rounds", "met"}]
+    for measure, target in [
+        ("pooled uint8", "at least 70"),
+        ("pooled fp8_e4m3", "at least 70"),
+        ("keyed rank, bytes in to pinned bytes out", "at least 25000"),
+        ("rank on the host, Zipf, cached against not", "at least 3"),
+        ("GPU server over grpcio, keyed rank, host CPU", None),
+    ]:
+        assert findings[measure].get("target") == target
+    assert not [each for each in findings.values() if each.keys() & {"rounds", "met"}]
+
+
+def test_a_part_imports_a_package_that_is_only_there_as_a_wheel(tmp_path, monkeypatch):
+    for name in "carried", "numpy":  # The second must not hide the one that is installed.
+        with zipfile.ZipFile(tmp_path / f"{name}-1-py3-none-any.whl", "w") as wheel:
+            wheel.writestr(f"{name}.py", "")
+            wheel.writestr(f"{name}-1.dist-info/METADATA", f"Name: {name}\nVersion: 1\n")
+    monkeypatch.setattr(gpu_check, "WHEELS", tmp_path)
+    monkeypatch.setattr(sys, "path", sys.path.copy())
+    part = Part("imports", ("carried",), ("-c", "import carried; from numpy import array"), 60)
+    assert gpu_check.run(part, tmp_path, False).outcome == "not run"
+    gpu_check.unpack_missing_packages()
+    assert gpu_check.run(part, tmp_path, False).outcome == "passed"
 
 
 def test_without_a_gpu_it_refuses_rather_than_rehearse(tmp_path):
@@ -55,5 +83,5 @@ def test_a_part_that_fails_hangs_or_lacks_a_package_does_not_stop_the_rest(
     assert statuses == [True]
 
 
-def test_the_time_limits_leave_it_under_8_minutes():
-    assert sum(max(part.limit_s for part in stage) for stage in gpu_check.stages(False)) <= 460
+def test_the_time_limits_leave_it_under_10_minutes():
+    assert sum(max(part.limit_s for part in stage) for stage in gpu_check.stages(False)) <= 560

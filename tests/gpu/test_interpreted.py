@@ -19,5 +19,7 @@ def test_the_shared_kernel_tests_and_the_device_tests_pass_under_the_interpreter
         text=True,
     )
     assert done.returncode == 0, done.stdout[-20_000:] + done.stderr
-    for folder in folders:
-        assert re.search(rf"^{folder}/\S+ PASSED", done.stdout, re.MULTILINE)
+    files = {str(path.relative_to(ROOT)) for f in folders for path in (ROOT / f).glob("test_*.py")}
+    outcomes = re.findall(r"^(tests/\S+?)::.* (PASSED|SKIPPED)", done.stdout, re.MULTILINE)
+    assert {file for file, outcome in outcomes if outcome == "PASSED"} == files
+    assert 20 * sum(outcome == "SKIPPED" for _, outcome in outcomes) < len(outcomes)

@@ -13,9 +13,10 @@ import numpy as np
 import pytest
 from grpc_health.v1 import health_pb2, health_pb2_grpc
 
-from embank import Client, EmbankError, Feature, InvalidRequest, NotFound, Quantized
+from embank import Bag, Client, EmbankError, Feature, InvalidRequest, NotFound, Quantized
 from embank_kernels.formats import FORMATS
 from embank_server import Table, publish
+from tests.support import raw
 from tests.support.servers import serve, wait_until
 
 ROWS = 40
@@ -51,7 +52,7 @@ def both(tmp_path_factory):
         connect(server) as gpu,
         connect(cpu_server) as cpu,
     ):
-        yield SimpleNamespace(store=store, server=server, gpu=gpu, cpu=cpu)
+        yield SimpleNamespace(store=store, server=server, cpu_server=cpu_server, gpu=gpu, cpu=cpu)
 
 
 def assert_same(found, expected):
@@ -125,10 +126,38 @@ def test_requests_on_a_stream_are_batched_and_each_gets_its_own_answer(both):
         wait_until(lambda: some_were_batched(client, threads))
 
 
-def test_a_bad_id_never_reaches_the_gpu(both):
-    with pytest.raises(NotFound):
+def test_a_bad_id_fails_only_its_own_request(both):
+    with pytest.raises(NotFound, match="id 40 is not in table 'uint8'"):
         both.gpu.rows("uint8", [ROWS])
     assert_same(both.gpu.rows("uint8", [ROWS - 1]), both.cpu.rows("uint8", [ROWS - 1]))
+
+
+def test_replies_that_wait_in_pinned_memory_are_not_overwritten(both):
+    """There are more of them than spare buffers, and each is large enough to be lent."""
+    rows = [{"name": "f", "table": "uint8", "output": "OUTPUT_PADDED", "max_length": 40}]
+    replies = []
+    for server in both.server, both.cpu_server:
+        with raw.connect(server.address) as stub:
+            calls = [stub.Lookup.future(raw.lookup_request(rows, [id], [1])) for id in range(10)]
+            replies.append([call.result(120).sequences for call in calls])
+    assert replies[0] == replies[1]
+
+
+def test_scores_come_from_the_gpu_too(both):
+    options = {"query": Bag("uint8", [3, 4], "max"), "top_k": 3, "missing": "skip"}
+    found, expected = (c.score("uint8", [9, 99, 1, 2, 7], **options) for c in (both.gpu, both.cpu))
+    assert found.ids.tolist() == expected.ids.tolist()
+    np.testing.assert_allclose(found.values, expected.values, rtol=1e-5)
+
+
+def test_a_table_on_the_host_gets_a_cache_whose_hits_are_counted(both):
+    def has_hits():
+        assert_same(both.gpu.rows("cold/named", [7, 8]), both.cpu.rows("cold/named", [7, 8]))
+        return both.server.metric("embank_gpu_cache_hits_total", table="cold/named")
+
+    wait_until(has_hits, 120)
+    assert both.server.metric("embank_gpu_cache_misses_total", table="cold/named") >= 2
+    wait_until(lambda: both.server.metric("embank_gpu_cache_bytes", device="cuda:0"))
 
 
 def test_named_tables_and_those_that_do_not_fit_are_served_from_the_host(both):
@@ -237,6 +266,17 @@ def test_a_dead_context_fails_health_and_ends_the_process(tmp_path):
             assert next(health).status == health_pb2.HealthCheckResponse.NOT_SERVING
         assert server.process.wait(60) != 0
         wait_until(lambda: "cuda:0 has failed" in server.log())
+
+
+@pytest.mark.slow
+def test_a_stream_that_hangs_fails_health_without_any_request(tmp_path):
+    publish(tmp_path / "store", {"t": Table(normal(2, 2))})
+    switch = tmp_path / "hang"
+    with serve_on_gpu(tmp_path / "store", env={"HANG_GPU": str(switch)}) as server:
+        switch.touch()
+        wait_until(lambda: server.metric("embank_serving") == 0, 120)
+        switch.unlink()
+        wait_until(lambda: server.metric("embank_serving") == 1)
 
 
 def test_asking_for_a_gpu_that_is_not_there_is_an_error(tmp_path):

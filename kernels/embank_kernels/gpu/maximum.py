@@ -14,6 +14,7 @@ _THREADS = tl.constexpr(128)
 def pool_maxima(
     addresses: Pointer,
     offsets: Pointer,
+    ends: Pointer,
     table: Pointer,
     programs_per_feature: tl.int64,
     batch: tl.int64,
@@ -33,9 +34,9 @@ def pool_maxima(
     program = tl.program_id(0) % programs_per_feature
     samples, words = places(program, (dim + PER_WORD - 1) // PER_WORD, _THREADS)
     live = samples < batch
-    bags = int64s(offsets) + feature * batch + samples
-    starts = tl.load(bags, live, other=0)
-    lengths = tl.load(bags + 1, live, other=0) - starts
+    bags = feature * batch + samples
+    starts = tl.load(int64s(offsets) + bags, live, other=0)
+    lengths = tl.load(int64s(ends) + bags, live, other=0) - starts
     own = int64s(addresses) + starts
 
     # A row is loaded a round before it is used, and its address a round before that.

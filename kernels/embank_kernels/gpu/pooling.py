@@ -52,7 +52,9 @@ def pool(
     weights: torch.Tensor | None,
     layout: PoolLayout,
     out: torch.Tensor,
+    ends: torch.Tensor | None = None,
 ) -> None:
+    """With `ends`, `offsets` has only the bags' starts, and the bags may lie in any order."""
     batch = out.shape[0]
     dtype = format_number("out", out)
     by_stream = _groups.setdefault(layout, {})
@@ -67,6 +69,7 @@ def pool(
             group.features * programs,
             addresses,
             offsets,
+            offsets[1:] if ends is None else ends,
             *factors,
             group.table,
             programs,
@@ -125,6 +128,7 @@ def _load_rows(
 def _pool(
     addresses: Pointer,
     offsets: Pointer,
+    ends: Pointer,
     weights: Pointer,
     table: Pointer,
     programs_per_feature: tl.int64,
@@ -145,9 +149,9 @@ def _pool(
     program = tl.program_id(0) % programs_per_feature
     samples, words = places(program, (dim + PER_WORD - 1) // PER_WORD, _THREADS)
     live = samples < batch
-    bags = int64s(offsets) + feature * batch + samples
-    starts = tl.load(bags, live, other=0)
-    lengths = tl.load(bags + 1, live, other=0) - starts
+    bags = feature * batch + samples
+    starts = tl.load(int64s(offsets) + bags, live, other=0)
+    lengths = tl.load(int64s(ends) + bags, live, other=0) - starts
 
     sums = tl.full([_THREADS, PER_WORD], 0.0, tl.float32)
     bias_sums = tl.full([_THREADS], 0.0, tl.float32)

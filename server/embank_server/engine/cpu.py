@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 
 from embank_kernels import cpu
 from embank_server.engine import slabs
-from embank_server.engine.device import Int64s, Placement, Region, Writer
+from embank_server.engine.device import Int64s, Placement, Region
 from embank_server.engine.host_memory import memory_bytes
 
 
@@ -24,22 +24,8 @@ class _HostRegion:
         self._memory[offset : offset + rows.size] = rows.reshape(-1)
 
 
-class _CpuWriter:
-    pool_to = staticmethod(cpu.pool_to)
-    gather_to = staticmethod(cpu.gather_to)
-    gather_codes_to = staticmethod(cpu.gather_codes_to)
-    score_to = staticmethod(cpu.score_to)
-
-    def then(self, call: Callable[[], object]) -> None:
-        call()
-
-    def finish(self) -> None:
-        pass
-
-
 class CpuDevice:
     name = "cpu"
-    runs_inline = True
 
     def __init__(self) -> None:
         self.lanes = max(1, min(4, (os.cpu_count() or 1) - 1))
@@ -57,9 +43,6 @@ class CpuDevice:
 
     def mirror_updates(self, *_: Any) -> None:
         return None
-
-    def writer(self) -> Writer:
-        return _CpuWriter()
 
     def apply(
         self, call: Callable[..., Sequence[Any]], *inputs: NDArray[Any] | None

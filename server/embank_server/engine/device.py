@@ -1,14 +1,12 @@
 """What the engine asks of the hardware that holds the tables."""
 
 from collections.abc import Callable, Hashable, Mapping, Sequence
-from typing import Any, Literal, NamedTuple, Protocol
+from typing import Any, Literal, Protocol
 
 import numpy as np
 from numpy.typing import NDArray
 
-from embank_kernels.backend import Backend, Metric
-from embank_kernels.formats import RowFormat
-from embank_kernels.pooling import PoolLayout
+from embank_kernels.backend import Backend
 
 Placement = Literal["cpu", "gpu", "pinned_host"]
 Int64s = NDArray[np.int64]
@@ -42,74 +40,19 @@ class UpdateMirror(Protocol):
     def address(self) -> int: ...
 
 
-class Launch(NamedTuple):
-    """One kernel call of a batch: `call(kernels, *inputs, *outputs)`, on the device's arrays."""
-
-    call: Callable[..., None]
-    inputs: Sequence[NDArray[Any] | None]
-    outputs: Sequence[tuple[tuple[int, ...], np.dtype[Any]]]
-
-
-class Writer(Protocol):
-    """Writes the rows of one batch to addresses on the host. Its lookups are those of
-    `embank_kernels.cpu`; their arrays may be reused as soon as they return."""
-
-    def pool_to(
-        self,
-        addresses: Int64s,
-        offsets: Int64s,
-        weights: NDArray[np.float32] | None,
-        layout: PoolLayout,
-        dtype: RowFormat,
-        targets: Int64s,
-    ) -> None: ...
-
-    def gather_to(
-        self,
-        addresses: Int64s,
-        format: RowFormat,
-        dim: int,
-        dtype: RowFormat,
-        bounds: Int64s,
-        targets: Int64s,
-    ) -> None: ...
-
-    def gather_codes_to(
-        self, addresses: Int64s, format: RowFormat, dim: int, bounds: Int64s, targets: Int64s
-    ) -> None: ...
-
-    def score_to(
-        self,
-        addresses: Int64s,
-        format: RowFormat,
-        dim: int,
-        metric: Metric,
-        bounds: Int64s,
-        queries: Int64s,
-        scores: NDArray[np.float32],
-    ) -> None:
-        """The queries may be what an earlier call has written."""
-
-    def then(self, call: Callable[[], object]) -> None:
-        """Makes the call, on the host, once all before it has been written."""
-
-    def finish(self) -> None:
-        """Returns when all has been written."""
-
-
 class Device(Protocol):
     """Every method blocks, runs on any thread, and raises MemoryError when out of room."""
 
     name: str
-    lanes: int  # How many threads can usefully be writing at once.
-    runs_inline: bool  # Whether a small batch is done sooner than it could be handed over.
+    lanes: int  # How many threads can usefully be calling it at once.
     table_room_bytes: int  # The default for --max-table-bytes.
 
     def warm_up(self) -> None:
         """Compiles every kernel."""
 
     def place(self, table: str, rows: NDArray[np.uint8], key_index: Int64s | None) -> Region:
-        """Makes a table's base readable by kernels. The region is not written to afterwards."""
+        """Makes a table's base readable by kernels. The region is not written to afterwards. A GPU
+        may move it, and gives a number in place of its address: see `cuda_bases.py`."""
 
     def reserve(self, size_bytes: int) -> Region:
         """Room for updated rows."""
@@ -120,16 +63,15 @@ class Device(Protocol):
         """Makes entries[i] the newest of ids[i] in a copy of the update index, if the device needs
         one. `before` is the table's last result, which stays good for earlier versions."""
 
-    def writer(self) -> Writer: ...
-
     def apply(
         self, call: Callable[..., Sequence[Any]], *inputs: NDArray[Any] | None
     ) -> list[NDArray[Any]]:
         """Returns `call(kernels, *inputs)`, with the arrays copied to the device and back."""
 
     def gauges(self) -> dict[str, float]:
-        """`memory_used_bytes`, `memory_total_bytes` and `utilization_ratio` of a GPU, as far as
-        they are known. Raises DeviceError if the device is dead; called every second or so."""
+        """The values of `ServerMetrics.gpu`, as far as they are known.
+
+        Raises DeviceError if the device is dead; called every second or so."""
 
     def tend_tables(self) -> None:
         """Moves rows to where they are read fastest. Called over and over, on its own thread."""

@@ -46,9 +46,11 @@ class Engine:
     def load(self) -> None:
         """Compiles every kernel and loads the newest version. Blocks."""
         try:
-            cpu.warm_up()  # Every device decodes requests and resolves ids on the host.
+            cpu.warm_up()  # Every device has requests decoded and replies framed on the host.
         except RuntimeError as error:  # The CPU lacks an instruction.
             raise DeviceError(str(error)) from None
+        if self.device.name != "cpu":
+            self.device.warm_up()  # Its buffers come before the tables.
         watch, skip = FileWatch(), self._settings.skip_unloadable
         store = self._open_store(watch)
         self.follower = Follower(store, watch, self._loader, self.versions, skip)
@@ -57,8 +59,6 @@ class Engine:
         self._sweeper = Sweeper(store, maintenance)
         if self._settings.allow_writes:
             self.writer = UpsertWriter(store, maintenance)
-        if self.device.name != "cpu":
-            self.device.warm_up()
         newest = self.versions.newest
         size_bytes = sum(table.base_bytes for table in newest.tables.values())
         what = f"{len(newest.tables)} tables ({size_bytes / 1e6:,.1f} MB)"
@@ -133,6 +133,8 @@ class Engine:
             (metrics.truncated_ids, lambda table: table.counters[counters.TRUNCATED_IDS]),
             (metrics.padded_slots, lambda table: table.counters[counters.PADDED_SLOTS]),
             (metrics.empty_slots, lambda table: table.counters[counters.EMPTY_SLOTS]),
+            (metrics.cache_hits, lambda table: table.counters[counters.CACHE_HITS]),
+            (metrics.cache_misses, lambda table: table.counters[counters.CACHE_MISSES]),
             (metrics.table_rows, lambda table: table.rows),
             (metrics.table_bytes, lambda table: table.base_bytes),
             (metrics.table_update_bytes, lambda table: table.update_bytes),

@@ -7,9 +7,6 @@ from embank_server.lookup import workspace as ws
 from embank_server.lookup.workspace import Reals
 from embank_server.transport import seam
 
-# Work is the bytes that the kernels touch. A turn takes a few milliseconds at most, so that the
-# sockets are served in between and its replies are still in the cache when they are written.
-TURN_WORK = 8 << 20
 _EXPONENT = 0x7F800000  # All these bits of an fp32 are set in infinity and NaN.
 
 
@@ -22,6 +19,8 @@ def admit(
     now_ns: int,
     max_wait_ns: int,
     max_ids: int,
+    turn_work: int,
+    turn_entries: int,
     turn_reply_bytes: int,
     takes_heavy: bool,
 ) -> int:
@@ -49,13 +48,13 @@ def admit(
             own_work = reply_bytes + ids * cost[ws.ID_READ_BYTES] + 4 * request[ws.QUERY_COUNT]
             own_entries = ids + request[ws.LENGTH_COUNT] + int(cost[ws.FEATURES]) + 1
             work, replies = work + own_work, replies + reply_bytes
-            is_full = work > TURN_WORK or replies > turn_reply_bytes
-            if entries and (is_full or entries + own_entries > ws.MAX_ENTRIES):
+            is_full = work > turn_work or replies > turn_reply_bytes
+            if entries and (is_full or entries + own_entries > turn_entries):
                 for later in range(rows - 1, row - 1, -1):
                     messages[requests[later, seam.MESSAGE], seam.NEXT] = requests[later, ws.START]
                 return row
             entries += own_entries
-            if not takes_heavy and (own_work > TURN_WORK or own_entries > ws.MAX_ENTRIES):
+            if not takes_heavy and (own_work > turn_work or own_entries > turn_entries):
                 state, request[ws.DETAIL] = ws.HEAVY, int(min(reply_bytes, 2.0**62))
             else:
                 is_bad = request[ws.QUERY_COUNT] != request[ws.BATCH_SIZE] * int(cost[ws.QUERY_DIM])

@@ -10,7 +10,7 @@ Missing = Literal["error", "zero", "skip", "fallback"]
 
 # The columns of `Plan.options`, which has a row for each feature.
 TABLE, SHARED, WEIGHTED, POLICY, FALLBACK_ID, MAX_LENGTH, KEEP_LAST = range(7)
-PADDING, PADDING_ID, REPORT_MISSING, TOP_K = range(7, 11)
+PADDING, PADDING_ID, REPORT_MISSING, TOP_K, OPTION_COLUMNS = range(7, 12)
 NO_PADDING, LEFT_OUT, AS_ZEROS = range(3)
 POLICIES: list[Missing] = ["error", "zero", "skip", "fallback"]
 ERROR, ZERO, SKIP, FALLBACK = range(4)

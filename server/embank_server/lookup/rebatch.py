@@ -34,19 +34,7 @@ def rebatch(
 ) -> tuple[int, int]:
     """Returns the number of members, which are the group's good requests, and of their samples."""
     step = len(options) + 1
-    count = samples = 0
-    for row in range(rows):
-        request = requests[row]
-        if request[ws.GROUP] == group and request[ws.STATE] == ws.OK:
-            is_refused = request[seam.REPLY] == seam.REFUSED
-            request[ws.STATE] = (
-                ws.NO_ROOM if is_refused else check_lengths(request, options, tallies, count * step)
-            )
-            if request[ws.STATE] == ws.OK:
-                members[count] = row
-                count += 1
-                samples += request[ws.BATCH_SIZE]
-
+    count, samples = find_members(requests, rows, group, options, members, tallies)
     bag = at = offsets[0] = 0
     for position in range(len(order)):
         feature = order[position]
@@ -66,6 +54,26 @@ def rebatch(
                 at += load_int32(lengths + width * index)  # Checked, so the low half is all.
                 bag += 1
                 offsets[bag] = at
+    return count, samples
+
+
+@routine
+def find_members(
+    requests: Any, rows: int, group: int, options: Any, members: Any, tallies: Any
+) -> tuple[int, int]:
+    """Checks the group's requests, and lists the good ones. Returns what `rebatch` does."""
+    step, count, samples = len(options) + 1, 0, 0
+    for row in range(rows):
+        request = requests[row]
+        if request[ws.GROUP] == group and request[ws.STATE] == ws.OK:
+            is_refused = request[seam.REPLY] == seam.REFUSED
+            request[ws.STATE] = (
+                ws.NO_ROOM if is_refused else check_lengths(request, options, tallies, count * step)
+            )
+            if request[ws.STATE] == ws.OK:
+                members[count] = row
+                count += 1
+                samples += request[ws.BATCH_SIZE]
     return count, samples
 
 

@@ -16,11 +16,9 @@ from embank_server.lookup.admit import admit
 from embank_server.lookup.counting import count_answers, new_histograms
 from embank_server.lookup.decode import decode_requests, split_messages
 from embank_server.lookup.errors import explain
-from embank_server.lookup.frame import frame
 from embank_server.lookup.plan import Plan
-from embank_server.lookup.rebatch import rebatch
-from embank_server.lookup.resolve import resolve
 from embank_server.lookup.shares import check_shares
+from embank_server.lookup.stages import stages_for
 from embank_server.lookup.workspace import Workspace
 from embank_server.monitoring.metrics import ServerMetrics
 from embank_server.transport import seam
@@ -66,15 +64,16 @@ class Step:
     ) -> None:
         self._caller = caller
         self._versions = versions
-        self._device = device
         self._limits = limits
         self.takes_heavy = takes_heavy
-        wait_ns = limits.max_queue_wait_ms * 10**6
-        self._policy = wait_ns, limits.max_ids, limits.stream_bytes, takes_heavy
         self._histograms = new_histograms(metrics)
         self._work = work = Workspace(1 if takes_heavy else ws.MAX_REQUESTS)
+        self._stages = stages_for(device)(device, work, limits)
+        work_bytes, entries, reply_bytes, _ = self._stages.turn
+        turn = work_bytes, entries, min(reply_bytes, limits.stream_bytes)
+        self._policy = limits.max_queue_wait_ms * 10**6, limits.max_ids, *turn, takes_heavy
         if not takes_heavy:
-            work.resize(ws.MAX_ENTRIES, ws.MAX_ENTRIES, ws.MAX_ENTRIES)
+            work.resize(entries, entries, entries)
         self.messages, self.requests = work.messages, work.requests
         self.busy_since_ns: int | None = None
 
@@ -113,54 +112,19 @@ class Step:
         self, batch: Batch, rows: int, group: int, plan: Plan, snapshot: Snapshot, decode_ns: int
     ) -> int:
         """Answers the good requests of one group, and returns their number."""
-        work, template, version = self._work, plan.template, snapshot.version
-        messages, requests, members = work.messages, work.requests, work.members
+        work = self._work
         if self.takes_heavy:
-            ids, bags = requests[0, [ws.ID_COUNT, ws.LENGTH_COUNT]].tolist()
+            ids, bags = work.requests[0, [ws.ID_COUNT, ws.LENGTH_COUNT]].tolist()
             work.resize(ids, bags, len(plan.features) + 1)
-        tallies, schema = work.tallies, (plan.options, plan.order)
         if plan.shares is not None:
-            check_shares.compiled(requests, rows, group, plan.options, plan.shares, tallies)
-        started, is_first = monotonic_ns(), True
-        while True:  # Requests seldom fail, so the others then simply start over.
-            count, work.samples = rebatch.compiled(
-                requests,
-                rows,
-                group,
-                *schema,
-                members,
-                tallies,
-                work.ids,
-                work.weights,
-                work.offsets,
+            check_shares.compiled(
+                work.requests, rows, group, plan.options, plan.shares, work.tallies
             )
-            if not count:
-                return 0
-            rebatched = monotonic_ns()
-            failed = resolve.compiled(
-                *(requests, members, count, *schema, snapshot.descriptors, version, tallies),
-                *(work.ids, work.missing_ids, work.addresses, work.weights, work.offsets, is_first),
-            )
-            resolved = monotonic_ns()
-            replies = (
-                *(messages, requests, members, count, len(plan.features), tallies),
-                *(template.program, template.literals, version, self._limits.max_reply_bytes),
-            )
-            if not failed + frame.compiled(*replies, True) + batch.reserve(rows):
-                break
-            is_first = False
-        frame.compiled(*replies, False)
-        framed = monotonic_ns()
-
-        work.count, work.pad_ns = count, 0
-        writer = self._device.writer()
-        for output in plan.outputs:
-            output.launch(writer, work, snapshot.descriptors)
-        writer.finish()
-        times = decode_ns, started, rebatched, resolved, framed, work.pad_ns, monotonic_ns()
-        counts = count, plan.has_scores, self._histograms
-        count_answers.compiled(messages, requests, members, *counts, *times)
-        return int(count)
+        moments = self._stages.answer(batch, rows, group, plan, snapshot)
+        if work.count:
+            members = work.messages, work.requests, work.members, work.count
+            count_answers.compiled(*members, plan.has_scores, self._histograms, decode_ns, *moments)
+        return work.count
 
     def _prepare(self, group: int, snapshot: Snapshot | None, visible: Visible) -> Group:
         """Finds a group's plan and snapshot, and tells `admit` what its requests cost."""

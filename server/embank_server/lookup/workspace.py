@@ -11,7 +11,6 @@ from numba import types
 from embank_server.transport import seam
 
 MAX_REQUESTS = 256  # In one turn of the engine.
-MAX_ENTRIES = 1 << 18  # Ids, bags and features of a turn's requests, unless one is alone.
 
 # The columns of `requests`, after the transport's. Those of a tensor are its address, its number
 # of elements, and the bytes of one.

@@ -74,6 +74,14 @@ class ServerMetrics(CallMetrics):
         self.truncated_ids = Number("embank_truncated_ids_total", "Ids cut by max_length.", "table")
         self.padded_slots = Number("embank_padded_slots_total", "Rows of padded outputs.", "table")
         self.empty_slots = Number("embank_empty_slots_total", "Those that were padding.", "table")
+        self.cache_hits = Number(
+            "embank_gpu_cache_hits_total",
+            "Rows of a host table read from the GPU's cache.",
+            "table",
+        )
+        self.cache_misses = Number(
+            "embank_gpu_cache_misses_total", "Those read from the host instead.", "table"
+        )
 
         self.store_version = Number("embank_store_version", "The version served.", merge=min)
         self.store_lag_versions = Number(
@@ -115,6 +123,7 @@ class ServerMetrics(CallMetrics):
             for name, meaning in [
                 ("memory_used_bytes", "Device memory in use."),
                 ("memory_total_bytes", "All device memory."),
+                ("cache_bytes", "Device memory that a worker's hot-row cache takes."),
                 ("utilization_ratio", "The share of time in which a kernel ran."),
             ]
         }

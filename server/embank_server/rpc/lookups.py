@@ -13,6 +13,7 @@ from embank_server.engine.catalog import Catalog
 from embank_server.engine.engine import Engine
 from embank_server.lookup import workspace as ws
 from embank_server.lookup.plan import Plan
+from embank_server.lookup.stages import stages_for
 from embank_server.lookup.step import Step
 from embank_server.lookup.workspace import Workspace
 from embank_server.monitoring.metrics import ServerMetrics
@@ -83,8 +84,9 @@ class Lookups:
         self._parser = ThreadPoolExecutor(1, "embank-parse")
         self.steps: list[Step] = []
         device = engine.device
-        threads = 1 if device.runs_inline else device.lanes
-        self.for_transport = seam.Engine(self._new_step, threads, blocks=not device.runs_inline)
+        blocks = device.name != "cpu"
+        threads, batch_bytes = device.lanes if blocks else 1, stages_for(device).turn.message_bytes
+        self.for_transport = seam.Engine(self._new_step, threads, blocks, batch_bytes)
         self._returning = Inbox(self.for_transport, calls.callers.shares, calls.on_fatal)
         heavy = seam.Engine(partial(self._new_step, takes_heavy=True), device.lanes, blocks=True)
         self._heavy = Inbox(heavy, calls.callers.shares, calls.on_fatal)
@@ -95,7 +97,7 @@ class Lookups:
         self.steps.append(step)
         if self._calls.callers.path is None:
             return step
-        return Turns(step, self._calls.callers, self._calls.usage, engine.device.runs_inline)
+        return Turns(step, self._calls.callers, self._calls.usage, engine.device.name == "cpu")
 
     def plan(self, schema: bytes, dtype: int, catalog: Catalog) -> Plan:
         key = schema, dtype, catalog

@@ -43,7 +43,8 @@ class Transforms:
         is_small = len(request) <= _INLINE_BYTES
         transform, encode = await self._do(lambda: decode(bytes(request)), is_small)
         call.reserve_reply(transform.result_bytes)
-        small = len(request) + transform.result_bytes <= _INLINE_BYTES and self._device.runs_inline
+        small = len(request) + transform.result_bytes <= _INLINE_BYTES
+        small &= self._device.name == "cpu"
         return await self._do(lambda: b"".join(encode(transform.run(self._device))), small)
 
     async def _do(self, work: Callable[[], Result], inline: bool) -> Result:

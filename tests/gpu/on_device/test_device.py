@@ -3,59 +3,50 @@
 import threading
 from concurrent.futures import ThreadPoolExecutor
 
-import ml_dtypes
 import numpy as np
 import pytest
 
-from embank_kernels.formats import FP32
+from benchmarks.workloads import Workload
+from embank import Feature
+from embank.replies import Reply
+from embank_server import Table, publish
 from embank_server.engine import cuda, cuda_lane
-from embank_server.engine.device import DeviceError, Launch
-from tests.gpu.runtimes import SmallRuntime
+from embank_server.engine.device import DeviceError
+from embank_server.engine.table import CACHE_HITS, CACHE_MISSES
+from tests.gpu.stepping import Served, request_of
 from tests.gpu.target import ON_GPU
 
-DIM = 4
-ROW_BYTES = FP32.stride(DIM)
 MIB = 1 << 20
+ROW_BYTES = 16
 
 
 @pytest.fixture
-def device(monkeypatch):
-    monkeypatch.setattr(cuda, "CudaRuntime", SmallRuntime)
+def device():
     return cuda.CudaDevice(0, ["cold/*", "odd[name"])
 
 
-def table(size_bytes):
-    """fp32 rows, each filled with its own number. Read-only, as a mapped file is."""
-    numbers = np.arange(size_bytes // ROW_BYTES, dtype=np.float32)
-    rows = np.repeat(numbers[:, None], DIM, axis=1).view(np.uint8)
-    rows.setflags(write=False)
-    return rows
+def rows_of(size_bytes):
+    return np.broadcast_to(np.uint8(1), (size_bytes // ROW_BYTES, ROW_BYTES))
 
 
-def gather(region, ids, dtype=np.float32):
-    addresses = region.address + np.asarray(ids, np.int64) * ROW_BYTES
-    outputs = [((len(ids), DIM), np.dtype(dtype))]
-    return Launch(lambda kernels, at, out: kernels.gather(at, FP32, out), [addresses], outputs)
+def numbered(size_bytes, first=0):
+    """fp32 rows, each filled with its own number."""
+    numbers = first + np.arange(size_bytes // ROW_BYTES, dtype=np.float32)
+    return Table(np.repeat(numbers[:, None], 4, axis=1))
 
 
-def read(device, region, ids):
-    ((values,),) = device.run([gather(region, ids)])
+def read(served, table, ids):
+    schema, body = request_of([Feature(table, output="jagged")], {table: [ids]})
+    values = Reply(schema, memoryview(served.answers([body])[0]))[table]
     assert (values == values[:, :1]).all()
     return values[:, 0].tolist()
-
-
-def test_a_table_of_several_chunks_arrives_whole(device):
-    chunk_rows = cuda_lane.UPLOAD_CHUNK_BYTES // ROW_BYTES
-    region = device.place("t", table(2 * cuda_lane.UPLOAD_CHUNK_BYTES + 3 * ROW_BYTES))
-    ids = [0, chunk_rows - 1, chunk_rows, 2 * chunk_rows - 1, 2 * chunk_rows + 2]
-    assert region.placement == "gpu"
-    assert read(device, region, ids) == ids
 
 
 @pytest.mark.parametrize(
     ("name", "size_bytes", "placement", "warned"),
     [
-        ("hot", 30 * MIB, "gpu", False),
+        ("hot", 0, "gpu", False),
+        ("hot", 29 * MIB, "gpu", False),
         ("hot", 31 * MIB, "pinned_host", True),  # It would leave batches too little.
         ("cold/items", 1024, "pinned_host", False),
         ("odd[name", 1024, "pinned_host", False),
@@ -64,72 +55,82 @@ def test_a_table_of_several_chunks_arrives_whole(device):
 def test_a_table_stays_on_the_host_if_named_or_too_large(
     device, caplog, name, size_bytes, placement, warned
 ):
-    region = device.place(name, table(size_bytes))
-    last = size_bytes // ROW_BYTES - 1
-    assert region.placement == placement
+    base = device.place(name, rows_of(size_bytes), None)
+    device.tend_tables()
+    assert base.placement == placement
     assert ("does not fit" in caplog.text) == warned
-    assert read(device, region, [1, last]) == [1, last]
 
 
-def test_an_empty_table_can_be_placed(device):
-    assert device.place("t", table(0)).address != 0
+def test_a_table_of_over_half_the_gpu_comes_back_once_its_old_base_is_gone(device, tmp_path):
+    publish(tmp_path, {"t": numbered(17 * MIB)})
+    served = Served(device, tmp_path)
+    chunk_rows = cuda_lane.UPLOAD_CHUNK_BYTES // ROW_BYTES
+    ids = [0, chunk_rows - 1, chunk_rows, 17 * MIB // ROW_BYTES - 1]
+    old = served.snapshot
+    publish(tmp_path, {"t": numbered(17 * MIB, first=1)}, replace=True)
+    served.load()
+    for placement in "pinned_host", "gpu":
+        for _ in range(2):  # The second time, a table on the host has a cache.
+            device.tend_tables()
+            assert served.snapshot.tables["t"].base.placement == placement
+            assert read(served, "t", ids) == [id + 1 for id in ids]
+        old = None  # noqa: F841
+    assert device.gauges()["memory_used_bytes"] < 18 * MIB
+    assert device.gauges()["cache_bytes"] == 0
 
 
-def test_a_dropped_table_makes_room_for_the_next(device):
-    first = device.place("t", table(20 * MIB))
-    assert device.gauges()["memory_used_bytes"] == 20 * MIB
-    assert device.reserve(20 * MIB, "gpu").placement == "pinned_host"
+def test_workers_on_one_gpu_each_keep_to_their_part():
+    device = cuda.CudaDevice(0, workers_on_gpu=4)
+    bases = [device.place(name, rows_of(5 * MIB), None) for name in "ab"]
+    assert [base.placement for base in bases] == ["gpu", "pinned_host"]
+
+
+def test_tables_pin_only_their_part_of_the_host(monkeypatch):
+    monkeypatch.setattr(cuda, "memory_bytes", lambda: 8 * MIB)
+    device = cuda.CudaDevice(0, ["*"], workers_on_host=2)
+    assert device.table_room_bytes == (30 + 3) * MIB
+    first = device.place("a", rows_of(2 * MIB), None)
+    with pytest.raises(MemoryError, match="tables take 2,097,152 of the 3,145,728 that a worker"):
+        device.place("b", rows_of(2 * MIB), None)
     del first
-    assert device.gauges()["memory_used_bytes"] == 0
-    assert device.place("t", table(20 * MIB)).placement == "gpu"
+    assert device.place("b", rows_of(2 * MIB), None).placement == "pinned_host"
 
 
-@pytest.mark.parametrize("placement", ["gpu", "pinned_host"])
-def test_rows_written_on_one_thread_are_read_on_another(device, placement):
-    region = device.reserve(10 * ROW_BYTES, placement)
-    rows = table(10 * ROW_BYTES)
-    region.write(0, rows[5:7])
-    region.write(2 * ROW_BYTES, rows[9:])
-    with ThreadPoolExecutor(1) as thread:
-        assert thread.submit(read, device, region, [2, 0, 1]).result() == [9, 5, 6]
+def test_the_cache_keeps_to_its_size_follows_the_hot_ids_and_gives_way_to_a_table(tmp_path):
+    room_bytes = 100 * (ROW_BYTES + 24)
+    device = cuda.CudaDevice(0, ["t"], room_bytes)
+    publish(tmp_path, {"t": numbered(1000 * ROW_BYTES)})
+    served, rng = Served(device, tmp_path), np.random.default_rng(0)
+    work = Workload("zipf", 1, 1000, 4, 1, 500, 500, "jagged", "fp32")
+    counters = served.snapshot.tables["t"].counters
+    for shift in 0, 500:
+        for _ in range(40):  # As if batches had sampled them, which is slow under the interpreter.
+            ids = (work.draw(rng, zipf=True)[0] + shift) % 1000
+            device.hot_rows.add_sample(np.stack([np.ones_like(ids), ids], axis=1))
+            device.tend_tables()
+        counters[:] = 0
+        assert read(served, "t", ids) == ids.tolist()
+        assert counters[CACHE_HITS] + counters[CACHE_MISSES] == 500
+        assert counters[CACHE_HITS] > 300  # The best possible is 70%, and a stale cache gets 10%.
+        assert device.gauges()["cache_bytes"] == room_bytes
+    room = device._memory.room_bytes()
+    assert device.place("u", rows_of(room + room_bytes // 2), None).placement == "gpu"
+    assert read(served, "t", ids[:9]) == ids[:9].tolist()
 
 
-def test_the_launches_of_a_batch_keep_their_outputs_apart(device):
-    region = device.place("t", table(1024))
-    dtypes = np.float16, np.float32, ml_dtypes.bfloat16
-    bags = [1, 2, 3], [], [63] * 70
-    results = device.run([gather(region, *each) for each in zip(bags, dtypes, strict=True)])
-    assert [values.dtype for (values,) in results] == list(dtypes)
-    assert [values[:, -1].tolist() for (values,) in results] == list(bags)
-    assert device.run([]) == []
+def test_calls_overlap_on_lanes_that_were_made_before_traffic(device):
+    device.streams.warm_up()
+    used_bytes, all_are_in = device.gauges()["memory_used_bytes"], threading.Barrier(device.lanes)
 
-
-def test_batches_reuse_their_buffers_and_outputs_outlast_other_calls(device):
-    region = device.place("t", table(1024))
-    ((first,),) = device.run([gather(region, [7])])
-    device.place("u", table(MIB))
-    device.apply(lambda kernels, values: [values], np.ones(MIB, np.uint8))
-    assert first.tolist() == [[7] * DIM]
-    ((second,),) = device.run([gather(region, [8])])
-    assert np.shares_memory(first, second)
-
-
-def test_two_batches_are_on_the_device_at_once(device):
-    region = device.place("t", table(1024))
-    both_copied_in = threading.Barrier(device.lanes)
-
-    def batch(id):
-        call, inputs, outputs = gather(region, [id] * 100)
-
-        def wait_and_call(*arguments):
-            both_copied_in.wait(60)
-            call(*arguments)
-
-        ((values,),) = device.run([Launch(wait_and_call, inputs, outputs)])
-        return set(values.flat)
+    def call(_):
+        with device.streams.use() as lane:
+            all_are_in.wait(60)
+            return lane.buffers(1, 1)[0].address, len(device.busy())
 
     with ThreadPoolExecutor(device.lanes) as threads:
-        assert list(threads.map(batch, [3, 4])) == [{3}, {4}]
+        addresses, watched = zip(*threads.map(call, range(device.lanes)), strict=True)
+    assert (len(set(addresses)), max(watched), device.busy()) == (device.lanes, device.lanes, {})
+    assert device.gauges()["memory_used_bytes"] == used_bytes > 0
 
 
 @pytest.mark.parametrize("dtype", ["bool", "uint64", "float64", "bfloat16", "float8_e4m3fn"])
@@ -140,13 +141,15 @@ def test_apply_carries_any_array_both_ways(device, dtype, shape):
     assert (result.dtype, result.shape, result.tobytes()) == (array.dtype, shape, array.tobytes())
 
 
-def test_running_out_of_memory_fails_one_call(device):
-    region = device.place("t", table(1024))
+def test_running_out_of_memory_fails_one_call(device, tmp_path):
+    publish(tmp_path, {"t": numbered(1024)})
+    served = Served(device, tmp_path)
+    padded = [Feature("t", output="padded", max_length=MIB)]
     with pytest.raises(MemoryError, match="cuda:0 is out of memory"):
-        device.run([gather(region, np.zeros(2 * MIB))])
+        served.answers([request_of(padded, {"t": [[0]]})[1]])
     with pytest.raises(MemoryError, match="cuda:0 is out of memory"):
         device.apply(lambda kernels, values: [values], np.zeros(40 * MIB, np.uint8))
-    assert read(device, region, [5]) == [5]
+    assert read(served, "t", [5]) == [5]
 
 
 @pytest.mark.parametrize(
@@ -163,16 +166,17 @@ def test_a_failed_call_is_not_taken_for_a_dead_device(device, raised, seen):
 
     with pytest.raises(seen):
         device.apply(fail)
-    assert device.gauges()["memory_total_bytes"] == SmallRuntime.total_bytes
+    assert device.gauges()["memory_total_bytes"] == 32 * MIB
 
 
 @pytest.mark.skipif(ON_GPU, reason="it would take the other tests' context with it")
-def test_a_dead_context_fails_every_call_on_every_thread(device):
-    region = device.place("t", table(1024))
+def test_a_dead_context_fails_every_call_on_every_thread(device, tmp_path):
+    publish(tmp_path, {"t": numbered(1024)})
+    served = Served(device, tmp_path)
     device._runtime.break_context()
     message = "^cuda:0 has failed: CUDA error: device-side assert triggered$"
     with ThreadPoolExecutor(1) as thread:
-        for call in device.gauges, lambda: read(device, region, [0]):
+        for call in device.gauges, lambda: read(served, "t", [0]):
             with pytest.raises(DeviceError, match=message):
                 call()
             with pytest.raises(DeviceError, match=message):

@@ -13,8 +13,8 @@ from embank_server.transport.inbox import ObjectBatch
 
 
 class Stepper:
-    def __init__(self, device, limits):
-        self._limits = limits
+    def __init__(self, device, limits, new_batch=ObjectBatch):
+        self._limits, self._new_batch = limits, new_batch
         self._versions = SimpleNamespace(newest=None, find=lambda *_: None)
         self._step = Step(self, self._versions, device, limits, ServerMetrics())
 
@@ -23,7 +23,7 @@ class Stepper:
         self._versions.newest = snapshot
         waiting = lookups = [_Lookup(each, kind) for each in requests]
         while waiting:
-            batch = ObjectBatch(self._step, waiting)
+            batch = self._new_batch(self._step, waiting)
             batch.run()
             batch.settle()
             waiting = [each for each in waiting if each.is_open]

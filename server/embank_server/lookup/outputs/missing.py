@@ -8,14 +8,13 @@ from numpy.typing import NDArray
 from embank.v1 import lookup_pb2 as pb
 from embank_kernels.cpu.entry import Address, EntryPoint
 from embank_server.engine.addressing import Matrix, Vector
-from embank_server.engine.device import Writer
 from embank_server.engine.raw_memory import copy
 from embank_server.lookup import template as tp
 from embank_server.lookup import workspace as ws
 from embank_server.lookup.features import Feature
 from embank_server.lookup.workspace import Workspace
 
-_PART = 4  # Of a feature's tally. Those before it belong to the feature's own output.
+PART = 4  # Of a feature's tally. Those before it belong to the feature's own output.
 
 
 class MissingIds:
@@ -27,10 +26,10 @@ class MissingIds:
         self.pieces: list[tp.Piece] = []
         for at in positions:
             name = pb.MissingIds(name=features[at].name).SerializeToString()
-            ids = pb.MissingIds.IDS_FIELD_NUMBER, np.dtype(np.int64), at, (), at, _PART, ws.MISSED
+            ids = pb.MissingIds.IDS_FIELD_NUMBER, np.dtype(np.int64), at, (), at, PART, ws.MISSED
             self.pieces += tp.nested(self.field, [name, *tp.tensor(*ids)])
 
-    def launch(self, writer: Writer, work: Workspace, descriptors: NDArray[np.int64]) -> None:
+    def launch(self, work: Workspace, descriptors: NDArray[np.int64]) -> None:
         _copy_ids.compiled(
             work.tallies, self._positions, self._tally_step, work.count, work.missing_ids
         )
@@ -42,4 +41,4 @@ def _copy_ids(tallies: Matrix, features: Vector, step: int, members: int, ids: A
         for index in range(len(features)):
             own = member * step + features[index]
             source = ids + 8 * tallies[own, ws.MISSED_AT]
-            copy(tallies[own, ws.PAYLOAD + _PART], source, 8 * tallies[own, ws.MISSED])
+            copy(tallies[own, ws.PAYLOAD + PART], source, 8 * tallies[own, ws.MISSED])

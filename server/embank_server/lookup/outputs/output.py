@@ -7,7 +7,6 @@ import numpy as np
 from numpy.typing import NDArray
 
 from embank_server.engine.catalog import TableShape
-from embank_server.engine.device import Writer
 from embank_server.lookup.features import Feature
 from embank_server.lookup.template import Piece
 from embank_server.lookup.workspace import Workspace
@@ -36,8 +35,8 @@ class Output(Protocol):
     field: int  # Of LookupResponse. Outputs are written in the order of their fields.
     pieces: list[Piece]
 
-    def launch(self, writer: Writer, work: Workspace, descriptors: NDArray[np.int64]) -> None:
-        """Has the device fill this output's gaps in the replies of the batch."""
+    def launch(self, work: Workspace, descriptors: NDArray[np.int64]) -> None:
+        """Fills this output's gaps in the batch's replies, on the CPU. See also `gpu/plan.py`."""
 
 
 class Kind(Protocol):

@@ -7,12 +7,12 @@ import numpy as np
 from numpy.typing import NDArray
 
 from embank.v1 import lookup_pb2 as pb
+from embank_kernels import cpu
 from embank_kernels.cpu.arrays import plain_format
 from embank_kernels.cpu.entry import EntryPoint
 from embank_kernels.pooling import PooledFeature, PoolLayout
 from embank_server.engine.addressing import Matrix, Vector
 from embank_server.engine.catalog import TableShape
-from embank_server.engine.device import Writer
 from embank_server.lookup import template as tp
 from embank_server.lookup import workspace as ws
 from embank_server.lookup.features import Feature
@@ -34,9 +34,9 @@ class Pooled:
         return [cls(sources, dtype)]
 
     def __init__(self, sources: Sequence[Source], dtype: np.dtype[Any]) -> None:
-        self._first = first = sources[0]
+        self.source = first = sources[0]
         self._dtype = plain_format("dtype", np.empty(0, dtype))
-        self._layout = layout = PoolLayout([_pooled(*source[:2]) for source in sources])
+        self.layout = layout = PoolLayout([_pooled(*source[:2]) for source in sources])
         self._is_weighted = any(each.weighted for each in layout.features)
         self._row_bytes = layout.total_dim * dtype.itemsize
         self.field, rows = pb.LookupResponse.POOLED_FIELD_NUMBER, tp.SAMPLES
@@ -46,14 +46,14 @@ class Pooled:
         values = pb.Pooled.VALUES_FIELD_NUMBER, dtype, rows, [layout.total_dim], first.position, 0
         self.pieces = tp.nested(self.field, [columns, *tp.tensor(*values)])
 
-    def launch(self, writer: Writer, work: Workspace, descriptors: NDArray[np.int64]) -> None:
-        source = self._first
+    def launch(self, work: Workspace, descriptors: NDArray[np.int64]) -> None:
+        source = self.source
         first, bags = source.bags(work)
         targets, step = work.targets[:bags], source.tally_step
         _place.compiled(work.tallies, source.position, step, work.count, self._row_bytes, targets)
         weights = work.weights if self._is_weighted else None
         offsets = work.offsets[first:]
-        writer.pool_to(work.addresses, offsets, weights, self._layout, self._dtype, targets)
+        cpu.pool_to(work.addresses, offsets, weights, self.layout, self._dtype, targets)
 
 
 def _pooled(feature: Feature, shape: TableShape) -> PooledFeature:

@@ -5,18 +5,17 @@ or, if a second feature pools them, in the reply.
 """
 
 from collections.abc import Sequence
-from functools import partial
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
 from embank.v1 import lookup_pb2 as pb
+from embank_kernels import cpu
 from embank_kernels.cpu.entry import Address, EntryPoint
 from embank_kernels.cpu.memory import load_int32
 from embank_server.engine.addressing import Matrix, Vector
 from embank_server.engine.catalog import TableShape
-from embank_server.engine.device import Writer
 from embank_server.engine.raw_memory import copy, store_int32
 from embank_server.errors import quoted
 from embank_server.lookup import template as tp
@@ -61,7 +60,7 @@ class Scores:
         return [cls(*sources)]
 
     def __init__(self, source: Source) -> None:
-        self._source, feature = source, source.feature
+        self.source, feature = source, source.feature
         self._has_ids = bool(feature.top_k) or feature.missing == "skip"
         tensors: list[tuple[int, Any, int, int]] = [
             (pb.Scores.LENGTHS_FIELD_NUMBER, np.int32, tp.SAMPLES, _LENGTHS),
@@ -73,19 +72,24 @@ class Scores:
             pieces += tp.tensor(field, np.dtype(dtype), count, [], source.position, part)
         self.pieces = tp.nested(self.field, pieces)
 
-    def launch(self, writer: Writer, work: Workspace, descriptors: NDArray[np.int64]) -> None:
-        source = self._source
+    def launch(self, work: Workspace, descriptors: NDArray[np.int64]) -> None:
+        source = self.source
         feature, (_, format, dim) = source[:2]
         first, bags = source.bags(work)
         bounds, queries = work.offsets[first : first + bags + 1], work.targets[:bags]
         tallies = work.tallies, source.tally_step, work.count
         _find_queries.compiled(*tallies, work.requests, work.members, dim, queries)
         metric = feature.metric or "dot"
-        writer.score_to(work.addresses, format, dim, metric, bounds, queries, work.scores)
-        # The addresses are done with by then, so the ranking has their room.
+        cpu.score_to(work.addresses, format, dim, metric, bounds, queries, work.scores)
+        self.write(work, bounds)
+
+    def write(self, work: Workspace, bounds: NDArray[np.int64]) -> None:
+        """Puts the workspace's scores and ids, or the best of each bag, into the replies."""
+        feature = self.source.feature
+        # The addresses are done with by now, so the ranking has their room.
         buffers = bounds, work.scores, work.ids, work.addresses
-        options = self._has_ids, feature.top_k or 0, metric == "l2"
-        writer.then(partial(_write_scores.compiled, *tallies, *buffers, *options))
+        options = self._has_ids, feature.top_k or 0, feature.metric == "l2"
+        _write_scores.compiled(work.tallies, self.source.tally_step, work.count, *buffers, *options)
 
 
 @EntryPoint

@@ -10,12 +10,12 @@ from numpy.typing import NDArray
 from embank.v1 import lookup_pb2 as pb
 from embank.v1.tensor_pb2 import QuantizedTensor
 from embank.wire import FORMAT_NUMBERS
+from embank_kernels import cpu
 from embank_kernels.cpu.arrays import plain_format
 from embank_kernels.cpu.entry import EntryPoint
 from embank_server.engine import table
 from embank_server.engine.addressing import COUNTERS, Matrix, Vector
 from embank_server.engine.catalog import TableShape
-from embank_server.engine.device import Writer
 from embank_server.engine.raw_memory import clear, store_int32
 from embank_server.errors import quoted
 from embank_server.lookup import template as tp
@@ -26,7 +26,7 @@ from embank_server.lookup.resolve import add_to_counter
 from embank_server.lookup.workspace import Workspace
 
 _INT32, _FLOAT32 = np.dtype(np.int32), np.dtype(np.float32)
-_LENGTHS = 3  # Its part of the tally. Those before it are the values, or codes, scales and biases.
+LENGTHS_PART = 3  # Of the tally. Those before it are the values, or codes, scales and biases.
 _CODE_FIELDS = (
     QuantizedTensor.CODES_FIELD_NUMBER,
     QuantizedTensor.SCALES_FIELD_NUMBER,
@@ -52,8 +52,8 @@ class _Sequence:
 
     def __init__(self, source: Source, dtype: np.dtype[Any], padded_length: int = 0) -> None:
         feature, (_, format, dim), position = source[:3]
-        self._source, self._padded_length = source, padded_length
-        self._dtype = plain_format("dtype", np.empty(0, dtype))
+        self.source, self._padded_length = source, padded_length
+        self.dtype = plain_format("dtype", np.empty(0, dtype))
         bags = tp.ONE if feature.shared else tp.SAMPLES
         count, axes = (bags, [padded_length]) if padded_length else (position, [])
         if feature.quantized:
@@ -74,14 +74,16 @@ class _Sequence:
         self.pieces = self._with_rows(rows)
 
     def _with_rows(self, rows: list[tp.Piece]) -> list[tp.Piece]:
-        feature, position = self._source.feature, self._source.position
+        feature, position = self.source.feature, self.source.position
         name = pb.Sequence(name=feature.name).SerializeToString()
         bags = tp.ONE if feature.shared else tp.SAMPLES
-        lengths = tp.tensor(pb.Sequence.LENGTHS_FIELD_NUMBER, _INT32, bags, [], position, _LENGTHS)
+        lengths = tp.tensor(
+            pb.Sequence.LENGTHS_FIELD_NUMBER, _INT32, bags, [], position, LENGTHS_PART
+        )
         return tp.nested(self.field, [name, *lengths, *rows])
 
-    def launch(self, writer: Writer, work: Workspace, descriptors: NDArray[np.int64]) -> None:
-        source, started = self._source, monotonic_ns()
+    def launch(self, work: Workspace, descriptors: NDArray[np.int64]) -> None:
+        source, started = self.source, monotonic_ns()
         feature, (table_position, format, dim) = source[:2]
         first, bags = source.bags(work)
         bounds = work.offsets[first : first + bags + 1]
@@ -94,9 +96,9 @@ class _Sequence:
         if self._padded_length:
             work.pad_ns += monotonic_ns() - started
         if feature.quantized:
-            writer.gather_codes_to(work.addresses, format, dim, bounds, targets.reshape(bags, 3))
+            cpu.gather_codes_to(work.addresses, format, dim, bounds, targets.reshape(bags, 3))
         else:
-            writer.gather_to(work.addresses, format, dim, self._dtype, bounds, targets)
+            cpu.gather_to(work.addresses, format, dim, self.dtype, bounds, targets)
 
 
 class Jagged(_Sequence):
@@ -138,7 +140,7 @@ def _place(
         for index in range(tallies[own + 1, ws.BAG] - tallies[own, ws.BAG]):
             length = bounds[bag + 1] - bounds[bag]
             padding = max(padded_length - length, 0)
-            store_int32(tallies[own, ws.PAYLOAD + _LENGTHS] + 4 * index, length)
+            store_int32(tallies[own, ws.PAYLOAD + LENGTHS_PART] + 4 * index, length)
             for part in range(parts):
                 size = row_bytes[part]
                 start = tallies[own, ws.PAYLOAD + part] + row * size if size else 0

@@ -1,0 +1,11 @@
+import pytest
+
+from embank_server.engine import cuda
+from tests.gpu.runtimes import SmallRuntime
+
+
+@pytest.fixture(scope="session", autouse=True)
+def small_gpu():
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(cuda, "CudaRuntime", SmallRuntime)
+        yield

@@ -1,0 +1,239 @@
+"""Whole batches on the GPU, held to the tests' model and to the bytes and words of the CPU."""
+
+from types import SimpleNamespace
+
+import numpy as np
+import pytest
+
+from embank import Feature
+from embank.replies import Reply
+from embank.v1 import lookup_pb2 as pb
+from embank.wire import decode_tensor, encode_tensor
+from embank_kernels.gpu.jit import Kernel
+from embank_server import Table, erase, publish, upsert
+from embank_server.engine.cpu import CpuDevice
+from embank_server.engine.cuda import CudaDevice
+from embank_server.engine.table import CACHE_HITS
+from embank_server.errors import Refusal
+from embank_server.transport import seam
+from tests.gpu.stepping import Served, request_of
+from tests.server.rpc import model
+from tests.server.rpc.model import ABSENT, POOLED, ROWS, TABLES
+from tests.support.raw import lookup_request
+
+
+def serve_both(store, *host_tables, **limits):
+    gpu = Served(CudaDevice(0, host_tables), store, **limits)
+    gpu.device.streams.warm_up()
+    return SimpleNamespace(gpu=gpu, cpu=Served(CpuDevice(), store, **limits), store=store)
+
+
+@pytest.fixture(scope="module")
+def both(tmp_path_factory):
+    store = tmp_path_factory.mktemp("gpu") / "store"
+    publish(store, {n: Table(t.values, keys=t.keys, format=t.format) for n, t in TABLES.items()})
+    return serve_both(store, "*uint8", "*/fp16")
+
+
+def same_answers(both, requests, **options):
+    """The GPU's, once they are known to be the CPU's byte for byte, or word for word."""
+    found, expected = (each.answers(requests, **options) for each in (both.gpu, both.cpu))
+    for ours, theirs in zip(found, expected, strict=True):
+        if isinstance(theirs, Refusal):
+            ours, theirs = ((x.reason, str(x), x.metadata) for x in (ours, theirs))
+        assert ours == theirs
+    assert_same_counters(both)
+    return found
+
+
+def assert_same_counters(both):
+    for name, table in both.cpu.snapshot.tables.items():
+        ours = both.gpu.snapshot.tables[name].counters
+        assert ours[:CACHE_HITS].tolist() == table.counters[:CACHE_HITS].tolist(), name
+
+
+def check_reply(reply, features, bags, weights, report_missing):
+    for feature in features:
+        name = feature.name
+        values, lengths, missing = model.expected(feature, bags[name], (weights or {}).get(name))
+        assert reply.missing_counts[name] == missing
+        if report_missing:
+            assert reply.missing_ids[name].tolist() == model.missing_ids(feature, bags[name])
+        found = reply[name].dequantize() if feature.quantized else reply[name]
+        tolerance = 2e-5 if feature.output in ("sum", "mean") else 0
+        np.testing.assert_allclose(found, values, rtol=0, atol=tolerance, err_msg=feature)
+        if feature.output not in POOLED:
+            assert reply.lengths[name].tolist() == lengths
+
+
+@pytest.mark.parametrize("seed", range(14))
+def test_both_devices_follow_the_model_on_random_batches(both, seed):
+    rng, report_missing = np.random.default_rng(seed), seed % 3 == 2
+    features = model.random_features(rng)
+    drawn = [model.random_bags(rng, features) for _ in range(4)]
+    encoded = [
+        request_of(features, bags, weights, report_missing, index)
+        for (bags, weights), index in zip(drawn, [np.int64, np.int32] * 2, strict=True)
+    ]
+    for served in both.gpu, both.cpu:
+        answers = served.answers([body for _, body in encoded])
+        for answer, (schema, _), (bags, weights) in zip(answers, encoded, drawn, strict=True):
+            check_reply(Reply(schema, memoryview(answer)), features, bags, weights, report_missing)
+    assert_same_counters(both)
+    both.gpu.device.tend_tables()  # Later batches find some of their rows in the cache.
+
+
+def test_a_bad_request_gets_the_words_of_the_cpu_and_leaves_its_batch_alone(both):
+    keys = TABLES["keyed/uint8"].ids
+    features = [
+        Feature("list", "keyed/uint8", "padded", max_length=2),
+        Feature("sum", "fp16", weighted=True, max_length=1),
+    ]
+
+    def ask(listed, summed, weights):
+        return request_of(features, {"list": [listed], "sum": [summed]}, {"sum": [weights]})[1]
+
+    good = ask(keys[:3], [4], [2.0])
+    requests = [
+        *(ask([keys[0], keys[1], -7, 50], [4], [1.0]), good),  # It lies past max_length.
+        *(ask([-7], [1, ROWS, -1], [1.0] * 3), ask([], [2**62], [1.0])),
+        *(ask([], [1, ROWS, 3], [1.0, np.inf, np.nan]), ask([], [1], []), good),
+    ]
+    for kind in seam.UNARY, seam.TAGGED:
+        answers = same_answers(both, requests, kind=kind)
+        assert [isinstance(each, bytes) for each in answers] == [0, 1, 0, 0, 0, 0, 1]
+    assert "feature 'list': id -7 (18446744073709551609 as uint64) is not in" in str(answers[0])
+
+    lacking = [Feature("f", "uint4", missing="fallback", fallback_id=ROWS, padding_id=ROWS)]
+    [answer] = same_answers(both, [request_of(lacking, {"f": [[]]})[1]])
+    assert "fallback_id 50 is not in table" in str(answer)
+
+
+def test_a_reply_is_too_large_only_by_its_true_size(both):
+    small = serve_both(both.store, max_reply_bytes=200)
+    rows = [Feature("f", "fp32", "jagged", missing="skip")]  # 16 bytes each.
+    bags = [1] * 3, [2] * 13, [3, *ABSENT * 9], [4] * 13 + ABSENT
+    answers = same_answers(small, [request_of(rows, {"f": [bag]})[1] for bag in bags])
+    assert [isinstance(each, bytes) for each in answers] == [True, False, True, False]
+    padded = [Feature("f", "fp32", "padded", max_length=2**17)]
+    answers = same_answers(small, [request_of(padded, {"f": [[id]]})[1] for id in (0, -1)])
+    assert [each.reason for each in answers] == ["TOO_LARGE", "ID_NOT_FOUND"]
+
+
+def test_segments_of_several_blocks_keep_their_order(both):
+    rng = np.random.default_rng(0)
+    options = {"missing": "skip", "max_length": 2, "keep": "last"}
+    features = [Feature("f", "keyed/fp32", "jagged", **options)]
+    ids = TABLES["keyed/fp32"].ids + ABSENT * 9
+    bags = [[ids[i] for i in rng.integers(len(ids), size=n)] for n in rng.integers(4, size=270)]
+    same_answers(both, [request_of(features, {"f": bags}, report_missing=True)[1]])
+
+
+@pytest.mark.parametrize(
+    ("options", "pool"),
+    [
+        ({"metric": "METRIC_COSINE", "missing": "MISSING_SKIP"}, None),
+        ({"metric": "METRIC_L2", "missing": "MISSING_SKIP", "top_k": 3}, "OUTPUT_MEAN"),
+        ({"top_k": 2, "report_missing": True}, None),  # The second request fails.
+    ],
+)
+def test_scores_are_those_of_the_cpu(both, options, pool):
+    features = [{"name": "c", "table": "keyed/fp32", "output": "OUTPUT_SCORES", **options}]
+    features += [{"name": "q", "table": "fp8_e4m3", "output": pool}] * bool(pool)
+    keys, requests = TABLES["keyed/fp32"].ids, []
+    for bags in [keys[:5], keys[5:6]], [[-7, *keys[8:12], 50]], [[], keys[20:24]]:
+        vectors = {"queries": encode_tensor(np.float32([2, -3][: len(bags)]))}
+        every = bags + [[7, 9]] * len(bags) * bool(pool)
+        flat = [id for bag in every for id in bag], [*map(len, every)]
+        request = lookup_request(features, *flat, len(bags), **({} if pool else vectors))
+        requests.append(request.SerializeToString())
+    found, expected = (each.answers(requests) for each in (both.gpu, both.cpu))
+    assert isinstance(expected[0], bytes), expected[0]
+    for ours, theirs in zip(found, expected, strict=True):
+        if isinstance(theirs, Refusal):
+            assert str(ours) == str(theirs)
+            continue
+        ours, theirs = (pb.LookupResponse.FromString(each).scores for each in (ours, theirs))
+        assert (ours.lengths, ours.ids) == (theirs.lengths, theirs.ids)
+        values = (decode_tensor(each.values, "values") for each in (ours, theirs))
+        np.testing.assert_allclose(*values, rtol=1e-5, atol=1e-6)
+
+
+@pytest.mark.parametrize("output", ["sum", "jagged", "padded"])
+def test_a_batch_takes_two_copies_and_no_more_launches_for_more_features(both, monkeypatch, output):
+    launches, launch = [], Kernel.__call__
+
+    def counted(kernel, *arguments, **options):
+        launches.append(kernel)
+        return launch(kernel, *arguments, **options)
+
+    monkeypatch.setattr(Kernel, "__call__", counted)
+    runtime, seen = both.gpu.device._runtime, []
+    for count in 1, 12:
+        tables = ["fp32", "keyed/fp32"] * count
+        features = [Feature(f"f{n}", tables[n], output, max_length=1) for n in range(count)]
+        bags = {each.name: [TABLES[each.table].ids[:1]] for each in features}
+        launches.clear()
+        runtime.copies = 0
+        same_answers(both, [request_of(features, bags)[1]])
+        seen.append((len(launches), runtime.copies))
+    assert seen == [(4 if output == "sum" else 5, 2)] * 2
+
+
+def test_replies_are_sent_from_pinned_memory_until_slow_callers_hold_every_spare(both):
+    features = [Feature("f", "uint8", "padded", max_length=5, missing="zero"), Feature("fp32")]
+    gpu, lent = both.gpu, []
+    gpu.answers([])
+    gpu.reads_replies = False
+    try:
+        for id in range(8):
+            body = request_of(features, {"f": [[id, -1]], "fp32": [[id]]})[1]
+            same_answers(both, [body], kind=seam.TAGGED)
+            lent.append(len(gpu.loans))
+        assert lent == [1, 2, 3, 4, 5, 6, 6, 6]
+        assert len(set(map(id_of_array, gpu.loans))) == 6, "a buffer was reused while it was lent"
+    finally:
+        gpu.reads_replies = True
+    same_answers(both, [body])
+    assert len(gpu.loans) == 1
+
+
+def id_of_array(array):
+    return array.ctypes.data
+
+
+@pytest.mark.parametrize("host_tables", [(), ("*",)], ids=["gpu", "cached"])
+def test_every_version_has_its_own_rows_through_upserts_erasures_and_swaps(tmp_path, host_tables):
+    rng, ids = np.random.default_rng(1), np.arange(-1, 41)
+    tables = {"dense": rng.random((40, 2)), "keyed": rng.random((20, 3))}
+    publish(tmp_path, {"dense": Table(tables["dense"]), "keyed": Table(tables["keyed"], ids[:20])})
+    both = serve_both(tmp_path, *host_tables)
+    features = [Feature(name, output="jagged", missing="skip") for name in tables]
+    request = request_of(features, {name: [ids] for name in tables}, report_missing=True)[1]
+    history = {1: same_answers(both, [request])}
+    both.gpu.device.tend_tables()
+
+    def follow(version):
+        both.gpu.follow(version)
+        both.cpu.follow(version)
+        history[version] = same_answers(both, [request])
+
+    for count in 3, 3, 38:  # The last outgrows the update index.
+        own = rng.permutation(40)
+        rows = {name: (own[:count], rng.random((count, t.shape[1]))) for name, t in tables.items()}
+        follow(upsert(tmp_path, rows, delete={"keyed": own[count : count + 2]}))
+    assert len({answer for [answer] in history.values()}) == len(history)
+    for version in 1, 3:
+        for served in both.gpu, both.cpu:
+            assert served.answers([request], served.snapshot.as_of(version)) == history[version]
+    follow(erase(tmp_path, "*", [0, 5, 30]))
+    hits = both.gpu.snapshot.tables["keyed"].counters[CACHE_HITS]
+    assert (hits > 0) == bool(host_tables)
+
+    publish(tmp_path, {"keyed": Table(rng.random((9, 5)), ids[10:19])}, replace=True)
+    for served in both.gpu, both.cpu:
+        served.load()
+    for _ in range(2):
+        same_answers(both, [request])
+        both.gpu.device.tend_tables()
+    assert both.gpu.snapshot.tables["keyed"].counters[CACHE_HITS] == hits + 9 * bool(host_tables)
