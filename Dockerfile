@@ -46,14 +46,21 @@ COPY --from=wheel /dist /src/deploy/install-in-image.sh /src/
 RUN sh /src/install-in-image.sh
 USER 10001
 
+# It has CUDA 13, which needs NVIDIA's driver 580 or later. For CUDA 12 and drivers from 525 on:
+#   --build-arg PIP_EXTRA_INDEX_URL=https://download.pytorch.org/whl/cu126
 FROM python AS cuda
+ARG PIP_EXTRA_INDEX_URL
+# The GPUs to compile the kernels for, such as 90 for sm_90. Others compile them as they start.
+ARG GPU_ARCHS="80 86 89 90"
 # Triton compiles its launchers with these. Torch's wheels bring CUDA itself.
 # hadolint ignore=DL3008
 RUN apt-get update \
  && apt-get install -y --no-install-recommends gcc libc6-dev python3-dev \
  && rm -rf /var/lib/apt/lists/* \
- && pip install --no-cache-dir --group /src/pyproject.toml:image
+ && pip install --no-cache-dir --group /src/pyproject.toml:image-cuda
 COPY --from=wheel /dist /src/deploy/install-in-image.sh /src/
 RUN sh /src/install-in-image.sh
-ENV NVIDIA_DRIVER_CAPABILITIES=compute,utility
+# GKE mounts the driver there, and does not tell the linker.
+ENV NVIDIA_DRIVER_CAPABILITIES=compute,utility \
+    LD_LIBRARY_PATH=/usr/local/nvidia/lib64
 USER 10001

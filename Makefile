@@ -7,7 +7,7 @@ FUZZ_S ?= 120
 
 CRATE := --manifest-path server/native/Cargo.toml
 
-.PHONY: tools demo test test-slow lint crate compare stubs gpu-check image-check fuzz
+.PHONY: tools demo test test-slow lint crate compare stubs gpu-check gpu-wheels image-check fuzz
 
 demo: .venv/demo .venv/embank
 	$(BIN)/python -m examples.movielens
@@ -66,6 +66,10 @@ image-check:
 # Installs nothing: it runs on whichever Python has torch and Triton.
 gpu-check:
 	PYTHONPATH=client:kernels:server $(PYTHON) -m benchmarks.gpu_check --out $(OUT) $(ARGS)
+
+# For a GPU machine without a network: what an image with torch, Numba and gRPC may still lack.
+gpu-wheels: .venv/pip
+	$(BIN)/pip download -q --no-deps --only-binary :all: --group gpu-wheels -d build/gpu-wheels
 
 .venv/pip .venv-oldest/pip .venv-peers/pip:
 	$(PYTHON) -m venv $(@D)
