@@ -60,8 +60,8 @@ def frame(
             counts_end = at
             for own in range(first + features - 1, first - 1, -1):
                 at = write_varint(at, tallies[own, ws.MISSED], is_dry)
-            at = _write_field(at, _MISSING_COUNTS, counts_end - at, is_dry)
-        at = _write_field(at, _VERSION, version, is_dry)
+            at = write_field(at, _MISSING_COUNTS, counts_end - at, is_dry)
+        at = write_field(at, _VERSION, version, is_dry)
 
         ends, depth = tallies[first + features][ws.PAYLOAD :], 0  # Of the messages being written.
         tensor_bytes, largest, largest_at = 0.0, 0, at
@@ -91,9 +91,7 @@ def frame(
                         largest, largest_at = number * b, at
 
         if messages[request[seam.MESSAGE], seam.KIND] != seam.UNARY:
-            at = _write_field(at, _RESPONSE, end - at, is_dry)
-            at = _write_field(at, _TAG, request[ws.TAG], is_dry)
-            at = _write_field(at, _RESPONSES, end - at, is_dry)
+            at = write_envelope(at, end, request[ws.TAG], is_dry)
         if tensor_bytes > max_reply_bytes:
             request[ws.STATE] = ws.REPLY_TOO_LARGE
             request[ws.DETAIL] = int(min(tensor_bytes, 2.0**62))
@@ -104,7 +102,14 @@ def frame(
 
 
 @routine
-def _write_field(at: int, key: int, value: int, is_dry: bool) -> int:
+def write_envelope(at: int, end: int, tag: int, is_dry: bool) -> int:
+    """Makes the reply between `at` and `end` a message of a stream."""
+    at = write_field(write_field(at, _RESPONSE, end - at, is_dry), _TAG, tag, is_dry)
+    return write_field(at, _RESPONSES, end - at, is_dry)
+
+
+@routine
+def write_field(at: int, key: int, value: int, is_dry: bool) -> int:
     return write_varint(write_varint(at, value, is_dry), key, is_dry)
 
 

@@ -3,15 +3,18 @@
 import asyncio
 import math
 from collections.abc import Sequence
+from functools import lru_cache
 from time import perf_counter
 from typing import Any, NamedTuple
+
+import numpy as np
 
 from embank.fields import integer_field
 from embank.v1.lookup_pb2 import LookupRequest
 from embank_server.errors import Refusal
 from embank_server.monitoring.metrics import RouterMetrics
 from embank_server.router.channels import Headers
-from embank_server.router.replies import version_of
+from embank_server.router.replies import find_version
 from embank_server.router.shard import Reply, Shard
 from embank_server.router.stream_pool import Sent
 
@@ -27,6 +30,7 @@ class Question(NamedTuple):
 
 class Answer(NamedTuple):
     reply: memoryview
+    address: int  # Of the reply.
     version: int
 
 
@@ -91,11 +95,15 @@ class FanOut:
             answers[at] = answer
 
 
+@lru_cache(16)
+def _version_fields(version: int, min_version: int) -> bytes:
+    return integer_field(_VERSION, version) + integer_field(_MIN_VERSION, min_version)
+
+
 async def _ask_all(
     questions: Sequence[Question], version: int, min_version: int, headers: Headers, deadline: float
 ) -> list[Answer | Refusal]:
-    tail = integer_field(_VERSION, version)
-    tail += integer_field(_MIN_VERSION, min_version)
+    tail = _version_fields(version, min_version)
     sent = [shard.send(b"".join([*pieces, tail]), headers, deadline) for shard, pieces in questions]
     try:
         # Nearly every lookup is answered by its stream in good time, and then takes no task.
@@ -121,6 +129,6 @@ def _read(question: Question, reply: Reply | Refusal | None) -> Answer | Refusal
     assert reply is not None
     if isinstance(reply, Refusal):
         return reply
-    version = version_of(reply)
+    address, version = find_version(np.frombuffer(reply, np.uint8), len(reply))
     question.shard.saw(version)
-    return Answer(memoryview(reply), version)
+    return Answer(memoryview(reply), address, version)

@@ -27,7 +27,7 @@ from embank_server.lookup import workspace as ws
 from embank_server.lookup.plan import Plan
 from embank_server.lookup.shares import id_at
 from embank_server.lookup.wire import MALFORMED, SIZED, VARINT, key_of, read_field
-from embank_server.router.fan_out import Question
+from embank_server.router.fan_out import Answer, Question
 from embank_server.router.replies import find_field
 from embank_server.router.request import Request
 from embank_server.router.table_map import NOBODY, TableMap
@@ -143,13 +143,13 @@ class Fetch:
             questions.append(Question(sources.shards[shard], pieces))
         return questions
 
-    def read(self, replies: Sequence[memoryview]) -> bytes:
+    def read(self, answers: Sequence[Answer]) -> bytes:
         """Finds the rows in the replies, which must outlive `collect`. Returns a key for the shapes
         that the tables have at the replies' version."""
         self._shapes = np.zeros((len(self._sources.tables), 2), np.int64)
-        for shard, reply in zip(self._asked, replies, strict=True):
-            data, tables = np.frombuffer(reply, np.uint8), self._sources.tables_of[shard]
-            if not _read_reply(data, len(data), shard, tables, self._shapes, self._cells):
+        for shard, (reply, address, _) in zip(self._asked, answers, strict=True):
+            tables = self._sources.tables_of[shard]
+            if not _read_reply(address, len(reply), shard, tables, self._shapes, self._cells):
                 raise _fault(self._sources.shards[shard].address)
         return self._shapes.tobytes()
 
@@ -240,10 +240,10 @@ def _deal(
 
 @EntryPoint
 def _read_reply(
-    reply: Address, size_bytes: int, shard: int, own: Vector, shapes: Matrix, cells: Matrix
+    reply: int, size_bytes: int, shard: int, own: Vector, shapes: Matrix, cells: Matrix
 ) -> bool:
     """False unless it has rows and missing ids for each of the shard's `own` tables."""
-    at, end, sequences, lists = reply + 0, reply + size_bytes, 0, 0
+    at, end, sequences, lists = reply, reply + size_bytes, 0, 0
     while at < end:
         key, size, at = read_field(at, end)
         if key == MALFORMED or (key == _SEQUENCES and sequences == len(own)):

@@ -1,57 +1,61 @@
-"""The shards' replies, joined into the very bytes that one server would send."""
+"""The shards' replies, joined into the very bytes that one server would send.
 
-import ctypes
-from collections.abc import Callable, Sequence
-from itertools import accumulate, groupby
-from typing import Any, NamedTuple, cast
+As in `lookup/frame.py`, the reply is written from back to front, after a dry run for its size.
+Each tensor is copied once, straight to its place.
+"""
+
+from collections.abc import Sequence
+from typing import Any, cast
 
 import numpy as np
-from numpy.typing import NDArray
 
-from embank.fields import read_fields, read_integers
+from embank.fields import read_fields
 from embank.v1.lookup_pb2 import LookupResponse, Pooled, StageTime
 from embank.v1.tensor_pb2 import Tensor
+from embank.wire import DTYPE_NUMBERS
+from embank_kernels.cpu.entry import Address, EntryPoint
+from embank_server.engine.addressing import Matrix
+from embank_server.engine.raw_memory import copy
+from embank_server.errors import Refusal
+from embank_server.lookup.frame import write_envelope, write_field
 from embank_server.lookup.outputs import pooled
 from embank_server.lookup.plan import KINDS
+from embank_server.lookup.wire import (
+    SIZED,
+    VARINT,
+    key_of,
+    read_varint,
+    routine,
+    write_varint,
+)
+from embank_server.router.fan_out import Answer
+from embank_server.router.replies import find_field
+from embank_server.router.request import Request
 from embank_server.router.route import Route
-from embank_server.rpc.pieces import Pieces, Slot, nested, size_of, tensor
 from embank_server.transport.inbox import address_of, new_bytes
 
-_SHARED_POOLED = LookupResponse.SHARED_POOLED_FIELD_NUMBER
-_POOLED = LookupResponse.POOLED_FIELD_NUMBER
-_SEQUENCES = LookupResponse.SEQUENCES_FIELD_NUMBER
-_MISSING_IDS = LookupResponse.MISSING_IDS_FIELD_NUMBER
-_VERSION = LookupResponse.VERSION_FIELD_NUMBER
-_MISSING_COUNTS = LookupResponse.MISSING_COUNTS_FIELD_NUMBER
-_STAGE_TIMES = LookupResponse.STAGE_TIMES_FIELD_NUMBER
-_COLUMN_OFFSETS = Pooled.COLUMN_OFFSETS_FIELD_NUMBER
-_VALUES = Pooled.VALUES_FIELD_NUMBER
-_DATA = Tensor.DATA_FIELD_NUMBER
-_WRITABLE = 0x200
-_view_memory = ctypes.PYFUNCTYPE(ctypes.py_object, ctypes.c_void_p, ctypes.c_ssize_t, ctypes.c_int)(
-    ("PyMemoryView_FromMemory", ctypes.pythonapi)
+_POOLED, _SHARED_POOLED, _SEQUENCES, _MISSING_IDS, _MISSING_COUNTS = (
+    key_of(LookupResponse, name, SIZED)
+    for name in ("pooled", "shared_pooled", "sequences", "missing_ids", "missing_counts")
 )
+_VERSION = key_of(LookupResponse, "version", VARINT)
+_VALUES, _COLUMN_OFFSETS = (key_of(Pooled, name, SIZED) for name in ("values", "column_offsets"))
+_SHAPE, _DATA = (key_of(Tensor, name, SIZED) for name in ("shape", "data"))
+_DTYPE = key_of(Tensor, "dtype", VARINT)
 
-Fields = dict[int, list[Any]]  # Of one message, as `read_fields` gives them.
-_Place = tuple[int, int]  # A part, and a position among that part's features of the same kind.
-
-
-class _Columns(NamedTuple):
-    """Where the bytes of one pooled tensor's rows come from, in runs of neighbouring features."""
-
-    given: tuple[bytes, ...]  # Each part's own column offsets, for which the rest holds.
-    bags: int
-    head: bytes  # All of the field but the tensor's data.
-    row_bytes: dict[int, int]  # By part.
-    runs: list[tuple[int, tuple[slice, slice]]]  # A part, and a cut of its rows.
-
-
-class _Pooled(NamedTuple):
-    """A pooled tensor that is yet to be joined."""
-
-    runs: list[NDArray[np.uint8]]
-    shape: tuple[int, int]
-    nbytes: int
+# The columns of `features`. The first three are known beforehand, and the rest come from replies.
+(
+    _PART,
+    _OUTPUT_KEY,  # Of the field that has its output.
+    _MISSING_KEY,  # Of the field that lists its missing ids, or 0.
+    _OUTPUT,  # The address and the bytes of a sequence, or of a pooled feature's first row.
+    _OUTPUT_BYTES,
+    _ROW_BYTES,  # From that row to the next.
+    _MISSING,  # The address and the bytes of its missing ids.
+    _MISSING_BYTES,
+    _MISSING_COUNT,
+) = range(9)
+_COLUMNS = 9
 
 
 class Joiner:
@@ -59,111 +63,179 @@ class Joiner:
 
     def __init__(self, route: Route) -> None:
         self.route = route
-        places: dict[int, list[tuple[int, _Place]]] = {}
+        self._dtype = DTYPE_NUMBERS[route.plan.dtype], route.plan.dtype.itemsize
+        self._features = np.zeros((len(route.plan.features), _COLUMNS), np.int64)
         for number, part in enumerate(route.parts):
-            counts: dict[int, int] = {}
             for at in part.features:
-                feature = route.plan.features[at]
-                field, is_pooled = _SEQUENCES, KINDS[feature.output] is pooled.Pooled
-                if is_pooled and feature.shared:
-                    field = _SHARED_POOLED
-                elif is_pooled:
-                    field = _POOLED
-                for each in (field, _MISSING_IDS) if feature.report_missing else (field,):
-                    counts[each] = counts.get(each, -1) + 1
-                    places.setdefault(each, []).append((at, (number, counts[each])))
-        self._places = {
-            field: [place for _, place in sorted(places[field])] for field in sorted(places)
-        }
-        self._columns: dict[int, _Columns] = {}
+                feature, key = route.plan.features[at], _SEQUENCES
+                if KINDS[feature.output] is pooled.Pooled:
+                    key = _SHARED_POOLED if feature.shared else _POOLED
+                self._features[at, :_OUTPUT] = number, key, _MISSING_IDS * feature.report_missing
 
-    def join(
-        self, replies: Sequence[Fields], batch_size: int, envelope: Callable[[int], bytes]
-    ) -> bytes:
-        """`replies` are of one version, in the order of the route's parts. `envelope` gives what
-        precedes a reply of that size. Each tensor is copied once, straight to its place."""
-        pieces: Pieces = []
-        for field, places in self._places.items():
-            if field in (_SEQUENCES, _MISSING_IDS):
-                for part, position in places:
-                    pieces += nested(field, [replies[part][field][position]])
-            else:
-                bags = batch_size if field == _POOLED else 1
-                pieces += self._pooled(field, replies, bags)
-        rest = LookupResponse(
-            version=replies[0][_VERSION][-1],
-            missing_counts=self._missing_counts(replies),
-            stage_times=_slowest_stages(replies),
+    def join(self, answers: Sequence[Answer], request: Request, tag: int | None) -> bytes:
+        """The whole message for the caller. `answers` are in the order of the route's parts.
+
+        Widths come from the replies: a table may have been replaced since it was listed.
+        """
+        features, (dtype, itemsize) = self._features.copy(), self._dtype
+        for part, answer in enumerate(answers):
+            if not _read(
+                answer.address, len(answer.reply), part, features, request.batch_size, itemsize
+            ):
+                shard = self.route.parts[part].shard.address
+                raise Refusal("SERVER_FAULT", f"shard {shard} sent a reply that lacks a feature")
+        times = _slowest_stages(answers) if request.wants_times else None
+        reply = (
+            *(features, answers[0].version, request.batch_size, dtype, itemsize),
+            *(times, 0 if times is None else len(times), tag is not None, tag or 0),
         )
-        pieces.append(rest.SerializeToString())
-        size_bytes = size_of(pieces)
-        head = envelope(size_bytes)
-        return _write([head, *pieces], len(head) + size_bytes)
-
-    def _pooled(self, field: int, replies: Sequence[Fields], bags: int) -> Pieces:
-        """Widths come from the replies: a table may have been replaced since it was listed."""
-        found = {
-            at: read_fields(each[field][0]) for at, each in enumerate(replies) if field in each
-        }
-        given = tuple([bytes(each[_COLUMN_OFFSETS][0]) for each in found.values()])
-        columns = self._columns.get(field)
-        if columns is None or columns.given != given or columns.bags != bags:
-            columns = self._columns[field] = self._lay_out(field, list(found), given, bags)
-        arrays = {}
-        for at, fields in found.items():
-            data = read_fields(fields[_VALUES][0]).get(_DATA, [b""])[0]
-            arrays[at] = np.ndarray((bags, columns.row_bytes[at]), np.uint8, data)
-        row_bytes = sum(columns.row_bytes.values())
-        runs = [arrays[part][cut] for part, cut in columns.runs]
-        return [columns.head, _Pooled(runs, (bags, row_bytes), bags * row_bytes)]
-
-    def _lay_out(
-        self, field: int, parts: list[int], given: tuple[bytes, ...], bags: int
-    ) -> _Columns:
-        places, dtype = self._places[field], self.route.plan.dtype
-        offsets = {
-            part: read_integers([memoryview(packed)])
-            for part, packed in zip(parts, given, strict=True)
-        }
-        dims = [offsets[part][position + 1] - offsets[part][position] for part, position in places]
-        runs = []
-        for part, neighbours in groupby(places, key=lambda place: place[0]):
-            run = [position for _, position in neighbours]
-            start, end = (offsets[part][at] * dtype.itemsize for at in (run[0], run[-1] + 1))
-            runs.append((part, np.s_[:, start:end]))
-        joined_offsets = Pooled(column_offsets=[0, *accumulate(dims)]).SerializeToString()
-        *head, _ = nested(field, [joined_offsets, *tensor(_VALUES, Slot(dtype, (bags, sum(dims))))])
-        row_bytes = {part: each[-1] * dtype.itemsize for part, each in offsets.items()}
-        return _Columns(given, bags, b"".join(head), row_bytes, runs)
-
-    def _missing_counts(self, replies: Sequence[Fields]) -> list[int] | None:
-        counts = None
-        for part, reply in zip(self.route.parts, replies, strict=True):
-            if packed := reply.get(_MISSING_COUNTS):
-                counts = np.zeros(len(self.route.plan.features), int) if counts is None else counts
-                field = b"".join(nested(_MISSING_COUNTS, packed))
-                counts[part.features] = list(LookupResponse.FromString(field).missing_counts)
-        return None if counts is None else list(counts.tolist())
+        message = new_bytes(None, size_bytes := -_write(0, True, *reply))
+        _write(address_of(message) + size_bytes, False, *reply)
+        return cast(bytes, message)
 
 
-def _write(pieces: Pieces, size_bytes: int) -> bytes:
-    message = new_bytes(None, size_bytes)
-    view, at = _view_memory(address_of(message), size_bytes, _WRITABLE), 0
-    for piece in pieces:
-        if isinstance(piece, _Pooled):
-            np.concatenate(piece.runs, axis=1, out=np.ndarray(piece.shape, np.uint8, view, at))
-            at += piece.nbytes
-        else:
-            view[at : at + len(piece)] = piece
-            at += len(piece)
-    return cast(bytes, message)
-
-
-def _slowest_stages(replies: Sequence[Fields]) -> list[StageTime]:
+def _slowest_stages(answers: Sequence[Answer]) -> Any:
     """Shards work side by side, so the longest time of each stage is the one that counts."""
     seconds: dict[str, float] = {}
-    for reply in replies:
-        for message in reply.get(_STAGE_TIMES, ()):
+    for answer in answers:
+        for message in read_fields(answer.reply).get(LookupResponse.STAGE_TIMES_FIELD_NUMBER, ()):
             time = StageTime.FromString(bytes(message))
             seconds[time.stage] = max(seconds.get(time.stage, 0.0), time.seconds)
-    return [StageTime(stage=stage, seconds=longest) for stage, longest in seconds.items()]
+    times = [StageTime(stage=stage, seconds=longest) for stage, longest in seconds.items()]
+    return np.frombuffer(LookupResponse(stage_times=times).SerializeToString(), np.uint8)
+
+
+@EntryPoint
+def _read(
+    reply: int, size_bytes: int, part: int, features: Matrix, bags: int, itemsize: int
+) -> bool:
+    """Notes where the reply has each of its part's features. False unless it has them all."""
+    for key, column in (_SEQUENCES, _OUTPUT), (_MISSING_IDS, _MISSING):
+        at, end = reply, reply + size_bytes
+        for number in range(len(features)):
+            feature = features[number]
+            if feature[_PART] == part and key in (feature[_OUTPUT_KEY], feature[_MISSING_KEY]):
+                start, size = find_field(at, end - at, key)
+                if not start:
+                    return False
+                feature[column], feature[column + 1], at = start, size, start + size
+    at, size = find_field(reply, size_bytes, _MISSING_COUNTS)
+    end = at + size
+    for number in range(len(features)):
+        if features[number, _PART] == part and at < end:
+            features[number, _MISSING_COUNT], at = read_varint(at, end)
+    has_pooled = _read_pooled(reply, size_bytes, part, features, _POOLED, bags, itemsize)
+    return has_pooled and _read_pooled(
+        reply, size_bytes, part, features, _SHARED_POOLED, 1, itemsize
+    )
+
+
+@routine
+def _read_pooled(
+    reply: int, size_bytes: int, part: int, features: Any, key: int, bags: int, itemsize: int
+) -> bool:
+    start, size = find_field(reply, size_bytes, key)
+    values, values_bytes = find_field(start, size, _VALUES)
+    data, data_bytes = find_field(values, values_bytes, _DATA)
+    at, size = find_field(start, size, _COLUMN_OFFSETS)
+    end, row_bytes = at + size, 0
+    at = read_varint(at, end)[1]
+    for number in range(len(features)):
+        feature = features[number]
+        if feature[_PART] == part and feature[_OUTPUT_KEY] == key:
+            offset, at = read_varint(at, end)
+            if at > end or not row_bytes < offset * itemsize < 1 << 31:
+                return False
+            feature[_OUTPUT], feature[_OUTPUT_BYTES] = (
+                data + row_bytes,
+                offset * itemsize - row_bytes,
+            )
+            row_bytes = offset * itemsize
+    for number in range(len(features)):
+        if features[number, _PART] == part and features[number, _OUTPUT_KEY] == key:
+            features[number, _ROW_BYTES] = row_bytes
+    return data_bytes == bags * row_bytes
+
+
+@EntryPoint
+def _write(
+    end: int,
+    is_dry: bool,
+    features: Matrix,
+    version: int,
+    bags: int,
+    dtype: int,
+    itemsize: int,
+    times: Address,
+    times_bytes: int,
+    is_tagged: bool,
+    tag: int,
+) -> int:
+    """Returns where the message starts."""
+    at = counts_end = _write_bytes(end, times + 0, times_bytes, is_dry)
+    missed = 0
+    for number in range(len(features)):
+        missed |= features[number, _MISSING_COUNT]
+    if missed:
+        for number in range(len(features) - 1, -1, -1):
+            at = write_varint(at, features[number, _MISSING_COUNT], is_dry)
+        at = write_field(at, _MISSING_COUNTS, counts_end - at, is_dry)
+    at = write_field(at, _VERSION, version, is_dry)
+    for key, column in (_MISSING_IDS, _MISSING), (_SEQUENCES, _OUTPUT):
+        for number in range(len(features) - 1, -1, -1):
+            feature = features[number]
+            if key in (feature[_OUTPUT_KEY], feature[_MISSING_KEY]):
+                at = _write_bytes(at, feature[column], feature[column + 1], is_dry)
+                at = write_field(at, key, feature[column + 1], is_dry)
+    at = _write_pooled(at, is_dry, features, _SHARED_POOLED, 1, dtype, itemsize)
+    at = _write_pooled(at, is_dry, features, _POOLED, bags, dtype, itemsize)
+    return write_envelope(at, end, tag, is_dry) if is_tagged else at
+
+
+@routine
+def _write_bytes(end: int, source: int, size_bytes: int, is_dry: bool) -> int:
+    if not is_dry:
+        copy(end - size_bytes, source, size_bytes)
+    return end - size_bytes
+
+
+@routine
+def _write_pooled(
+    end: int, is_dry: bool, features: Any, key: int, bags: int, dtype: int, itemsize: int
+) -> int:
+    row_bytes = 0
+    for number in range(len(features)):
+        row_bytes += features[number, _OUTPUT_BYTES] * (features[number, _OUTPUT_KEY] == key)
+    if not row_bytes:
+        return end
+    at = end - bags * row_bytes
+    if not is_dry:
+        _copy_columns(at, features, key, bags, row_bytes)
+    at = shape_end = write_field(at, _DATA, bags * row_bytes, is_dry)
+    at = write_varint(write_varint(at, row_bytes // itemsize, is_dry), bags, is_dry)
+    at = write_field(write_field(at, _SHAPE, shape_end - at, is_dry), _DTYPE, dtype, is_dry)
+    at = offsets_end = write_field(at, _VALUES, end - at, is_dry)
+    for number in range(len(features) - 1, -1, -1):
+        if features[number, _OUTPUT_KEY] == key:
+            at = write_varint(at, row_bytes // itemsize, is_dry)
+            row_bytes -= features[number, _OUTPUT_BYTES]
+    at = write_varint(at, 0, is_dry)
+    at = write_field(at, _COLUMN_OFFSETS, offsets_end - at, is_dry)
+    return write_field(at, key, end - at, is_dry)
+
+
+@routine
+def _copy_columns(target: int, features: Any, key: int, bags: int, row_bytes: int) -> None:
+    """Neighbours that come from one shard are copied together."""
+    first = 0
+    while first < len(features):
+        feature, after = features[first], first + 1
+        if feature[_OUTPUT_KEY] == key:
+            size = feature[_OUTPUT_BYTES]
+            while after < len(features) and features[after, _PART] == feature[_PART]:
+                size += features[after, _OUTPUT_BYTES] * (features[after, _OUTPUT_KEY] == key)
+                after += 1
+            for bag in range(bags):
+                copy(target + bag * row_bytes, feature[_OUTPUT] + bag * feature[_ROW_BYTES], size)
+            target += size
+        first = after

@@ -12,7 +12,6 @@ from typing import TypeVar
 
 import numpy as np
 
-from embank.fields import read_fields
 from embank.v1.lookup_pb2 import LookupRequest
 from embank_server.errors import Refusal, quoted, too_large
 from embank_server.lookup import workspace as ws
@@ -28,6 +27,7 @@ from embank_server.router.joining import Joiner
 from embank_server.router.local_step import LocalPlan, LocalSteps
 from embank_server.router.request import Request
 from embank_server.router.route import Route
+from embank_server.router.splitting import split
 from embank_server.router.table_map import TableMap
 from embank_server.rpc.calls import Call, Calls, Reply, outcome
 from embank_server.rpc.census import parsed_bytes
@@ -75,8 +75,8 @@ class RoutedLookups:
             if request[ws.STATE] != ws.OK:
                 tag = None if request[ws.STATE] >= ws.BROKEN_BUNDLE else request[ws.TAG]
                 self._calls.refuse(message, tag, explain(request, None, self._limits))
-            elif split := self._calls.split(message, request):
-                call = Call(self._calls, *split, request[ws.TAG], request[ws.DEADLINE_NS])
+            elif own := self._calls.split(message, request):
+                call = Call(self._calls, *own, request[ws.TAG], request[ws.DEADLINE_NS])
                 call.run(self._answer(call))
         if (offset := int(row[seam.NEXT])) == seam.DONE:
             message.close()
@@ -139,18 +139,12 @@ class RoutedLookups:
             raise reply_too_large(reply_bytes, self._limits)
         call.charge(len(request.body))  # For its parts.
         call.reserve_reply(min(reply_bytes, max_bytes))
-        questions = [
-            Question(part.shard, [part.schema_field, *request.pieces(part.runs)])
-            for part in route.parts
-        ]
-        answers = await self._ask(questions, route.plan, request, call, headers)
+        answers = await self._ask(split(request, route), route.plan, request, call, headers)
         if reply_bytes > max_bytes and (size := sum(len(e.reply) for e in answers)) > max_bytes:
             raise reply_too_large(size, self._limits)
         if len(answers) == 1:
             return [answers[0].reply]
-        replies = [read_fields(each.reply) for each in answers]
-        join = partial(way.join, replies, request.batch_size, call.envelope)
-        return await self._run(join, reply_bytes)
+        return await self._run(partial(way.join, answers, request, call.stream_tag), reply_bytes)
 
     async def _fetch_and_pool(
         self, sources: Sources, request: Request, call: Call, headers: Headers
@@ -165,7 +159,7 @@ class RoutedLookups:
         call.charge(2 * fetch.size_bytes)
         call.reserve_reply(reply_bytes)
         answers = await self._ask(fetch.questions(), sources.plan, request, call, headers)
-        key = request.schema(), sources, fetch.read([each.reply for each in answers])
+        key = request.schema(), sources, fetch.read(answers)
         plan = self._local_plans.get(key) or self._local_plans.put(key, LocalPlan(sources, fetch))
         version = answers[0].version
         pool = partial(self._local_steps.answer, request, call.stream_tag, plan, fetch, version)

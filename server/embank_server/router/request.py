@@ -5,8 +5,6 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from embank.fields import field_numbers, integer_field, tensor_header
-from embank.v1.lookup_pb2 import LookupRequest
 from embank_kernels.cpu.entry import Address, EntryPoint
 from embank_kernels.cpu.memory import load_int32
 from embank_server.engine.addressing import Matrix, Vector
@@ -19,21 +17,7 @@ from embank_server.lookup.plan import Plan
 from embank_server.lookup.rebatch import check_lengths
 from embank_server.transport.seam import Bytes
 
-_BATCH_SIZE, _DTYPE, _REPORT_STAGE_TIMES, _IDS, _LENGTHS, _WEIGHTS = field_numbers(
-    LookupRequest, "batch_size", "dtype", "report_stage_times", "ids", "lengths", "weights"
-)
-[_QUERIES] = field_numbers(LookupRequest, "queries")
-_FP32 = np.dtype(np.float32)
-_INTEGERS = {size: np.dtype(f"i{size}") for size in (4, 8)}
-# Each flat buffer's field, its columns in a request's row and in a tally, and its dtype by size.
-_BUFFERS: list[tuple[int, int, int, dict[int, np.dtype[Any]]]] = [
-    (_IDS, ws.IDS, ws.ID, _INTEGERS),
-    (_LENGTHS, ws.LENGTHS, ws.BAG, _INTEGERS),
-    (_WEIGHTS, ws.WEIGHTS, ws.WEIGHT, {4: _FP32}),
-]
 _UINT64 = 2**64 - 1
-
-Run = tuple[int, int]  # Neighbours in a schema: the first feature, and the one after the last.
 
 
 class Request:
@@ -50,6 +34,7 @@ class Request:
         self.dtype: int = columns[ws.DTYPE]
         self.version: int = columns[ws.VERSION] & _UINT64
         self.min_version: int = columns[ws.MIN_VERSION] & _UINT64
+        self.wants_times = bool(columns[ws.WANTS_TIMES])
         self.id_count: int = columns[ws.ID_COUNT]
 
     def schema(self) -> bytes:
@@ -61,7 +46,7 @@ class Request:
         self.tallies = np.empty((len(plan.features) + 1, ws.WEIGHT + 1), np.int64)
         jagged_bytes = _check(self.row, plan.options, plan.id_bytes, self.tallies, limits.max_ids)
         if (plan.query_dim or self._columns[ws.QUERY_COUNT]) and self.row[ws.STATE] != ws.TOO_MANY:
-            queries = np.frombuffer(self._queries(), _FP32)
+            queries = self._tensor(ws.QUERIES, "f")
             if refusal := bad_queries(plan, self.batch_size, queries):
                 raise refusal
         if jagged_bytes < 0:
@@ -70,34 +55,13 @@ class Request:
             raise refusal
         return int(plan.fixed_bytes + plan.sample_bytes * self.batch_size + jagged_bytes)
 
-    def pieces(self, runs: list[Run]) -> list[Any]:
-        """A LookupRequest for these features, but for its schema and versions."""
-        columns, tally = self._columns, self.tallies.item
-        pieces: list[Any] = [
-            integer_field(_BATCH_SIZE, self.batch_size),
-            integer_field(_DTYPE, self.dtype),
-            integer_field(_REPORT_STAGE_TIMES, 1) if columns[ws.WANTS_TIMES] else b"",
-        ]
-        for field, column, start, dtypes in _BUFFERS:
-            if count := columns[column + 1]:
-                size = columns[column + 2]
-                data = self._bytes(column, count * size)
-                parts = [data[tally(a, start) * size : tally(b, start) * size] for a, b in runs]
-                pieces += tensor_header(field, dtypes[size], sum(map(len, parts))), *parts
-        if columns[ws.QUERY_COUNT]:
-            pieces += tensor_header(_QUERIES, _FP32, len(queries := self._queries())), queries
-        return pieces
-
     def bags(self) -> Bags:
-        ids, lengths, weights = (
-            np.frombuffer(self._bytes(column, count * size), dtypes[size or 4])
-            for _, column, _, dtypes in _BUFFERS
-            for count, size in [self._columns[column + 1 : column + 3]]
-        )
-        return Bags(self.batch_size, ids.astype(np.int64), lengths.astype(np.int64), weights)
+        ids, lengths = (self._tensor(at, "i").astype(np.int64) for at in (ws.IDS, ws.LENGTHS))
+        return Bags(self.batch_size, ids, lengths, self._tensor(ws.WEIGHTS, "f"))
 
-    def _queries(self) -> memoryview:
-        return self._bytes(ws.QUERIES, 4 * self._columns[ws.QUERY_COUNT])
+    def _tensor(self, column: int, kind: str) -> NDArray[Any]:
+        count, size = self._columns[column + 1 : column + 3]
+        return np.frombuffer(self._bytes(column, count * size), f"{kind}{size or 4}")
 
     def _bytes(self, column: int, size_bytes: int) -> memoryview:
         start = self._columns[column] - self._columns[ws.BODY] if size_bytes else 0

@@ -5,10 +5,12 @@ from collections.abc import Sequence
 from itertools import pairwise
 from typing import Any, NamedTuple
 
+import numpy as np
+from numpy.typing import NDArray
+
 from embank.v1.lookup_pb2 import LookupRequest, Schema
 from embank_server.lookup import features as columns
 from embank_server.lookup.plan import Plan
-from embank_server.router.request import Run
 from embank_server.router.shard import Shard
 from embank_server.router.table_map import TableMap
 
@@ -19,7 +21,9 @@ class Part(NamedTuple):
     shard: Shard
     features: list[int]  # Their positions in the whole schema.
     schema_field: bytes
-    runs: list[Run]
+    runs: NDArray[
+        np.int64
+    ]  # [n, 2]: the first feature of each run of neighbours, and the next one.
 
 
 class Route:
@@ -47,5 +51,5 @@ def _part(shard: Shard, owners: Sequence[Shard], features: Sequence[Any]) -> Par
     borders = [at for at, (before, here) in enumerate(pairwise(own)) if before != here]
     positions = [at for at, owner in enumerate(owners) if owner is shard]
     request = LookupRequest(schema=Schema(features=[features[at] for at in positions]))
-    runs = list(zip(borders[::2], borders[1::2], strict=True))
+    runs = np.array(borders, np.int64).reshape(-1, 2)
     return Part(shard, positions, request.SerializeToString(), runs)

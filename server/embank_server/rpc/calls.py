@@ -25,7 +25,7 @@ from embank_server.transport.ledger import Charge, Pool
 from embank_server.transport.seam import Bytes, Message
 
 Result = TypeVar("Result")
-Reply = Sequence[Any]  # The buffers of a reply, or a whole message that starts with its `envelope`.
+Reply = Sequence[Any]  # The buffers of a reply, or the whole message as bytes.
 
 _RESPONSES = LookupStreamResponse.RESPONSES_FIELD_NUMBER
 _RESPONSE = TaggedResponse.RESPONSE_FIELD_NUMBER
@@ -184,19 +184,13 @@ class Call:
             message.send(pieces if isinstance(pieces, bytes) else self._joined(pieces))
         self.close()
 
-    def envelope(self, size_bytes: int) -> bytes:
-        """What precedes a reply of this size in its message."""
-        if self.stream_tag is None:
-            return b""
-        head = TaggedResponse(tag=self.stream_tag & _UINT64).SerializeToString()
-        head += field_header(_RESPONSE, size_bytes)
-        return field_header(_RESPONSES, len(head) + size_bytes) + head
-
     def _joined(self, pieces: Sequence[Any]) -> bytes:
         if self.stream_tag is None:
             return b"".join(pieces)
         size_bytes = sum(len(each) if isinstance(each, bytes) else each.nbytes for each in pieces)
-        return b"".join([self.envelope(size_bytes), *pieces])
+        head = TaggedResponse(tag=self.stream_tag & _UINT64).SerializeToString()
+        head += field_header(_RESPONSE, size_bytes)
+        return b"".join([field_header(_RESPONSES, len(head) + size_bytes), head, *pieces])
 
 
 async def outcome(work: Future[Result]) -> Result:
