@@ -1,7 +1,6 @@
 """Reads a shard's reply where it lies. A reply has a field for each sequence, and Python would
 take longer to walk those than the shard took to write them."""
 
-
 from embank.v1.lookup_pb2 import LookupResponse
 from embank_kernels.cpu.entry import Address, EntryPoint
 from embank_server.lookup.wire import VARINT, key_of, read_field, routine

@@ -7,15 +7,13 @@ use std::sync::atomic::Ordering::SeqCst;
 use bytes::Bytes;
 use parking_lot::Mutex;
 use pyo3::prelude::*;
+use pyo3::pybacked::PyBackedBytes;
 use pyo3::types::PyMemoryView;
 use pyo3::{IntoPyObjectExt, ffi};
 
 use crate::exchange::{Exchange, Message, Role};
 use crate::ledger::Resource;
 use crate::status::Status;
-
-/// Copying more than this is worth letting other threads run.
-const COPIED_WITH_THE_GIL: usize = 1 << 20;
 
 pub type Shared = Arc<Mutex<Option<Message>>>;
 
@@ -103,15 +101,14 @@ impl PyMessage {
         }
     }
 
-    fn send(&self, py: Python<'_>, reply: &[u8]) {
-        let copy = || Bytes::copy_from_slice(reply);
-        let bytes = if reply.len() > COPIED_WITH_THE_GIL { py.detach(copy) } else { copy() };
+    /// Borrows the bytes until they are written. Python frees them at its next call into here.
+    fn send(&self, reply: PyBackedBytes) {
         let exchange = &self.exchange;
         let size = reply.len() + exchange.hub.rules.overhead_bytes;
         let reserved = self.message.lock().as_mut().map(|message| message.hold.hand_over(size));
         let mut charge = reserved.unwrap_or_else(|| exchange.account.nothing(Resource::Bytes));
         charge.force(size - charge.amount());
-        exchange.send(bytes, exchange.hold(Role::Reply, charge));
+        exchange.send(Bytes::from_owner(reply), exchange.hold(Role::Reply, charge));
     }
 
     fn fail(&self, status: &Bound<'_, PyAny>) -> PyResult<()> {
