@@ -28,13 +28,17 @@ def table_name(table: int) -> str:
 
 
 def publish_tables(
-    store: Path, workload: Workload, keyed: bool = False, key_of: KeyOf = np.asarray
+    store: Path,
+    workload: Workload,
+    keyed: bool = False,
+    key_of: KeyOf = np.asarray,
+    partitions: int = 1,
 ) -> None:
     keys = key_of(np.arange(workload.rows)) if keyed else None
 
     def table(number: int) -> Table:
         values = (rows.values() for _, rows in chunks(workload, number))
-        return Table(values, keys=keys, format="uint8")
+        return Table(values, keys=keys, format="uint8", partitions=partitions)
 
     publish(store, {table_name(number): table(number) for number in range(workload.tables)})
 

@@ -18,9 +18,9 @@ from tests.support.tools import tool
 BUCKET, KEY, SECRET = "bucket", "embank", "embank-secret"
 
 
-def environment(port):
+def environment(port, host="127.0.0.1"):
     """All that a client needs, so that it looks nowhere else."""
-    endpoint = f"http://127.0.0.1:{port}"
+    endpoint = f"http://{host}:{port}"
     return {"AWS_ENDPOINT_URL": endpoint, "AWS_ACCESS_KEY_ID": KEY, "AWS_SECRET_ACCESS_KEY": SECRET}
 
 
@@ -31,16 +31,16 @@ class S3Server(NamedTuple):
 
 
 @contextlib.contextmanager
-def s3_server(folder):
+def s3_server(folder, host="127.0.0.1"):
     """MinIO with one empty bucket, and with neither its console nor its look for updates."""
     (folder / "data" / BUCKET).mkdir(parents=True)
-    with socket.create_server(("127.0.0.1", 0)) as free:
+    with socket.create_server((host, 0)) as free:
         port = free.getsockname()[1]
     settings = dict.fromkeys(["MINIO_UPDATE", "MINIO_BROWSER", "MINIO_CALLHOME_ENABLE"], "off")
     settings |= {"MINIO_ROOT_USER": KEY, "MINIO_ROOT_PASSWORD": SECRET, "HOME": os.fspath(folder)}
-    command = [tool("minio"), "server", folder / "data", "--quiet", f"--address=127.0.0.1:{port}"]
+    command = [tool("minio"), "server", folder / "data", "--quiet", f"--address={host}:{port}"]
     access = {
-        "endpoint": f"http://127.0.0.1:{port}",
+        "endpoint": f"http://{host}:{port}",
         "access_key_id": KEY,
         "secret_access_key": SECRET,
         "client_options": {"allow_http": True},

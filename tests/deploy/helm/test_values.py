@@ -80,6 +80,22 @@ def test_a_shard_overrides_the_server_values_for_itself_alone():
         assert f"--device={device}" in container["args"]
 
 
+def test_a_shard_with_partitions_is_a_deployment_for_each_share():
+    objects = render(
+        {"shards": {"old": {"partitions": 2}, "new": {"partitions": "3", "tables": ["t"]}}}
+    )
+    places = [("new", at, 3) for at in range(3)] + [("old", at, 2) for at in range(2)]
+    addresses = []
+    for name, index, count in places:
+        component = f"shard-{name}-{index}-of-{count}"
+        arguments = pod_of(objects, component)["containers"][0]["args"]
+        assert f"--partition={index}/{count}" in arguments
+        assert ("--tables=t" in arguments) == (name == "new")
+        assert ("Service", f"embank-{component}") in objects
+        addresses.append(f"--shard=dns:///embank-{component}.ranking.svc:50051")
+    assert pod_of(objects, "router")["containers"][0]["args"][1:6] == addresses
+
+
 def test_each_gpu_gets_a_worker_and_a_rollout_needs_no_spare_one():
     patient = {"rollingUpdate": {"maxUnavailable": 0}}
     shards = {"cpu": {}, "gpu": {"gpus": 2}, "spare": {"gpus": 1, "strategy": patient}}
@@ -125,6 +141,8 @@ def test_the_longest_names_fit():
     ("values", "cause"),
     [
         ({"shards": {"Users": {"tables": ["u"]}}}, "lower-case letters"),
+        ({"server": {"partitions": 2}}, "a value of one of the shards"),
+        ({"shards": {"a": {"partitions": 1}, "a-0-of-1": {"tables": ["u"]}}}, "is named"),
         ({"shards": {"users": {"tables": "u*"}}}, "/shards/users/tables"),
         ({"shards": {"users": {"replicas": 2}}}, "shards.users.tables must list"),
         ({"shards": {"users": {"tables": ["u"], "replica": 2}}}, "'replica' not allowed"),

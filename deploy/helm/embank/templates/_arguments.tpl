@@ -5,6 +5,9 @@
 {{- $devices := list }}
 {{- range until (int .gpus) }}{{ $devices = append $devices (printf "cuda:%d" .) }}{{ end }}
 - --device={{ join "," $devices | default "cpu" }}
+{{- with .share }}
+- --partition={{ . }}
+{{- end }}
 {{- range .tables }}
 {{- /* Kubernetes would expand $(NAME). */}}
 - {{ printf "--tables=%s" . | replace "$" "$$" | toJson }}
@@ -23,8 +26,8 @@
 {{- define "embank.routeArguments" -}}
 {{- $name := include "embank.name" . -}}
 - route
-{{- range $shard, $_ := .Values.shards }}
-- --shard=dns:///{{ $name }}-shard-{{ $shard }}.{{ $.Release.Namespace }}.svc:50051
+{{- range $component, $_ := omit (include "embank.workloads" . | fromJson) "router" }}
+- --shard=dns:///{{ $name }}-{{ $component }}.{{ $.Release.Namespace }}.svc:50051
 {{- end }}
 {{- with .Values.tls }}
 {{- if .secretName }}

@@ -1,0 +1,149 @@
+"""A router, two shares of two replicas each and their bucket, on a network that goes wrong.
+
+Each is a real process in a network namespace of its own; the callers and the writer share the
+bucket's. Ten times a second, an upsert sets every row of two partitioned tables to the number of
+its version, so each reply can be checked. Callers never retry, and wait for 2 s at most. It needs
+`unshare`, `ip` and MinIO, and fails if an answer is wrong, or if a lookup fails while the router
+can reach each share.
+"""
+
+import argparse
+import os
+import tempfile
+import threading
+import time
+from collections import Counter
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack
+from itertools import count
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from benchmarks.measure import print_table
+from benchmarks.serving.network import Machine, Network, isolate
+from embank import Client, EmbankError, Feature
+from embank_server import Table, publish, upsert
+from tests.support.s3 import BUCKET, environment, s3_server
+from tests.support.servers import launch, wait_until
+
+STORE = f"s3://{BUCKET}/store"
+ROWS, DIM, PARTITIONS = 64, 8, 8
+FEATURES = [Feature(name, output="jagged") for name in ("dense", "keyed")]
+REPLICAS = {"0a": "0/2", "0b": "0/2", "1a": "1/2", "1b": "1/2"}
+
+
+class Fault(NamedTuple):
+    name: str
+    delay_s: float = 0
+    cut: tuple[list[str], list[str]] = [], []
+    may_fail: bool = False
+
+
+FAULTS = [
+    Fault("none"),
+    Fault("5 ms each way on every link", delay_s=0.005),
+    Fault("a replica is cut from all", cut=(["0a"], ["router", "bucket"])),
+    Fault("a replica is cut from the bucket", cut=(["1a"], ["bucket"])),
+    Fault("every shard is cut from the bucket", cut=([*REPLICAS], ["bucket"])),
+    Fault("a whole share is cut from the bucket", cut=(["1a", "1b"], ["bucket"])),
+    Fault("a whole share is cut from the router", cut=(["1a", "1b"], ["router"]), may_fail=True),
+    Fault("none again"),
+]
+
+
+class Writer(threading.Thread):
+    def __init__(self) -> None:
+        super().__init__()
+        self.version, self.stopping = 1, threading.Event()
+
+    def run(self) -> None:
+        for version in count(2):
+            if self.stopping.wait(0.1):
+                return
+            rows = range(ROWS), np.full((ROWS, DIM), version, np.float32)
+            self.version = upsert(STORE, {each.name: rows for each in FEATURES})
+
+
+def look_up_for(address: str, seconds: float, stream: bool) -> list[tuple[str, float]]:
+    """What came of each lookup, and how long it took."""
+    outcomes, until = [], time.monotonic() + seconds
+    with Client(address, max_retries=0, timeout_s=2, stream=stream) as client:
+        while (started := time.monotonic()) < until:
+            try:
+                reply = client.lookup(FEATURES, {each.name: [range(ROWS)] for each in FEATURES})
+                rows = np.stack([reply[each.name] for each in FEATURES])
+                is_right = rows.shape[1] == ROWS and (rows == reply.version).all()
+                outcome = "right" if is_right else "wrong"
+            except EmbankError as error:
+                outcome = error.reason or type(error).__name__
+            outcomes.append((outcome, time.monotonic() - started))
+            time.sleep(0.01)
+    return outcomes
+
+
+def start(stack: ExitStack, machine: Machine, *arguments: object) -> Any:
+    listen = "--listen", f"{machine.address}:50051", "--metrics-listen", f"{machine.address}:9464"
+    return machine.run(stack.enter_context, launch(*arguments, *listen))
+
+
+def start_cluster(stack: ExitStack, network: Network, folder: Path) -> tuple[Any, list[Any]]:
+    host = network.machines["bucket"].address
+    os.environ.update(environment(stack.enter_context(s3_server(folder, host)).port, host))
+    ones, keys = np.ones((ROWS, DIM), np.float32), {"dense": None, "keyed": range(ROWS)}
+    publish(STORE, {name: Table(ones, each, partitions=PARTITIONS) for name, each in keys.items()})
+
+    def start_replica(name: str) -> Any:
+        flags = "--device=cpu", f"--partition={REPLICAS[name]}", f"--cache-dir={folder / name}"
+        return start(stack, network.machines[name], "serve", STORE, *flags)
+
+    with ThreadPoolExecutor() as threads:
+        replicas = list(threads.map(start_replica, REPLICAS))
+    shards = [f"--shard=ipv4:{a.address},{b.address}" for a, b in (replicas[:2], replicas[2:])]
+    return start(stack, network.machines["router"], "route", *shards), replicas
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--seconds", type=float, default=3, help="that each fault lasts")
+    seconds = parser.parse_args().seconds
+    isolate()
+    lines, is_sound = [], True
+    with ExitStack() as stack:
+        folder = Path(stack.enter_context(tempfile.TemporaryDirectory()))
+        network = stack.enter_context(Network(["bucket", "router", *REPLICAS]))
+        router, replicas = start_cluster(stack, network, folder)
+        callers = stack.enter_context(ThreadPoolExecutor())
+        (writer := Writer()).start()
+        stack.callback(writer.join)
+        stack.callback(writer.stopping.set)
+
+        def has_recovered(version: int) -> bool:
+            """Every replica has caught up, and the router has heard of it."""
+            versions = [each.metric("embank_store_version") for each in replicas]
+            versions += [s.value for s in router.samples() if s.name == "embank_shard_version"]
+            return bool(min(versions) >= version)
+
+        for fault in FAULTS:
+            network.delay_s = fault.delay_s
+            network.cut(*fault.cut)
+            runs = [callers.submit(look_up_for, router.address, seconds, s) for s in (False, True)]
+            outcomes, times = zip(*(each for run in runs for each in run.result()), strict=True)
+            network.cut()
+            network.delay_s, mended_at, version = 0, time.monotonic(), writer.version
+            wait_until(lambda: has_recovered(version), 120)  # noqa: B023
+            failed = Counter(outcomes)
+            right, wrong = failed.pop("right", 0), failed.pop("wrong", 0)
+            is_sound &= not wrong and (fault.may_fail or not failed)
+            reasons = ", ".join(f"{number} {reason}" for reason, number in failed.items()) or 0
+            latencies = (f"{1000 * each:,.0f}" for each in np.percentile(times, [50, 99]))
+            recovery_s = f"{time.monotonic() - mended_at:.1f}"
+            lines.append((fault.name, right, wrong, reasons, *latencies, recovery_s))
+    print_table(("fault", "right", "wrong", "failed", "p50, ms", "p99, ms", "caught up, s"), lines)
+    if not is_sound:
+        raise SystemExit("an answer was wrong, or a lookup failed that had to succeed")
+
+
+if __name__ == "__main__":
+    main()
