@@ -2,18 +2,20 @@
 
 import copy
 import os
+import pickle
 import subprocess
 import sys
 
 import pytest
 import torch
+import trustme
 from torch import nn
 from torch.fx.experimental.proxy_tensor import make_fx
 from torch.testing import assert_close
 
-from embank import Client, EmbankError
+from embank import Client, EmbankError, Tls
 from embank.torch import offload, operators
-from embank.torch.connections import Connection
+from embank.torch.connections import Connection, client_named
 from embank_server import Table, publish
 from tests.support.servers import serve
 
@@ -52,6 +54,14 @@ def test_another_process_loads_it_and_brings_its_own_token(tmp_path):
             assert len(saved) < 5000 * 8
         env = os.environ | {"EMBANK_TOKEN": TOKEN}
         subprocess.run([sys.executable, "-c", LOADER], check=True, cwd=tmp_path, env=env)
+
+
+def test_a_loaded_model_keeps_to_tls(tmp_path):
+    trustme.CA().cert_pem.write_to_path(tmp_path / "ca.pem")
+    given = Client("localhost:1", tls=Tls(ca=tmp_path / "ca.pem", server_name="bank"))
+    loaded = client_named(pickle.loads(pickle.dumps(Connection.through(given))).name)
+    assert loaded is not given
+    assert loaded._tls == Tls(ca=str(tmp_path / "ca.pem"), server_name="bank")
 
 
 def test_a_tracer_records_the_lookup_and_not_its_result(offloaded):
