@@ -39,6 +39,7 @@ SMALL = replace(LARGE, name="small", tables=1, shortest_bag=1, longest_bag=1)
 SHARES = {"ads": 1, "search": 1, "feed": 1, "double": 2}
 MODEST_RATE = 100
 CONNECTIONS = 8
+ROUTER_QUEUE = 64
 MESSAGES, BUNDLE = 2, 16  # One of h2load's streams has this many messages of this many requests.
 SERVER_CORE, *OTHER_CORES = sorted(os.sched_getaffinity(0))
 
@@ -50,10 +51,8 @@ def pinned_server(folder: Path, has_access: bool, routed: bool) -> Iterator[Serv
         os.sched_setaffinity(0, [SERVER_CORE])
         server = stack.enter_context(serve(folder / "store", *access))
         if routed:
-            token = "--shard-token-file", folder / "token"
-            server = stack.enter_context(
-                launch("route", "--shard", server.address, *token, *access)
-            )
+            own = "--shard-token-file", folder / "token", "--max-queued-requests", ROUTER_QUEUE
+            server = stack.enter_context(launch("route", "--shard", server.address, *own, *access))
         os.sched_setaffinity(0, OTHER_CORES)
         yield server
 
@@ -194,6 +193,8 @@ def main() -> None:
                 split = rates(server, partial(time.sleep, short_s), *own)
     latencies = "`search` p50, p99, ms", "`feed` p50, p99, ms", "their failures"
     print_table(("flood", "all requests/s", "answered/s", *latencies), rows)
+    if options.routed:  # The closed loops overflow its short queue, so they would measure refusals.
+        return
     header = "capacity/s", "two closed loops: share 2", "share 1"
     print_table(header, [[f"{each:,.0f}" for each in (capacity, *split)]])
     print_table(("CPU for a single row, us", "unary", "on streams"), cost_rows)
