@@ -61,7 +61,7 @@ def parse(data: bytes) -> tuple[list[Entry], list[str]]:
 
 def _document(text: str) -> tuple[dict[str, Any], list[str]]:
     """Of text that is not TOML, the tables above the one with the mistake."""
-    lines, problems = text.split("\n"), []
+    lines, problems = text.split("\n"), list[str]()
     for _ in range(_PARSE_ATTEMPTS):
         try:
             return tomllib.loads("\n".join(lines) + "\n"), problems[:1]
