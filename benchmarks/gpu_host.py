@@ -35,7 +35,7 @@ def step_us(store: Path, bodies: dict[str, list[bytes]], calls: int) -> list[Fig
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--rows", type=int, default=RANK.rows, help="of each table")
-    parser.add_argument("--batches", type=int, default=20, help="in a round")
+    parser.add_argument("--batches", type=int, default=14, help="in a round")
     options = parser.parse_args()
     work = replace(RANK, rows=options.rows)
     bodies = {kind: gpu_rank.requests(work, kind, 8 * BATCH) for kind in KINDS}

@@ -43,7 +43,7 @@ class TableService:
         return [await self._transforms.answer(rpc, call)]
 
     def busy(self) -> Mapping[Hashable, int]:
-        steps = {
+        steps: dict[Hashable, int] = {
             since: _HEAVY_PATIENCE if step.takes_heavy else 1
             for step in self._lookups.steps
             if (since := step.busy_since_ns)

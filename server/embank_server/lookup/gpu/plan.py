@@ -42,7 +42,7 @@ class GpuPlan:
         self.features = np.zeros((len(plan.features), cs.FEATURE_COLUMNS), np.int64)
         self.features[:, : fs.OPTION_COLUMNS] = plan.options
         for row, feature in zip(self.features, plan.features, strict=True):
-            row[cs.PADDED_LENGTH] = feature.max_length if feature.output == "padded" else 0
+            row[cs.PADDED_LENGTH] = row[fs.MAX_LENGTH] * (feature.output == "padded")
             row[cs.PADS_LEFT] = feature.side == "left"
             row[cs.HAS_SLOTS] = KINDS[feature.output] is not Pooled
         self.tensors = np.array([(*gap, self._origin(gap)) for gap in plan.template.gaps], np.int64)
