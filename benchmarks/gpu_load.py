@@ -78,6 +78,7 @@ def serve_under_load() -> None:
             Client(server.address, timeout_s=60, connections=8, stream=True) as streaming,
             ThreadPoolExecutor(CALLERS) as callers,
         ):
+            assert "2 workers share cuda:0" in server.log()
             start = time.perf_counter()
             count = CALLERS * REQUESTS_A_CHANGE
             for number in range(CHANGES):

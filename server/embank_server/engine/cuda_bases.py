@@ -99,6 +99,7 @@ class Bases:
     def place(self, table: str, rows: NDArray[np.uint8], key_index: Int64s | None) -> _Base:
         with self.changing:
             self.update({})
+            self._memory.release(thoroughly=True)
             home = None if self._is_named(table) else self._on_gpu(table, rows, key_index, None)
             home = home or self._on_host(table, rows, key_index)
             base = _Base(next(self._numbers), self)

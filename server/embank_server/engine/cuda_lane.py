@@ -127,7 +127,8 @@ class Lanes:
                 lane.wait()
             finally:
                 self._busy.pop(call, None)
-                self._idle.append(lane)
+                is_warm = "memory" in vars(lane)  # Such lanes are taken first.
+                (self._idle.append if is_warm else self._idle.appendleft)(lane)
 
     def busy(self) -> Mapping[Hashable, int]:
         return self._busy.copy()

@@ -61,13 +61,13 @@ class TableMemory:
         self.total_bytes = int(share_bytes * (1 - _HEADROOM)) + pinnable_bytes
         self._pinned: weakref.WeakSet[Block] = weakref.WeakSet()
         self._pinning = threading.Lock()
-        self._has_freed = False
+        self._releases_due = 0
 
-    def release(self) -> None:
+    def release(self, thoroughly: bool = False) -> None:
         """Gives unused memory back. That waits for the GPU, so its last reader could not."""
         with self._lanes.use(patience=None):
-            has_freed, self._has_freed = self._has_freed, False
-            self._runtime.release(device_memory=has_freed)
+            is_due, self._releases_due = self._releases_due > 0, max(self._releases_due - 1, 0)
+            self._runtime.release(device_memory=is_due or thoroughly)
 
     def room_bytes(self) -> int:
         """How much more of the GPU tables may take."""
@@ -79,8 +79,7 @@ class TableMemory:
     def on_gpu(self, size_bytes: int) -> Block | None:
         """None if it does not fit."""
         if size_bytes > self.room_bytes():
-            self._has_freed = True
-            self.release()
+            self.release(thoroughly=True)
             if size_bytes > self.room_bytes():
                 return None
         try:
@@ -89,7 +88,8 @@ class TableMemory:
         except MemoryError:  # Another program on this GPU was quicker.
             return None
         block = Block(memory.data_ptr(), "gpu", memory, self._lanes)
-        weakref.finalize(block, setattr, self, "_has_freed", True)
+        # Twice, since the first may come before the block has let go of its memory.
+        weakref.finalize(block, setattr, self, "_releases_due", 2)
         return block
 
     def on_host(self, size_bytes: int) -> Block:
