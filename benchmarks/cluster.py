@@ -2,7 +2,7 @@
 
 Each is a real process in a network namespace of its own; the callers and the writer share the
 bucket's. Ten times a second, an upsert sets every row of two partitioned tables to the number of
-its version, so each reply can be checked. Callers never retry, and wait for 2 s at most. It needs
+its version, so each reply can be checked. Callers never retry. It needs
 `unshare`, `ip` and MinIO, and fails if an answer is wrong, or if a lookup fails while the router
 can reach each share.
 """
@@ -15,6 +15,7 @@ import time
 from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
+from functools import partial
 from itertools import count
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -66,10 +67,12 @@ class Writer(threading.Thread):
             self.version = upsert(STORE, {each.name: rows for each in FEATURES})
 
 
-def look_up_for(address: str, seconds: float, stream: bool) -> list[tuple[str, float]]:
+def look_up_for(
+    address: str, seconds: float, timeout_s: float, stream: bool
+) -> list[tuple[str, float]]:
     """What came of each lookup, and how long it took."""
     outcomes, until = [], time.monotonic() + seconds
-    with Client(address, max_retries=0, timeout_s=2, stream=stream) as client:
+    with Client(address, max_retries=0, timeout_s=timeout_s, stream=stream) as client:
         while (started := time.monotonic()) < until:
             try:
                 reply = client.lookup(FEATURES, {each.name: [range(ROWS)] for each in FEATURES})
@@ -107,7 +110,9 @@ def start_cluster(stack: ExitStack, network: Network, folder: Path) -> tuple[Any
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--seconds", type=float, default=3, help="that each fault lasts")
-    seconds = parser.parse_args().seconds
+    parser.add_argument("--timeout-s", type=float, default=2, help="of each lookup")
+    parser.add_argument("--no-outage", action="store_true", help="leave out the faults that fail")
+    options = parser.parse_args()
     isolate()
     lines, is_sound = [], True
     with ExitStack() as stack:
@@ -125,10 +130,11 @@ def main() -> None:
             versions += [s.value for s in router.samples() if s.name == "embank_shard_version"]
             return bool(min(versions) >= version)
 
-        for fault in FAULTS:
+        look_up = partial(look_up_for, router.address, options.seconds, options.timeout_s)
+        for fault in (each for each in FAULTS if not (each.may_fail and options.no_outage)):
             network.delay_s = fault.delay_s
             network.cut(*fault.cut)
-            runs = [callers.submit(look_up_for, router.address, seconds, s) for s in (False, True)]
+            runs = [callers.submit(look_up, stream) for stream in (False, True)]
             outcomes, times = zip(*(each for run in runs for each in run.result()), strict=True)
             network.cut()
             network.delay_s, mended_at, version = 0, time.monotonic(), writer.version

@@ -38,7 +38,7 @@ class Engine:
     def __init__(self, settings: ServeSettings, device: Device, metrics: ServerMetrics) -> None:
         self.device = device
         self.place = settings.partition
-        self.versions = Versions(asyncio.get_running_loop())
+        self.versions = Versions(asyncio.get_running_loop(), settings.partition[1] > 1)
         self._loader = Loader(device, settings.tables, settings.max_table_bytes, settings.partition)
         self._metrics = metrics
         self._settings = settings

@@ -96,7 +96,8 @@ class Follower:
     def run(self, on_dead_device: Callable[[DeviceError], object]) -> None:
         while not self._stopping.is_set():
             self._woken.clear()
-            self._versions.expire()
+            if not self._unreachable:  # Other shards may be left at one of these versions.
+                self._versions.expire()
             started = time.monotonic()
             try:
                 self._withdraw_changed_files()

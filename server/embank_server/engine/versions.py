@@ -13,6 +13,8 @@ from embank_server.engine.table import LoadedTable
 from embank_server.errors import Refusal, invalid, quoted
 
 KEEP_SUPERSEDED_S = 5.0
+# How many superseded versions a share keeps beyond that while they are read, and for how long.
+_MAX_HELD, _LONGEST_HOLD_S = 2, 3600.0
 LONGEST_WAIT_S = 60.0  # For a request without a deadline.
 
 
@@ -38,7 +40,11 @@ class Versions:
     """`newest` and `find` are for any thread, and `wait_for` is for the event loop. The rest
     belongs to the follower's thread, which thus bears the cost of freeing a table."""
 
-    def __init__(self, loop: asyncio.AbstractEventLoop) -> None:
+    def __init__(self, loop: asyncio.AbstractEventLoop, holds: bool = False) -> None:
+        """If it `holds`, a superseded version stays for as long as it is read. A router reads it
+        until the other shares have loaded the next."""
+        self._holds = holds
+        self._read_at: dict[int, float] = {}
         self.newest = Snapshot(0, {})
         self.obstacle: Obstacle | None = None
         self._loop = loop
@@ -65,10 +71,20 @@ class Versions:
             self._loop.call_soon_threadsafe(self._wake)
 
     def expire(self) -> None:
-        self._forget_before(time.monotonic() - KEEP_SUPERSEDED_S)
+        now = time.monotonic()
+        moment, held = now - KEEP_SUPERSEDED_S, list[tuple[float, int]]()
+        while self._superseded and self._superseded[0][0] < moment:
+            since, version = self._superseded.popleft()
+            is_read = self._read_at.get(version, -math.inf) >= moment
+            if is_read and len(held) < _MAX_HELD and now < since + _LONGEST_HOLD_S:
+                held.append((since, version))
+            else:
+                self._forget(version)
+        self._superseded.extendleft(reversed(held))
 
     def forget_superseded(self) -> None:
-        self._forget_before(math.inf)
+        while self._superseded:
+            self._forget(self._superseded.popleft()[1])
 
     def forget_earlier_runs(self) -> None:
         """Keeps only the versions that are read from the newest one's tables."""
@@ -76,9 +92,9 @@ class Versions:
             if run is not self._run:
                 del self._readable[version]
 
-    def _forget_before(self, moment: float) -> None:
-        while self._superseded and self._superseded[0][0] < moment:
-            self._readable.pop(self._superseded.popleft()[1], None)
+    def _forget(self, version: int) -> None:
+        self._readable.pop(version, None)
+        self._read_at.pop(version, None)
 
     def find(self, version: int, min_version: int) -> Snapshot | None:
         """None if the version is yet to come."""
@@ -88,6 +104,8 @@ class Versions:
         if min_version:
             raise invalid("version and min_version exclude each other")
         if run := self._readable.get(version):
+            if self._holds:
+                self._read_at[version] = time.monotonic()
             return run.last.as_of(version)
         if version < newest.version:
             message = (

@@ -150,6 +150,9 @@ class RouterMetrics(CallMetrics):
         self.shard_hedges = Number(
             "embank_shard_hedges_total", "Slow calls that were sent to more replicas.", "shard"
         )
+        self.shard_holdbacks = Number(
+            "embank_shard_holdbacks_total", "Lookups read at its version, as it lags.", "shard"
+        )
         self.shard_reasks = Number(
             "embank_shard_reasks_total", "Lookups asked again at another shard's version.", "shard"
         )

@@ -2,8 +2,9 @@
 
 import asyncio
 import math
-from collections.abc import Sequence
-from functools import lru_cache
+from collections.abc import Callable, Sequence
+from contextlib import AbstractAsyncContextManager, nullcontext
+from functools import lru_cache, partial
 from time import perf_counter
 from typing import Any, NamedTuple
 
@@ -20,7 +21,11 @@ from embank_server.router.stream_pool import Sent
 
 _VERSION = LookupRequest.VERSION_FIELD_NUMBER
 _MIN_VERSION = LookupRequest.MIN_VERSION_FIELD_NUMBER
+_CATCH_UP_S = 0.25  # How long a lookup waits for a shard that lags, before it does without.
 _PIN_S = 0.05  # Servers look at the store this often, so a pin is as fresh as they are.
+_NO_LIMIT = nullcontext()
+
+Patience = Callable[[int], AbstractAsyncContextManager[object]]  # For a wait for that version.
 
 
 class Question(NamedTuple):
@@ -39,12 +44,16 @@ class FanOut:
 
     While upserts flow, shards seldom agree by chance. So after they have differed, the version
     that they settled on is pinned for a moment, and lookups take one round.
+
+    A shard may not get there soon: it is loading a large import, or cannot reach the store. Lookups
+    that need it then read the version that it has, as a single server would go on serving that one.
     """
 
     def __init__(self, metrics: RouterMetrics) -> None:
         self._metrics = metrics
         self._pin = 0
         self._pinned_until = -math.inf
+        self._unreached: dict[Shard, int] = {}  # What each shard was last waited for in vain.
 
     async def ask(
         self,
@@ -59,40 +68,73 @@ class FanOut:
             return await _ask_all(questions, version, min_version, headers, deadline)
         # A replica that lags then waits, and is overtaken by a hedge.
         least = max(min_version, *(shard.version for shard, _ in questions))
-        pinned = len(questions) > 1 and perf_counter() < self._pinned_until
-        while True:
-            if pinned:
-                answers = await _ask_all(questions, max(least, self._pin), 0, headers, deadline)
-            else:
-                answers = await _ask_all(questions, 0, least, headers, deadline)
-                await self._ask_laggards_again(questions, answers, headers, deadline)
-            # A replica that has just started has no version but its newest.
-            expired = [
-                int(str(each.metadata["version"]))
-                for each in answers
-                if isinstance(each, Refusal) and each.reason == "VERSION_EXPIRED"
-            ]
-            if not expired:
-                return answers
-            least, pinned = max(least, *expired), False
+        if len(questions) == 1:
+            return await _ask_all(questions, 0, least, headers, deadline)
+        if any(shard.version < self._unreached.get(shard, 0) for shard, _ in questions):
+            answers = await self._ask_at_lowest(questions, min_version, headers, deadline)
+        else:
+            try:
+                patience = partial(self._patience, questions, min_version, deadline)
+                return await self._ask_at_highest(questions, least, headers, deadline, patience)
+            except TimeoutError:
+                highest = max(shard.version for shard, _ in questions)
+                self._unreached |= {s: highest for s, _ in questions if s.version < highest}
+            answers = await self._ask_at_lowest(questions, min_version, headers, deadline)
+        return answers or await self._ask_at_highest(questions, least, headers, deadline)
 
-    async def _ask_laggards_again(
+    def _patience(
+        self, questions: Sequence[Question], min_version: int, deadline: float, wanted: int
+    ) -> AbstractAsyncContextManager[object]:
+        """Limits the wait for a version, if the caller would take one that all shards have."""
+        if not max(min_version, 1) <= min(shard.version for shard, _ in questions) < wanted:
+            return _NO_LIMIT
+        return asyncio.timeout(min(_CATCH_UP_S, (deadline - perf_counter()) / 4))
+
+    async def _ask_at_lowest(
+        self, questions: Sequence[Question], min_version: int, headers: Headers, deadline: float
+    ) -> list[Answer | Refusal] | None:
+        """None if that version is too old for the caller, or for a shard."""
+        last = min((shard for shard, _ in questions), key=lambda shard: shard.version)
+        if last.version < max(min_version, 1):
+            return None
+        self._metrics.shard_holdbacks.values[last.address,] += 1
+        answers = await _ask_all(questions, last.version, 0, headers, deadline)
+        return None if _newest_of_expired(answers) else answers
+
+    async def _ask_at_highest(
         self,
         questions: Sequence[Question],
-        answers: list[Answer | Refusal],
+        least: int,
         headers: Headers,
         deadline: float,
-    ) -> None:
-        versions = [each.version for each in answers if isinstance(each, Answer)]
-        if len(versions) < len(answers) or min(versions) == (highest := max(versions)):
-            return
-        self._pin, self._pinned_until = highest, perf_counter() + _PIN_S
-        laggards = [at for at, version in enumerate(versions) if version < highest]
-        for at in laggards:
-            self._metrics.shard_reasks.values[questions[at].shard.address,] += 1
-        again = await _ask_all([questions[at] for at in laggards], highest, 0, headers, deadline)
-        for at, answer in zip(laggards, again, strict=True):
-            answers[at] = answer
+        patience: Patience = lambda _: _NO_LIMIT,
+    ) -> list[Answer | Refusal]:
+        pinned = perf_counter() < self._pinned_until
+        while True:
+            exact = max(least, self._pin) if pinned else 0
+            async with patience(exact or least):
+                answers = await _ask_all(questions, exact, 0 if exact else least, headers, deadline)
+            versions = [each.version for each in answers if isinstance(each, Answer)]
+            if len(versions) == len(answers) and min(versions) < (highest := max(versions)):
+                self._pin, self._pinned_until = highest, perf_counter() + _PIN_S
+                laggards = [at for at, version in enumerate(versions) if version < highest]
+                for at in laggards:
+                    self._metrics.shard_reasks.values[questions[at].shard.address,] += 1
+                async with patience(highest):
+                    asked = [questions[at] for at in laggards]
+                    again = await _ask_all(asked, highest, 0, headers, deadline)
+                for at, answer in zip(laggards, again, strict=True):
+                    answers[at] = answer
+            # A replica that has just started has no version but its newest.
+            if not (newest := _newest_of_expired(answers)):
+                return answers
+            least, pinned = max(least, newest), False
+
+
+def _newest_of_expired(answers: Sequence[Answer | Refusal]) -> int:
+    """The highest version of the shards that no longer have the one asked for, or 0."""
+    expired = [a for a in answers if isinstance(a, Refusal) and a.reason == "VERSION_EXPIRED"]
+    return max([0, *(int(str(each.metadata["version"])) for each in expired)])
 
 
 @lru_cache(16)

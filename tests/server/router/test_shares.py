@@ -1,6 +1,8 @@
 """A router over shares of partitioned tables answers as one server does over plain ones."""
 
+import shutil
 import threading
+import time
 from contextlib import ExitStack, contextmanager
 from itertools import count, cycle
 
@@ -8,11 +10,12 @@ import numpy as np
 import pytest
 from click.testing import CliRunner
 
-from embank import Client, EmbankError, FailedPrecondition, Feature, Unavailable
+from embank import Client, DeadlineExceeded, EmbankError, FailedPrecondition, Feature, Unavailable
 from embank.v1 import lookup_pb2 as pb
 from embank.v1 import table_pb2
 from embank_server import Table, publish, upsert
 from embank_server.cli import main
+from embank_server.engine.versions import KEEP_SUPERSEDED_S
 from embank_server.store.compaction import compact
 from embank_server.store.partitions import partitions_of
 from embank_server.store.reader import Store
@@ -185,6 +188,37 @@ def test_a_missing_share_is_an_error_and_no_missing_id(cluster):
             client.lookup(feature, {"fp32": [[0, 4]]})
         with pytest.raises(Unavailable, match="no shard serves --partition 2/3"):
             client.tables()
+
+
+@pytest.mark.slow
+def test_lookups_go_on_at_the_version_of_a_share_that_lags(tmp_path):
+    """Its store is a copy that gets no commits, so it is like one that is still loading."""
+    store, rows = tmp_path / "store", np.ones((4, 1), np.float32)
+    publish(store, {"t": Table(rows, partitions=2)})
+    stale = shutil.copytree(store, tmp_path / "stale")
+    with (
+        share(store, 0, 2) as ahead,
+        share(stale, 1, 2) as behind,
+        route(ahead.address, behind.address) as router,
+        Client(router.address, max_retries=0, timeout_s=60) as client,
+    ):
+
+        def read():
+            return client.rows("t", range(4)).tolist()
+
+        publish(store, {"t": Table(np.full((4, 2), 2.0), partitions=4)}, replace=True)
+        wait_until(lambda: read() and ahead.metric("embank_store_version") == 2)
+        past_its_time = time.monotonic() + KEEP_SUPERSEDED_S + 1
+        while time.monotonic() < past_its_time:
+            assert read() == [[1]] * 4
+        assert router.metric("embank_shard_holdbacks_total", shard=behind.address) > 0
+        with pytest.raises((Unavailable, DeadlineExceeded)):
+            client.rows("t", range(4), min_version=2, timeout_s=0.5)
+
+        for file in sorted(store.rglob("*"), key=lambda file: file.suffix == ".commit"):
+            if not (copy := stale / file.relative_to(store)).exists():
+                shutil.copyfile(file, tmp_path / "draft").rename(copy)
+        wait_until(lambda: read() == [[2, 2]] * 4)
 
 
 @pytest.mark.parametrize("place", ["3/3", "1", "-1/2", "0/0", "0/4097", "a/b"])
