@@ -18,7 +18,8 @@ RPC = ["embank_server.rpc", "embank_server.router", "embank_server.cli"]
 
 # What the modules in a folder must not import.
 FORBIDDEN = {
-    "client/embank": ["embank_kernels", "embank_server", "torch", "numba"],
+    "client/embank/torch": ["embank_kernels", "embank_server", "numba"],
+    "client/embank": ["embank.torch", "embank_kernels", "embank_server", "torch", "numba"],
     "kernels/embank_kernels": ["embank", "embank_server", *PROTOBUF],
     "kernels/embank_kernels/cpu": ["torch", "triton"],
     "server/embank_server": ["embank_kernels.reference"],
@@ -52,7 +53,10 @@ def imports_of(path):
 
 @pytest.mark.parametrize("folder", FORBIDDEN)
 def test_imports_run_one_way(folder):
-    imports = {(path, name) for path in (ROOT / folder).rglob("*.py") for name in imports_of(path)}
+    paths = set((ROOT / folder).rglob("*.py"))
+    if folder == "client/embank":  # The one part of the SDK that needs torch has its own rule.
+        paths -= set((ROOT / "client/embank/torch").glob("*.py"))
+    imports = {(path, name) for path in paths for name in imports_of(path)}
     assert imports
     banned = tuple(f"{prefix}." for prefix in FORBIDDEN[folder])
     assert [(path, name) for path, name in imports if f"{name}.".startswith(banned)] == []
