@@ -9,7 +9,14 @@ from embank_server.store.backends.opening import open_backend
 from embank_server.store.commits import StoredFile
 from embank_server.store.errors import Damaged, InvalidInput, VersionPruned
 from embank_server.store.files import MISMATCH, checksum, naming_full_disk, read_record
-from embank_server.store.history import History, read_history, read_retention, write_history
+from embank_server.store.history import (
+    History,
+    read_copied,
+    read_history,
+    read_retention,
+    write_copied,
+    write_history,
+)
 from embank_server.store.layout import TABLE_FILE_NAME, StorePath
 from embank_server.store.needs import Needs
 from embank_server.store.parallel import in_parallel
@@ -67,6 +74,13 @@ def _check_is_earlier_copy(source: Store, target: Backend[Any]) -> None:
             f"{target.layout.root} has commits that {source.path} has not, which would be lost; "
             "copy to a new place"
         )
+    # Once the source has pruned a version, only the mark shows where the target's came from.
+    newest = max(versions, default=0)
+    if newest > read_copied(target) and source.backend.seal(newest) != target.seal(newest):
+        raise InvalidInput(
+            f"version {newest} of {target.layout.root} did not come by `copy`, and {source.path} "
+            "no longer has one to compare it with, so it might be lost; copy to a new place"
+        )
 
 
 def _copy_files(
@@ -90,6 +104,7 @@ def _copy_files(
 
     with target.draft_folder() as draft:
         in_parallel(copy_table, needs.files, width=2)
+    write_copied(target, max(versions, default=0))
     in_parallel(copy_commit, sorted(needs.commits - {*target.listed_versions()}))
     return needs
 

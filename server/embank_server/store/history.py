@@ -10,6 +10,7 @@ from embank_server.store.files import encode_record, parsing, read_record
 
 DAY_S = 86_400
 _MARK_NAME = re.compile(r"(oldest|landmark)-[0-9]{16}")
+_COPIED_NAME = re.compile(r"copied-[0-9]{16}")
 
 
 @dataclass(frozen=True)
@@ -55,6 +56,17 @@ def write_history(backend: Backend[Any], history: History) -> None:
     # A later oldest version is from a pruning that overtook this one, and has to stand.
     outdated = [name for name in before if name not in marks and name < marks[-1]]
     backend.change_marks(backend.layout.history, [m for m in marks if m not in before], outdated)
+
+
+def read_copied(backend: Backend[Any]) -> int:
+    """The newest version that `copy` has brought here, or 0."""
+    marks = backend.names(backend.layout.history, _COPIED_NAME)
+    return max((int(name.removeprefix("copied-")) for name in marks), default=0)
+
+
+def write_copied(backend: Backend[Any], version: int) -> None:
+    mark, before = f"copied-{version:016}", backend.names(backend.layout.history, _COPIED_NAME)
+    backend.change_marks(backend.layout.history, [mark], [each for each in before if each < mark])
 
 
 def read_retention(backend: Backend[Any]) -> Retention:

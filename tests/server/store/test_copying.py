@@ -86,3 +86,13 @@ def test_a_copy_overwrites_no_other_history(store, tmp_path):
     with pytest.raises(InvalidInput, match="onto itself"):
         copy(store, store.path)
     assert (files(tmp_path / "other"), files(tmp_path / "fork")) == before
+
+
+def test_a_write_to_a_copy_is_kept_though_the_source_has_pruned_that_version(store, tmp_path):
+    copy(store, tmp_path / "fork")
+    put(Store(tmp_path / "fork"), "dense", {0: 8})
+    put(store, "dense", {0: 9})
+    forget_all_but_the_newest(store)
+    with pytest.raises(InvalidInput, match=r"version 2 of \S+fork did not come by `copy`"):
+        copy(store, tmp_path / "fork")
+    assert contents(Store(tmp_path / "fork"))["dense"][0] == 8
