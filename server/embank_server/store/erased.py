@@ -89,6 +89,18 @@ class Erased:
         times = (each.times_ms[each.versions > version] for each in self._newer_than(version))
         return min((int(each.min()) / 1000 for each in times if len(each)), default=None)
 
+    def newest_shared_with(self, other: "Erased") -> int:
+        """The version of the last erasure that a copy of the store has too, or 0."""
+        return max((version for version, _ in self._commits() & other._commits()), default=0)
+
+    def _commits(self) -> set[tuple[int, int]]:
+        """Each erasure's version, and its time, which tells it from that of a diverged copy."""
+        commits: set[tuple[int, int]] = set()
+        for _, each in self._lists:
+            versions, first = np.unique(each.versions, return_index=True)
+            commits.update(zip(versions.tolist(), each.times_ms[first].tolist(), strict=True))
+        return commits
+
     def hides(self, ids: Int64s, written_by: int) -> NDArray[np.bool_]:
         hidden = np.zeros(len(ids), bool)
         for each in self._newer_than(written_by):

@@ -63,13 +63,14 @@ def rollback(
 
     names, head = selected & past.tables.keys(), store.head()
     sieves: dict[str, Sieve] = {}
-    if (
-        backup
-    ):  # Its versions say nothing about our erasures, so its rows are sifted like an import.
+    if backup:
+        # Its versions say nothing about our erasures, so its rows are sifted like an import. Even a
+        # copy of this store may have gone its own way, and counted past an erasure that it lacks.
         ours = State(store, head, EMPTY, store.newest_erasures(head))
-        written_by = version if backup.id == store.id else None
         for name in names:
-            if (erased := ours.erased(name)) or past.erased(name):
+            erased, theirs = ours.erased(name), past.erased(name)
+            if erased or theirs:
+                written_by = erased.newest_shared_with(theirs) if backup.id == store.id else None
                 sieves[name] = Sieve(erased, written_by)
     with store.backend.draft_folder() as draft:
         whole = names - sieves.keys()

@@ -233,3 +233,19 @@ def test_a_restore_from_another_store_honours_the_erasures_of_both(store, tmp_pa
     rollback(store, 1, backup=Store(tmp_path / "other"))
     assert contents(store) == {"keyed": {3: 3.5}}
     assert on_disk(store, [1.5, 2.5, 3.5]) == {3.5}
+
+
+@pytest.mark.parametrize("copy_erases", [False, True])
+def test_a_copy_that_went_its_own_way_brings_no_erased_row_back(store, tmp_path, copy_erases):
+    erase(store.path, "keyed", [10])
+    erase(store.path, "keyed", [10], lift=True)
+    put(store, "keyed", {10: 1})
+    copy(store, tmp_path / "fork")
+    erase(store.path, "keyed", [20])
+    erase(store.path, "keyed", [20], lift=True)
+    for number in range(2):
+        newest = put(fork := Store(tmp_path / "fork"), "keyed", {40: number})
+    if copy_erases:
+        newest = erase(fork.path, "keyed", [99])
+    rollback(store, newest, backup=fork)
+    assert contents(store)["keyed"] == {10: 1, 30: 30, 40: 1}
