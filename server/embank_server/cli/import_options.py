@@ -7,6 +7,7 @@ from typing import Any
 import click
 
 from embank_kernels.formats import FORMATS
+from embank_server.cli.store import PathOrUrl
 from embank_server.importers.file_types import FILE_TYPES
 from embank_server.importers.options import LAYOUT_NAMES, ImportOptions
 from embank_server.store.commits import MAX_PARTITIONS
@@ -51,7 +52,7 @@ FILE_OPTIONS = [
     _option(
         "--keys",
         "The rows' ids: an .npy file, text with one on each line, or a vocab.json.",
-        type=click.Path(dir_okay=False, path_type=Path),
+        type=PathOrUrl(dir_okay=False),
     ),
     _option("--keys-tensor", "A tensor's ids: another tensor of the same file.", metavar="NAME"),
     _option(

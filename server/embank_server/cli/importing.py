@@ -10,7 +10,7 @@ import click
 
 from embank.commands import printable
 from embank_server.cli.import_options import FILE_OPTIONS, read_import_list
-from embank_server.cli.store import metadata_option, size_text
+from embank_server.cli.store import PathOrUrl, metadata_option, size_text, store_argument
 from embank_server.importers.options import ImportOptions
 
 if TYPE_CHECKING:
@@ -25,8 +25,8 @@ _IDS = {"none": "dense", "integer": "integer", "string": "string"}
 
 
 @click.command("import", params=list(FILE_OPTIONS))
-@click.argument("store", type=click.Path(path_type=Path))
-@click.argument("file", type=click.Path(path_type=Path))
+@store_argument
+@click.argument("file", type=PathOrUrl())
 @click.option("--allow-pickle", is_flag=True, help="Trust a torch.distributed checkpoint's pickle.")
 @click.option("--replace", is_flag=True, help="Overwrite tables that exist already.")
 @click.option(
@@ -75,7 +75,7 @@ def import_(
 
 
 @click.command()
-@click.argument("store", type=click.Path(path_type=Path))
+@store_argument
 @click.argument("table")
 @click.argument("file", type=click.Path(dir_okay=False, path_type=Path))
 @click.option("--version", type=int, envvar=(), help="The version to read.  [default: the newest]")
@@ -83,8 +83,11 @@ def import_(
 def export(store: Path, table: str, file: Path, version: int | None, replace: bool) -> None:
     """Write the ids and values of TABLE to FILE, which ends in .safetensors or .parquet."""
     from embank_server.importers.exporting import export_table
+    from embank_server.store.layout import Url, locate
     from embank_server.store.reader import Store
 
+    if not str(file).startswith("~") and isinstance(url := locate(file), Url):
+        raise click.ClickException(f"export writes local files only, and {url} is a URL")
     if file.exists() and not replace:
         raise click.ClickException(f"{file} exists already; overwrite it with --replace")
     opened = Store(store)

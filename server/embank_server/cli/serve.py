@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any
 import click
 
 from embank_server.cli.hosting import host_options, host_settings
+from embank_server.cli.store import store_argument
 from embank_server.settings import ServeSettings
 from embank_server.store.commits import MAX_PARTITIONS
 
@@ -32,7 +33,7 @@ def _place(text: str) -> tuple[int, int]:
 
 
 @click.command()
-@click.argument("store", type=click.Path(path_type=Path))
+@store_argument
 @click.option(
     "--device",
     default="auto",

@@ -4,7 +4,7 @@ import json
 import math
 from dataclasses import replace
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import click
 
@@ -13,6 +13,24 @@ from embank.commands import printable
 if TYPE_CHECKING:
     from embank_server.store.reader import Store
     from embank_server.store.verification import Verified
+
+
+class PathOrUrl(click.Path):
+    """Checks a URL as typed. As a Path, s3:///a would name the bucket a, and s3:// a folder."""
+
+    def __init__(self, dir_okay: bool = True) -> None:
+        super().__init__(dir_okay=dir_okay, path_type=Path)
+
+    def convert(self, value: Any, param: click.Parameter | None, ctx: click.Context | None) -> Any:
+        from embank_server.store.errors import InvalidInput
+        from embank_server.store.layout import locate
+
+        if "://" in str(value):
+            try:
+                locate(value)
+            except InvalidInput as error:
+                self.fail(str(error), param, ctx)
+        return super().convert(value, param, ctx)
 
 
 def _parse_metadata(_: click.Context, __: click.Parameter, pairs: list[str]) -> dict[str, str]:
@@ -38,14 +56,14 @@ metadata_option = click.option(
     callback=_parse_metadata,
     help="A note to keep with the commit. Repeatable.",
 )
-store_argument = click.argument("store", type=click.Path(path_type=Path))
+store_argument = click.argument("store", type=PathOrUrl())
 _tables_option = click.option(
     "--tables", multiple=True, metavar="GLOB", help="Only these tables. Repeatable."
 )
 _backup_option = click.option(
     "--from",
     "backup",
-    type=click.Path(path_type=Path),
+    type=PathOrUrl(),
     required=True,
     metavar="BACKUP",
     help="The store to read from.",
@@ -272,7 +290,7 @@ def restore(
 
 @click.command()
 @store_argument
-@click.argument("target", type=click.Path(path_type=Path))
+@click.argument("target", type=PathOrUrl())
 def copy(store: Path, target: Path) -> None:
     """Copy STORE with all its versions to TARGET, while servers and writers go on.
 
