@@ -2,8 +2,10 @@ import contextlib
 import queue
 
 import grpc
+import numpy as np
 import pytest
 
+from embank import Bag, EmbankError
 from embank.v1 import lookup_pb2 as pb
 from embank.v1.table_pb2 import ListTablesRequest, UpsertRequest
 from tests.support.raw import answers, bundle, connect, failure, failure_of, lookup_request
@@ -80,6 +82,22 @@ def test_a_request_past_a_limit_is_refused_by_name(stub, limit, within, past):
     assert (refused.code, refused.reason) == ("RESOURCE_EXHAUSTED", "TOO_LARGE")
     assert refused.metadata == {"limit": limit}
     assert f"--{limit.replace('_', '-')}" in refused.message
+
+
+@pytest.mark.parametrize(
+    "arguments",
+    [
+        lambda n: {"candidates": [1] * n, "query": np.ones(4), "top_k": 1},
+        lambda n: {"candidates": [1] * 100, "query": Bag("fp32", [1] * (n - 100))},
+        lambda n: {"candidates": np.ones((n, 0), int), "query": np.ones((n, 4))},
+    ],
+    ids=["candidates", "query ids", "queries"],
+)
+def test_a_score_has_the_limits_of_a_lookup(client, arguments):
+    assert client.score("fp32", **arguments(300)).version == 1
+    with pytest.raises(EmbankError, match="--max-ids") as raised:
+        client.score("fp32", **arguments(301))
+    assert (raised.value.reason, raised.value.metadata) == ("TOO_LARGE", {"limit": "max_ids"})
 
 
 def test_a_message_past_its_limit_is_not_read(stub):

@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 
-from embank import Client, DeadlineExceeded, EmbankError, Feature, InvalidRequest
+from embank import Bag, Client, DeadlineExceeded, EmbankError, Feature, InvalidRequest, NotFound
 from embank_server import Table, erase, publish
 from embank_server.store.compaction import compact
 from embank_server.store.history import DAY_S, Retention
@@ -149,3 +149,28 @@ def test_the_bytes_go_unprompted_under_a_server_that_takes_no_writes(place):
         assert read(client, "t", [1, 2]) == [None, 2.5]
         wait_until(lambda: not is_on_disk(1.5) and not is_on_disk(3.5))
         assert read(client, "t", [1, 2], min_version=store.head()) == [None, 2.5]
+
+
+@pytest.mark.parametrize("partitions", [1, 3])
+def test_scores_and_reports_treat_erased_ids_as_missing(store, client, partitions):
+    name = f"scored/{partitions}"
+    before = publish(store.path, {name: Table(vectors(1, 2, 3), [1, 2, 3], partitions=partitions)})
+    query = Bag(name, [1, 3], missing="skip")
+    assert client.score(name, [1, 2, 3], query=query, min_version=before).values[2] == 48
+    features = [Feature("all", name, missing="skip"), Feature("padded", name, padding_id=3)]
+
+    def check(version):
+        top = client.score(name, [1, 2, 3], query=query, missing="skip", top_k=3, version=version)
+        assert (top.ids.tolist(), top.values.tolist()) == ([2, 1], [8, 4])
+        assert top.missing_counts == {"candidates": 1, "query": 1}
+        for policy in {}, {"missing": "fallback", "fallback_id": 3}:
+            with pytest.raises(NotFound, match="id 3 is not in"):
+                client.score(name, [3], query=query, version=version, **policy)
+        bags = {"all": [[3, 1, 3]], "padded": [[3, 1, 3]]}
+        reply = client.lookup(features, bags, report_missing=True, version=version)
+        assert [reply.missing_ids[each].tolist() for each in bags] == [[3, 3], []]
+        assert (reply.pooled == 1).all()
+
+    check(client.erase(name, [3]))
+    check(rollback(store, before, [name]))
+    check(compact(store))
