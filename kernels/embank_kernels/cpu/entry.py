@@ -5,8 +5,12 @@ bf16 or FP8 at all. An entry point bypasses it and sees an array as just the sta
 the caller answers for dtype, size and contiguity.
 """
 
+import contextlib
 import functools
 import operator
+import os
+import subprocess
+import sys
 from collections.abc import Callable
 from typing import Annotated, Any, get_type_hints
 
@@ -16,7 +20,7 @@ from numba.core import cgutils
 from numba.core.typeconv import Conversion
 from numba.extending import NativeValue, models, register_model, unbox
 
-from embank_kernels.cpu.jit import kernel
+from embank_kernels.cpu.jit import kernel, routine
 from embank_kernels.cpu.processor import require_fp16_conversion
 
 _MAX_AXES = 64  # NumPy's limit.
@@ -41,6 +45,13 @@ Int64s = Annotated[Any, _PointerType(types.int64)]
 
 _SCALARS = {int: types.int64, bool: types.boolean, float: types.float32}
 _declared: list["EntryPoint"] = []
+_HELPER = f"""
+import sys
+for module in sys.argv[1:]:
+    __import__(module)
+for entry_point in reversed(sys.modules["{__name__}"]._declared):
+    entry_point.compiled
+"""
 
 
 class EntryPoint:
@@ -63,13 +74,27 @@ class EntryPoint:
 
 
 # For a function that only entry points call.
-subroutine = kernel(_nrt=False, no_cpython_wrapper=True, no_cfunc_wrapper=True, forceinline=True)
+subroutine = functools.partial(routine, forceinline=True)
 
 
 def warm_up() -> None:
-    """Compiles, or loads from the cache, every entry point."""
-    for entry_point in _declared:
-        _ = entry_point.compiled
+    """Compiles, or loads from the cache, every entry point.
+
+    Numba compiles on one thread. So once compiling proves necessary, a second process fills the
+    cache from the other end of the list.
+    """
+    with contextlib.ExitStack() as stack:
+        may_start = (os.cpu_count() or 1) > 1
+        for entry_point in _declared:
+            is_new = not entry_point.dispatcher.overloads
+            _ = entry_point.compiled
+            if is_new and entry_point.dispatcher.stats.cache_misses and may_start:
+                may_start = False
+                modules = dict.fromkeys(each.dispatcher.__module__ for each in _declared)
+                command = [sys.executable, "-P", "-c", _HELPER, *modules]
+                # Whatever goes wrong there, this process compiles the rest.
+                helper = stack.enter_context(subprocess.Popen(command, stderr=subprocess.DEVNULL))
+                stack.callback(helper.kill)
 
 
 def _unbox_array(kind: Any, given: Any, unboxer: Any) -> Any:

@@ -16,11 +16,12 @@ import sys
 import tempfile
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any, TypeVar, overload
+from typing import Any, TypeVar, cast, overload
 
 import llvmlite
 import numba
 from numba.core import caching, compiler, serialize
+from numba.types import unliteral
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 
@@ -38,6 +39,16 @@ def kernel(function: Any = None, /, **options: Any) -> Any:
     dispatcher = numba.njit(nogil=True, error_model="numpy", **options)(function)
     dispatcher._cache = _Cache(function)
     return dispatcher
+
+
+def routine(function: Function, /, **options: Any) -> Function:
+    """A kernel that only kernels call, which makes it quicker to compile."""
+    no_wrappers = kernel(_nrt=False, no_cpython_wrapper=True, no_cfunc_wrapper=True, **options)
+    dispatcher: Any = no_wrappers(function)
+    # Numba would compile it again for each constant that it is called with.
+    find = dispatcher.get_call_template
+    dispatcher.get_call_template = lambda takes, named: find(tuple(map(unliteral, takes)), named)
+    return cast(Function, dispatcher)
 
 
 def cache_folder() -> Path:

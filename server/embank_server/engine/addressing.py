@@ -13,7 +13,7 @@ from llvmlite import ir
 from numba import types
 
 from embank_kernels.cpu.entry import EntryPoint
-from embank_kernels.cpu.jit import kernel
+from embank_kernels.cpu.jit import kernel, routine
 from embank_kernels.cpu.memory import (
     emit_scratch,
     instruction,
@@ -108,7 +108,7 @@ def _probe(at: int, first: int, end: int, id: int) -> Any:
     return load_int64(at + 8)
 
 
-@kernel(_nrt=False)
+@routine
 def _find_partitioned_rows(table: Any, ids: Any, rows: Any) -> None:
     count = len(ids)
     if load_int64(table[PARTITIONS] + OWN_SLOTS * 8) == 0:
@@ -133,7 +133,7 @@ def _find_partitioned_rows(table: Any, ids: Any, rows: Any) -> None:
         rows[i] = EMPTY if row == EMPTY else load_int64(own + FIRST_ROW * 8) + row
 
 
-@kernel(_nrt=False)
+@routine
 def _find_base_rows(table: Any, ids: Any, rows: Any) -> None:
     """The row of each id in the base, or EMPTY."""
     if table[PARTITIONS]:
@@ -167,7 +167,7 @@ def _update_slot(slots: Any, capacity: int, id: int) -> Any:
         slot = slot + 1 if slot + 1 < capacity else 0
 
 
-@kernel(_nrt=False)
+@routine
 def find_addresses(table: Any, version: int, ids: Any, addresses: Any) -> int:
     """Writes the address of each id's row at `version`, and returns how many are MISSING."""
     _find_base_rows(table, ids, addresses)
@@ -201,7 +201,7 @@ def find_addresses(table: Any, version: int, ids: Any, addresses: Any) -> int:
     return missing
 
 
-@kernel(_nrt=False)
+@routine
 def _use_updates(
     table: Any, version: int, ids: Any, addresses: Any, suspects: Any, count: int
 ) -> int:

@@ -6,6 +6,7 @@ from embank.v1 import tensor_pb2
 from embank.v1.lookup_pb2 import LookupRequest, LookupStreamRequest, TaggedRequest
 from embank.v1.tensor_pb2 import Tensor
 from embank_kernels.cpu.entry import EntryPoint
+from embank_kernels.cpu.jit import routine
 from embank_server.engine.addressing import Matrix, Vector
 from embank_server.engine.raw_memory import compare
 from embank_server.lookup import workspace as ws
@@ -18,7 +19,6 @@ from embank_server.lookup.wire import (
     key_of,
     read_field,
     read_varint,
-    routine,
 )
 from embank_server.transport import seam
 

@@ -4,11 +4,12 @@ from typing import Any
 
 from embank.v1.lookup_pb2 import LookupResponse, LookupStreamResponse, StageTime, TaggedResponse
 from embank_kernels.cpu.entry import Address, EntryPoint
+from embank_kernels.cpu.jit import routine
 from embank_server.engine.addressing import Matrix, Vector
 from embank_server.engine.raw_memory import copy, store_byte, store_double
 from embank_server.lookup import template as tp
 from embank_server.lookup import workspace as ws
-from embank_server.lookup.wire import SIZED, VARINT, key_of, routine, write_varint
+from embank_server.lookup.wire import SIZED, VARINT, key_of, write_varint
 from embank_server.transport import seam
 
 _VERSION = key_of(LookupResponse, "version", VARINT)

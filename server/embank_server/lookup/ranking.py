@@ -2,8 +2,8 @@
 
 from typing import Any
 
+from embank_kernels.cpu.jit import routine
 from embank_kernels.cpu.memory import load_int32
-from embank_server.lookup.wire import routine
 
 _INFINITY, _MAGNITUDE = 0x7F800000, 0x7FFFFFFF  # Bits of an fp32.
 

@@ -6,14 +6,11 @@ remains the judge: whatever these do not recognize is left to it.
 
 from typing import Any
 
-from embank_kernels.cpu.jit import kernel
+from embank_kernels.cpu.jit import routine
 from embank_server.engine.raw_memory import load_byte, store_byte
 
 VARINT, FIXED_64, SIZED, GROUP_START, GROUP_END, FIXED_32 = range(6)
 MALFORMED = 0  # No key is 0.
-
-# For a function that only kernels call.
-routine = kernel(_nrt=False, no_cpython_wrapper=True, no_cfunc_wrapper=True)
 
 
 def key_of(message: Any, field: str, kind: int) -> int:

@@ -14,6 +14,7 @@ from embank.v1.lookup_pb2 import LookupResponse, Pooled, StageTime
 from embank.v1.tensor_pb2 import Tensor
 from embank.wire import DTYPE_NUMBERS
 from embank_kernels.cpu.entry import Address, EntryPoint
+from embank_kernels.cpu.jit import routine
 from embank_server.engine.addressing import Matrix
 from embank_server.engine.raw_memory import copy
 from embank_server.errors import Refusal
@@ -25,7 +26,6 @@ from embank_server.lookup.wire import (
     VARINT,
     key_of,
     read_varint,
-    routine,
     write_varint,
 )
 from embank_server.router.fan_out import Answer

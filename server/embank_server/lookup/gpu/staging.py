@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 
 from embank_kernels.cpu.entry import EntryPoint
+from embank_kernels.cpu.jit import routine
 from embank_kernels.cpu.memory import load_int32
 from embank_kernels.gpu.gathering import JOB_COLUMNS
 from embank_server.engine import addressing, cuda_bases
@@ -20,7 +21,6 @@ from embank_server.lookup import workspace as ws
 from embank_server.lookup.gpu import columns as cs
 from embank_server.lookup.gpu import plan as gp
 from embank_server.lookup.rebatch import find_members
-from embank_server.lookup.wire import routine
 from embank_server.transport import seam
 
 ALIGNMENT = 256
