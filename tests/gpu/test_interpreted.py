@@ -11,8 +11,10 @@ from tests.gpu.target import ROOT
 @pytest.mark.timeout(600)
 def test_the_shared_kernel_tests_and_the_device_tests_pass_under_the_interpreter():
     folders = ["tests/kernels/shared", "tests/gpu/on_device"]
+    tracing = "tests/kernels/shared/test_torch_library.py"  # It is the same for every back end.
+    options = "-p", "tests.gpu.interpreter", "-v", f"--ignore={tracing}"
     done = subprocess.run(
-        [sys.executable, "-m", "pytest", "-p", "tests.gpu.interpreter", "-v", *folders],
+        [sys.executable, "-m", "pytest", *options, *folders],
         cwd=ROOT,
         env={**os.environ, "EMBANK_TEST_BACKEND": "interpreter"},
         capture_output=True,
@@ -21,5 +23,5 @@ def test_the_shared_kernel_tests_and_the_device_tests_pass_under_the_interpreter
     assert done.returncode == 0, done.stdout[-20_000:] + done.stderr
     files = {str(path.relative_to(ROOT)) for f in folders for path in (ROOT / f).glob("test_*.py")}
     outcomes = re.findall(r"^(tests/\S+?)::.* (PASSED|SKIPPED)", done.stdout, re.MULTILINE)
-    assert {file for file, outcome in outcomes if outcome == "PASSED"} == files
+    assert {file for file, outcome in outcomes if outcome == "PASSED"} == files - {tracing}
     assert 20 * sum(outcome == "SKIPPED" for _, outcome in outcomes) < len(outcomes)
