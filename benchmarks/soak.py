@@ -10,6 +10,8 @@ An operator is at work too. Two writers race while their lock is deleted, a comm
 table's file is copied over, a table too large to load is imported, and the store is swapped for an
 older copy. Each of these must have its documented outcome, and disturb no other table.
 
+The clients of `serving.hogs` take turns as well, and must make no other call fail.
+
 Growth is the median of the last quarter of the run less that of the second quarter. The exit status
 is not zero after a wrong answer, an unexpected failure, or growth.
 """
@@ -22,6 +24,7 @@ import sys
 import tempfile
 from collections import Counter, deque
 from collections.abc import Callable, Sequence
+from functools import partial
 from itertools import count, cycle
 from pathlib import Path
 
@@ -31,19 +34,21 @@ from numpy.typing import NDArray
 
 from benchmarks.measure import print_table, verdict
 from benchmarks.mishaps import ROOM_BYTES, Mishaps
+from benchmarks.serving.hogs import HOGS, Scene, hogged_table
 from benchmarks.serving.meters import MIB
 from benchmarks.serving.tables import make_rows, pad
 from embank import AsyncClient, Batch, EmbankError, Feature, Reply
 from embank.bench.generator import Generator, Load
 from embank_server import Table, publish
-from tests.support.servers import serve
+from tests.support.servers import Server, serve
 
 TABLES = ("dense", "keyed", "lasting")  # The last is keyed too, and never swapped.
 ROWS, DIM, LONGEST_BAG = 20_000, 64, 12
 # Callers pause between lookups, so that on a busy machine the load eases and no deadline passes.
 CALLERS, MEAN_PAUSE_S = 8, 0.04
 UPSERTS_PER_S, UPSERTS_PER_SWAP, IDS_PER_UPSERT = 15, 100, 400
-UPSERTS_PER_MISHAP = 310
+UPSERTS_PER_MISHAP, UPSERTS_PER_HOG = 310, 70
+QUEUED_BYTES = 64 * MIB  # The server's --max-queued-bytes.
 DELETED = -1
 # Memory rises and falls with every compaction, so a quarter of the run has to span several.
 SHORTEST_JUDGED_MINUTES = 10
@@ -141,11 +146,12 @@ class Lookup:
 
 
 class Soak:
-    def __init__(self, address: str, pid: int, store: Path, model: Model) -> None:
+    def __init__(self, server: Server, store: Path, model: Model) -> None:
         self.counts = Counter[str]()
         self.samples: dict[str, list[float]] = {name: [] for name in MOST_GROWTH}
-        self._address, self._store, self._model = address, store, model
-        self._process = psutil.Process(pid)
+        self._address, self._store, self._model = server.address, store, model
+        self._scene = Scene(server, store, QUEUED_BYTES)
+        self._process = psutil.Process(server.process.pid)
         self._clients = {mode: self._connect(mode) for mode in ("unary", "stream")}
 
     async def run(self, duration_s: float) -> Counter[str]:
@@ -156,7 +162,7 @@ class Soak:
             tasks.create_task(self._write(lookups))
             while not (await asyncio.wait([lookups], timeout=1))[0]:
                 self._sample()
-        return lookups.result().errors
+        return lookups.result().errors + self._scene.bystander.failures
 
     def _connect(self, mode: str) -> AsyncClient:
         return AsyncClient(self._address, max_retries=0, connections=2, stream=mode == "stream")
@@ -210,6 +216,7 @@ class Soak:
 
     async def _write(self, lookups: asyncio.Task[object]) -> None:
         mishaps = cycle(Mishaps(self._store, self._address).all())
+        hogs = cycle(HOGS)
         while not lookups.done():
             await asyncio.sleep(1 / UPSERTS_PER_S)
             await self._model.upsert(self._clients["unary"])
@@ -220,6 +227,13 @@ class Soak:
             if self.counts["upserts"] % UPSERTS_PER_MISHAP == 0:
                 await self._model.suffer(mishap := next(mishaps))
                 self.counts[mishap.__name__.replace("_", " ")] += 1
+            if self.counts["upserts"] % UPSERTS_PER_HOG == 0:
+                await self._model.suffer(partial(self._let_in, next(hogs)))
+                self.counts["hogs"] += 1
+
+    def _let_in(self, hog: Callable[[Scene], object]) -> None:
+        with self._scene.bystander.calling(self._address):
+            hog(self._scene)
 
     def _sample(self) -> None:
         process = self._process
@@ -239,10 +253,12 @@ def gave_up(error: BaseException | None, how: str) -> bool:
 
 async def soak(store: Path, minutes: float) -> bool:
     model = Model(store)
+    publish(store, hogged_table())
     await model.swap(TABLES)
     flags = "--allow-writes", "--skip-unloadable", "--max-table-bytes", ROOM_BYTES
-    with serve(store, *flags) as server:
-        run = Soak(server.address, server.process.pid, store, model)
+    limits = "--max-queued-bytes", QUEUED_BYTES, "--max-stream-stall-s", 3
+    with serve(store, *flags, *limits) as server:
+        run = Soak(server, store, model)
         failures = await run.run(60 * minutes)
     run.counts["compactions"] = server.log().count("(compact)")
     counts = [*sorted(run.counts.items()), *((f"**{code}**", n) for code, n in failures.items())]

@@ -28,7 +28,7 @@ from tests.support.frames import LARGEST_WINDOW, Call, Connection, prefixed, pum
 from tests.support.raw import bundle, connect, failure_of, lookup_request
 from tests.support.servers import Server
 
-TABLE, ROWS, DIM = "hogged", 4096, 256
+TABLE, ROWS, DIM = "hogged", 1024, 256
 ROW_BYTES = 4 * DIM
 FAR_VERSION = 1 << 40
 Outcomes = Counter[str]
@@ -114,7 +114,7 @@ def upserts_that_time_out_behind_the_lock(scene: Scene) -> Outcomes:
             calls += _spread(connections, 64, "Upsert", data, {"grpc-timeout": "300m"})
             scene.linger(connections)
             _until_ended(connections, calls)
-        pump_until(connections, lambda: scene.server.metric("embank_queue_requests") <= 1)
+        pump_until(connections, lambda: scene.server.metric("embank_queue_bytes") < len(data))
     return _count(calls)
 
 
@@ -140,7 +140,9 @@ def streams_that_never_read(scene: Scene) -> Outcomes:
         ]
         pump_until(connections, lambda: all(call.blocks for call in calls))
         scene.linger(connections)
-        pump_until(connections, lambda: not scene.server.metric("embank_streams"))
+        if scene.server.metric("embank_transport", name="native"):
+            _until_ended(connections, calls)
+        pump_until(connections, lambda: scene.server.metric("embank_streams") < len(calls) // 2)
         scene.linger(connections)
     return _count(calls)
 

@@ -27,6 +27,11 @@ class Limits:
     max_stream_stall_s: int = _limit(10, "End a call whose client stalls for this long.")
 
     @property
+    def backlog_s(self) -> float:
+        """While a lookup has waited this long, its caller's next ones are refused at once."""
+        return self.max_queue_wait_ms / 2000
+
+    @property
     def stream_bytes(self) -> int:
         """A stream that merely runs ahead is slowed down well before its share would refuse it."""
         return min(self.max_stream_bytes, self.max_queued_bytes // 8)

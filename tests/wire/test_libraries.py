@@ -28,7 +28,14 @@ def rows_in(reply):
     return decode_tensor(reply.sequences[0].values, "values")
 
 
-@pytest.fixture(scope="module", params=LIBRARIES)
+# A first build of the Go or the Java caller takes minutes.
+BUILT = [pytest.mark.slow, pytest.mark.timeout(1800)]
+
+
+@pytest.fixture(
+    scope="module",
+    params=[pytest.param(name, marks=BUILT * name.startswith("grpc-")) for name in LIBRARIES],
+)
 def library(request):
     return request.param
 
@@ -90,6 +97,8 @@ def test_a_stream_answers_every_request_though_some_fail(caller):
             assert (answer.error.code, answer.error.metadata["id"]) == (5, "4")
 
 
+@pytest.mark.slow
+@pytest.mark.timeout(1800)
 def test_a_graceful_restart_loses_no_call(tmp_path, transport):
     """One restart serves all the libraries that are installed."""
     store, env = tmp_path / "store", {"EMBANK_TRANSPORT": transport}
@@ -106,7 +115,9 @@ def test_a_graceful_restart_loses_no_call(tmp_path, transport):
             name: each.start("LookupStream", bundle(request), hold=True)
             for name, each in callers.items()
         }
-        wait_until(lambda: old.metric("embank_queue_requests") == 2 * len(callers), 50)
+        # A stream's message counts beside its request for a moment, so the streams count too.
+        expected = {"embank_queue_requests": 2 * len(callers), "embank_streams": len(callers)}
+        wait_until(lambda: all(old.metric(name) == n for name, n in expected.items()), 50)
         old.process.terminate()
         wait_until(lambda: "draining" in old.log())
         upsert(store, {"genres": ([0], np.float32([[8, 9]]))})
@@ -124,6 +135,8 @@ def test_a_graceful_restart_loses_no_call(tmp_path, transport):
             assert rows_in(reply).tolist() == [[8, 9]]
 
 
+@pytest.mark.slow
+@pytest.mark.timeout(1800)
 @pytest.mark.parametrize(
     ("build", "history", "genres"),
     [

@@ -11,6 +11,7 @@ from functools import partial
 from embank.v1.lookup_pb2 import LookupRequest
 from embank_server.engine.catalog import Catalog
 from embank_server.engine.engine import Engine
+from embank_server.errors import no_room
 from embank_server.lookup import workspace as ws
 from embank_server.lookup.plan import Plan
 from embank_server.lookup.stages import stages_for
@@ -118,6 +119,12 @@ class Lookups:
         request = work.requests[row].tolist()
         number, deadline_ns = request[seam.MESSAGE], request[ws.DEADLINE_NS]
         message = batch.message(number)
+        if (
+            request[ws.STATE] == ws.HEAVY
+            and self._heavy.waited_s(batch.caller) > self._limits.backlog_s
+        ):
+            self.refuse(batch, work, row, no_room("backlog"))
+            return
         if work.messages[number, seam.KIND] != seam.BUNDLE:
             work.messages[number, seam.NEXT] = seam.KEPT
             if not isinstance(call := message, _Aside):

@@ -40,7 +40,7 @@ def rules_of(settings: HostSettings) -> Rules:
         window_bytes=min(max(limits.max_queued_bytes // 1024, 64 << 10), 4 * MIB),
         connections=min(files - min(files // 2, _FILES_KEPT_FREE), 1 << 20),
         stall_s=limits.max_stream_stall_s,
-        backlog_s=limits.max_queue_wait_ms / 2000,
+        backlog_s=limits.backlog_s,
         ping_after_s=PING_AFTER_S,
         ping_timeout_s=PING_TIMEOUT_S,
         frozen_s=FATAL_TICKS * TICK_S,

@@ -25,6 +25,13 @@ class FairQueue(Generic[Waiting]):
             self._used_ns[caller] = max(self._used_ns[caller], self._least_used_ns)
         return line
 
+    def oldest(self, caller: int) -> Waiting | None:
+        """The only method that another thread may use."""
+        try:
+            return self._lines.get(caller, ())[0]
+        except IndexError:
+            return None
+
     def __bool__(self) -> bool:
         return any(self._lines.values())
 

@@ -303,9 +303,10 @@ class Exchange:
         return None
 
     def _begin_reading(self) -> Status | None:
-        kind = "streams" if self.method.is_lookup else "requests"
+        is_lookup, window_bytes = self.method.is_lookup, self.hub.rules.window_bytes
+        kind, amount = ("streams", 1) if is_lookup else ("bytes", window_bytes)
         self._slot = Charge(getattr(self.pools, kind), self.peer, self.caller)
-        if refusal := self.hub.closed or (None if self._slot.grow(1) else kind):
+        if refusal := self.hub.closed or (None if self._slot.grow(amount) else kind):
             return self._refuse(refusal)
         self._room = asyncio.Event()
         self._reader = asyncio.create_task(self._read(self._room))

@@ -128,8 +128,9 @@ class Inbox:
         self._schedule()
 
     def waited_s(self, caller: int) -> float:
-        waiting = self._waiting.of(caller)
-        return (monotonic_ns() - waiting[0].queued_ns) / 1e9 if waiting else 0.0
+        """From any thread."""
+        oldest = self._waiting.oldest(caller)
+        return (monotonic_ns() - oldest.queued_ns) / 1e9 if oldest else 0.0
 
     def _schedule(self) -> None:
         if not self._is_scheduled and self._free and self._waiting:

@@ -22,6 +22,8 @@ pub struct AuthorityFilter {
     header_bytes: usize,
     payload_left: usize,
     field: Field,
+    /// HEADERS frames seen. Whoever wants the count may reset it.
+    pub calls: usize,
 }
 
 impl AuthorityFilter {
@@ -32,6 +34,7 @@ impl AuthorityFilter {
             header_bytes: 0,
             payload_left: PREFACE_BYTES,
             field: Field::Name { matched: 0 },
+            calls: 0,
         }
     }
 
@@ -45,6 +48,7 @@ impl AuthorityFilter {
                 if self.header_bytes == 0 {
                     let [a, b, c, kind, ..] = self.header;
                     self.payload_left = u32::from_be_bytes([0, a, b, c]) as usize;
+                    self.calls += usize::from(kind == HEADERS);
                     if kind != CONTINUATION {
                         self.field = Field::Name { matched: 0 };
                     }

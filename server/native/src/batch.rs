@@ -29,6 +29,11 @@ const REFUSED: i64 = -1;
 
 const CACHE_LINE: usize = 64;
 
+/// While more lookups than this wait, the engine may go on without its sockets for so long. A tiny
+/// request costs about as much to refuse as to answer, so a flood is better left unread.
+const LONG_QUEUE: usize = 512;
+const WITHOUT_SOCKETS_NS: i64 = 5_000_000;
+
 /// A two-dimensional array that only the engine's thread touches.
 struct Table(PyBuffer<i64>);
 
@@ -98,6 +103,7 @@ pub struct Batch {
     caller: usize,
     weight: f64,
     taken_ns: i64,
+    sockets_served_ns: i64,
 }
 
 impl Batch {
@@ -109,8 +115,18 @@ impl Batch {
     ) -> PyResult<Self> {
         let messages = Table::new(messages, MESSAGE_COLUMNS)?;
         let requests = Table::new(requests, REPLY + 1)?;
-        let (slots, reserved, caller, weight, taken_ns) = (Vec::new(), Vec::new(), 0, 1.0, 0);
-        Ok(Self { hub, runtime, messages, requests, slots, reserved, caller, weight, taken_ns })
+        Ok(Self {
+            hub,
+            runtime,
+            messages,
+            requests,
+            slots: Vec::new(),
+            reserved: Vec::new(),
+            caller: 0,
+            weight: 1.0,
+            taken_ns: 0,
+            sockets_served_ns: 0,
+        })
     }
 
     /// Sends the replies, and closes each message or hands it back.
@@ -203,10 +219,13 @@ impl Batch {
         py.detach(|| {
             runtime.block_on(async {
                 self.settle();
-                if !hub.lookups.lock().is_empty() {
+                let is_flooded = hub.lookups.lock().of(self.caller).len() > LONG_QUEUE
+                    && now_ns() - self.sockets_served_ns < WITHOUT_SOCKETS_NS;
+                if !is_flooded && !hub.lookups.lock().is_empty() {
                     // The first turn writes the replies, and the second reads what has come since.
                     tokio::task::yield_now().await;
                     tokio::task::yield_now().await;
+                    self.sockets_served_ns = now_ns();
                 }
                 while self.slots.is_empty() {
                     if !self.fill(most_bytes) {

@@ -29,7 +29,7 @@ const ACCEPT_RETRY: Duration = Duration::from_millis(20);
 const MAX_FRAME_BYTES: u32 = 256 << 10;
 const MAX_HEADER_BYTES: u32 = 16 << 10;
 /// A caller whose deadlines all pass at once resets this many calls in good faith.
-const MAX_UNSEEN_RESETS: usize = 1024;
+const MAX_UNSEEN_RESETS: usize = 1000;
 /// Streams that are not being read keep their windows, and must not use up the connection's.
 const WINDOWS_A_CONNECTION: u32 = 16;
 

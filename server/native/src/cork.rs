@@ -17,6 +17,11 @@ use tokio::time::timeout;
 use crate::authority::AuthorityFilter;
 
 const CAPACITY: usize = 64 << 10;
+/// `h2` reads all that it can, and a call takes memory before it is admitted or refused. So after
+/// this many, reading waits until they have had their turn.
+const CALLS_A_TURN: usize = 1024;
+/// Tokio lets a task do 128 things in a turn. Under a flood, reads would leave none for writes.
+const READS_A_TURN: usize = 32;
 const LINGER: Duration = Duration::from_secs(10);
 const LINGER_BYTES: u64 = 16 << 20;
 
@@ -26,6 +31,7 @@ struct Corked<T> {
     io: T,
     pending: Vec<u8>,
     filter: AuthorityFilter,
+    reads: usize,
 }
 
 impl<T: AsyncWrite + Unpin> Cork<T> {
@@ -35,6 +41,7 @@ impl<T: AsyncWrite + Unpin> Cork<T> {
             io,
             pending: Vec::new(),
             filter: AuthorityFilter::new(),
+            reads: 0,
         }));
         (Self(shared.clone()), Self(shared))
     }
@@ -43,6 +50,7 @@ impl<T: AsyncWrite + Unpin> Cork<T> {
     pub async fn drive<F: Future>(&self, work: F) -> io::Result<F::Output> {
         let mut work = pin!(work);
         poll_fn(|context| {
+            self.0.lock().begin_turn();
             let outcome = work.as_mut().poll(context);
             match (outcome, self.0.lock().poll_flush(context)) {
                 (Poll::Ready(output), _) => Poll::Ready(Ok(output)),
@@ -54,15 +62,20 @@ impl<T: AsyncWrite + Unpin> Cork<T> {
     }
 }
 
-impl<T: AsyncRead + Unpin> Cork<T> {
+impl<T: AsyncRead + AsyncWrite + Unpin> Cork<T> {
     /// Waits for the peer to close first. A closed socket would answer its next frame with a TCP
     /// reset, and so lose the replies that it has yet to read.
     pub async fn linger(self) {
-        let _ = timeout(LINGER, copy(&mut self.take(LINGER_BYTES), &mut sink())).await;
+        let (mut rest, mut sink) = (Self(self.0.clone()).take(LINGER_BYTES), sink());
+        let _ = timeout(LINGER, self.drive(copy(&mut rest, &mut sink))).await;
     }
 }
 
 impl<T: AsyncWrite + Unpin> Corked<T> {
+    fn begin_turn(&mut self) {
+        (self.reads, self.filter.calls) = (0, 0);
+    }
+
     /// Writes what is pending and `more`. Returns how much of `more` went out.
     fn poll_write(&mut self, context: &mut Context<'_>, more: &[u8]) -> Poll<io::Result<usize>> {
         let slices = [IoSlice::new(&self.pending), IoSlice::new(more)];
@@ -90,7 +103,12 @@ impl<T: AsyncRead + Unpin> AsyncRead for Cork<T> {
         buffer: &mut ReadBuf<'_>,
     ) -> Poll<io::Result<()>> {
         let (mut corked, before) = (self.0.lock(), buffer.filled().len());
+        if corked.filter.calls >= CALLS_A_TURN || corked.reads >= READS_A_TURN {
+            context.waker().wake_by_ref();
+            return Poll::Pending;
+        }
         ready!(Pin::new(&mut corked.io).poll_read(context, buffer))?;
+        corked.reads += 1;
         corked.filter.apply(&mut buffer.filled_mut()[before..]);
         Poll::Ready(Ok(()))
     }
