@@ -28,7 +28,7 @@ class FairQueue(Generic[Waiting]):
     def oldest(self, caller: int) -> Waiting | None:
         """The only method that another thread may use."""
         try:
-            return self._lines.get(caller, ())[0]
+            return self._lines.get(caller, deque())[0]
         except IndexError:
             return None
 
