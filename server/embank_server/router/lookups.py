@@ -31,7 +31,13 @@ from embank_server.router.splitting import split
 from embank_server.router.table_map import TableMap
 from embank_server.rpc.calls import Call, Calls, Reply, outcome
 from embank_server.rpc.census import parsed_bytes
-from embank_server.rpc.decoding import decode_schema, schema_bytes, usual_form, value_dtype
+from embank_server.rpc.decoding import (
+    check_schema_size,
+    decode_schema,
+    schema_bytes,
+    usual_form,
+    value_dtype,
+)
 from embank_server.rpc.methods import METHODS
 from embank_server.rpc.schema_cache import SchemaCache
 from embank_server.rpc.views import parse_lookup
@@ -130,6 +136,7 @@ class RoutedLookups:
     async def _look_up(
         self, request: Request, call: Call, tables: TableMap, headers: Headers
     ) -> Reply:
+        check_schema_size(request.schema_size_bytes, self._limits)  # Before it is copied.
         way = self._way(request.schema(), request.dtype, tables)
         if isinstance(way, Sources):
             return await self._fetch_and_pool(way, request, call, headers)

@@ -35,10 +35,11 @@ class Request:
         self.version: int = columns[ws.VERSION] & _UINT64
         self.min_version: int = columns[ws.MIN_VERSION] & _UINT64
         self.wants_times = bool(columns[ws.WANTS_TIMES])
+        self.schema_size_bytes: int = columns[ws.SCHEMA_BYTES]
         self.id_count: int = columns[ws.ID_COUNT]
 
     def schema(self) -> bytes:
-        return bytes(self._bytes(ws.SCHEMA, self._columns[ws.SCHEMA_BYTES]))
+        return bytes(self._bytes(ws.SCHEMA, self.schema_size_bytes))
 
     def check(self, plan: Plan, limits: Limits) -> int:
         """Refuses what a server would refuse before it looks at an id. Returns the most bytes that
