@@ -147,6 +147,12 @@ def test_the_documented_shards_follow_the_documented_rollout(tmp_path, monkeypat
             first_rows("mon", version + 1)
 
 
+def test_the_documented_resharding_runs_both_sets_of_shares():
+    objects = render(yaml.safe_load(examples("cluster.md", "yaml")[1]))
+    arguments = pod_of(objects, "router")["containers"][0]["args"]
+    assert sum(each.startswith("--shard=") for each in arguments) == 4 + 6
+
+
 def test_shards_and_router_with_mutual_tls_and_tokens(tmp_path):
     fill_store(tmp_path)
     for volume in "tls", "tokens":
