@@ -66,6 +66,12 @@ def test_its_server_refuses_what_it_cannot_do(old, stream):
             assert refused.value.code.name == ("INVALID_ARGUMENT" if stream else "UNIMPLEMENTED")
 
 
+def test_it_refuses_a_partitioned_table(release, tmp_path):
+    publish(tmp_path / "store", {"t": Table(ONES, partitions=2)})
+    refused = release.python("-m", "embank_server", "serve", tmp_path / "store", check=False)
+    assert refused.returncode and "has store format 2" in refused.stderr
+
+
 def test_it_shares_a_store_until_that_moves_to_format_2(release, old):
     store, server, _ = old
     with Client(server.address, timeout_s=60) as client:

@@ -61,7 +61,7 @@ def _write_part(request: Vector, tallies: Matrix, runs: Matrix, buffer: Address,
     at = _write_tensor_header(at - size, at, _QUERIES, _FP32)
     at = write_field(at, _REPORT_STAGE_TIMES, request[ws.WANTS_TIMES], False)
     at = write_field(at, _DTYPE, request[ws.DTYPE], False)
-    return write_field(at, _BATCH_SIZE, request[ws.BATCH_SIZE], False) - buffer
+    return int(write_field(at, _BATCH_SIZE, request[ws.BATCH_SIZE], False) - buffer)
 
 
 @routine
