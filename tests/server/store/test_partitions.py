@@ -1,7 +1,6 @@
 """A partitioned table holds what the same table does in one piece, whatever happens to both."""
 
 import ctypes
-import shutil
 import tracemalloc
 
 import numpy as np
@@ -139,10 +138,12 @@ def test_an_erasure_rewrites_one_partition_and_its_bytes_go(tmp_path):
     assert sum(vectors(7).tobytes() in data for data in tables.values()) == 1  # The dense table's.
 
 
-def test_repair_and_restore(tmp_path):
+def test_copy_repair_and_restore(tmp_path):
     store = new_store(tmp_path / "store", 3)
     put(store, "keyed", {5: 5})
-    backup = Store(shutil.copytree(store.path, tmp_path / "backup"))
+    copied = CliRunner().invoke(main, ["copy", str(store.path), str(tmp_path / "backup")])
+    assert copied.exit_code == 0, copied.output
+    backup = Store(tmp_path / "backup")
     expected = contents(store)
     path = store.layout.tables / store.state(1).table("dense").partitions[2].base.name
     overwrite(path, b"x")
