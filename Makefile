@@ -65,7 +65,7 @@ image-check:
 
 # Installs nothing: it runs on whichever Python has torch and Triton.
 gpu-check:
-	PYTHONPATH=client:kernels:server $(PYTHON) -m benchmarks.gpu_check --out $(OUT) $(ARGS)
+	PYTHONPATH=client:kernels:server $(PYTHON) -m benchmarks.gpu.check --out $(OUT) $(ARGS)
 
 # For a GPU machine without a network: what an image with torch, Numba and gRPC may still lack.
 gpu-wheels: .venv/pip

@@ -19,8 +19,8 @@ import numpy as np
 from embank import Client
 from embank_server import Table, publish, upsert
 from embank_server.store.backends.bucket.s3 import S3
-from embank_server.store.copying import copy
 from embank_server.store.reader import Store
+from embank_server.store.upkeep.copying import copy
 from tests.support.s3 import BUCKET, Proxy, environment, s3_server
 from tests.support.servers import serve
 

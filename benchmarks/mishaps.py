@@ -13,9 +13,9 @@ import numpy as np
 from embank import Client, EmbankError
 from embank_server import Table, publish, upsert
 from embank_server.store.files import locked
+from embank_server.store.log.rollback import rollback
 from embank_server.store.reader import Store
-from embank_server.store.repairing import repair
-from embank_server.store.rollback import rollback
+from embank_server.store.upkeep.repairing import repair
 from tests.support.servers import wait_until
 
 ROOM_BYTES = 16 << 20  # The server's --max-table-bytes.

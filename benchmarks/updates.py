@@ -46,12 +46,12 @@ from embank.features import schema_of
 from embank.table_calls import encode_lookup
 from embank_kernels.formats import UINT8
 from embank_server import Table, publish, upsert
-from embank_server.store import compaction
-from embank_server.store.erasing import erase
-from embank_server.store.history import Retention
-from embank_server.store.pruning import prune
+from embank_server.store.erasure.erasing import erase
+from embank_server.store.log.history import Retention
+from embank_server.store.log.rollback import rollback
 from embank_server.store.reader import Store
-from embank_server.store.rollback import rollback
+from embank_server.store.upkeep import compaction
+from embank_server.store.upkeep.pruning import prune
 from tests.support.servers import serve
 
 DIM = 64

@@ -6,7 +6,7 @@ import weakref
 import numpy as np
 import torch
 
-from embank_server.engine.cuda_runtime import CudaRuntime
+from embank_server.engine.devices.cuda.runtime import CudaRuntime
 from tests.gpu.target import ON_GPU
 
 

@@ -11,7 +11,7 @@ if not ON_GPU:
     import tests.gpu.interpreter  # noqa: F401
 
 from embank_server.cli import main
-from embank_server.engine import cuda
+from embank_server.engine.devices.cuda import device as cuda
 from tests.gpu.runtimes import SmallRuntime
 
 

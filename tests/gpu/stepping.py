@@ -7,11 +7,11 @@ import numpy as np
 from embank.features import schema_of
 from embank.v1 import lookup_pb2 as pb
 from embank.wire import encode_tensor
-from embank_server.engine.loader import Loader
-from embank_server.engine.snapshot import Snapshot
+from embank_server.engine.following.loader import Loader
+from embank_server.engine.tables.snapshot import Snapshot
 from embank_server.errors import Refusal
 from embank_server.limits import Limits
-from embank_server.store.commits import Upsert
+from embank_server.store.log.commits import Upsert
 from embank_server.store.reader import Store
 from embank_server.transport import seam
 from embank_server.transport.inbox import ObjectBatch

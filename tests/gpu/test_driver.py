@@ -10,10 +10,10 @@ import torch
 from cuda.bindings import driver as bindings
 
 from embank_server.cli import main
-from embank_server.engine import cuda_driver
-from embank_server.engine.cuda_runtime import CudaRuntime
-from embank_server.engine.device import DeviceError
-from embank_server.engine.devices import device_names
+from embank_server.engine.devices.choice import device_names
+from embank_server.engine.devices.cuda import driver as cuda_driver
+from embank_server.engine.devices.cuda.runtime import CudaRuntime
+from embank_server.engine.devices.device import DeviceError
 
 
 class Driver:
@@ -124,7 +124,7 @@ def test_a_gpu_that_cannot_serve_is_refused_with_the_cause(
 
 def test_counting_gpus_does_not_import_torch():
     program = (
-        "import sys; from embank_server.engine.cuda_driver import gpu_count; gpu_count();"
+        "import sys; from embank_server.engine.devices.cuda.driver import gpu_count; gpu_count();"
         "print('torch' in sys.modules)"
     )
     assert subprocess.check_output([sys.executable, "-c", program], text=True) == "False\n"

@@ -6,13 +6,13 @@ import zipfile
 
 import pytest
 
-from benchmarks import gpu_check
-from benchmarks.gpu_check import Part
+from benchmarks.gpu import check as gpu_check
+from benchmarks.gpu.check import Part
 from tests.gpu.target import ROOT
 
 
 def check(*arguments, **environment):
-    command = [sys.executable, "-m", "benchmarks.gpu_check", *arguments]
+    command = [sys.executable, "-m", "benchmarks.gpu.check", *arguments]
     environment = os.environ | environment
     return subprocess.run(command, cwd=ROOT, env=environment, capture_output=True, text=True)
 

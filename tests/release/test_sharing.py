@@ -8,11 +8,11 @@ import pytest
 
 from embank import Bag, Client, EmbankError, Feature, InvalidRequest
 from embank_server import Table, publish, upsert
-from embank_server.store.compaction import compact
-from embank_server.store.publishing import drop
+from embank_server.store.log.publishing import drop
+from embank_server.store.log.rollback import rollback
 from embank_server.store.reader import Store
-from embank_server.store.rollback import rollback
-from embank_server.store.verification import verify
+from embank_server.store.upkeep.compaction import compact
+from embank_server.store.upkeep.verification import verify
 from tests.release import calling, writing
 from tests.support.servers import serve, wait_until
 

@@ -8,8 +8,8 @@ import time
 from pathlib import Path
 
 from embank_server.cli import main
-from embank_server.engine.versions import Versions
-from embank_server.rpc import rules, watchdog
+from embank_server.engine.tables.versions import Versions
+from embank_server.rpc.hosting import rules, watchdog
 from embank_server.rpc.lookups import Lookups
 
 

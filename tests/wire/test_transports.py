@@ -15,7 +15,7 @@ from google.protobuf.message import DecodeError
 from embank.calls import WRITES
 from embank.v1 import lookup_pb2 as pb
 from embank.v1.transform_pb2 import ConvertRequest
-from embank_server.rpc.methods import SERVICE
+from embank_server.rpc.hosting.methods import SERVICE
 from tests.server.fuzz import seeds
 from tests.server.fuzz.mutants import mutant
 from tests.server.fuzz.test_requests import UNPARSED_BUNDLE

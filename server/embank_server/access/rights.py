@@ -4,7 +4,7 @@ from collections.abc import Iterable, Sequence
 from weakref import WeakKeyDictionary
 
 from embank_server.access.globs import covers
-from embank_server.engine.catalog import Catalog
+from embank_server.engine.tables.catalog import Catalog
 from embank_server.errors import Refusal, quoted
 from embank_server.store.names import check_glob, matches
 

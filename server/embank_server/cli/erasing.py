@@ -93,7 +93,9 @@ def erasures(store: Path, as_json: bool) -> int:
 
     The exit status is 1 while any erased row may be left.
     """
-    from embank_server.store import history, listing, remains
+    from embank_server.store import listing
+    from embank_server.store.erasure import remains
+    from embank_server.store.log import history
 
     opened = open_store(store)
     globs, strays = remains.status(opened)

@@ -10,7 +10,7 @@ from embank_kernels.formats import FORMATS
 from embank_server.cli.store import PathOrUrl
 from embank_server.importers.file_types import FILE_TYPES
 from embank_server.importers.options import LAYOUT_NAMES, ImportOptions
-from embank_server.store.commits import MAX_PARTITIONS
+from embank_server.store.log.commits import MAX_PARTITIONS
 
 
 def _option(flags: str, help: str, **settings: Any) -> click.Option:

@@ -10,7 +10,7 @@ from embank_server.cli.hosting import FILE, host_options, host_settings
 from embank_server.settings import RouteSettings
 
 if TYPE_CHECKING:
-    from embank_server.rpc.hosting import Service
+    from embank_server.rpc.hosting.host import Service
 
 
 def _shard_address(text: str) -> str:

@@ -11,10 +11,10 @@ import click
 from embank_server.cli.hosting import host_options, host_settings
 from embank_server.cli.store import store_argument
 from embank_server.settings import ServeSettings
-from embank_server.store.commits import MAX_PARTITIONS
+from embank_server.store.log.commits import MAX_PARTITIONS
 
 if TYPE_CHECKING:
-    from embank_server.rpc.hosting import Service
+    from embank_server.rpc.hosting.host import Service
 
 log = logging.getLogger(__name__)
 
@@ -105,8 +105,8 @@ def serve(
     **options: Any,
 ) -> None:
     """Serve the tables of STORE over gRPC, and follow its commits."""
-    from embank_server.engine.device import DeviceError
-    from embank_server.engine.devices import device_names
+    from embank_server.engine.devices.choice import device_names
+    from embank_server.engine.devices.device import DeviceError
     from embank_server.processes.launch import launch
     from embank_server.store.backends.opening import open_backend
 

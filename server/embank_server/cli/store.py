@@ -12,7 +12,7 @@ from embank.commands import printable
 
 if TYPE_CHECKING:
     from embank_server.store.reader import Store
-    from embank_server.store.verification import Verified
+    from embank_server.store.upkeep.verification import Verified
 
 
 class PathOrUrl(click.Path):
@@ -118,8 +118,8 @@ def rows(
 
     The exit status is 1 if the table lacks any of the IDS.
     """
-    from embank_server.store.arrays import as_keys
     from embank_server.store.listing import read_values
+    from embank_server.store.tables.arrays import as_keys
 
     typed = [parse_id(text, strings) for text in ids]
     opened = open_store(store)
@@ -155,7 +155,7 @@ def rollback(store: Path, to: int, tables: list[str], metadata: dict[str, str]) 
 
     Upserts up to that version are kept. A table that did not exist then is dropped.
     """
-    from embank_server.store import rollback
+    from embank_server.store.log import rollback
 
     opened = open_store(store)
     announce(opened, rollback.rollback(opened, to, tables, metadata))
@@ -167,7 +167,7 @@ def rollback(store: Path, to: int, tables: list[str], metadata: dict[str, str]) 
 @metadata_option
 def drop(store: Path, tables: list[str], metadata: dict[str, str]) -> None:
     """Remove TABLES, given by name or glob. Until they are pruned, a rollback brings them back."""
-    from embank_server.store import publishing
+    from embank_server.store.log import publishing
 
     opened = open_store(store)
     announce(opened, publishing.drop(opened, tables, metadata))
@@ -177,7 +177,7 @@ def drop(store: Path, tables: list[str], metadata: dict[str, str]) -> None:
 @store_argument
 def compact(store: Path) -> None:
     """Fold all upserts and erasures into their tables' base files. No answer changes."""
-    from embank_server.store import compaction
+    from embank_server.store.upkeep import compaction
 
     opened = open_store(store)
     if (version := compaction.compact(opened)) is None:
@@ -217,7 +217,9 @@ def prune(
     dry_run: bool,
 ) -> None:
     """Forget old versions, and delete the files that only they need."""
-    from embank_server.store import history, pruning, remains
+    from embank_server.store.erasure import remains
+    from embank_server.store.log import history
+    from embank_server.store.upkeep import pruning
 
     if save and dry_run:
         raise click.UsageError("--dry-run writes nothing, so it cannot go with --save")
@@ -248,7 +250,7 @@ def prune(
 @store_argument
 def verify(store: Path) -> None:
     """Check every file of every kept version, and name those that are damaged or missing."""
-    from embank_server.store import verification
+    from embank_server.store.upkeep import verification
 
     _report(verification.verify(open_store(store)))
 
@@ -258,7 +260,7 @@ def verify(store: Path) -> None:
 @_backup_option
 def repair(store: Path, backup: Path) -> None:
     """Put damaged and missing files back from a copy of the store. Servers may keep running."""
-    from embank_server.store import repairing
+    from embank_server.store.upkeep import repairing
 
     mended, verified = repairing.repair(store, open_store(backup))
     for path in mended:
@@ -279,7 +281,7 @@ def restore(
 
     Servers follow it like an import. A table that the backup lacks is dropped.
     """
-    from embank_server.store import rollback
+    from embank_server.store.log import rollback
 
     opened, source = open_store(store), open_store(backup)
     version = source.head() if version is None else version
@@ -297,7 +299,7 @@ def copy(store: Path, target: Path) -> None:
     Either is a folder or s3://BUCKET/PREFIX. If TARGET is an earlier copy, it gets only what is
     new, and loses what STORE has pruned.
     """
-    from embank_server.store import copying
+    from embank_server.store.upkeep import copying
 
     copied = copying.copy(open_store(store), target)
     click.echo(

@@ -8,23 +8,23 @@ from collections.abc import Callable
 from functools import partial
 
 from embank_kernels import cpu
-from embank_server.engine import table as counters
-from embank_server.engine.device import Device, DeviceError
-from embank_server.engine.follower import Follower
-from embank_server.engine.loader import Loader
-from embank_server.engine.snapshot import Snapshot
-from embank_server.engine.table import LoadedTable
-from embank_server.engine.versions import Versions
+from embank_server.engine.devices.device import Device, DeviceError
+from embank_server.engine.following.follower import Follower
+from embank_server.engine.following.loader import Loader
+from embank_server.engine.tables import table as counters
+from embank_server.engine.tables.snapshot import Snapshot
+from embank_server.engine.tables.table import LoadedTable
+from embank_server.engine.tables.versions import Versions
 from embank_server.monitoring.instruments import Labels
 from embank_server.monitoring.metrics import ServerMetrics
 from embank_server.settings import ServeSettings
 from embank_server.store.backends.backend import CacheSettings
 from embank_server.store.backends.opening import open_backend
-from embank_server.store.maintenance import Maintenance
-from embank_server.store.mappings import FileWatch
+from embank_server.store.erasure.sweeper import Sweeper
+from embank_server.store.log.writer import UpsertWriter
 from embank_server.store.reader import Store
-from embank_server.store.sweeper import Sweeper
-from embank_server.store.writer import UpsertWriter
+from embank_server.store.tables.mappings import FileWatch
+from embank_server.store.upkeep.maintenance import Maintenance
 
 log = logging.getLogger(__name__)
 

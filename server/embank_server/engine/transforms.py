@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 from embank_kernels import cpu
 from embank_kernels.backend import Keep, Scaling, Side
 from embank_kernels.formats import FORMATS, RowFormat
-from embank_server.engine.device import Device, Kernels
+from embank_server.engine.devices.device import Device, Kernels
 
 Array = NDArray[Any]
 

@@ -12,10 +12,10 @@ from embank_server.importers.fidelity import Fidelity
 from embank_server.importers.options import ImportOptions
 from embank_server.importers.readers import read_sources, tell_type
 from embank_server.importers.source import Array, Source
-from embank_server.store.arrays import rounding_seed
 from embank_server.store.errors import DuplicateKey, InvalidInput
-from embank_server.store.publishing import publish_rows
-from embank_server.store.sources import Chunk, RowSource
+from embank_server.store.log.publishing import publish_rows
+from embank_server.store.tables.arrays import rounding_seed
+from embank_server.store.tables.sources import Chunk, RowSource
 
 Progress = Callable[[str, float], None]  # Takes a table's name and the share of it that is done.
 

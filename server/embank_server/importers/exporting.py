@@ -12,7 +12,7 @@ from embank_kernels import cpu
 from embank_kernels.formats import FP32, RowFormat
 from embank_server.importers.source import Array
 from embank_server.store.errors import InvalidInput
-from embank_server.store.sources import RowSource
+from embank_server.store.tables.sources import RowSource
 
 _SAFETENSORS_DTYPES = {"fp32": "F32", "fp16": "F16", "bf16": "BF16"}
 

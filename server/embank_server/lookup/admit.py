@@ -2,7 +2,7 @@
 
 from embank_kernels.cpu.entry import EntryPoint
 from embank_kernels.cpu.memory import load_int32
-from embank_server.engine.addressing import Matrix
+from embank_server.engine.tables.addressing import Matrix
 from embank_server.lookup import workspace as ws
 from embank_server.lookup.workspace import Reals
 from embank_server.transport import seam

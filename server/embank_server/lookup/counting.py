@@ -7,9 +7,9 @@ import numpy as np
 
 from embank_kernels.cpu.entry import EntryPoint
 from embank_kernels.cpu.jit import routine
-from embank_server.engine.addressing import Matrix, Vector
+from embank_server.engine.tables.addressing import Matrix, Vector
 from embank_server.lookup import workspace as ws
-from embank_server.lookup.frame import write_times
+from embank_server.lookup.protobuf.frame import write_times
 from embank_server.lookup.workspace import Reals
 from embank_server.monitoring.instruments import Labels
 from embank_server.monitoring.metrics import REQUESTS, SECONDS, ServerMetrics

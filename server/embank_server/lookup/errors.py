@@ -10,8 +10,8 @@ from numpy.typing import NDArray
 from embank_server.errors import Refusal, invalid, no_room, quoted, too_large
 from embank_server.limits import Limits
 from embank_server.lookup import workspace as ws
-from embank_server.lookup.decode import MAX_BUNDLE_REQUESTS
 from embank_server.lookup.plan import Plan
+from embank_server.lookup.protobuf.decode import MAX_BUNDLE_REQUESTS
 
 _TENSORS = {ws.IDS: "ids", ws.LENGTHS: "lengths", ws.WEIGHTS: "weights"}
 

@@ -6,9 +6,8 @@ from typing import Any
 
 import numpy as np
 
-from embank_server.engine.catalog import WHOLE, Catalog, TableShape
+from embank_server.engine.tables.catalog import WHOLE, Catalog, TableShape
 from embank_server.errors import invalid, quoted
-from embank_server.lookup import template as tp
 from embank_server.lookup import workspace as ws
 from embank_server.lookup.features import Feature, OutputName
 from embank_server.lookup.outputs.missing import MissingIds
@@ -17,6 +16,7 @@ from embank_server.lookup.outputs.pooled import Pooled
 from embank_server.lookup.outputs.scores import Scores
 from embank_server.lookup.outputs.sequences import Jagged, Padded
 from embank_server.lookup.outputs.stored import Stored
+from embank_server.lookup.protobuf import template as tp
 
 KINDS: dict[OutputName, Kind] = {
     "sum": Pooled,

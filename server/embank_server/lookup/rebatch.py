@@ -11,10 +11,10 @@ import numpy as np
 from embank_kernels.cpu.entry import EntryPoint
 from embank_kernels.cpu.jit import routine
 from embank_kernels.cpu.memory import load_int32
-from embank_server.engine.addressing import Matrix, Vector
-from embank_server.engine.raw_memory import copy, load_unaligned_int64
+from embank_server.engine.tables.addressing import Matrix, Vector
 from embank_server.lookup import features as fs
 from embank_server.lookup import workspace as ws
+from embank_server.lookup.raw_memory import copy, load_unaligned_int64
 from embank_server.lookup.workspace import Floats
 from embank_server.transport import seam
 

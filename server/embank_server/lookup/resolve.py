@@ -12,8 +12,8 @@ from embank_kernels.backend import ZERO_ROW
 from embank_kernels.cpu.entry import EntryPoint
 from embank_kernels.cpu.jit import routine
 from embank_kernels.cpu.memory import instruction
-from embank_server.engine import table
-from embank_server.engine.addressing import COUNTERS, MISSING, Matrix, Vector, find_addresses
+from embank_server.engine.tables import table
+from embank_server.engine.tables.addressing import COUNTERS, MISSING, Matrix, Vector, find_addresses
 from embank_server.lookup import features as fs
 from embank_server.lookup import workspace as ws
 from embank_server.lookup.workspace import Floats

@@ -5,12 +5,12 @@ from typing import Any
 from embank_kernels.cpu.entry import EntryPoint
 from embank_kernels.cpu.jit import routine
 from embank_kernels.cpu.memory import load_int32
-from embank_server.engine.addressing import Matrix
-from embank_server.engine.raw_memory import load_unaligned_int64
+from embank_server.engine.tables.addressing import Matrix
 from embank_server.lookup import features as fs
 from embank_server.lookup import workspace as ws
+from embank_server.lookup.raw_memory import load_unaligned_int64
 from embank_server.lookup.rebatch import check_lengths
-from embank_server.store.partitions import partition_of
+from embank_server.store.tables.partitions import partition_of
 
 _PARTITIONS, _KEYED, _FIRST, _END = range(4)  # As in `catalog.Share`.
 

@@ -3,11 +3,11 @@
 from time import monotonic_ns
 from typing import ClassVar, NamedTuple, Protocol
 
-from embank_server.engine.device import Device
-from embank_server.engine.snapshot import Snapshot
+from embank_server.engine.devices.device import Device
+from embank_server.engine.tables.snapshot import Snapshot
 from embank_server.limits import Limits
-from embank_server.lookup.frame import frame
 from embank_server.lookup.plan import Plan
+from embank_server.lookup.protobuf.frame import frame
 from embank_server.lookup.rebatch import rebatch
 from embank_server.lookup.resolve import resolve
 from embank_server.lookup.workspace import Workspace

@@ -7,16 +7,16 @@ from typing import Protocol
 
 import numpy as np
 
-from embank_server.engine.catalog import Catalog
-from embank_server.engine.device import Device
-from embank_server.engine.snapshot import Snapshot
+from embank_server.engine.devices.device import Device
+from embank_server.engine.tables.catalog import Catalog
+from embank_server.engine.tables.snapshot import Snapshot
 from embank_server.limits import Limits
 from embank_server.lookup import workspace as ws
 from embank_server.lookup.admit import admit
 from embank_server.lookup.counting import count_answers, new_histograms
-from embank_server.lookup.decode import decode_requests, split_messages
 from embank_server.lookup.errors import explain
 from embank_server.lookup.plan import Plan
+from embank_server.lookup.protobuf.decode import decode_requests, split_messages
 from embank_server.lookup.shares import check_shares
 from embank_server.lookup.stages import stages_for
 from embank_server.lookup.workspace import Workspace

@@ -18,7 +18,7 @@ from embank_server.processes.worker import ServiceFactory, end_process, run_work
 from embank_server.settings import HostSettings
 
 if TYPE_CHECKING:
-    from embank_server.rpc.hosting import Host, Service
+    from embank_server.rpc.hosting.host import Host, Service
 
 _READ_TIMEOUT_S = 2.0
 _EXIT_TIMEOUT_S = 10.0  # Beyond the drain.

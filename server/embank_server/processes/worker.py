@@ -10,13 +10,13 @@ from typing import TYPE_CHECKING, NoReturn
 
 import uvloop
 
-from embank_server.engine.device import DeviceError
+from embank_server.engine.devices.device import DeviceError
 from embank_server.errors import CannotServe
 from embank_server.settings import HostSettings
 from embank_server.store.errors import StoreError
 
 if TYPE_CHECKING:
-    from embank_server.rpc.hosting import Host, Service
+    from embank_server.rpc.hosting.host import Host, Service
 
 log = logging.getLogger(__name__)
 
@@ -34,7 +34,7 @@ def run_worker(
     on_ready: Callable[[], object],
 ) -> str | None:
     """Serves until stopped. Returns the cause of a failure; the caller must then `end_process`."""
-    from embank_server.rpc.hosting import Host
+    from embank_server.rpc.hosting.host import Host
 
     async def serve() -> None:
         service = make_service(number)

@@ -14,10 +14,10 @@ from embank.fields import integer_field
 from embank.v1.lookup_pb2 import LookupRequest
 from embank_server.errors import Refusal
 from embank_server.monitoring.metrics import RouterMetrics
-from embank_server.router.channels import Headers
 from embank_server.router.replies import find_version
-from embank_server.router.shard import Reply, Shard
-from embank_server.router.stream_pool import Sent
+from embank_server.router.shards.channels import Headers
+from embank_server.router.shards.shard import Reply, Shard
+from embank_server.router.shards.stream_pool import Sent
 
 _VERSION = LookupRequest.VERSION_FIELD_NUMBER
 _MIN_VERSION = LookupRequest.MIN_VERSION_FIELD_NUMBER

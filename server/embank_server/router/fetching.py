@@ -17,22 +17,22 @@ from embank.wire import FORMAT_NAMES
 from embank_kernels.cpu.entry import Address, EntryPoint
 from embank_kernels.cpu.memory import load_int64
 from embank_kernels.formats import FORMATS, RowFormat
-from embank_server.engine import addressing
-from embank_server.engine.addressing import Matrix, Vector
-from embank_server.engine.raw_memory import copy, load_unaligned_int64
-from embank_server.engine.table import COUNTER_FIELDS
+from embank_server.engine.tables import addressing
+from embank_server.engine.tables.addressing import Matrix, Vector
+from embank_server.engine.tables.table import COUNTER_FIELDS
 from embank_server.errors import Refusal, quoted
 from embank_server.lookup import features as fs
 from embank_server.lookup import workspace as ws
 from embank_server.lookup.plan import Plan
+from embank_server.lookup.protobuf.wire import MALFORMED, SIZED, VARINT, key_of, read_field
+from embank_server.lookup.raw_memory import copy, load_unaligned_int64
 from embank_server.lookup.shares import id_at
-from embank_server.lookup.wire import MALFORMED, SIZED, VARINT, key_of, read_field
 from embank_server.router.fan_out import Answer, Question
 from embank_server.router.replies import find_field
 from embank_server.router.request import Request
-from embank_server.router.table_map import NOBODY, TableMap
-from embank_server.store.key_index import EMPTY, SLOT_BYTES, home_slot
-from embank_server.store.partitions import partition_of
+from embank_server.router.shards.table_map import NOBODY, TableMap
+from embank_server.store.tables.key_index import EMPTY, SLOT_BYTES, home_slot
+from embank_server.store.tables.partitions import partition_of
 
 SCRATCH_BYTES_PER_ID = 128
 

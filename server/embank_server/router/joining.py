@@ -1,6 +1,6 @@
 """The shards' replies, joined into the very bytes that one server would send.
 
-As in `lookup/frame.py`, the reply is written from back to front, after a dry run for its size.
+As in `frame.py`, the reply is written from back to front, after a dry run for its size.
 Each tensor is copied once, straight to its place.
 """
 
@@ -15,19 +15,19 @@ from embank.v1.tensor_pb2 import Tensor
 from embank.wire import DTYPE_NUMBERS
 from embank_kernels.cpu.entry import Address, EntryPoint
 from embank_kernels.cpu.jit import routine
-from embank_server.engine.addressing import Matrix
-from embank_server.engine.raw_memory import copy
+from embank_server.engine.tables.addressing import Matrix
 from embank_server.errors import Refusal
-from embank_server.lookup.frame import write_envelope, write_field
 from embank_server.lookup.outputs import pooled
 from embank_server.lookup.plan import KINDS
-from embank_server.lookup.wire import (
+from embank_server.lookup.protobuf.frame import write_envelope, write_field
+from embank_server.lookup.protobuf.wire import (
     SIZED,
     VARINT,
     key_of,
     read_varint,
     write_varint,
 )
+from embank_server.lookup.raw_memory import copy
 from embank_server.router.fan_out import Answer
 from embank_server.router.replies import find_field
 from embank_server.router.request import Request

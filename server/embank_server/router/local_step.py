@@ -10,9 +10,9 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from embank_server.engine.catalog import Catalog
-from embank_server.engine.cpu import CpuDevice
-from embank_server.engine.snapshot import Snapshot
+from embank_server.engine.devices.cpu import CpuDevice
+from embank_server.engine.tables.catalog import Catalog
+from embank_server.engine.tables.snapshot import Snapshot
 from embank_server.limits import Limits
 from embank_server.lookup import workspace as ws
 from embank_server.lookup.plan import Plan

@@ -15,22 +15,21 @@ import numpy as np
 from embank.v1.lookup_pb2 import LookupRequest
 from embank_server.errors import Refusal, quoted, too_large
 from embank_server.lookup import workspace as ws
-from embank_server.lookup.decode import split_messages
 from embank_server.lookup.errors import bad_weight, explain, reply_too_large
 from embank_server.lookup.plan import Plan
+from embank_server.lookup.protobuf.decode import split_messages
 from embank_server.monitoring.metrics import RouterMetrics
-from embank_server.router.channels import Headers, forwarded
-from embank_server.router.directory import Directory
 from embank_server.router.fan_out import Answer, FanOut, Question
 from embank_server.router.fetching import SCRATCH_BYTES_PER_ID, Fetch, Sources
 from embank_server.router.joining import Joiner
 from embank_server.router.local_step import LocalPlan, LocalSteps
 from embank_server.router.request import Request
 from embank_server.router.route import Route
+from embank_server.router.shards.channels import Headers, forwarded
+from embank_server.router.shards.directory import Directory
+from embank_server.router.shards.table_map import TableMap
 from embank_server.router.splitting import split
-from embank_server.router.table_map import TableMap
 from embank_server.rpc.calls import Call, Calls, Reply, outcome
-from embank_server.rpc.census import parsed_bytes
 from embank_server.rpc.decoding import (
     check_schema_size,
     decode_schema,
@@ -38,7 +37,8 @@ from embank_server.rpc.decoding import (
     usual_form,
     value_dtype,
 )
-from embank_server.rpc.methods import METHODS
+from embank_server.rpc.field_count import parsed_bytes
+from embank_server.rpc.hosting.methods import METHODS
 from embank_server.rpc.schema_cache import SchemaCache
 from embank_server.rpc.views import parse_lookup
 from embank_server.transport import seam

@@ -4,7 +4,7 @@ take longer to walk those than the shard took to write them."""
 from embank.v1.lookup_pb2 import LookupResponse
 from embank_kernels.cpu.entry import Address, EntryPoint
 from embank_kernels.cpu.jit import routine
-from embank_server.lookup.wire import VARINT, key_of, read_field
+from embank_server.lookup.protobuf.wire import VARINT, key_of, read_field
 
 _VERSION = key_of(LookupResponse, "version", VARINT)
 

@@ -7,13 +7,13 @@ from numpy.typing import NDArray
 
 from embank_kernels.cpu.entry import Address, EntryPoint
 from embank_kernels.cpu.memory import load_int32
-from embank_server.engine.addressing import Matrix, Vector
+from embank_server.engine.tables.addressing import Matrix, Vector
 from embank_server.limits import Limits
 from embank_server.lookup import features as fs
 from embank_server.lookup import workspace as ws
-from embank_server.lookup.decode import read_request
 from embank_server.lookup.errors import Bags, bad_queries, explain
 from embank_server.lookup.plan import Plan
+from embank_server.lookup.protobuf.decode import read_request
 from embank_server.lookup.rebatch import check_lengths
 from embank_server.transport.seam import Bytes
 

@@ -11,8 +11,8 @@ from numpy.typing import NDArray
 from embank.v1.lookup_pb2 import LookupRequest, Schema
 from embank_server.lookup import features as columns
 from embank_server.lookup.plan import Plan
-from embank_server.router.shard import Shard
-from embank_server.router.table_map import TableMap
+from embank_server.router.shards.shard import Shard
+from embank_server.router.shards.table_map import TableMap
 
 
 class Part(NamedTuple):

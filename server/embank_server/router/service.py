@@ -12,16 +12,16 @@ from embank_server.access.rights import Rights
 from embank_server.errors import CannotServe, Refusal
 from embank_server.monitoring.instruments import Labels
 from embank_server.monitoring.metrics import RouterMetrics
-from embank_server.router.channels import Dialer, Headers, forwarded
-from embank_server.router.directory import Directory
-from embank_server.router.listing import merged_tables
 from embank_server.router.lookups import RoutedLookups
-from embank_server.router.shard import Reply, Shard
+from embank_server.router.shards.channels import Dialer, Headers, forwarded
+from embank_server.router.shards.directory import Directory
+from embank_server.router.shards.listing import merged_tables
+from embank_server.router.shards.shard import Reply, Shard
 from embank_server.rpc.authors import CALLER_HEADER
 from embank_server.rpc.calls import Call, Calls
-from embank_server.rpc.census import parsed_bytes
-from embank_server.rpc.hosting import Rpc
-from embank_server.rpc.methods import REQUEST_TYPES
+from embank_server.rpc.field_count import parsed_bytes
+from embank_server.rpc.hosting.host import Rpc
+from embank_server.rpc.hosting.methods import REQUEST_TYPES
 from embank_server.settings import RouteSettings
 from embank_server.transport.seam import Message
 

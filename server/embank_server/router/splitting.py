@@ -8,11 +8,11 @@ from embank.v1 import tensor_pb2
 from embank.v1.lookup_pb2 import LookupRequest
 from embank_kernels.cpu.entry import Address, EntryPoint
 from embank_kernels.cpu.jit import routine
-from embank_server.engine.addressing import Matrix, Vector
-from embank_server.engine.raw_memory import copy
+from embank_server.engine.tables.addressing import Matrix, Vector
 from embank_server.lookup import workspace as ws
-from embank_server.lookup.frame import write_field
-from embank_server.lookup.wire import SIZED, VARINT, key_of
+from embank_server.lookup.protobuf.frame import write_field
+from embank_server.lookup.protobuf.wire import SIZED, VARINT, key_of
+from embank_server.lookup.raw_memory import copy
 from embank_server.router.fan_out import Question
 from embank_server.router.request import Request
 from embank_server.router.route import Route

@@ -17,7 +17,7 @@ from embank_server.errors import invalid, quoted, too_large
 from embank_server.limits import Limits
 from embank_server.lookup.errors import Bags
 from embank_server.lookup.features import Feature, Missing, OutputName
-from embank_server.rpc.census import parsed_bytes
+from embank_server.rpc.field_count import parsed_bytes
 from embank_server.rpc.views import LookupView
 
 Choice = TypeVar("Choice")

@@ -9,8 +9,8 @@ from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 
 from embank.v1.lookup_pb2 import LookupRequest
-from embank_server.engine.catalog import Catalog
 from embank_server.engine.engine import Engine
+from embank_server.engine.tables.catalog import Catalog
 from embank_server.errors import no_room
 from embank_server.lookup import workspace as ws
 from embank_server.lookup.plan import Plan
@@ -20,7 +20,7 @@ from embank_server.lookup.workspace import Workspace
 from embank_server.monitoring.metrics import ServerMetrics
 from embank_server.rpc import decoding
 from embank_server.rpc.calls import Call, Calls, outcome
-from embank_server.rpc.census import parsed_bytes
+from embank_server.rpc.field_count import parsed_bytes
 from embank_server.rpc.schema_cache import SchemaCache
 from embank_server.rpc.turns import Turns
 from embank_server.rpc.views import LookupView, parse_lookup

@@ -4,12 +4,12 @@ import asyncio
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from typing import Any
 
-from embank_server.engine.devices import open_device
+from embank_server.engine.devices.choice import open_device
 from embank_server.engine.engine import Engine
 from embank_server.monitoring.metrics import ServerMetrics
 from embank_server.rpc import tables, transforms
 from embank_server.rpc.calls import Call, Calls
-from embank_server.rpc.hosting import Rpc
+from embank_server.rpc.hosting.host import Rpc
 from embank_server.rpc.lookups import Lookups
 from embank_server.settings import ServeSettings
 from embank_server.transport import seam

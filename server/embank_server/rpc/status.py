@@ -8,7 +8,7 @@ from google.rpc import error_details_pb2, status_pb2
 from grpc import StatusCode
 
 from embank.v1 import error_pb2
-from embank_server.engine.device import DeviceError
+from embank_server.engine.devices.device import DeviceError
 from embank_server.errors import Reason, Refusal, invalid, table_not_found
 from embank_server.store import errors as store
 from embank_server.transport.seam import Status

@@ -8,16 +8,16 @@ from embank.v1 import table_pb2 as pb
 from embank.wire import FORMAT_NUMBERS, encode_tensor
 from embank_server.access.rights import Rights
 from embank_server.engine.engine import Engine
-from embank_server.engine.snapshot import Snapshot
+from embank_server.engine.tables.snapshot import Snapshot
 from embank_server.errors import Refusal, invalid, quoted, too_large
 from embank_server.limits import Limits
 from embank_server.rpc.authors import with_author
 from embank_server.rpc.calls import Call, outcome
-from embank_server.rpc.census import parsed_bytes
 from embank_server.rpc.decoding import VALUE_DTYPES, array, id_vector
-from embank_server.store.commits import TableEntry
-from embank_server.store.edits import Edit
-from embank_server.store.writer import UpsertWriter
+from embank_server.rpc.field_count import parsed_bytes
+from embank_server.store.log.commits import TableEntry
+from embank_server.store.log.edits import Edit
+from embank_server.store.log.writer import UpsertWriter
 from embank_server.transport.seam import Bytes
 
 _INLINE_BYTES = 1 << 20

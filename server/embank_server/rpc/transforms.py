@@ -12,14 +12,14 @@ from embank.wire import DTYPE_NUMBERS, FORMAT_NAMES
 from embank_kernels.backend import Scaling
 from embank_kernels.formats import FORMATS, RowFormat
 from embank_server.engine import transforms
-from embank_server.engine.device import Device
+from embank_server.engine.devices.device import Device
 from embank_server.engine.transforms import Array, Transform
 from embank_server.errors import invalid
 from embank_server.rpc import decoding, pieces
 from embank_server.rpc.calls import Call, outcome
-from embank_server.rpc.census import parsed_bytes
 from embank_server.rpc.decoding import FP32_ONLY, LENGTH_DTYPES, VALUE_DTYPES, array, choice, vector
-from embank_server.rpc.methods import REQUEST_TYPES
+from embank_server.rpc.field_count import parsed_bytes
+from embank_server.rpc.hosting.methods import REQUEST_TYPES
 from embank_server.rpc.pieces import Pieces
 
 Result = TypeVar("Result")

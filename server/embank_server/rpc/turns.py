@@ -5,8 +5,8 @@ from time import monotonic_ns
 from embank_kernels.cpu.entry import EntryPoint
 from embank_server.access.callers import Callers
 from embank_server.access.usage import Usage
-from embank_server.engine.addressing import Matrix
-from embank_server.engine.catalog import Catalog
+from embank_server.engine.tables.addressing import Matrix
+from embank_server.engine.tables.catalog import Catalog
 from embank_server.lookup import workspace as ws
 from embank_server.lookup.step import Step
 from embank_server.transport.seam import Batch

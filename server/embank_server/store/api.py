@@ -4,16 +4,16 @@ import functools
 from collections.abc import Mapping
 from typing import Any
 
-from embank_server.store import erasing
 from embank_server.store.backends.opening import open_backend
-from embank_server.store.edits import Edit
+from embank_server.store.erasure import erasing
 from embank_server.store.errors import InvalidInput, Replaced
 from embank_server.store.layout import Place, StorePath, locate
-from embank_server.store.maintenance import Maintenance
-from embank_server.store.publishing import publish_rows
+from embank_server.store.log.edits import Edit
+from embank_server.store.log.publishing import publish_rows
+from embank_server.store.log.writer import Job, commit_jobs
 from embank_server.store.reader import Store
-from embank_server.store.tables import Table, to_source
-from embank_server.store.writer import Job, commit_jobs
+from embank_server.store.tables.table import Table, to_source
+from embank_server.store.upkeep.maintenance import Maintenance
 
 __all__ = ["Table", "erase", "publish", "upsert"]
 

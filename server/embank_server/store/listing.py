@@ -9,15 +9,15 @@ from numpy.typing import NDArray
 
 from embank_kernels import cpu
 from embank_kernels.formats import FP32
-from embank_server.store.changes import Change
-from embank_server.store.commits import Header, Manifest, Metadata
 from embank_server.store.errors import Damaged, VersionPruned
 from embank_server.store.files import Record
-from embank_server.store.history import read_history
-from embank_server.store.key_index import EMPTY
+from embank_server.store.log.changes import Change
+from embank_server.store.log.commits import Header, Manifest, Metadata
+from embank_server.store.log.history import read_history
 from embank_server.store.names import CALLER_KEY
-from embank_server.store.partitions import split_ids
 from embank_server.store.reader import State, Store
+from embank_server.store.tables.key_index import EMPTY
+from embank_server.store.tables.partitions import split_ids
 
 _NAMES_SHOWN = 5
 _RUN_END_SHOWN = 5

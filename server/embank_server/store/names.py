@@ -3,8 +3,8 @@
 from collections.abc import Collection, Iterable, Mapping
 from fnmatch import fnmatchcase
 
-from embank_server.store.commits import Metadata
 from embank_server.store.errors import InvalidInput
+from embank_server.store.log.commits import Metadata
 
 MAX_NAME_BYTES = 255
 MAX_METADATA_BYTES = 64 << 10

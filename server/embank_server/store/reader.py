@@ -9,9 +9,18 @@ import numpy as np
 
 from embank_server.store.backends.backend import Backend
 from embank_server.store.backends.opening import open_backend
-from embank_server.store.bases import CHUNK_BYTES, Base, apply_change, read_base, read_patch
-from embank_server.store.changes import Change, last_wins, merge, no_change
-from embank_server.store.commits import (
+from embank_server.store.erasure.erased import Erased, IdList, Int64s, read_list
+from embank_server.store.errors import (
+    Damaged,
+    InvalidInput,
+    TableNotFound,
+    VersionPruned,
+    VersionTaken,
+)
+from embank_server.store.files import MISMATCH, checksum, parsing, read_record
+from embank_server.store.layout import Layout, Place, StorePath
+from embank_server.store.log.changes import Change, last_wins, merge, no_change
+from embank_server.store.log.commits import (
     EMPTY,
     ErasureFile,
     Header,
@@ -21,23 +30,14 @@ from embank_server.store.commits import (
     from_payload,
     from_record,
 )
-from embank_server.store.erased import Erased, IdList, Int64s, read_list
-from embank_server.store.errors import (
-    Damaged,
-    InvalidInput,
-    TableNotFound,
-    VersionPruned,
-    VersionTaken,
-)
-from embank_server.store.files import MISMATCH, checksum, parsing, read_record
-from embank_server.store.history import read_history
-from embank_server.store.layout import Layout, Place, StorePath
-from embank_server.store.lineage import Lineage
-from embank_server.store.mappings import FileWatch
+from embank_server.store.log.history import read_history
+from embank_server.store.log.lineage import Lineage
 from embank_server.store.names import matches
-from embank_server.store.partitioning import BUFFER_BYTES, join_partitions
-from embank_server.store.partitions import split_change, split_ids
-from embank_server.store.sources import RowSource
+from embank_server.store.tables.bases import CHUNK_BYTES, Base, apply_change, read_base, read_patch
+from embank_server.store.tables.mappings import FileWatch
+from embank_server.store.tables.partitioning import BUFFER_BYTES, join_partitions
+from embank_server.store.tables.partitions import split_change, split_ids
+from embank_server.store.tables.sources import RowSource
 
 
 class Store:

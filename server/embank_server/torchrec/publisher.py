@@ -17,10 +17,10 @@ from embank_kernels.formats import row_format
 from embank_server.store.api import upsert
 from embank_server.store.errors import InvalidInput, StoreError
 from embank_server.store.layout import StorePath
+from embank_server.store.log.publishing import publish_rows
 from embank_server.store.names import matches
-from embank_server.store.publishing import publish_rows
 from embank_server.store.reader import Store
-from embank_server.store.tables import Table, to_source
+from embank_server.store.tables.table import Table, to_source
 from embank_server.torchrec.ranks import Ranks
 from embank_server.torchrec.sharded_tables import Place, ShardedTables
 from embank_server.torchrec.slots import SortedSlots

@@ -1,6 +1,6 @@
 import pytest
 
-from embank_server.engine import cuda
+from embank_server.engine.devices.cuda import device as cuda
 from tests.gpu.runtimes import SmallRuntime
 
 

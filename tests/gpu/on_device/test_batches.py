@@ -11,9 +11,9 @@ from embank.v1 import lookup_pb2 as pb
 from embank.wire import decode_tensor, encode_tensor
 from embank_kernels.gpu.jit import Kernel
 from embank_server import Table, erase, publish, upsert
-from embank_server.engine.cpu import CpuDevice
-from embank_server.engine.cuda import CudaDevice
-from embank_server.engine.table import CACHE_HITS
+from embank_server.engine.devices.cpu import CpuDevice
+from embank_server.engine.devices.cuda.device import CudaDevice
+from embank_server.engine.tables.table import CACHE_HITS
 from embank_server.errors import Refusal
 from embank_server.transport import seam
 from tests.gpu.stepping import Served, request_of

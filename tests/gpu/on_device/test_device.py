@@ -10,9 +10,10 @@ from benchmarks.workloads import Workload
 from embank import Feature
 from embank.replies import Reply
 from embank_server import Table, publish
-from embank_server.engine import cuda, cuda_lane
-from embank_server.engine.device import DeviceError
-from embank_server.engine.table import CACHE_HITS, CACHE_MISSES
+from embank_server.engine.devices.cuda import device as cuda
+from embank_server.engine.devices.cuda import streams as cuda_lane
+from embank_server.engine.devices.device import DeviceError
+from embank_server.engine.tables.table import CACHE_HITS, CACHE_MISSES
 from tests.gpu.stepping import Served, request_of
 from tests.gpu.target import ON_GPU
 

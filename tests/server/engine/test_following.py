@@ -5,13 +5,13 @@ import pytest
 
 from embank import Client, EmbankError, FailedPrecondition, Feature, InvalidRequest, NotFound
 from embank_server import Table, publish, upsert
-from embank_server.engine.cpu import CpuDevice
-from embank_server.engine.loader import Loader
-from embank_server.engine.snapshot import Snapshot
-from embank_server.engine.versions import Versions
-from embank_server.store.compaction import compact
-from embank_server.store.publishing import drop
+from embank_server.engine.devices.cpu import CpuDevice
+from embank_server.engine.following.loader import Loader
+from embank_server.engine.tables.snapshot import Snapshot
+from embank_server.engine.tables.versions import Versions
+from embank_server.store.log.publishing import drop
 from embank_server.store.reader import Store
+from embank_server.store.upkeep.compaction import compact
 from tests.support.servers import serve, wait_until
 
 

@@ -1,7 +1,7 @@
 import numpy as np
 
-from benchmarks.gpu_cache import simulate
-from embank_server.engine import hot_rows
+from benchmarks.gpu.cache import simulate
+from embank_server.engine.devices.cuda import hot_rows
 
 
 def test_the_hit_rate_comes_within_three_points_of_the_best_before_and_after_a_shift():

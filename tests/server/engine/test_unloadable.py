@@ -13,11 +13,11 @@ import pytest
 from embank import Client, EmbankError
 from embank_server import Table, publish, upsert
 from embank_server.store.errors import Damaged
-from embank_server.store.mappings import FileWatch, MappedFile
-from embank_server.store.publishing import drop
+from embank_server.store.log.publishing import drop
+from embank_server.store.log.rollback import rollback
 from embank_server.store.reader import Store
-from embank_server.store.repairing import repair
-from embank_server.store.rollback import rollback
+from embank_server.store.tables.mappings import FileWatch, MappedFile
+from embank_server.store.upkeep.repairing import repair
 from tests.server.store.contents import overwrite
 from tests.server.store.test_served import paused
 from tests.support.servers import launch, serve, wait_until

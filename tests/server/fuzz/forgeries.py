@@ -7,16 +7,16 @@ import re
 import numpy as np
 
 from embank_server import StoreError, Table, publish
-from embank_server.engine.cpu import CpuDevice
-from embank_server.engine.loader import Loader
-from embank_server.engine.snapshot import Snapshot
+from embank_server.engine.devices.cpu import CpuDevice
+from embank_server.engine.following.loader import Loader
+from embank_server.engine.tables.snapshot import Snapshot
 from embank_server.limits import Limits
-from embank_server.store.commits import Upsert
 from embank_server.store.files import checksum
-from embank_server.store.history import Retention, read_retention
-from embank_server.store.pruning import save_retention
+from embank_server.store.log.commits import Upsert
+from embank_server.store.log.history import Retention, read_retention
 from embank_server.store.reader import Store
-from embank_server.store.table_files import HEADER_BYTES
+from embank_server.store.tables.files import HEADER_BYTES
+from embank_server.store.upkeep.pruning import save_retention
 from tests.server.fuzz.mutants import INTEGERS, mutate_bytes
 from tests.server.fuzz.stepping import Stepper
 from tests.server.store.contents import compact_to_patches, overwrite, put, vectors

@@ -6,9 +6,9 @@ from tests.server.fuzz import guards
 
 # isort: split
 from embank_server.cli import main
-from embank_server.engine import addressing
-from embank_server.engine.table import LoadedTable
-from embank_server.engine.versions import Versions
+from embank_server.engine.tables import addressing
+from embank_server.engine.tables.table import LoadedTable
+from embank_server.engine.tables.versions import Versions
 from embank_server.lookup.workspace import Workspace
 
 

@@ -21,9 +21,9 @@ cpu.warm_up()
 os.environ["NUMBA_BOUNDSCHECK"] = "1"
 numba.config.reload_config()
 
-from embank_server.engine import slabs  # noqa: E402
-from embank_server.store.bases import Base  # noqa: E402
+from embank_server.engine.tables import slabs  # noqa: E402
 from embank_server.store.reader import Store  # noqa: E402
+from embank_server.store.tables.bases import Base  # noqa: E402
 from embank_server.transport import inbox  # noqa: E402
 
 MAX_REPLY_BYTES = 1 << 20

@@ -20,15 +20,15 @@ from tests.server.fuzz import guards
 from embank import wire
 from embank.v1.lookup_pb2 import LookupResponse, LookupStreamResponse
 from embank_kernels import checks
-from embank_server.engine.cpu import CpuDevice
-from embank_server.engine.loader import Loader
-from embank_server.engine.snapshot import Snapshot
+from embank_server.engine.devices.cpu import CpuDevice
+from embank_server.engine.following.loader import Loader
+from embank_server.engine.tables.snapshot import Snapshot
 from embank_server.errors import Refusal
 from embank_server.limits import Limits
 from embank_server.rpc import decoding, tables, transforms
 from embank_server.rpc.views import parse_lookup
-from embank_server.store.edits import encode_edits
 from embank_server.store.errors import GenerationMismatch, InvalidInput, TableNotFound
+from embank_server.store.log.edits import encode_edits
 from embank_server.store.reader import Store
 from embank_server.transport import seam
 from tests.server.fuzz import seeds

@@ -14,7 +14,7 @@ from google.protobuf.message import DecodeError
 from embank import Client
 from embank.v1 import embeddings_pb2, error_pb2, tensor_pb2
 from embank.v1 import lookup_pb2 as pb
-from embank_server.rpc.methods import SERVICE
+from embank_server.rpc.hosting.methods import SERVICE
 from tests.server.fuzz import seeds
 from tests.server.fuzz.mutants import mutant
 from tests.server.rpc.model import ROWS, expected, random_bags, random_features

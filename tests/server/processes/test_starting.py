@@ -8,7 +8,7 @@ import pytest
 
 from embank import Client
 from embank_server.cli import main
-from embank_server.engine.cuda_driver import gpu_count
+from embank_server.engine.devices.cuda.driver import gpu_count
 from embank_server.errors import CannotServe
 from embank_server.transport.choice import transport_name
 from tests.support.servers import serve, serve_tampered

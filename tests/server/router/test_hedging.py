@@ -8,7 +8,7 @@ import time
 import pytest
 
 from embank_server.errors import Refusal
-from embank_server.router.hedging import Hedging
+from embank_server.router.shards.hedging import Hedging
 
 CALLERS, CALLS = 100, 5
 

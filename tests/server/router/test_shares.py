@@ -16,11 +16,11 @@ from embank.v1 import lookup_pb2 as pb
 from embank.v1 import table_pb2
 from embank_server import Table, publish, upsert
 from embank_server.cli import main
-from embank_server.engine.versions import KEEP_SUPERSEDED_S
-from embank_server.store.compaction import compact
-from embank_server.store.partitions import partitions_of
+from embank_server.engine.tables.versions import KEEP_SUPERSEDED_S
+from embank_server.store.log.rollback import rollback
 from embank_server.store.reader import Store
-from embank_server.store.rollback import rollback
+from embank_server.store.tables.partitions import partitions_of
+from embank_server.store.upkeep.compaction import compact
 from tests.server.fuzz import seeds
 from tests.server.router.clusters import free_address, route
 from tests.server.router.test_answers import random_request, same_answer, spoil

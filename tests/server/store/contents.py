@@ -6,8 +6,8 @@ import numpy as np
 
 from embank_server import upsert
 from embank_server.store.backends.bucket.s3 import S3
-from embank_server.store.compaction import compact_locked
 from embank_server.store.layout import Url
+from embank_server.store.upkeep.compaction import compact_locked
 
 DIM = 4
 FIRST = {"dense": {0: 0, 1: 1, 2: 2}, "keyed": {10: 10, 20: 20, 30: 30}}

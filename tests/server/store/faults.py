@@ -15,14 +15,14 @@ from itertools import count
 from pathlib import Path
 
 from embank_server import StoreError, Table, publish
-from embank_server.store.compaction import compact
-from embank_server.store.erasing import erase
+from embank_server.store.erasure.erasing import erase
 from embank_server.store.errors import OutOfSpace
-from embank_server.store.history import Retention
-from embank_server.store.pruning import prune
-from embank_server.store.publishing import drop
+from embank_server.store.log.history import Retention
+from embank_server.store.log.publishing import drop
+from embank_server.store.log.rollback import rollback
 from embank_server.store.reader import Store
-from embank_server.store.rollback import rollback
+from embank_server.store.upkeep.compaction import compact
+from embank_server.store.upkeep.pruning import prune
 from tests.server.store.contents import put, vectors
 
 NEW_TABLES = {"dense": Table(vectors(9)), "new": Table(vectors(8), keys=[8])}

@@ -6,7 +6,7 @@ from click.testing import CliRunner
 
 from embank_server import Table, publish, upsert
 from embank_server.cli import main
-from embank_server.store.history import Retention, read_retention
+from embank_server.store.log.history import Retention, read_retention
 from tests.server.store.contents import FIRST, contents, overwrite, put, vectors
 
 

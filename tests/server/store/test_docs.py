@@ -11,7 +11,7 @@ from click.testing import CliRunner
 from embank_server.cli import main
 from embank_server.store.listing import read_values
 from embank_server.store.reader import Store
-from embank_server.store.verification import verify
+from embank_server.store.upkeep.verification import verify
 from tests.support.servers import ROOT
 
 

@@ -9,11 +9,11 @@ import sys
 import pytest
 
 from embank_server import Table, erase, publish
-from embank_server.store.compaction import compact
-from embank_server.store.history import Retention, read_history
-from embank_server.store.pruning import prune
+from embank_server.store.log.history import Retention, read_history
 from embank_server.store.reader import Store
-from embank_server.store.verification import verify
+from embank_server.store.upkeep.compaction import compact
+from embank_server.store.upkeep.pruning import prune
+from embank_server.store.upkeep.verification import verify
 from tests.server.store import faults
 from tests.server.store.contents import compact_to_patches, contents, files, put, vectors
 
@@ -90,12 +90,12 @@ import contextlib, subprocess, sys
 from pathlib import Path
 import numpy as np, pytest
 from embank_server import Table, publish
-from embank_server.store.compaction import compact
+from embank_server.store.upkeep.compaction import compact
 from embank_server.store.errors import OutOfSpace
-from embank_server.store.history import Retention
-from embank_server.store.pruning import prune
+from embank_server.store.log.history import Retention
+from embank_server.store.upkeep.pruning import prune
 from embank_server.store.reader import Store
-from embank_server.store.verification import verify
+from embank_server.store.upkeep.verification import verify
 from tests.server.store.contents import contents, files, put, vectors
 
 disk = Path(sys.argv[1])

@@ -12,13 +12,13 @@ import pytest
 
 from embank import hash_id
 from embank_server import upsert
-from embank_server.store.arrays import as_keys
-from embank_server.store.compaction import compact
-from embank_server.store.history import Retention, read_retention
 from embank_server.store.listing import kept_versions, read_values
+from embank_server.store.log.history import Retention, read_retention
+from embank_server.store.log.rollback import rollback
 from embank_server.store.reader import Store
-from embank_server.store.rollback import rollback
-from embank_server.store.verification import verify
+from embank_server.store.tables.arrays import as_keys
+from embank_server.store.upkeep.compaction import compact
+from embank_server.store.upkeep.verification import verify
 
 FIXTURE = Path(__file__).parent / "format_1"
 ROWS = {

@@ -22,13 +22,13 @@ from hypothesis.stateful import (
 
 from embank import Client, EmbankError, Feature
 from embank_server import StoreError, Table, publish, upsert
-from embank_server.store.compaction import compact
-from embank_server.store.history import Retention, read_history
-from embank_server.store.pruning import prune
-from embank_server.store.publishing import drop
+from embank_server.store.log.history import Retention, read_history
+from embank_server.store.log.publishing import drop
+from embank_server.store.log.rollback import rollback
 from embank_server.store.reader import Store
-from embank_server.store.rollback import rollback
-from embank_server.store.verification import verify
+from embank_server.store.upkeep.compaction import compact
+from embank_server.store.upkeep.pruning import prune
+from embank_server.store.upkeep.verification import verify
 from tests.server.store.contents import compact_to_patches, contents, overwrite, put, vectors
 from tests.support.s3 import BUCKET, environment
 from tests.support.servers import serve, wait_until

@@ -2,14 +2,14 @@
 
 from embank_kernels.cpu.entry import Address, EntryPoint
 from embank_kernels.cpu.memory import load_int32
-from embank_server.engine import table
-from embank_server.engine.addressing import COUNTERS, Matrix, Vector
-from embank_server.engine.raw_memory import copy
+from embank_server.engine.tables import table
+from embank_server.engine.tables.addressing import COUNTERS, Matrix, Vector
 from embank_server.lookup import features as fs
 from embank_server.lookup import workspace as ws
 from embank_server.lookup.gpu import columns as cs
 from embank_server.lookup.gpu import plan as gp
 from embank_server.lookup.gpu.staging import ROOM_END, ROOM_START, SEGMENT, tensor_bytes
+from embank_server.lookup.raw_memory import copy
 from embank_server.lookup.resolve import add_to_counter
 from embank_server.transport import seam
 

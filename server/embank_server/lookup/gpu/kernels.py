@@ -10,7 +10,7 @@ from embank_kernels.backend import ZERO_ROW
 from embank_kernels.gpu.indexing import int64s, load_integers, search
 from embank_kernels.gpu.jit import device_function, kernel
 from embank_kernels.gpu.values import INFINITY_BITS, magnitude_bits
-from embank_server.engine import addressing
+from embank_server.engine.tables import addressing
 from embank_server.lookup import features as fs
 from embank_server.lookup.gpu import columns as cs
 from embank_server.lookup.gpu.probing import MISSING, find_rows

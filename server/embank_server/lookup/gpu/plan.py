@@ -7,7 +7,6 @@ import numpy as np
 from embank_kernels.formats import RowFormat
 from embank_kernels.gpu.gathering import job_words
 from embank_server.lookup import features as fs
-from embank_server.lookup import template as tp
 from embank_server.lookup.gpu import columns as cs
 from embank_server.lookup.outputs import missing, sequences
 from embank_server.lookup.outputs.output import Source
@@ -15,6 +14,7 @@ from embank_server.lookup.outputs.pooled import Pooled
 from embank_server.lookup.outputs.scores import Scores
 from embank_server.lookup.outputs.sequences import Jagged, Padded
 from embank_server.lookup.plan import KINDS, Plan
+from embank_server.lookup.protobuf import template as tp
 
 # The columns of `GpuPlan.tensors`, after those of a `template.Gap`.
 COUNTED_BY, UNIT_BYTES, FEATURE, PART, TALLY_COLUMN, ORIGIN = range(6)

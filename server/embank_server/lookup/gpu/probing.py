@@ -1,12 +1,12 @@
-"""Finds the address of each id's row, on the GPU. `engine/addressing.py` does that on the CPU."""
+"""Finds the address of each id's row on the GPU, as `addressing.py` does on the CPU."""
 
 import triton.language as tl
 
 from embank_kernels.gpu.indexing import int64s
 from embank_kernels.gpu.jit import device_function
-from embank_server.engine import addressing
+from embank_server.engine.tables import addressing
 from embank_server.lookup.gpu import columns as cs
-from embank_server.store import key_index
+from embank_server.store.tables import key_index
 
 MISSING, _EMPTY = tl.constexpr(addressing.MISSING), tl.constexpr(key_index.EMPTY)
 # The constants of `key_index.home_slot`, as int64.

@@ -7,16 +7,16 @@ from weakref import WeakKeyDictionary
 
 import numpy as np
 
-from embank_server.engine.cuda import CudaDevice
-from embank_server.engine.cuda_lane import Lane
-from embank_server.engine.device import Device, Int64s
-from embank_server.engine.snapshot import Snapshot
+from embank_server.engine.devices.cuda.device import CudaDevice
+from embank_server.engine.devices.cuda.streams import Lane
+from embank_server.engine.devices.device import Device, Int64s
+from embank_server.engine.tables.snapshot import Snapshot
 from embank_server.limits import Limits
-from embank_server.lookup.frame import frame
 from embank_server.lookup.gpu import finishing, staging
 from embank_server.lookup.gpu.plan import GpuPlan
 from embank_server.lookup.gpu.trip import Trip
 from embank_server.lookup.plan import Plan
+from embank_server.lookup.protobuf.frame import frame
 from embank_server.lookup.stages import Moments, Turn
 from embank_server.lookup.workspace import Workspace
 from embank_server.transport.seam import Batch

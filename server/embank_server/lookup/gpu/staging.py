@@ -12,14 +12,15 @@ from embank_kernels.cpu.entry import EntryPoint
 from embank_kernels.cpu.jit import routine
 from embank_kernels.cpu.memory import load_int32
 from embank_kernels.gpu.gathering import JOB_COLUMNS
-from embank_server.engine import addressing, cuda_bases
-from embank_server.engine.addressing import Matrix, Vector
-from embank_server.engine.raw_memory import copy, load_unaligned_int64
+from embank_server.engine.devices.cuda import bases as cuda_bases
+from embank_server.engine.tables import addressing
+from embank_server.engine.tables.addressing import Matrix, Vector
 from embank_server.lookup import features as fs
-from embank_server.lookup import template as tp
 from embank_server.lookup import workspace as ws
 from embank_server.lookup.gpu import columns as cs
 from embank_server.lookup.gpu import plan as gp
+from embank_server.lookup.protobuf import template as tp
+from embank_server.lookup.raw_memory import copy, load_unaligned_int64
 from embank_server.lookup.rebatch import find_members
 from embank_server.transport import seam
 

@@ -8,10 +8,10 @@ import torch
 from embank_kernels import gpu
 from embank_kernels.gpu import gathering
 from embank_kernels.gpu.jit import programs_for
-from embank_server.engine.cuda import CudaDevice
-from embank_server.engine.cuda_lane import Lane, typed
-from embank_server.engine.device import Int64s
-from embank_server.engine.snapshot import Snapshot
+from embank_server.engine.devices.cuda.device import CudaDevice
+from embank_server.engine.devices.cuda.streams import Lane, typed
+from embank_server.engine.devices.device import Int64s
+from embank_server.engine.tables.snapshot import Snapshot
 from embank_server.lookup.gpu import columns as cs
 from embank_server.lookup.gpu import kernels, staging
 from embank_server.lookup.gpu.plan import GpuPlan

@@ -7,11 +7,11 @@ from numpy.typing import NDArray
 
 from embank.v1 import lookup_pb2 as pb
 from embank_kernels.cpu.entry import Address, EntryPoint
-from embank_server.engine.addressing import Matrix, Vector
-from embank_server.engine.raw_memory import copy
-from embank_server.lookup import template as tp
+from embank_server.engine.tables.addressing import Matrix, Vector
 from embank_server.lookup import workspace as ws
 from embank_server.lookup.features import Feature
+from embank_server.lookup.protobuf import template as tp
+from embank_server.lookup.raw_memory import copy
 from embank_server.lookup.workspace import Workspace
 
 PART = 4  # Of a feature's tally. Those before it belong to the feature's own output.

@@ -6,9 +6,9 @@ from typing import Any, NamedTuple, Protocol
 import numpy as np
 from numpy.typing import NDArray
 
-from embank_server.engine.catalog import TableShape
+from embank_server.engine.tables.catalog import TableShape
 from embank_server.lookup.features import Feature
-from embank_server.lookup.template import Piece
+from embank_server.lookup.protobuf.template import Piece
 from embank_server.lookup.workspace import Workspace
 
 

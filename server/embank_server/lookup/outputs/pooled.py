@@ -11,12 +11,12 @@ from embank_kernels import cpu
 from embank_kernels.cpu.arrays import plain_format
 from embank_kernels.cpu.entry import EntryPoint
 from embank_kernels.pooling import PooledFeature, PoolLayout
-from embank_server.engine.addressing import Matrix, Vector
-from embank_server.engine.catalog import TableShape
-from embank_server.lookup import template as tp
+from embank_server.engine.tables.addressing import Matrix, Vector
+from embank_server.engine.tables.catalog import TableShape
 from embank_server.lookup import workspace as ws
 from embank_server.lookup.features import Feature
 from embank_server.lookup.outputs.output import Source
+from embank_server.lookup.protobuf import template as tp
 from embank_server.lookup.workspace import Workspace
 
 

@@ -14,15 +14,15 @@ from embank.v1 import lookup_pb2 as pb
 from embank_kernels import cpu
 from embank_kernels.cpu.entry import Address, EntryPoint
 from embank_kernels.cpu.memory import load_int32
-from embank_server.engine.addressing import Matrix, Vector
-from embank_server.engine.catalog import TableShape
-from embank_server.engine.raw_memory import copy, store_int32
+from embank_server.engine.tables.addressing import Matrix, Vector
+from embank_server.engine.tables.catalog import TableShape
 from embank_server.errors import quoted
-from embank_server.lookup import template as tp
 from embank_server.lookup import workspace as ws
 from embank_server.lookup.features import Feature
 from embank_server.lookup.outputs.output import Source
-from embank_server.lookup.ranking import rank
+from embank_server.lookup.outputs.ranking import rank
+from embank_server.lookup.protobuf import template as tp
+from embank_server.lookup.raw_memory import copy, store_int32
 from embank_server.lookup.workspace import Workspace
 
 _VALUES, _IDS, _LENGTHS = range(3)  # The parts of the tally.

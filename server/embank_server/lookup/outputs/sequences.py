@@ -13,15 +13,15 @@ from embank.wire import FORMAT_NUMBERS
 from embank_kernels import cpu
 from embank_kernels.cpu.arrays import plain_format
 from embank_kernels.cpu.entry import EntryPoint
-from embank_server.engine import table
-from embank_server.engine.addressing import COUNTERS, Matrix, Vector
-from embank_server.engine.catalog import TableShape
-from embank_server.engine.raw_memory import clear, store_int32
+from embank_server.engine.tables import table
+from embank_server.engine.tables.addressing import COUNTERS, Matrix, Vector
+from embank_server.engine.tables.catalog import TableShape
 from embank_server.errors import quoted
-from embank_server.lookup import template as tp
 from embank_server.lookup import workspace as ws
 from embank_server.lookup.features import Feature
 from embank_server.lookup.outputs.output import Source
+from embank_server.lookup.protobuf import template as tp
+from embank_server.lookup.raw_memory import clear, store_int32
 from embank_server.lookup.resolve import add_to_counter
 from embank_server.lookup.workspace import Workspace
 

@@ -7,12 +7,12 @@ import numpy as np
 from embank.v1 import lookup_pb2 as pb
 from embank.wire import FORMAT_NUMBERS
 from embank_kernels.formats import FP32
-from embank_server.engine.catalog import TableShape
-from embank_server.lookup import template as tp
+from embank_server.engine.tables.catalog import TableShape
 from embank_server.lookup import workspace as ws
 from embank_server.lookup.features import Feature
 from embank_server.lookup.outputs.output import Source
 from embank_server.lookup.outputs.sequences import Jagged
+from embank_server.lookup.protobuf import template as tp
 
 
 class Stored(Jagged):

@@ -10,11 +10,11 @@ from typing import Any, BinaryIO, Generic, NamedTuple
 
 from numpy.typing import NDArray
 
-from embank_server.store.commits import StoredFile
 from embank_server.store.errors import Damaged, NoStore
 from embank_server.store.files import SEAL_BYTES, check_format, forever
 from embank_server.store.layout import COMMIT_NAME, Identity, Layout, P
-from embank_server.store.mappings import FileWatch, MappedFile
+from embank_server.store.log.commits import StoredFile
+from embank_server.store.tables.mappings import FileWatch, MappedFile
 
 Wait = Callable[[], bool]  # As in `locked`.
 

@@ -15,7 +15,6 @@ from typing import Any, BinaryIO
 from numpy.typing import NDArray
 
 from embank_server.store.backends.backend import Attempt, Backend, Wait
-from embank_server.store.backends.census import Census
 from embank_server.store.backends.drafts import Drafts, names_in
 from embank_server.store.backends.durable import (
     DRAFT_FILE_NAME,
@@ -24,11 +23,12 @@ from embank_server.store.backends.durable import (
     sync_folder,
     sync_name,
 )
-from embank_server.store.commits import StoredFile
+from embank_server.store.backends.gaps import Census
 from embank_server.store.errors import Damaged, DraftRemoved, InvalidInput, StoreError
 from embank_server.store.files import check_size, forever, local_size, locked, naming_full_disk
 from embank_server.store.layout import DRAFT_NAME, Identity, Layout
-from embank_server.store.mappings import FileWatch, MappedFile
+from embank_server.store.log.commits import StoredFile
+from embank_server.store.tables.mappings import FileWatch, MappedFile
 
 _MARK_NAME = re.compile(r"[0-9]{16}")
 

@@ -16,7 +16,7 @@ from embank_server.store.backends.bucket import s3 as requests
 from embank_server.store.errors import InvalidInput, NoStore, OutcomeUnknown, Unreachable
 from embank_server.store.layout import locate
 from embank_server.store.reader import Store
-from embank_server.store.verification import verify
+from embank_server.store.upkeep.verification import verify
 from tests.server.store.contents import contents, encoded, put, vectors
 from tests.support.s3 import Reply, refusal
 

@@ -11,10 +11,10 @@ from embank_server import Table, erase, publish
 from embank_server.cli import main
 from embank_server.store.backends.backend import CacheSettings
 from embank_server.store.backends.opening import open_backend
-from embank_server.store.compaction import compact
 from embank_server.store.errors import Damaged
 from embank_server.store.reader import Store
-from embank_server.store.verification import verify
+from embank_server.store.upkeep.compaction import compact
+from embank_server.store.upkeep.verification import verify
 from tests.server.store.contents import files, overwrite, put, vectors
 from tests.support.s3 import refusal
 from tests.support.servers import serve, wait_until

@@ -12,14 +12,14 @@ import pytest
 
 from embank_server import StoreError, Table, erase, publish
 from embank_server.store.backends.bucket import claims, commit_files, turns
-from embank_server.store.compaction import compact
 from embank_server.store.errors import OutcomeUnknown, Replaced, VersionPruned
 from embank_server.store.files import never
-from embank_server.store.history import Retention
-from embank_server.store.pruning import prune
+from embank_server.store.log.history import Retention
+from embank_server.store.log.rollback import rollback
 from embank_server.store.reader import Store
-from embank_server.store.rollback import rollback
-from embank_server.store.verification import verify
+from embank_server.store.upkeep.compaction import compact
+from embank_server.store.upkeep.pruning import prune
+from embank_server.store.upkeep.verification import verify
 from tests.server.store import test_faults
 from tests.server.store.bucket import kills
 from tests.server.store.contents import compact_to_patches, contents, files, put, remove, vectors

@@ -18,13 +18,13 @@ from embank_server.store.backends.bucket import cache, claims
 from embank_server.store.backends.bucket.commit_files import CommitFiles
 from embank_server.store.backends.bucket.s3 import S3
 from embank_server.store.backends.bucket.turns import Turns, leased
-from embank_server.store.commits import StoredFile
 from embank_server.store.errors import OutcomeUnknown, StoreError, Unreachable
 from embank_server.store.files import as_bytes, check_size, forever
-from embank_server.store.history import read_history
 from embank_server.store.layout import COMMIT_NAME, Identity, Layout, Url
-from embank_server.store.mappings import FileWatch, MappedFile
+from embank_server.store.log.commits import StoredFile
+from embank_server.store.log.history import read_history
 from embank_server.store.parallel import in_parallel
+from embank_server.store.tables.mappings import FileWatch, MappedFile
 
 _TRUSTED_S = 300.0  # That no file has vanished, and that we may not write.
 _RACERS = 4

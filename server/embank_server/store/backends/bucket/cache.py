@@ -12,11 +12,11 @@ from pathlib import Path
 
 from embank_server.store.backends.bucket.s3 import S3
 from embank_server.store.backends.drafts import Drafts, names_in
-from embank_server.store.commits import StoredFile
 from embank_server.store.errors import Damaged, OutOfSpace
 from embank_server.store.files import checksum, local_size, locked
 from embank_server.store.layout import DRAFT_NAME, TABLE_FILE_NAME, Url
-from embank_server.store.mappings import FileWatch, MappedFile
+from embank_server.store.log.commits import StoredFile
+from embank_server.store.tables.mappings import FileWatch, MappedFile
 
 logger = logging.getLogger(__name__)
 

@@ -1,0 +1,1 @@
+"""The benchmarks of `make gpu-check`, and those of the GPU path that need no GPU."""

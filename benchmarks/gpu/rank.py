@@ -1,0 +1,152 @@
+"""`rank` for the GPU's benchmarks: its tables and requests, and two ways to send those."""
+
+import ctypes
+import time
+from collections import deque
+from pathlib import Path
+from types import SimpleNamespace
+
+import numpy as np
+
+from benchmarks.workloads import Workload
+from embank import Feature
+from embank.features import schema_of
+from embank.v1 import lookup_pb2 as pb
+from embank.wire import DTYPE_NUMBERS, encode_tensor, field_header
+from embank_server import Table, publish
+from embank_server.engine.devices.device import Device
+from embank_server.engine.following.loader import Loader
+from embank_server.engine.tables.snapshot import Snapshot
+from embank_server.limits import Limits
+from embank_server.lookup.plan import Plan
+from embank_server.lookup.step import Step
+from embank_server.monitoring.metrics import ServerMetrics
+from embank_server.rpc import decoding
+from embank_server.store.reader import Store
+from embank_server.transport import seam
+from embank_server.transport.inbox import address_of
+from tests.support import raw
+from tests.support.servers import Server
+
+BATCH = 32
+KINDS = "dense", "keyed"
+_KEY_STEP = 0x1F3D5B79  # A keyed table has row i under the id i times this.
+_SERVICE = "/embank.v1.Embeddings"
+
+
+def publish_tables(store: Path, work: Workload, kinds: tuple[str, ...] = KINDS) -> None:
+    values = np.random.default_rng(0).random((work.rows + work.tables, work.dim), np.float32)
+    keys = {"dense": None, "keyed": np.arange(work.rows) * _KEY_STEP}
+    tables = {
+        f"{kind}/{n}": Table(values[n : n + work.rows], keys=keys[kind], format="uint8")
+        for kind in kinds
+        for n in range(work.tables)
+    }
+    publish(store, tables)
+
+
+def requests(
+    work: Workload, kind: str, count: int, zipf: bool = False, seed: int = 0
+) -> list[bytes]:
+    schema = schema_of([Feature(f"{kind}/{n}") for n in range(work.tables)])
+    rng, bodies = np.random.default_rng(seed), []
+    for _ in range(count):
+        ids, lengths = work.draw(rng, zipf)
+        request = pb.LookupRequest(
+            batch_size=work.samples,
+            dtype=DTYPE_NUMBERS[np.dtype(np.float16)],
+            ids=encode_tensor(ids * (_KEY_STEP if kind == "keyed" else 1)),
+            lengths=encode_tensor(lengths),
+        )
+        bodies.append(schema.field + request.SerializeToString())
+    return bodies
+
+
+def load_tables(store: Path, device: Device, glob: str) -> Snapshot:
+    state = Store(store).state(Store(store).head())
+    loader = Loader(device, [glob], None)
+    return Snapshot(state.version, loader.load(state, loader.selected(state), {}))
+
+
+class Turns:
+    """Runs a step on BATCH requests at a time, as a transport that takes every loan would."""
+
+    def __init__(self, device: Device, snapshot: Snapshot, bodies: list[bytes]) -> None:
+        self._step = Step(self, SimpleNamespace(newest=snapshot), device, Limits(), ServerMetrics())
+        self._bodies, self._plan, self._loan = bodies, None, None
+        self._messages = np.zeros((len(bodies), seam.MESSAGE_COLUMNS), np.int64)
+        self._messages[:, seam.ADDRESS] = [*map(address_of, bodies)]
+        self._messages[:, seam.SIZE] = [*map(len, bodies)]
+        self._messages[:, [seam.DEADLINE_NS, seam.QUEUED_NS]] = seam.NO_DEADLINE, 2**62
+        self._own = np.zeros((BATCH, 1 << 20), np.uint8)  # For replies that are not lent.
+        self._addresses = self._own.ctypes.data + np.arange(BATCH) * self._own.shape[1]
+
+    def __call__(self, number: int) -> None:
+        first = number * BATCH % len(self._bodies)
+        waiting = self._messages[first : first + BATCH]
+        while len(waiting):  # The CPU takes several turns.
+            self.release()
+            self._step.messages[: len(waiting)] = waiting
+            self._rows = self._step(self, len(waiting))
+            waiting = waiting[self._rows :]
+
+    def release(self) -> None:
+        """As if the last replies had been written."""
+        if self._loan is not None:
+            self._loan[0], self._loan = 0, None
+
+    def last_reply(self) -> pb.LookupResponse:
+        size_bytes, _, address = self._step.requests[self._rows - 1, 1:4].tolist()
+        return pb.LookupResponse.FromString(ctypes.string_at(address, size_bytes))
+
+    def reserve(self, count: int, loan: np.ndarray | None = None) -> int:
+        addresses = self._addresses[:count]
+        if loan is not None:
+            addresses = np.where(loan[1 : 1 + count], loan[1 : 1 + count], addresses)
+            loan[0], self._loan = 1, loan
+        self._step.requests[:count, seam.REPLY] = addresses
+        return 0
+
+    def plan(self, schema, dtype, catalog) -> Plan:
+        if self._plan is None:
+            features = decoding.decode_schema(schema, Limits())
+            self._plan = Plan(features, catalog, decoding.value_dtype(dtype))
+        return self._plan
+
+    def check_schema_size(self, size_bytes: int) -> None:
+        pass
+
+    def refuse(self, batch, work, row, error) -> None:
+        raise error
+
+
+def call(server: Server, body: bytes) -> pb.LookupResponse:
+    with raw.connect(server.address) as stub:
+        reply = stub.channel.unary_unary(f"{_SERVICE}/Lookup")(body, timeout=120)
+    return pb.LookupResponse.FromString(reply)
+
+
+def press(server: Server, bodies: list[bytes], count: int, bundled: bool) -> dict[str, float]:
+    """Sends `count` requests, BATCH at a time: as calls, or as the messages of a stream."""
+    names = "process_cpu_seconds_total", "embank_batch_requests_sum", "embank_batch_requests_count"
+    with raw.connect(server.address) as stub:
+        before, start = np.array([*map(server.metric, names)]), time.perf_counter()
+        if bundled:
+            tagged = [
+                field_header(pb.TaggedRequest.REQUEST_FIELD_NUMBER, len(b)) + b for b in bodies
+            ]
+            field = pb.LookupStreamRequest.REQUESTS_FIELD_NUMBER
+            parts = [field_header(field, len(each)) + each for each in tagged]
+            bundles = [b"".join(parts[at : at + BATCH]) for at in range(0, len(parts), BATCH)]
+            messages = (bundles[number % len(bundles)] for number in range(count // BATCH))
+            deque(stub.channel.stream_stream(f"{_SERVICE}/LookupStream")(messages, 120), 0)
+        else:
+            lookup, waiting = stub.channel.unary_unary(f"{_SERVICE}/Lookup"), deque()
+            for number in range(count):
+                waiting.append(lookup.future(bodies[number % len(bodies)], 120))
+                while len(waiting) >= (BATCH if number < count - 1 else 1):
+                    waiting.popleft().result()
+        took_s = time.perf_counter() - start
+    cpu_s, answered, batches = np.array([*map(server.metric, names)]) - before
+    assert answered == count, f"{answered:.0f} of {count} requests were answered"
+    return {"cpu_us": cpu_s / count * 1e6, "rate": count / took_s, "batch": count / batches}

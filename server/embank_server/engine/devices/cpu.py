@@ -1,0 +1,59 @@
+"""The CPU as a device: kernels read the store's mapped files where they lie."""
+
+import os
+from collections.abc import Callable, Hashable, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from embank_kernels import cpu
+from embank_server.engine.devices.device import Int64s, Placement, Region
+from embank_server.engine.devices.host_memory import memory_bytes
+from embank_server.engine.tables import slabs
+
+
+class _HostRegion:
+    placement: Placement = "cpu"
+
+    def __init__(self, memory: NDArray[np.uint8]) -> None:
+        self._memory = memory
+        self.address = memory.ctypes.data
+
+    def write(self, offset: int, rows: NDArray[np.uint8]) -> None:
+        self._memory[offset : offset + rows.size] = rows.reshape(-1)
+
+
+class CpuDevice:
+    name = "cpu"
+
+    def __init__(self) -> None:
+        self.lanes = max(1, min(4, (os.cpu_count() or 1) - 1))
+        # A mapped table that does not fit would load, and then be read from the disk.
+        self.table_room_bytes = memory_bytes()
+
+    def warm_up(self) -> None:
+        cpu.warm_up()
+
+    def place(self, table: str, rows: NDArray[np.uint8], key_index: Int64s | None) -> Region:
+        return _HostRegion(rows)
+
+    def reserve(self, size_bytes: int) -> Region:
+        return _HostRegion(slabs.zeros((size_bytes,), np.uint8))
+
+    def mirror_updates(self, *_: Any) -> None:
+        return None
+
+    def apply(
+        self, call: Callable[..., Sequence[Any]], *inputs: NDArray[Any] | None
+    ) -> list[NDArray[Any]]:
+        return list(call(cpu, *inputs))
+
+    def gauges(self) -> dict[str, float]:
+        return {}
+
+    def tend_tables(self) -> None:
+        pass
+
+    def busy(self) -> Mapping[Hashable, int]:
+        return {}

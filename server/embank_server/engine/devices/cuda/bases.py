@@ -1,0 +1,175 @@
+"""Where a GPU finds the bases of tables: in its own memory, or in the host's behind a cache.
+
+A base never changes, but it may move to the GPU, and its cache is replaced. So a snapshot knows it
+only by a number, and a batch looks that up in a `Directory`, which it holds until it is done.
+"""
+
+import itertools
+import logging
+import threading
+import weakref
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from embank_server.engine.devices.cuda.memory import Block, TableMemory
+from embank_server.engine.devices.device import Int64s, Placement
+from embank_server.store.names import matches
+
+log = logging.getLogger(__name__)
+
+# The columns of a directory. All but the first two and the last are addresses, or else 0.
+NUMBER, IS_ON_HOST, ROWS, KEY_SLOTS, CACHED_ROWS, CACHE_SLOTS, CACHE_CAPACITY = range(7)
+DIRECTORY_COLUMNS = 7
+
+
+class Cache(NamedTuple):
+    """Copies of some rows of one base, as a small keyed table: its rows, then its key index."""
+
+    ids: Int64s
+    block: Block
+    index_at: int
+    capacity: int
+
+
+@dataclass(frozen=True)
+class Home:
+    """The memory of one base."""
+
+    table: str
+    shape: tuple[int, ...]  # Of its rows, in bytes.
+    rows: Block
+    key_index: Int64s | None  # The host's own.
+    key_slots: Block | None
+    cache: Cache | None = None
+
+    def host_rows(self) -> NDArray[np.uint8]:
+        count, stride = self.shape
+        return self.rows.memory.numpy()[: count * stride].reshape(count, stride)
+
+    def columns(self) -> tuple[int, ...]:
+        keys = self.key_slots.address if self.key_slots else 0
+        own = self.rows.placement != "gpu", self.rows.address, keys
+        if (cache := self.cache) is None:
+            return *own, 0, 0, 0
+        return *own, cache.block.address, cache.block.address + cache.index_at, cache.capacity
+
+
+class Directory:
+    """Never changes, and keeps alive all the memory that `columns` points to."""
+
+    def __init__(self, homes: Mapping[int, Home]) -> None:
+        self.homes = homes
+        self.on_host = {n: home for n, home in homes.items() if home.rows.placement != "gpu"}
+        rows = [(number, *home.columns()) for number, home in sorted(homes.items())]
+        self.columns = np.array(rows, np.int64).reshape(-1, DIRECTORY_COLUMNS)
+
+    @property
+    def cached_bytes(self) -> int:
+        return sum(home.cache.block.size_bytes for home in self.on_host.values() if home.cache)
+
+
+class _Base:
+    """The `Region` of a base. Its `address` is its number."""
+
+    def __init__(self, number: int, bases: "Bases") -> None:
+        self.address, self._bases = number, bases
+
+    @property
+    def placement(self) -> Placement:
+        return self._bases.directory.homes[self.address].rows.placement
+
+    def write(self, offset: int, rows: NDArray[np.uint8]) -> None:
+        raise AssertionError("a base is never written to")
+
+
+class Bases:
+    """Any thread may read `directory`, which has every base that is still referenced."""
+
+    def __init__(self, name: str, memory: TableMemory, host_tables: Sequence[str]) -> None:
+        self.directory = Directory({})
+        self.changing = threading.RLock()
+        self._name, self._memory, self._host_tables = name, memory, host_tables
+        self._numbers = itertools.count(1)
+        self._living: weakref.WeakValueDictionary[int, _Base] = weakref.WeakValueDictionary()
+
+    def place(self, table: str, rows: NDArray[np.uint8], key_index: Int64s | None) -> _Base:
+        with self.changing:
+            self.update({})
+            self._memory.release(thoroughly=True)
+            home = None if self._is_named(table) else self._on_gpu(table, rows, key_index, None)
+            home = home or self._on_host(table, rows, key_index)
+            base = _Base(next(self._numbers), self)
+            self._living[base.address] = base
+            self.update({base.address: home})
+        return base
+
+    def bring_back(self) -> None:
+        """Moves the tables that were too large to the GPU, if there is room for them by now. That
+        is so soon after a swap or a compaction, when the table's old base has been let go."""
+        with self.changing:
+            self.update({})
+            for number in sorted(self.directory.on_host, reverse=True):
+                old = self.without_cache(number)
+                if old is None or self._is_named(old.table):
+                    continue
+                if home := self._on_gpu(old.table, old.host_rows(), old.key_index, old.key_slots):
+                    self.update({number: home})
+                    log.info("table %r has moved to %s", old.table, self._name)
+
+    def without_cache(self, number: int) -> Home | None:
+        """None if the base is gone."""
+        home = self.directory.homes.get(number)
+        return home and replace(home, cache=None)
+
+    def update(self, changed: Mapping[int, Home]) -> None:
+        """Also forgets the bases that are gone. The caller holds `changing`."""
+        homes = {**self.directory.homes, **changed}
+        living = {number: home for number, home in homes.items() if number in self._living}
+        if changed or len(living) < len(homes):
+            self.directory = Directory(living)
+
+    def drop_caches(self) -> None:
+        """Returns when the batches that read them have ended, or after a second."""
+        is_unread = threading.Event()
+        weakref.finalize(self.directory, is_unread.set)
+        self.update({n: replace(home, cache=None) for n, home in self.directory.on_host.items()})
+        is_unread.wait(1)
+
+    def _is_named(self, table: str) -> bool:
+        return any(matches(table, glob) for glob in self._host_tables)
+
+    def _on_gpu(
+        self, table: str, rows: NDArray[np.uint8], key_index: Int64s | None, slots: Block | None
+    ) -> Home | None:
+        """None if it does not fit. Whole tables come before caches."""
+        memory, slots = self._memory, slots if slots and slots.placement == "gpu" else None
+        needed = rows.size + (0 if key_index is None or slots else key_index.nbytes)
+        memory.release()
+        if (room := memory.room_bytes()) < needed <= room + self.directory.cached_bytes:
+            self.drop_caches()
+        elif needed > room:
+            return None
+        if (block := memory.on_gpu(rows.size)) is None:
+            return None
+        block.write(0, rows)
+        if key_index is not None and slots is None:
+            slots = memory.anywhere(key_index.nbytes)
+            slots.write(0, key_index)
+        return Home(table, rows.shape, block, key_index, slots)
+
+    def _on_host(self, table: str, rows: NDArray[np.uint8], key_index: Int64s | None) -> Home:
+        memory, slots = self._memory, None
+        block = memory.on_host(rows.size)
+        if not self._is_named(table):
+            what = f"{table!r} ({rows.size / 1e6:,.1f} MB)"
+            log.warning("table %s does not fit on %s and waits in host memory", what, self._name)
+        block.write(0, rows)
+        if key_index is not None:  # It must leave room for a cache, whose hits do not need it.
+            fits = 2 * key_index.nbytes <= memory.room_bytes()
+            slots = (memory.anywhere if fits else memory.on_host)(key_index.nbytes)
+            slots.write(0, key_index)
+        return Home(table, rows.shape, block, key_index, slots)

@@ -1,0 +1,95 @@
+"""A GPU as a device. Its lookups are in `lookup/gpu/`."""
+
+from collections.abc import Callable, Hashable, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from embank_kernels import gpu
+from embank_kernels.gpu import prebuilt
+from embank_server.engine.devices.cuda.bases import Bases
+from embank_server.engine.devices.cuda.cache import HotRows
+from embank_server.engine.devices.cuda.memory import TableMemory
+from embank_server.engine.devices.cuda.runtime import CudaRuntime
+from embank_server.engine.devices.cuda.streams import Lanes, to_host
+from embank_server.engine.devices.cuda.updates import Mirror, mirror_updates
+from embank_server.engine.devices.device import DeviceError, Int64s, Region, TakeRoom
+from embank_server.engine.devices.host_memory import memory_bytes
+
+_PINNABLE = 3 / 4  # Of the host's memory, for the tables of all workers. It cannot be swapped out.
+_BUFFER_BYTES = 32 << 20  # Of each lane. A whole turn fits, with its replies.
+
+
+class CudaDevice:
+    lanes = 2
+
+    def __init__(
+        self,
+        index: int,
+        host_tables: Sequence[str] = (),
+        cache_bytes: int | None = None,
+        workers_on_gpu: int = 1,
+        workers_on_host: int = 1,
+    ) -> None:
+        self.name = f"cuda:{index}"
+        self._runtime = runtime = CudaRuntime(index, workers_on_gpu)
+        share_bytes = runtime.total_bytes // workers_on_gpu
+        self.streams = Lanes(runtime, min(_BUFFER_BYTES, share_bytes >> 16 << 8))
+        pinnable_bytes = int(memory_bytes() * _PINNABLE) // workers_on_host
+        self._memory = TableMemory(runtime, self.streams, share_bytes, pinnable_bytes)
+        self.table_room_bytes = self._memory.total_bytes
+        self.bases = Bases(self.name, self._memory, host_tables)
+        self.hot_rows = HotRows(self.bases, self._memory, cache_bytes)
+
+    def warm_up(self) -> None:
+        self.streams.warm_up()
+        with self.streams.use(patience=None):
+            try:
+                prebuilt.adopt()
+                gpu.warm_up()
+            except Exception as error:
+                raise DeviceError(
+                    f"cannot build the kernels for {self.name}: {error} (Triton needs a C "
+                    "compiler, Python's headers and a TRITON_CACHE_DIR that it can write to)"
+                ) from error
+
+    def place(self, table: str, rows: NDArray[np.uint8], key_index: Int64s | None) -> Region:
+        return self.bases.place(table, rows, key_index)
+
+    def reserve(self, size_bytes: int) -> Region:
+        return self._memory.anywhere(size_bytes)
+
+    def mirror_updates(
+        self, before: Any, ids: Int64s, entries: Int64s, capacity: int, take_room: TakeRoom
+    ) -> Mirror:
+        return mirror_updates(self._memory, before, ids, entries, capacity, take_room)
+
+    def apply(
+        self, call: Callable[..., Sequence[Any]], *inputs: NDArray[Any] | None
+    ) -> list[NDArray[Any]]:
+        with self.streams.use() as lane:
+            tensors = [None if each is None else lane.to_device(each) for each in inputs]
+            return [to_host(each) for each in call(gpu, *tensors)]
+
+    def gauges(self) -> dict[str, float]:
+        """Its wait for a stream is what finds a GPU that hangs while there are no requests."""
+        with self.streams.use(patience=2):
+            free, total = self._runtime.memory()
+        gauges: dict[str, float] = {
+            "memory_used_bytes": total - free,
+            "memory_total_bytes": total,
+            "cache_bytes": self.bases.directory.cached_bytes,
+        }
+        utilization = self._runtime.utilization()
+        if utilization is not None:
+            gauges["utilization_ratio"] = utilization
+        return gauges
+
+    def tend_tables(self) -> None:
+        self.bases.bring_back()
+        self.hot_rows.rebuild()
+        self._memory.release()
+
+    def busy(self) -> Mapping[Hashable, int]:
+        return self.streams.busy()

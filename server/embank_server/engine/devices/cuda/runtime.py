@@ -1,0 +1,91 @@
+"""All of the GPU engine that needs a real GPU: streams, memory and its readings."""
+
+import threading
+
+import numpy as np
+import pynvml
+import torch
+from numpy.typing import NDArray
+
+from embank_server.engine.devices.cuda import driver as cuda_driver
+from embank_server.engine.devices.device import DeviceError
+
+_OLDEST_CAPABILITY = (8, 0)
+
+
+class CudaRuntime:
+    def __init__(self, index: int, workers_on_gpu: int = 1) -> None:
+        self.device = torch.device("cuda", index)
+        problem = _why_unusable(index)
+        if problem:
+            raise DeviceError(f"cannot serve on {self.device}: {problem}, or pass --device cpu")
+        self.total_bytes: int = torch.cuda.get_device_properties(index).total_memory
+        if workers_on_gpu > 1:
+            torch.cuda.set_per_process_memory_fraction(1 / workers_on_gpu, index)
+        self._releasing = threading.Lock()
+        self._thread = threading.local()
+
+    def new_stream(self) -> torch.cuda.Stream:
+        self._enter_context()
+        return torch.cuda.Stream(self.device)
+
+    def use(self, stream: torch.cuda.Stream) -> None:
+        """Also gives the calling thread the context that the other methods need."""
+        if not hasattr(self._thread, "event"):
+            self._enter_context()
+        torch.cuda.set_stream(stream)
+
+    def _enter_context(self) -> None:
+        torch.cuda.set_device(self.device)
+        torch.cuda.default_stream(self.device).query()  # Torch binds a context only on first use.
+        self._thread.event = torch.cuda.Event(blocking=True)
+
+    def wait(self, stream: torch.cuda.Stream) -> None:
+        """A stream's own `synchronize` would spin on a core."""
+        self._thread.event.record(stream)
+        self._thread.event.synchronize()
+
+    def copy(self, target: torch.Tensor, source: torch.Tensor) -> None:
+        target.copy_(source, non_blocking=True)
+
+    def allocate(self, size_bytes: int) -> torch.Tensor:
+        return torch.empty(size_bytes, dtype=torch.uint8, device=self.device)
+
+    def pin(self, size_bytes: int) -> NDArray[np.uint8]:
+        return cuda_driver.pin(size_bytes)
+
+    def release(self, device_memory: bool) -> None:
+        """Gives unused pinned memory back to the driver, and on request torch's cached blocks."""
+        with self._releasing:
+            cuda_driver.free_unused()
+        if device_memory:
+            torch.cuda.empty_cache()
+
+    def memory(self) -> tuple[int, int]:
+        """The free and the total bytes of the GPU, which other processes may share."""
+        return torch.cuda.mem_get_info(self.device)
+
+    def used_bytes(self) -> int:
+        """Those that this process has taken."""
+        return torch.cuda.memory_reserved(self.device)
+
+    def utilization(self) -> float | None:
+        """From NVML, which has no figure for a MIG slice and is missing from some containers."""
+        try:
+            return torch.cuda.utilization(self.device) / 100
+        except (pynvml.NVMLError, RuntimeError):
+            return None
+
+
+def _why_unusable(index: int) -> str | None:
+    count = cuda_driver.gpu_count()
+    if count == 0:
+        return "no NVIDIA GPU is visible; check the driver and CUDA_VISIBLE_DEVICES"
+    if index >= count:
+        return f"the last visible GPU is cuda:{count - 1}; name one up to that"
+    if not torch.cuda.is_available():
+        return f"torch {torch.__version__} cannot use it; install a build for the driver's CUDA"
+    major, minor = torch.cuda.get_device_capability(index)
+    if (major, minor) < _OLDEST_CAPABILITY:
+        return f"it has compute capability {major}.{minor}; use a GPU with 8.0 or later"
+    return None

@@ -1,0 +1,179 @@
+"""Lanes to a GPU. Each has a stream and buffers of its own, so calls on different ones overlap."""
+
+import contextlib
+import functools
+import math
+import threading
+from collections import deque
+from collections.abc import Hashable, Iterator, Mapping
+from typing import Any
+
+import ml_dtypes  # noqa: F401 (it teaches NumPy the names of bf16 and FP8)
+import numpy as np
+import torch
+from numpy.typing import NDArray
+
+from embank_server.engine.devices.cuda.runtime import CudaRuntime
+from embank_server.engine.devices.device import DeviceError
+
+# A batch's copy can wait behind one chunk of an upload: about 0.2 ms over PCIe 4.
+UPLOAD_CHUNK_BYTES = 4 << 20
+_WARM_LANES = 4  # For two batches, an upload and a conversion.
+_SPARE_BUFFERS = 6
+_LOAN_ROWS = 256  # The most requests in a turn.
+
+
+class PinnedBuffer:
+    """`loan` is that of `seam.Batch.reserve`, for the replies that are sent from here."""
+
+    def __init__(self, array: NDArray[np.uint8]) -> None:
+        self.array, self.tensor, self.address = array, torch.from_numpy(array), array.ctypes.data
+        self.loan = np.zeros(1 + _LOAN_ROWS, np.int64)
+
+
+class Lane:
+    """Its methods queue work on the current stream, which `Lanes.use` makes this lane's own."""
+
+    def __init__(self, runtime: CudaRuntime, buffer_bytes: int) -> None:
+        self._runtime, self._buffer_bytes = runtime, buffer_bytes
+        self.stream = runtime.new_stream()
+
+    @functools.cached_property
+    def pinned(self) -> PinnedBuffer:
+        return PinnedBuffer(self._runtime.pin(self._buffer_bytes))
+
+    @functools.cached_property
+    def memory(self) -> torch.Tensor:
+        return self._runtime.allocate(2 * self._buffer_bytes)
+
+    def buffers(self, pinned_bytes: int, device_bytes: int) -> tuple[PinnedBuffer, torch.Tensor]:
+        """The lane's own, or for an unusually large batch, ones that it does not keep."""
+        memory = self.memory
+        if device_bytes > memory.numel():
+            memory = self._runtime.allocate(device_bytes)
+        if pinned_bytes <= self._buffer_bytes:
+            return self.pinned, memory
+        self._runtime.release(device_memory=False)
+        return PinnedBuffer(self._runtime.pin(pinned_bytes)), memory
+
+    def copy(self, target: torch.Tensor, source: torch.Tensor) -> None:
+        self._runtime.copy(target, source)
+
+    def wait(self) -> None:
+        """Sleeps without the GIL. Whatever fails a wait has broken the context for good."""
+        try:
+            self._runtime.wait(self.stream)
+        except RuntimeError as error:
+            raise _failure(self._runtime.device, error) from error
+
+    def upload(self, array: NDArray[Any], target: torch.Tensor) -> None:
+        """Copies into the bytes of `target` a chunk at a time, so that a mapped table is never in
+        memory twice and batches get the bus in between."""
+        source = np.ascontiguousarray(array).reshape(-1).view(np.uint8)
+        chunk_bytes = min(UPLOAD_CHUNK_BYTES, self._buffer_bytes)
+        for start in range(0, len(source), chunk_bytes):
+            part = source[start : start + chunk_bytes]
+            np.copyto(self.pinned.array[: len(part)], part)
+            self.copy(target[start : start + len(part)], self.pinned.tensor[: len(part)])
+            self.wait()
+
+    def to_device(self, array: NDArray[Any]) -> torch.Tensor:
+        memory = self._runtime.allocate(array.nbytes + -array.nbytes % 16 + 16)
+        self.upload(array, memory)
+        return typed(memory, 0, array.shape, array.dtype)
+
+
+class Lanes:
+    """May be shared between threads."""
+
+    def __init__(self, runtime: CudaRuntime, buffer_bytes: int) -> None:
+        self._runtime = runtime
+        self.buffer_bytes = buffer_bytes
+        self._idle: deque[Lane] = deque()
+        self._spares: list[PinnedBuffer] = []
+        self._taking_spare = threading.Lock()
+        self._busy: dict[Hashable, int] = {}
+
+    def warm_up(self) -> None:
+        """Makes the streams and buffers now, since pinning memory holds up every batch."""
+        with contextlib.ExitStack() as stack:
+            for _ in range(_WARM_LANES):
+                lane = stack.enter_context(self.use(patience=None))
+                lane.copy(lane.memory[: self.buffer_bytes], lane.pinned.tensor)
+                lane.copy(lane.pinned.tensor, lane.memory[: self.buffer_bytes])
+            while len(self._spares) < _SPARE_BUFFERS:
+                self._spares.append(PinnedBuffer(self._runtime.pin(self.buffer_bytes)))
+
+    @contextlib.contextmanager
+    def use(self, patience: int | None = 10) -> Iterator[Lane]:
+        """Ends only when the lane's stream is idle, even after an error, so memory that a kernel
+        reads by address is never freed under it. That also tells a dead context from a failed call.
+
+        `patience` is for the watchdog. Without it, the call is not watched.
+        """
+        lane, call = self._take(), object()
+        if patience:
+            self._busy[call] = patience
+        try:
+            self._runtime.use(lane.stream)
+            yield lane
+        except RuntimeError as error:
+            # Only torch's allocator has a type for it; CUDA and Triton say it in words.
+            if isinstance(error, torch.OutOfMemoryError) or "out of memory" in str(error):
+                raise MemoryError(f"{self._runtime.device} is out of memory") from error
+            raise
+        finally:
+            try:
+                lane.wait()
+            finally:
+                self._busy.pop(call, None)
+                is_warm = "memory" in vars(lane)  # Such lanes are taken first.
+                (self._idle.append if is_warm else self._idle.appendleft)(lane)
+
+    def busy(self) -> Mapping[Hashable, int]:
+        return self._busy.copy()
+
+    def take_spare(self) -> PinnedBuffer | None:
+        """A buffer for a lane that lends its own, unless slow callers hold replies in them all."""
+        with self._taking_spare:
+            for place, spare in enumerate(self._spares):
+                if not spare.loan[0]:
+                    return self._spares.pop(place)
+        return None
+
+    def give_spare(self, buffer: PinnedBuffer) -> None:
+        self._spares.append(buffer)
+
+    def _take(self) -> Lane:
+        with contextlib.suppress(IndexError):
+            return self._idle.pop()
+        try:
+            return Lane(self._runtime, self.buffer_bytes)
+        except RuntimeError as error:
+            raise _failure(self._runtime.device, error) from error
+
+
+def to_host(tensor: torch.Tensor) -> NDArray[Any]:
+    """By way of bytes, since torch hands NumPy neither bf16 nor FP8."""
+    dtype = np.dtype(str(tensor.dtype).removeprefix("torch."))
+    flat = tensor.contiguous().cpu().as_strided((tensor.numel(),), (1,))
+    return flat.view(torch.uint8).numpy().view(dtype).reshape(tensor.shape)
+
+
+def typed(
+    memory: torch.Tensor, start: int, shape: tuple[int, ...], dtype: np.dtype[Any]
+) -> torch.Tensor:
+    """A view of the bytes from `start` on."""
+    size_bytes = math.prod(shape) * dtype.itemsize
+    return memory[start : start + size_bytes].view(_torch_dtype(dtype)).view(shape)
+
+
+def _failure(device: torch.device, error: Exception) -> DeviceError:
+    """Torch follows CUDA's own words with lines of advice on debugging."""
+    return DeviceError(f"{device} has failed: {str(error).strip().splitlines()[0]}")
+
+
+@functools.cache
+def _torch_dtype(dtype: np.dtype[Any]) -> torch.dtype:
+    found: torch.dtype = getattr(torch, dtype.name)
+    return found

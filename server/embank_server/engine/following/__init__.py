@@ -1,0 +1,1 @@
+"""Following the store: new versions are loaded beside the lookups, and then swapped in."""

@@ -1,0 +1,50 @@
+"""Loading tables beside the follower, which goes on serving upserts meanwhile."""
+
+import copy
+import threading
+import time
+
+from embank_server.engine.devices.device import DeviceError
+from embank_server.engine.following.loader import Loader, Tables
+from embank_server.engine.tables.table import LoadedTable
+from embank_server.store.log.commits import Upsert
+from embank_server.store.reader import State
+
+
+class Rebuild(threading.Thread):
+    """Starts at once. The follower adds to `missed` each upsert and erasure after `state`."""
+
+    def __init__(self, loader: Loader, state: State, names: list[str], current: Tables) -> None:
+        super().__init__(name="embank-rebuild", daemon=True)
+        self.state = state
+        self.missed: list[Upsert | State] = []
+        self.failures: dict[str, Exception] = {}
+        self.took_s = 0.0
+        self._loader, self._names, self._current = loader, names, current
+        self._tables: dict[str, LoadedTable] = {}
+        self.start()
+
+    def run(self) -> None:
+        started = time.monotonic()
+        try:
+            self._tables = self._loader.load(self.state, self._names, self._current, self._note)
+        except Exception as error:
+            for name in self._names:
+                self._note(name, error)
+        self._current = {}
+        self.took_s = time.monotonic() - started
+
+    def result(self) -> Tables:
+        """Once the thread has ended: the tables that loaded, with the missed commits applied."""
+        for error in self.failures.values():
+            if isinstance(error, DeviceError):
+                raise error
+        for commit in self.missed:
+            self._tables |= self._loader.apply(commit, self._tables, self._note)
+        return self._tables
+
+    def _note(self, name: str, error: Exception) -> None:
+        self._tables.pop(name, None)
+        self.failures[name] = copy.copy(
+            error
+        )  # Without its traceback, which would keep tables mapped.

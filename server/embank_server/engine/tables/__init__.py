@@ -1,0 +1,1 @@
+"""Tables in memory, at each version that requests may read."""

@@ -1,0 +1,57 @@
+"""The partitions of a table that a server holds, in the form in which kernels find their rows."""
+
+from collections.abc import Mapping
+
+import numpy as np
+from numpy.typing import NDArray
+
+from embank_server.engine.tables import addressing
+from embank_server.store.log.commits import TableEntry
+from embank_server.store.tables.bases import Base
+from embank_server.store.tables.key_index import EMPTY, build_index, keys_by_row
+
+_NO_KEYS = np.full((1, 2), EMPTY, np.int64)
+
+
+class MappedPartitions:
+    """For the CPU. The files stay mapped where they are, so that all workers share one copy."""
+
+    def __init__(self, entry: TableEntry, bases: Mapping[int, Base]) -> None:
+        """`bases` are by the partition's number. The other partitions have no rows."""
+        self.bases = bases
+        self.directory = np.zeros((len(entry.partitions), addressing.PARTITION_FIELDS), np.int64)
+        if entry.keyed:
+            self.directory[:, addressing.OWN_SLOTS] = _NO_KEYS.ctypes.data
+            self.directory[:, addressing.OWN_CAPACITY] = len(_NO_KEYS)
+        first_row = 0
+        for number, base in bases.items():
+            fields = self.directory[number]
+            fields[addressing.ORIGIN] = base.rows.ctypes.data - first_row * entry.stride
+            fields[addressing.FIRST_ROW], fields[addressing.OWN_ROWS] = first_row, len(base.rows)
+            if base.index is not None:
+                fields[addressing.OWN_SLOTS] = base.index.ctypes.data
+                fields[addressing.OWN_CAPACITY] = len(base.index)
+            first_row += len(base.rows)
+
+
+def merge_bases(entry: TableEntry, bases: Mapping[int, Base]) -> Base:
+    """For a device that copies its rows anyway: one base, which is dense only if it is all of a
+    dense table."""
+    rows = np.empty((sum(len(base.rows) for base in bases.values()), entry.stride), np.uint8)
+    count, index = len(entry.partitions), None
+    if entry.keyed or len(bases) < count:
+        np.concatenate([rows[:0], *(base.rows for base in bases.values())], out=rows)
+        index = build_index(entry.name, [_ids(base) for base in bases.values()])
+    else:
+        for number, base in bases.items():
+            rows[number::count] = base.rows
+    for base in bases.values():
+        if base.file:
+            base.file.check_unchanged()
+    return Base(rows, index)
+
+
+def _ids(base: Base) -> NDArray[np.int64]:
+    if base.index is None:
+        return base.partition + base.partitions * np.arange(len(base.rows))
+    return keys_by_row(base.index, len(base.rows))

@@ -1,0 +1,65 @@
+"""All tables at one version."""
+
+import copy
+from collections.abc import Mapping
+from typing import Self
+
+import numpy as np
+
+from embank_server.engine.tables.addressing import DESCRIPTOR_FIELDS
+from embank_server.engine.tables.catalog import Catalog, Share, Unloadable
+from embank_server.engine.tables.table import LoadedTable
+
+
+class Snapshot:
+    """Never changes. Row addresses found through it are valid for as long as it is referenced."""
+
+    def __init__(
+        self,
+        version: int,
+        tables: Mapping[str, LoadedTable],
+        previous: "Snapshot | None" = None,
+        unloadable: Mapping[str, Unloadable] | None = None,
+    ) -> None:
+        self.version = version
+        self.tables = dict(sorted(tables.items()))
+        shapes = {name: (each.entry.format, each.entry.dim) for name, each in self.tables.items()}
+        shares = {
+            name: Share(len(t.entry.partitions), t.entry.keyed, t.share.start, t.share.stop)
+            for name, t in self.tables.items()
+            if t.is_partial
+        }
+        self.catalog: Catalog = Catalog(shapes, unloadable, shares)
+        if previous is not None and vars(previous.catalog) == vars(self.catalog):
+            self.catalog = previous.catalog
+        self.descriptors = np.empty((len(tables), DESCRIPTOR_FIELDS), np.int64)
+        for position, table in enumerate(self.tables.values()):
+            self.descriptors[position] = table.descriptor()
+        self._earlier: dict[int, Self] = {}
+
+    def upserted(self, version: int, changed: Mapping[str, LoadedTable]) -> Self:
+        """The next version, in which these tables have taken an upsert."""
+        later = self._copy(version)
+        later.tables = self.tables.copy()
+        later.tables.update(changed)
+        for name, table in changed.items():
+            if table.update_slots is not self.tables[name].update_slots:
+                if later.descriptors is self.descriptors:
+                    later.descriptors = self.descriptors.copy()
+                later.descriptors[self.catalog.shapes[name].position] = table.descriptor()
+        return later
+
+    def as_of(self, version: int) -> Self:
+        """For lookups at an earlier version, from which only upserts have led to this one.
+
+        Updated rows carry their versions, so the same tables will do. Their counts of rows and
+        bytes are those of the later version.
+        """
+        if version == self.version:
+            return self
+        return self._earlier.get(version) or self._earlier.setdefault(version, self._copy(version))
+
+    def _copy(self, version: int) -> Self:
+        other = copy.copy(self)
+        other.version, other._earlier = version, {}
+        return other

@@ -1,0 +1,169 @@
+"""A table in memory at one version: its base, and an append-only area of updated rows."""
+
+from dataclasses import dataclass, field, replace
+from functools import partial
+
+import numpy as np
+from numpy.typing import NDArray
+
+from embank_server.engine.devices.device import Device, Region, UpdateMirror
+from embank_server.engine.tables import addressing, slabs
+from embank_server.engine.tables.addressing import MISSING
+from embank_server.engine.tables.partitions import MappedPartitions
+from embank_server.store.erasure.erased import locate
+from embank_server.store.log.changes import Change, removal
+from embank_server.store.log.commits import TableEntry
+from embank_server.store.tables.key_index import EMPTY
+
+# The fields of a table's counters, which the resolve kernel adds to.
+IDS, MISSING_IDS, TRUNCATED_IDS, PADDED_SLOTS, EMPTY_SLOTS, CACHE_HITS, CACHE_MISSES = range(7)
+COUNTER_FIELDS = 7
+
+_SMALLEST_CHUNK_BYTES, _LARGEST_CHUNK_BYTES = 1 << 12, 1 << 26
+
+Int64s = NDArray[np.int64]
+
+
+@dataclass
+class _UpdateArea:
+    """Shared by the versions of a table. It only grows, and nothing in it moves."""
+
+    updated_bits: Int64s
+    chunks: list[Region] = field(default_factory=list)
+    entries: list[Int64s] = field(default_factory=list)
+    chunk_bytes: int = 0
+    chunk_used_bytes: int = 0
+    slots_taken: int = 0
+    size_bytes: int = 0
+
+    def take(self, device: Device, wanted_bytes: int) -> tuple[Region, int]:
+        """Room that has not been used yet: a chunk, and an offset into it."""
+        if not self.chunks or self.chunk_used_bytes + wanted_bytes > self.chunk_bytes:
+            doubled = min(max(2 * self.chunk_bytes, _SMALLEST_CHUNK_BYTES), _LARGEST_CHUNK_BYTES)
+            size_bytes = max(doubled, wanted_bytes)
+            self.chunks.append(device.reserve(size_bytes))
+            self.chunk_bytes, self.chunk_used_bytes = size_bytes, 0
+            self.size_bytes += size_bytes
+        self.chunk_used_bytes += wanted_bytes
+        return self.chunks[-1], self.chunk_used_bytes - wanted_bytes
+
+
+@dataclass(frozen=True)
+class LoadedTable:
+    """Keeps alive all the memory that its `descriptor` points to."""
+
+    entry: TableEntry
+    share: range  # The partitions that it holds.
+    base: Region
+    base_rows: int
+    key_index: Int64s | None
+    mapped: MappedPartitions | None  # With these, `base` is empty and there is no `key_index`.
+    counters: Int64s
+    rows: int
+    updated_at: float
+    updates: _UpdateArea | None = None
+    update_slots: Int64s | None = None  # Replaced as it grows; older versions keep their own.
+    erased_up_to: int = 0  # The version of the last erasure that it has taken.
+    mirror: UpdateMirror | None = None
+
+    @property
+    def is_partial(self) -> bool:
+        return len(self.share) < len(self.entry.partitions)
+
+    @property
+    def base_bytes(self) -> int:
+        return self.base_rows * self.entry.stride + sum(each.nbytes for each in self._key_indexes())
+
+    @property
+    def update_bytes(self) -> int:
+        if self.updates is None or self.update_slots is None:
+            return 0
+        return self.updates.size_bytes + self.updates.updated_bits.nbytes + self.update_slots.nbytes
+
+    def descriptor(self) -> Int64s:
+        fields = np.zeros(addressing.DESCRIPTOR_FIELDS, np.int64)
+        fields[addressing.BASE] = self.base.address
+        fields[addressing.BASE_ROWS] = self.base_rows
+        fields[addressing.STRIDE] = self.entry.stride
+        fields[addressing.COUNTERS] = self.counters.ctypes.data
+        if self.key_index is not None:
+            fields[addressing.KEY_SLOTS] = self.key_index.ctypes.data
+            fields[addressing.KEY_CAPACITY] = len(self.key_index)
+        if self.mapped is not None:
+            fields[addressing.PARTITIONS] = self.mapped.directory.ctypes.data
+            fields[addressing.PARTITION_COUNT] = len(self.mapped.directory)
+        if self.updates is not None and self.update_slots is not None:
+            fields[addressing.UPDATE_SLOTS] = self.update_slots.ctypes.data
+            fields[addressing.UPDATE_CAPACITY] = len(self.update_slots)
+            fields[addressing.UPDATED_BITS] = self.updates.updated_bits.ctypes.data
+        if self.mirror is not None:
+            fields[addressing.MIRROR_SLOTS] = self.mirror.address
+        return fields
+
+    def changed(self, change: Change, version: int, time: float, device: Device) -> "LoadedTable":
+        """The table at a later version. This one reads as before, and takes no more changes."""
+        ids = np.concatenate([change.ids, change.deleted])
+        updates = self.updates or _UpdateArea(slabs.zeros((self.base_rows // 64 + 1,), np.int64))
+        slots = self._slots_for(updates.slots_taken + len(ids))
+        entries = slabs.zeros((len(ids), addressing.ENTRY_FIELDS), np.int64)
+        entries[:, addressing.VERSION] = version
+        entries[:, addressing.ADDRESS] = MISSING
+        if written := len(change.ids):
+            chunk, offset = updates.take(device, change.rows.size)
+            chunk.write(offset, change.rows)
+            first = chunk.address + offset
+            entries[:written, addressing.ADDRESS] = first + np.arange(written) * self.entry.stride
+        updates.entries.append(entries)
+        updates.size_bytes += entries.nbytes
+
+        take_room = partial(updates.take, device)
+        mirror = device.mirror_updates(self.mirror, ids, entries, len(slots), take_room)
+        table = replace(self, updates=updates, update_slots=slots, mirror=mirror, updated_at=time)
+        taken, gained = addressing.link_entries(
+            table.descriptor(), ids, entries, np.empty_like(ids)
+        )
+        updates.slots_taken += taken
+        return replace(table, rows=self.rows + gained)
+
+    def without(self, ids: Int64s, device: Device) -> "LoadedTable":
+        """The table with these ascending ids erased, at all versions so far. As with `changed`,
+        this one takes no more changes. Ids that it never had take no memory and no time."""
+        addresses = np.empty_like(ids)
+        addressing.find_ids(self.descriptor(), 0, ids, addresses)
+        held = addresses != MISSING
+        if self.update_slots is not None and self.entry.keyed:
+            held[locate(ids, self.update_slots[self.update_slots[:, 1] != 0, 0])[1]] = True
+        if not held.any():
+            return self
+        change = removal(ids[held], self.entry.stride, self.entry.keyed)
+        return self.changed(change, 0, self.updated_at, device)  # No reader skips version 0.
+
+    def sample_ids(self, count: int, version: int) -> Int64s:
+        """Up to `count` ids of a keyed table, in hash order, which is as good as random."""
+        found = np.empty(0, np.int64)
+        updates = [] if self.update_slots is None else [self.update_slots]
+        for indexes, free in (self._key_indexes(), EMPTY), (updates, 0):
+            step = (2 * count + 1024) // max(len(indexes), 1) + 1
+            for start in range(0, max(map(len, indexes), default=0), step):
+                if len(found) >= count:
+                    break
+                some = np.concatenate([slots[start : start + step] for slots in indexes])
+                ids = np.setdiff1d(some[some[:, 1] != free, 0], found)
+                addresses = np.empty(len(ids), np.int64)
+                addressing.find_ids(self.descriptor(), version, ids, addresses)
+                found = np.concatenate([found, ids[addresses != MISSING]])
+        return found[:count]
+
+    def _key_indexes(self) -> list[Int64s]:
+        bases = self.mapped.bases.values() if self.mapped else ()
+        indexes = [self.key_index, *(base.index for base in bases)]
+        return [each for each in indexes if each is not None]
+
+    def _slots_for(self, ids: int) -> Int64s:
+        """An update index that this many ids fill to less than half."""
+        if self.update_slots is not None and 2 * ids < len(self.update_slots):
+            return self.update_slots
+        slots = slabs.zeros((4 * ids + 64, 2), np.int64)
+        if self.update_slots is not None:
+            addressing.copy_slots(self.update_slots, slots)
+        return slots

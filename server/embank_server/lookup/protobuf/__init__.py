@@ -1,0 +1,1 @@
+"""Reading requests and writing replies in place, in protobuf's wire format."""

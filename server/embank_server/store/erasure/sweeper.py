@@ -1,0 +1,70 @@
+"""A server's clock for erased rows, which have to leave the disk even if nobody writes."""
+
+import logging
+import math
+import threading
+import time
+
+from embank_server.store.erasure.remains import sweep_due_at, waiting_since
+from embank_server.store.errors import StoreError
+from embank_server.store.log.commits import EMPTY
+from embank_server.store.log.history import DAY_S, read_retention
+from embank_server.store.reader import State, Store
+from embank_server.store.upkeep.maintenance import Maintenance
+
+logger = logging.getLogger(__name__)
+
+_POLLS_PER_LOOK = 20
+_STOP_S = 1.0  # A look at a bucket that does not answer is not waited for.
+_LONGEST_PAUSE_S = 3600.0
+_PRUNINGS_PER_RETENTION = 14  # Twice in the time that `forget_due_at` leaves.
+
+
+class Sweeper(threading.Thread):
+    """Does nothing in a store without erasures, and only watches one that it cannot write to."""
+
+    def __init__(self, store: Store, maintenance: Maintenance) -> None:
+        super().__init__(name="embank-sweeper", daemon=True)
+        self._store, self._maintenance = store, maintenance
+        self._stopping = threading.Event()
+        self._state = State(store, 0, EMPTY)
+        self._manifest_version = 0
+        self._waiting_since: float | None = None
+        self._sweep_at, self._started_at = math.inf, -math.inf
+
+    @property
+    def overdue_s(self) -> float:
+        """For how long erased rows should have been out of the newest version's files."""
+        return max(0.0, time.time() - self._sweep_at)
+
+    def stop(self) -> None:
+        self._stopping.set()
+        if self.is_alive():
+            self.join(_STOP_S)
+        self._maintenance.stop()
+
+    def run(self) -> None:
+        while not self._stopping.wait(_POLLS_PER_LOOK * self._store.backend.poll_s):
+            try:
+                self._look()
+            except (StoreError, OSError) as error:  # The follower reports what is wrong.
+                logger.debug("cannot look for erased rows: %s", error)
+
+    def _look(self) -> None:
+        store = self._store
+        if (head := store.lineage.checked_head(store.backend.recheck_s)) != self._state.version:
+            self._state = store.state_at(store.header(head))
+        if not (state := self._state).erasures:
+            return
+        if state.manifest.version != self._manifest_version:
+            self._waiting_since = waiting_since(state)
+            self._manifest_version = state.manifest.version
+        keep, since = read_retention(store.backend), self._waiting_since
+        self._sweep_at = math.inf if since is None else sweep_due_at(since, keep)
+        pause_s = min(keep.days * DAY_S / _PRUNINGS_PER_RETENTION or math.inf, _LONGEST_PAUSE_S)
+        # With no days to keep, a pruning is due after every erasure, swept or not.
+        fresh = not keep.days and state.manifest.time > self._started_at
+        due = self.overdue_s or fresh or time.time() >= self._started_at + pause_s
+        may_start = due and store.backend.is_writable() and not self._stopping.is_set()
+        if may_start and self._maintenance.start(idle=False):
+            self._started_at = time.time()

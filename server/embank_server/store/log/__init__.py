@@ -1,0 +1,1 @@
+"""The log of commits, and each kind of write that adds to it."""

@@ -1,0 +1,290 @@
+"""The two kinds of commit, and their form on disk."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import MISSING, asdict, dataclass, fields, is_dataclass
+from functools import cached_property
+from typing import Any, Literal, NamedTuple, TypeVar
+
+import numpy as np
+from numpy.typing import NDArray
+
+from embank_kernels.formats import FORMATS, RowFormat
+from embank_server.store.errors import Damaged
+from embank_server.store.files import Record
+from embank_server.store.layout import TABLE_FILE_NAME, Place
+from embank_server.store.log.changes import Change
+
+T = TypeVar("T")
+Action = Literal["create", "import", "drop", "rollback", "restore", "compact", "erase", "lift"]
+Metadata = Mapping[str, str]
+
+MAX_PARTITIONS = 4096
+
+_FORMAT_1_ROWS = {"fp32", "fp16", "bf16", "fp8_e4m3", "fp8_e5m2", "uint8", "uint4"}
+_JSON_TYPES = {int: (int,), float: (int, float), str: (str,), bool: (bool,)}
+
+
+@dataclass(frozen=True)
+class StoredFile:
+    name: str
+    size_bytes: int
+    checksum: str
+
+
+@dataclass(frozen=True)
+class Partition:
+    """The files that hold some of a table's ids, or all of them. See `partitions.py`."""
+
+    base: StoredFile
+    rows: int  # Of the base alone.
+    patch: StoredFile | None = None  # Upserts merged into one change, too few to rewrite the base.
+    # The erasures up to these versions left no row in the file. Later ones hide its rows.
+    base_swept: int = 0
+    patch_swept: int = 0
+
+    @property
+    def swept(self) -> int:
+        return min(self.base_swept, self.patch_swept) if self.patch else self.base_swept
+
+
+@dataclass(frozen=True)
+class TableEntry:
+    """A table is its bases, then their patches, then every upsert after the version it `covers`."""
+
+    name: str
+    format: RowFormat
+    dim: int
+    keyed: bool
+    generation: int  # The version that last imported it or rolled it back.
+    partitions: tuple[Partition, ...]  # One, unless the table is partitioned.
+    covers: int
+    updated_at: float  # Unix time of the last change up to `covers`.
+    string_ids: bool | None = None  # Whether the keys are hashes of strings, if that is known.
+
+    @cached_property
+    def rows(self) -> int:
+        """Of the bases alone."""
+        return sum(each.rows for each in self.partitions)
+
+    @property
+    def base(self) -> StoredFile:
+        """Of a table that is not partitioned."""
+        [only] = self.partitions
+        return only.base
+
+    @property
+    def patch(self) -> StoredFile | None:
+        """Of a table that is not partitioned."""
+        [only] = self.partitions
+        return only.patch
+
+    @property
+    def swept(self) -> int:
+        return min(each.swept for each in self.partitions)
+
+    @property
+    def stride(self) -> int:
+        return self.format.stride(self.dim)
+
+    @property
+    def files(self) -> list[StoredFile]:
+        return [file for each in self.partitions for file in (each.base, each.patch) if file]
+
+
+@dataclass(frozen=True)
+class ErasureFile:
+    """Ids that were erased with one glob. Of two files that list an id, the later one counts."""
+
+    glob: str
+    file: StoredFile
+    ids: int
+    version: int  # The newest that erased one of them.
+
+
+@dataclass(frozen=True)
+class Manifest:
+    """A commit that lists every table."""
+
+    version: int
+    time: float
+    metadata: Metadata
+    action: Action
+    changed: list[str]  # The tables that the action was about.
+    restored: int | None  # The version that a rollback or a restore went back to.
+    backlog_bytes: int  # Upserted since the last compaction.
+    tables: Mapping[str, TableEntry]
+    erasures: Sequence[ErasureFile] = ()  # All that were ever made, oldest first.
+    glob: str | None = None  # Of an erase or a lift,
+    ids: int = 0  # and the number of ids that it made a difference to.
+    dropped: int = 0  # Rows of erased ids that were left out.
+
+    @property
+    def manifest_version(self) -> int:
+        return self.version
+
+    @cached_property
+    def store_format(self) -> int:
+        """The oldest format whose readers understand all of this."""
+        old_tables = all(
+            each.format.name in _FORMAT_1_ROWS and len(each.partitions) == 1
+            for each in self.tables.values()
+        )
+        return 1 if old_tables and not self.erasures else 2
+
+    @property
+    def files(self) -> list[StoredFile]:
+        of_tables = [file for entry in self.tables.values() for file in entry.files]
+        return of_tables + [each.file for each in self.erasures]
+
+    @cached_property
+    def base_bytes(self) -> int:
+        return sum(p.base.size_bytes for entry in self.tables.values() for p in entry.partitions)
+
+    @cached_property
+    def covers(self) -> int:
+        """No table needs an upsert up to this version."""
+        return min((entry.covers for entry in self.tables.values()), default=self.version)
+
+
+EMPTY = Manifest(0, 0.0, {}, "create", [], None, 0, {})
+
+
+@dataclass(frozen=True)
+class Upsert:
+    """A commit that changes rows, and lists nothing else."""
+
+    version: int
+    time: float
+    metadata: list[Metadata]  # Of each of the upserts that shared this commit, without repeats.
+    changes: Mapping[str, Change]
+    path: Place  # Where it was read from.
+
+    def change_to(self, entry: TableEntry) -> Change:
+        """Checked against the table, since kernels read its rows by their addresses."""
+        change = self.changes[entry.name]
+        fits = change.rows.shape[1] == entry.stride
+        if not entry.keyed and len(change.ids):
+            fits &= int(change.ids.view(np.uint64).max()) < entry.rows
+        if not fits or (len(change.deleted) and not entry.keyed):
+            raise Damaged(self.path, f"has rows or ids that do not fit table {entry.name!r}")
+        return change
+
+
+class ChangeSize(NamedTuple):
+    written: int
+    deleted: int
+    stride: int
+
+
+@dataclass(frozen=True)
+class UpsertHeader:
+    """All of an upsert but its ids and rows."""
+
+    version: int
+    time: float
+    metadata: list[Metadata]
+    manifest_version: int  # Of the newest manifest before it.
+    backlog_bytes: int
+    sizes: Mapping[str, ChangeSize]
+    payload_checksum: str
+    dropped: int = 0  # Rows of erased ids that were left out.
+
+
+Header = Manifest | UpsertHeader
+
+
+def to_record(header: Header) -> Record:
+    record = {field.name: getattr(header, field.name) for field in fields(header)}
+    if isinstance(header, UpsertHeader):
+        sizes = {name: size._asdict() for name, size in header.sizes.items()}
+        return {"action": "upsert", **record, "sizes": sizes}
+    tables = list(map(_entry_record, header.tables.values()))
+    return {**record, "tables": tables, "erasures": [asdict(each) for each in header.erasures]}
+
+
+def _entry_record(entry: TableEntry) -> Record:
+    """The fields of an only partition stand in the table's own record, as format 1 has them."""
+    record = {**asdict(entry), "format": entry.format.name}
+    if len(entry.partitions) == 1:
+        record |= record.pop("partitions")[0]
+    return record
+
+
+def from_record(record: Record) -> Header:
+    """Ignores the fields that it does not know, so that a later release can add some."""
+    if record["action"] == "upsert":
+        sizes = {name: _build(ChangeSize, size) for name, size in record["sizes"].items()}
+        if not 0 <= record["manifest_version"] < record["version"]:
+            raise ValueError(f"manifest_version is {record['manifest_version']}")
+        return _build(UpsertHeader, record, sizes=sizes)
+    tables = {table["name"]: _entry_from(table, record["version"]) for table in record["tables"]}
+    erasures = tuple(_erasure_from(each, record["version"]) for each in record.get("erasures", ()))
+    return _build(Manifest, record, tables=tables, erasures=erasures)
+
+
+def _erasure_from(record: Record, version: int) -> ErasureFile:
+    entry = _build(ErasureFile, record, file=_build(StoredFile, record["file"]))
+    if not (0 < entry.version <= version and TABLE_FILE_NAME.fullmatch(entry.file.name)):
+        raise ValueError(f"an erasure with {entry.glob!r} has an impossible version or file name")
+    return entry
+
+
+def _partition_from(record: Record) -> Partition:
+    patch = None if record["patch"] is None else _build(StoredFile, record["patch"])
+    return _build(Partition, record, base=_build(StoredFile, record["base"]), patch=patch)
+
+
+def _entry_from(record: Record, version: int) -> TableEntry:
+    partitions = tuple(map(_partition_from, record.get("partitions", [record])))
+    decoded = {"format": FORMATS[record["format"]], "partitions": partitions}
+    entry, count = _build(TableEntry, record | decoded), len(partitions)
+    is_dealt = entry.keyed or all(
+        each.rows == (entry.rows - number + count - 1) // count
+        for number, each in enumerate(partitions)
+    )
+    if not (0 < count <= MAX_PARTITIONS and is_dealt):
+        raise ValueError(f"table {entry.name!r} has impossible partitions")
+    if not (
+        entry.name.encode()
+        and 0 < entry.dim < 2**32
+        and 0 <= entry.generation <= version
+        and 0 <= entry.covers <= version
+        and all(max(each.base_swept, each.patch_swept) <= version for each in partitions)
+        and all(TABLE_FILE_NAME.fullmatch(file.name) for file in entry.files)
+    ):
+        raise ValueError(f"table {entry.name!r} has an impossible name, dim, version or file name")
+    return entry
+
+
+def _build(kind: type[T], record: Record, **decoded: Any) -> T:
+    defaults = {f.name: f.default for f in fields(kind)} if is_dataclass(kind) else {}
+    record = {name: value for name, value in defaults.items() if value is not MISSING} | record
+    for name, declared in kind.__annotations__.items():
+        if declared in _JSON_TYPES and type(record[name]) not in _JSON_TYPES[declared]:
+            raise TypeError(f"{name} is {record[name]!r}")
+    return kind(**{name: record[name] for name in kind.__annotations__} | decoded)
+
+
+def to_payload(changes: Mapping[str, Change]) -> tuple[dict[str, ChangeSize], list[NDArray[Any]]]:
+    sizes = {
+        name: ChangeSize(len(change.ids), len(change.deleted), change.rows.shape[1])
+        for name, change in changes.items()
+    }
+    return sizes, [part for change in changes.values() for part in change]
+
+
+def from_payload(sizes: Mapping[str, ChangeSize], payload: bytes) -> dict[str, Change]:
+    """The arrays are views of `payload`."""
+    changes = {}
+    offset = 0
+    for name, (written, deleted, stride) in sizes.items():
+        if min(written, deleted, stride) < 0:  # NumPy would take it for "all the rest".
+            raise ValueError(f"table {name!r} has a negative size")
+        ids = np.frombuffer(payload, np.int64, written, offset)
+        rows = np.frombuffer(payload, np.uint8, written * stride, offset + ids.nbytes)
+        gone = np.frombuffer(payload, np.int64, deleted, offset + ids.nbytes + rows.nbytes)
+        changes[name] = Change(ids, rows.reshape(written, stride), gone)
+        offset += changes[name].size_bytes
+    if offset != len(payload):
+        raise ValueError(f"the changes take {offset} of the {len(payload)} bytes")
+    return changes

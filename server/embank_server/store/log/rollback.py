@@ -1,0 +1,111 @@
+"""Going back: a new version, whose tables hold what they held at an earlier one or in a backup."""
+
+import math
+from collections.abc import Sequence
+from contextlib import suppress
+from dataclasses import replace
+from pathlib import Path
+
+from embank_server.store.erasure.erased import Sieve
+from embank_server.store.errors import Damaged
+from embank_server.store.log.commits import EMPTY, Metadata, StoredFile, TableEntry
+from embank_server.store.log.publishing import write_sifted
+from embank_server.store.log.transaction import Transaction, transact
+from embank_server.store.names import check_metadata, select_tables
+from embank_server.store.reader import State, Store
+from embank_server.store.tables.files import copy_table_file
+from embank_server.store.upkeep.compaction import fold
+from embank_server.store.upkeep.pruning import prune_after_rollout
+
+
+def rollback(
+    store: Store,
+    version: int,
+    patterns: Sequence[str] = (),
+    metadata: Metadata | None = None,
+    backup: Store | None = None,
+) -> int:
+    """Restores the tables that the names or globs select, or all, and returns the new version.
+
+    `version` is one of `backup`, whose files are then copied, or else of the store, and no base is
+    copied. A selected table that did not exist at `version` is dropped.
+    """
+    notes = check_metadata(metadata)
+    past = (backup or store).state(version)
+    selected = set(past.tables)
+    if patterns:
+        selected = select_tables(selected | store.state(store.head()).tables.keys(), patterns)
+
+    def build(commit: Transaction) -> int:
+        if not backup:
+            store.check_kept(version)  # From here on, pruning sees that the files are in use.
+        tables, changed, backlog = {}, selected, 0
+        if patterns:
+            tables = {n: entry for n, entry in commit.state.tables.items() if n not in selected}
+            backlog = commit.head.backlog_bytes
+        else:
+            with suppress(Damaged):  # Getting past a damaged head is one use of a rollback.
+                changed = selected | commit.state.tables.keys()
+        for name, entry in restored.items():
+            tables[name] = replace(
+                entry, generation=commit.version, covers=commit.version, updated_at=commit.time
+            )
+        return commit.commit_manifest(
+            "restore" if backup else "rollback",
+            changed,
+            tables,
+            backlog_bytes=backlog,
+            metadata=notes,
+            restored=version,
+            draft=draft,
+            dropped=sum(sieve.dropped for sieve in sieves.values()),
+        )
+
+    names, head = selected & past.tables.keys(), store.head()
+    sieves: dict[str, Sieve] = {}
+    if backup:
+        # Its versions say nothing about our erasures, so its rows are sifted like an import. Even a
+        # copy of this store may have gone its own way, and counted past an erasure that it lacks.
+        ours = State(store, head, EMPTY, store.newest_erasures(head))
+        for name in names:
+            erased, theirs = ours.erased(name), past.erased(name)
+            if erased or theirs:
+                written_by = erased.newest_shared_with(theirs) if backup.id == store.id else None
+                sieves[name] = Sieve(erased, written_by)
+    with store.backend.draft_folder() as draft:
+        whole = names - sieves.keys()
+        folded = fold(past, whole, draft, largest_patch=math.inf)
+        restored = {
+            name: _with_sound_files(past, folded.get(name, past.tables[name]), draft, bool(backup))
+            for name in whole
+        }
+        for name, sieve in sieves.items():
+            partitions = write_sifted(draft, name, past.read_table(name), sieve)
+            restored[name] = replace(past.tables[name], partitions=partitions)
+        if backup:
+            for name, entry in restored.items():
+                swept = (replace(p, base_swept=head, patch_swept=head) for p in entry.partitions)
+                restored[name] = replace(entry, partitions=tuple(swept))
+        else:
+            store.backend.hold(draft, (file for name in names for file in past.tables[name].files))
+        new_version = transact(store, build)
+    prune_after_rollout(store)
+    return new_version
+
+
+def _with_sound_files(past: State, entry: TableEntry, draft: Path, copy: bool) -> TableEntry:
+    """Checks those that it has from `past`: what no server could load is no way back."""
+    old_files = set(past.tables[entry.name].files)
+
+    def sound(file: StoredFile) -> StoredFile:
+        if file not in old_files:
+            return file
+        with past.store.needed_by(past.version):
+            mapped = past.store.backend.map_original(file)
+        return replace(file, name=copy_table_file(mapped, draft).name) if copy else file
+
+    partitions = (
+        replace(each, base=sound(each.base), patch=each.patch and sound(each.patch))
+        for each in entry.partitions
+    )
+    return replace(entry, partitions=tuple(partitions))

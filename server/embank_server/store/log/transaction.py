@@ -1,0 +1,171 @@
+"""The one way to add a version: read the head, and create the next commit if it is still absent.
+
+The commit lock only saves writers from doing their work twice. Without it, one of two writers finds
+its version taken and builds its commit again. The back end's `Attempt` keeps pruning from deleting
+what a commit rests on.
+"""
+
+import time
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from contextlib import suppress
+from dataclasses import replace
+from pathlib import Path
+from typing import Any, TypeVar
+
+from numpy.typing import NDArray
+
+from embank_server.store.backends.backend import Attempt
+from embank_server.store.errors import (
+    Damaged,
+    DraftRemoved,
+    StoreError,
+    VersionPruned,
+    VersionTaken,
+)
+from embank_server.store.files import checksum, encode_record, forever, naming_full_disk
+from embank_server.store.log.changes import Change
+from embank_server.store.log.commits import (
+    Action,
+    ErasureFile,
+    Header,
+    Manifest,
+    Metadata,
+    TableEntry,
+    UpsertHeader,
+    to_payload,
+    to_record,
+)
+from embank_server.store.log.history import read_history
+from embank_server.store.reader import State, Store
+
+T = TypeVar("T")
+
+
+def transact(
+    store: Store, build: Callable[["Transaction"], T], wait: Callable[[], bool] = forever
+) -> T:
+    """Calls `build` until its commit stands, and returns what it returns.
+
+    Other writers wait meanwhile, so slow work belongs before this. `wait` is as in `locked`.
+    """
+    with naming_full_disk(store.path), store.backend.commit_lock(wait):
+        while True:
+            with suppress(DraftRemoved), store.backend.attempt() as attempt:
+                return Transaction(store, attempt).run(build)
+
+
+class Transaction:
+    """Makes at most one commit, which is to be `version`."""
+
+    version: int
+    time: float
+
+    def __init__(self, store: Store, attempt: Attempt) -> None:
+        self._store = store
+        self._attempt = attempt
+
+    def run(self, build: Callable[["Transaction"], T]) -> T:
+        while True:
+            self.version = self._store.lineage.checked_head() + 1
+            self.time = time.time()
+            self._head: Header | None = None
+            try:
+                with suppress(VersionTaken):
+                    return build(self)
+            except (Damaged, VersionPruned):  # No fault, if others have since pruned our head.
+                oldest = read_history(self._store.backend).oldest
+                if not self.version <= oldest <= self._store.head():
+                    raise
+
+    @property
+    def head(self) -> Header:
+        """Read only when asked for, so that a rollback can follow a commit that is damaged."""
+        self._head = self._head or self._store.header(self.version - 1)
+        return self._head
+
+    @property
+    def state(self) -> State:
+        return self._store.state_at(self.head)
+
+    def commit_upsert(
+        self, changes: Mapping[str, Change], metadata: list[Metadata], dropped: int = 0
+    ) -> UpsertHeader:
+        sizes, payload = to_payload(changes)
+        header = UpsertHeader(
+            version=self.version,
+            time=self.time,
+            metadata=metadata,
+            manifest_version=self.head.manifest_version,
+            backlog_bytes=self.head.backlog_bytes + sum(part.nbytes for part in payload),
+            sizes=sizes,
+            payload_checksum=checksum(*payload),
+            dropped=dropped,
+        )
+        self._write(header, payload, self.state.manifest, changes)
+        return header
+
+    def commit_manifest(
+        self,
+        action: Action,
+        changed: Iterable[str],
+        tables: Mapping[str, TableEntry],
+        *,
+        backlog_bytes: int,
+        metadata: Metadata,
+        restored: int | None = None,
+        draft: Path | None = None,
+        erasures: Sequence[ErasureFile] | None = None,
+        glob: str | None = None,
+        ids: int = 0,
+        dropped: int = 0,
+    ) -> int:
+        """Moves in those of the changed tables' files that are in `draft`. Returns the version.
+
+        The store's erasures carry over, unless `erasures` is given.
+        """
+        if erasures is None:
+            erasures = self._store.newest_erasures(self.version - 1)
+        # A table that was up to date still is, and needs none of the commits before this one.
+        tables = {
+            name: replace(entry, covers=self.version) if entry.covers == self.version - 1 else entry
+            for name, entry in sorted(tables.items())
+        }
+        manifest = Manifest(
+            version=self.version,
+            time=self.time,
+            metadata=metadata,
+            action=action,
+            changed=sorted(changed),
+            restored=restored,
+            backlog_bytes=backlog_bytes,
+            tables=tables,
+            erasures=tuple(erasures),
+            glob=glob,
+            ids=ids,
+            dropped=dropped,
+        )
+        # An erasure writes no table, and must get through even if one's file is missing.
+        written = set() if glob else tables.keys() & manifest.changed
+        if draft:
+            files = [file for name in written for file in tables[name].files]
+            files += [each.file for each in erasures]
+            self._attempt.move_in(draft, [file.name for file in files])
+        self._write(manifest, [], manifest, written)
+        return self.version
+
+    def _write(
+        self, header: Header, payload: list[NDArray[Any]], manifest: Manifest, names: Iterable[str]
+    ) -> None:
+        """Refuses a commit that no server could load. `names` are the tables that it writes."""
+        store, backend = self._store, self._store.backend
+        identity = backend.read_identity()
+        format = max(identity.format, manifest.store_format)
+        record = encode_record({"store": store.id, **to_record(header)}, format)
+        backend.check_table_files(file for name in names for file in manifest.tables[name].files)
+        store.check_needs(manifest, self.version)
+        if not self._attempt.create(self.version, [record, *payload]):
+            raise VersionTaken
+        store.lineage.remember(self.version, record)
+        if format > identity.format:
+            with suppress(OSError, StoreError):  # The commit stands, and names its own format.
+                backend.replace(store.layout.identity, identity._replace(format=format).encode())

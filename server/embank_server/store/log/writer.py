@@ -1,0 +1,187 @@
+"""Committing upserts. Those that wait together share one commit, and so one sync."""
+
+import math
+import threading
+import time
+import traceback
+from collections import Counter, defaultdict
+from collections.abc import Callable, Mapping, Sequence
+from concurrent.futures import Future
+from contextlib import suppress
+from typing import Any
+
+from embank_server.store.erasure.erasing import erase
+from embank_server.store.errors import VersionPruned, WriterClosed
+from embank_server.store.files import forever
+from embank_server.store.log.changes import Change, last_wins
+from embank_server.store.log.commits import Manifest, Metadata, UpsertHeader
+from embank_server.store.log.edits import Edit, drop_erased, encode_edits
+from embank_server.store.log.transaction import Transaction, transact
+from embank_server.store.names import check_metadata
+from embank_server.store.reader import State, Store
+from embank_server.store.upkeep.maintenance import Maintenance
+
+__all__ = ["Edit", "Job", "UpsertWriter", "commit_jobs"]
+
+_CLOSING_PATIENCE_S = 1.0  # For the commit lock.
+
+
+class Job(Future[int]):
+    """An upsert, and the future of its version. It lets go of its rows as soon as it is done."""
+
+    def __init__(self, edits: Mapping[str, Edit], metadata: Metadata | None) -> None:
+        super().__init__()
+        self.edits, self.metadata = edits, metadata
+        self.changes: Mapping[str, Change] = {}
+        self.dropped: Mapping[str, int] = {}  # By table, the rows of erased ids.
+        self._encoded_for: int | None = None
+        self.add_done_callback(_let_go)
+
+    def encode(self, state: State) -> None:
+        """Checks and quantizes the rows, unless that is done for these tables. It may `fail`."""
+        if self.done() or self._encoded_for == state.manifest.version:
+            return
+        try:
+            self.metadata = check_metadata(self.metadata)
+            self.changes, self.dropped = drop_erased(encode_edits(self.edits, state), state)
+            self._encoded_for = state.manifest.version
+        except Exception as error:
+            self.fail(error)
+        if self.cancelled():
+            _let_go(self)
+
+    def begin(self) -> bool:
+        """Ends the time in which it can be cancelled. False if it is done already."""
+        return self.running() or (not self.done() and self.set_running_or_notify_cancel())
+
+    def fail(self, error: Exception) -> None:
+        traceback.clear_frames(error.__traceback__)  # They hold the rows.
+        if self.begin():
+            self.set_exception(error)
+
+
+def _let_go(job: Future[int]) -> None:
+    assert isinstance(job, Job)
+    job.edits, job.changes, job.metadata = {}, {}, None
+
+
+class UpsertWriter:
+    """Checks, quantizes and commits upserts on a thread of its own, in the order submitted."""
+
+    def __init__(self, store: Store, maintenance: Maintenance | None = None) -> None:
+        self.dropped: Counter[str] = Counter()  # By table, the rows of erased ids.
+        self._store = store
+        self._maintenance = maintenance or Maintenance(store.backend, give_way=True)
+        self._waiting: dict[Future[int], Job] = {}
+        self._changed = threading.Condition()
+        self._closed_at = math.inf
+        self._thread = threading.Thread(target=self._run, name="embank-upserts", daemon=True)
+        self._thread.start()
+
+    def submit(self, edits: Mapping[str, Edit], metadata: Metadata | None = None) -> Future[int]:
+        """The future has the version once it is durable. Until then the arrays must not change.
+
+        May be called from any thread. Until the writer has the store's lock, the future can be
+        cancelled: then nothing is written, and the arrays are let go of at once.
+        """
+        job = Job(edits, metadata)
+        with self._changed:
+            if self._closed_at < math.inf:
+                raise WriterClosed
+            self._waiting[job] = job
+            self._changed.notify()
+        job.add_done_callback(self._forget)
+        return job
+
+    def erase(
+        self, glob: str, ids: Any, metadata: Metadata, lift: bool, wanted: Callable[[], bool]
+    ) -> int:
+        """Blocks until the version is durable. Behind the lock, it gives up unless `wanted()`."""
+        if self._closed_at < math.inf:
+            raise WriterClosed
+        try:
+            version = erase(
+                self._store, glob, ids, metadata, lift, lambda: wanted() and self._is_patient()
+            )
+        except BlockingIOError:
+            raise WriterClosed from None
+        self._maintenance.start_after(self._store, version)
+        return version
+
+    def close(self) -> None:
+        """Commits what was submitted, unless another writer keeps the lock, and abandons a
+        compaction that is under way."""
+        with self._changed:
+            self._closed_at = time.monotonic()
+            self._changed.notify()
+        self._thread.join()
+        self._maintenance.stop()
+
+    def _forget(self, job: Future[int]) -> None:
+        with self._changed:
+            self._waiting.pop(job, None)
+
+    def _run(self) -> None:
+        while jobs := self._take_waiting():
+            commit_jobs(self._store, jobs, self._maintenance, self._is_patient, self.dropped)
+
+    def _take_waiting(self) -> list[Job]:
+        with self._changed:
+            self._changed.wait_for(lambda: self._waiting or self._closed_at < math.inf)
+            jobs, self._waiting = list(self._waiting.values()), {}
+        return jobs
+
+    def _is_patient(self) -> bool:
+        return time.monotonic() < self._closed_at + _CLOSING_PATIENCE_S
+
+
+def commit_jobs(
+    store: Store,
+    jobs: Sequence[Job],
+    maintenance: Maintenance,
+    wait: Callable[[], bool] = forever,
+    dropped: Counter[str] | None = None,
+) -> None:
+    """Settles every job. A bad one fails alone, and the rest become one version.
+
+    The rows that were dropped as erased are added to `dropped`.
+    """
+
+    def is_wanted() -> bool:
+        return not all(job.done() for job in jobs)
+
+    def build(commit: Transaction) -> tuple[Manifest, UpsertHeader] | None:
+        state = commit.state
+        for job in jobs:
+            job.encode(state)  # A table may have been replaced since the rows were quantized.
+        begun = [job for job in jobs if job.begin()]
+        count = sum(sum(job.dropped.values()) for job in begun)
+        return (state.manifest, commit.commit_upsert(*_combine(begun), count)) if begun else None
+
+    try:
+        with suppress(VersionPruned):  # The transaction reads the head again.
+            head = store.lineage.checked_head(store.backend.recheck_s)
+            before = store.state_at(store.header(head))
+            for job in jobs:
+                job.encode(before)
+        written = is_wanted() and transact(store, build, lambda: is_wanted() and wait())
+    except Exception as error:
+        for job in jobs:
+            job.fail(WriterClosed() if isinstance(error, BlockingIOError) else error)
+        return
+    if written:
+        for job in filter(Job.running, jobs):
+            if dropped is not None:
+                dropped.update(job.dropped)
+            job.set_result(written[1].version)
+        maintenance.start_if_due(*written)
+
+
+def _combine(jobs: Sequence[Job]) -> tuple[dict[str, Change], list[Metadata]]:
+    by_table = defaultdict(list)
+    for job in jobs:
+        for name, change in job.changes.items():
+            by_table[name].append(change)
+    distinct = {tuple(job.metadata.items()): None for job in jobs if job.metadata}
+    merged = {name: last_wins(changes) for name, changes in by_table.items()}
+    return merged, [dict(items) for items in distinct]

@@ -1,0 +1,1 @@
+"""Looking after a store: compaction, pruning, checks, repairs and copies."""

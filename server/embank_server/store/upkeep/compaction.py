@@ -1,0 +1,128 @@
+"""Folding upserts into table files, so that the commits that hold them can be pruned."""
+
+from collections.abc import Collection, Iterator, Mapping
+from dataclasses import replace
+from functools import cache
+from pathlib import Path
+
+from embank_server.store.erasure.erased import Int64s
+from embank_server.store.log.changes import Change, last_wins, merge, no_change
+from embank_server.store.log.commits import Header, Manifest, Partition, TableEntry
+from embank_server.store.log.transaction import Transaction, transact
+from embank_server.store.reader import State, Store
+from embank_server.store.tables.bases import apply_change, write_base, write_patch
+from embank_server.store.tables.partitions import split_change
+from embank_server.store.upkeep.background import Runner, at_once
+
+BACKLOG_COMMITS = 5_000
+BACKLOG_BYTES = 64 << 20
+# Rewriting a base for less than this share of it would cost far more than the upserts did.
+SHARE_OF_BASE = 0.1
+
+
+def pressure(manifest: Manifest, head: Header) -> float:
+    """How far upserts have piled up at `head`. Compaction is due from 1 on."""
+    return max(
+        (head.version - manifest.covers) / BACKLOG_COMMITS,
+        head.backlog_bytes / max(BACKLOG_BYTES, manifest.base_bytes * SHARE_OF_BASE),
+    )
+
+
+def compact(store: Store) -> int | None:
+    """Rewrites every base with upserts or erased rows. Returns the version, if there was work."""
+    with store.backend.maintenance_lock():
+        return compact_locked(store, largest_patch=0, sweep=True)
+
+
+def compact_locked(
+    store: Store, largest_patch: float, run: Runner = at_once, sweep: bool = False
+) -> int | None:
+    """For the holder of the maintenance lock. Other writers go on until the last moment.
+
+    A partition whose changes come to under `largest_patch` of its base only gets a patch.
+    With `sweep`, no erased row stays in a base, whatever that takes. `run` does the slow part.
+    """
+    head = store.header(store.head())
+    state = store.state_at(head)
+    store.lineage.witness(head.version)
+
+    def build(commit: Transaction) -> int:
+        # What another writer imported, rolled back, dropped or compacted meanwhile stays as it is.
+        tables = dict(commit.state.tables)
+        unraced = {
+            name
+            for name, entry in state.tables.items()
+            if name in tables and replace(tables[name], covers=entry.covers) == entry
+        }
+        for name in unraced:
+            covers = max(state.version, tables[name].covers)
+            tables[name] = replace(folded.get(name, tables[name]), covers=covers)
+        return commit.commit_manifest(
+            "compact",
+            unraced & folded.keys(),
+            tables,
+            backlog_bytes=max(0, commit.head.backlog_bytes - head.backlog_bytes),
+            metadata={},
+            draft=draft,
+        )
+
+    with store.backend.draft_folder() as draft:
+        folded = run(lambda: fold(state, state.tables, draft, largest_patch, sweep))
+        if not folded and state.manifest.covers == state.version:
+            return None
+        return transact(store, build)
+
+
+def fold(
+    state: State, names: Collection[str], draft: Path, largest_patch: float, sweep: bool = False
+) -> dict[str, TableEntry]:
+    """Those of the tables that need new files to be as they are in `state`. These go to `draft`.
+
+    The commits are read once for all tables, whose changed rows are thus in memory together.
+    """
+    updated_at = {name: state.tables[name].updated_at for name in names}
+
+    def commits() -> Iterator[Mapping[str, Change]]:
+        for upsert in state.upserts(names):
+            updated_at.update(dict.fromkeys(upsert.changes, upsert.time))
+            yield upsert.changes
+
+    upserted, folded = merge(commits()), {}
+    # A later erasure than the version's own is in these files too, if the state knows of it.
+    swept = max([state.version, *(each.version for each in state.erasures)])
+
+    def fold_partition(entry: TableEntry, number: int, upsert: Change, hidden: Int64s) -> Partition:
+        own = entry.partitions[number]
+        change = last_wins([state.patch(entry.name, number), upsert])
+        # A deleted id is small in a patch, but stands for a whole row that the base could lose.
+        size_bytes = change.size_bytes + (len(change.deleted) + len(hidden)) * entry.stride
+        is_small = size_bytes < max(own.rows, 1) * entry.stride * largest_patch
+        if size_bytes and (not is_small or (sweep and len(hidden))):
+            base = state.store.open_base(entry, number)
+            removal, hidden = base.removal(hidden), hidden[:0]
+            if removal.size_bytes or (change.size_bytes and not is_small):
+                source = apply_change(entry, base, last_wins([removal, change]))
+                return Partition(*write_base(draft, entry.name, source), base_swept=swept)
+        patch = write_patch(draft, change) if change.size_bytes else None
+        base_swept = own.base_swept if len(hidden) else swept
+        return replace(own, patch=patch, base_swept=base_swept, patch_swept=swept)
+
+    for name in names:
+        entry, first_erasure = state.tables[name], cache(state.erased(name).first_time_after)
+        partitions, changes = list(entry.partitions), {}
+        if is_due := name in upserted:
+            changes = split_change(upserted.pop(name), len(partitions), entry.keyed)
+        for number, hidden in enumerate(state.erased_in_bases(name)):
+            own = partitions[number]
+            is_unswept = first_erasure(own.swept) is not None
+            if number in changes or (own.patch and not largest_patch) or is_unswept:
+                change, is_due = changes.pop(number, no_change(entry.stride)), True
+                partitions[number] = fold_partition(entry, number, change, hidden)
+        if is_due:
+            folded[name] = replace(
+                entry,
+                partitions=tuple(partitions),
+                covers=state.version,
+                updated_at=updated_at[name],
+            )
+    return folded

@@ -1,0 +1,140 @@
+"""Copying a store that is in use, with every version that it keeps, to a folder or a bucket."""
+
+import io
+from contextlib import suppress
+from typing import Any, NamedTuple
+
+from embank_server.store.backends.backend import Backend
+from embank_server.store.backends.opening import open_backend
+from embank_server.store.errors import Damaged, InvalidInput, VersionPruned
+from embank_server.store.files import MISMATCH, checksum, naming_full_disk, read_record
+from embank_server.store.layout import TABLE_FILE_NAME, StorePath
+from embank_server.store.log.commits import StoredFile
+from embank_server.store.log.history import (
+    History,
+    read_copied,
+    read_history,
+    read_retention,
+    write_copied,
+    write_history,
+)
+from embank_server.store.parallel import in_parallel
+from embank_server.store.reader import Store
+from embank_server.store.tables.files import copy_table_file
+from embank_server.store.upkeep.needs import Needs
+
+
+class Copied(NamedTuple):
+    version: int
+    files: int
+    size_bytes: int
+
+
+def copy(source: Store, path: StorePath) -> Copied:
+    """Makes a copy, finishes one, or brings one up to date. It only reads `source`.
+
+    A new copy gets its identity last, so nothing opens it before it is whole.
+    """
+    target = open_backend(path)
+    if target.layout.root == source.path:
+        raise InvalidInput(f"{source.path} cannot be copied onto itself")
+    sizes: list[int] = []
+    with naming_full_disk(target.layout.root), target.founding(), target.maintenance_lock():
+        _check_is_earlier_copy(source, target)
+        while True:
+            history, head = read_history(source.backend), source.head()
+            try:
+                needs = _copy_files(source, target, history.versions(head), sizes)
+                break
+            except (Damaged, VersionPruned):
+                if read_history(source.backend) == history:  # Or pruning got in the way.
+                    raise
+        source.lineage.witness(head)
+        _finish(source, target, history, head, needs)
+    return Copied(head, len(sizes), sum(sizes))
+
+
+def _check_is_earlier_copy(source: Store, target: Backend[Any]) -> None:
+    ids, versions = set(), target.listed_versions()
+    with suppress(Damaged):  # A copy that was cut short has no identity.
+        if target.exists():
+            ids.add(target.read_identity().id)
+    if versions:
+        with target.open(place := target.layout.commit(versions[-1])) as file:
+            ids.add(read_record(file, place).get("store", ""))
+    if ids - {source.id}:
+        raise InvalidInput(
+            f"{target.layout.root} is another store; copy to a new place, or take tables across "
+            "with `embank-server restore`"
+        )
+    shared = max({*versions} & {*source.backend.listed_versions()}, default=0)
+    differs = shared and source.backend.seal(shared) not in (target.seal(shared), b"")
+    if differs or target.newest_version() > source.head():
+        raise InvalidInput(
+            f"{target.layout.root} has commits that {source.path} has not, which would be lost; "
+            "copy to a new place"
+        )
+    # Once the source has pruned a version, only the mark shows where the target's came from.
+    newest = max(versions, default=0)
+    if newest > read_copied(target) and source.backend.seal(newest) != target.seal(newest):
+        raise InvalidInput(
+            f"version {newest} of {target.layout.root} did not come by `copy`, and {source.path} "
+            "no longer has one to compare it with, so it might be lost; copy to a new place"
+        )
+
+
+def _copy_files(
+    source: Store, target: Backend[Any], versions: list[int], sizes: list[int]
+) -> Needs:
+    """Checks each on the way, and leaves out those that are there already."""
+    needs = Needs()
+    for version in versions:
+        needs.add(source.state_at(source.header(version)))
+
+    def copy_table(file: StoredFile) -> None:
+        if target.size(target.layout.tables / file.name) != file.size_bytes:
+            drafted = copy_table_file(source.backend.map_original(file), draft)
+            target.put_table_file(drafted, file.name)
+            sizes.append(file.size_bytes)
+
+    def copy_commit(version: int) -> None:
+        content = _checked_bytes(source, version)
+        target.replace(target.layout.commit(version), content)
+        sizes.append(len(content))
+
+    with target.draft_folder() as draft:
+        in_parallel(copy_table, needs.files, width=2)
+    write_copied(target, max(versions, default=0))
+    in_parallel(copy_commit, sorted(needs.commits - {*target.listed_versions()}))
+    return needs
+
+
+def _checked_bytes(source: Store, version: int) -> bytes:
+    place = source.layout.commit(version)
+    try:
+        file = io.BytesIO(source.backend.read(place))
+    except FileNotFoundError:
+        raise Damaged(place, "is missing") from None
+    expected = read_record(file, place).get("payload_checksum")
+    if expected not in (None, checksum(file.read())):
+        raise Damaged(place, MISMATCH)
+    return file.getvalue()
+
+
+def _finish(source: Store, target: Backend[Any], history: History, head: int, needs: Needs) -> None:
+    """Ends by deleting what the source has pruned, so that erased rows leave the copy too."""
+    layout = target.layout
+    read_retention(source.backend)
+    with suppress(FileNotFoundError):
+        target.replace(layout.retention, source.backend.read(source.layout.retention))
+    with target.commit_lock():
+        target.mark(head)
+        write_history(target, history)
+        target.replace(layout.identity, source.backend.read_identity().encode())
+        table_files = target.names(layout.tables, TABLE_FILE_NAME)
+        used = target.fence_writers(dry_run=False) | {file.name for file in needs.files}
+        if target.newest_version() > head:
+            raise InvalidInput(f"{layout.root} was written to during the copy; copy to a new place")
+    garbage = [layout.tables / name for name in table_files if name not in used]
+    old = (each for each in target.listed_versions() if each < history.oldest)
+    target.delete(garbage + [layout.commit(each) for each in old if each not in needs.commits])

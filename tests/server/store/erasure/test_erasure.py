@@ -1,0 +1,251 @@
+"""Erased ids stay erased, and their rows leave the disk."""
+
+import json
+import random
+import time
+
+import numpy as np
+import pytest
+from click.testing import CliRunner
+
+from embank_server import StoreError, Table, erase, publish
+from embank_server.cli import main
+from embank_server.store.erasure import erasing
+from embank_server.store.erasure.remains import status
+from embank_server.store.listing import describe, read_values
+from embank_server.store.log.history import DAY_S, Retention, read_history
+from embank_server.store.log.publishing import drop
+from embank_server.store.log.rollback import rollback
+from embank_server.store.reader import Store
+from embank_server.store.upkeep.compaction import compact
+from embank_server.store.upkeep.copying import copy
+from embank_server.store.upkeep.maintenance import maintain
+from embank_server.store.upkeep.pruning import prune
+from embank_server.store.upkeep.repairing import repair
+from embank_server.store.upkeep.verification import verify
+from tests.server.store.contents import FIRST, compact_to_patches, contents, files, put, vectors
+
+
+def run(command, store, *arguments, **options):
+    return CliRunner().invoke(main, [command, str(store.path), *map(str, arguments)], **options)
+
+
+def on_disk(store, numbers):
+    """Those of the rows whose bytes are anywhere in the store's folder."""
+    everything = b"".join(files(store.path).values())
+    return {number for number in numbers if vectors(number).tobytes() in everything}
+
+
+@pytest.mark.parametrize("seed", range(4))
+def test_any_history_reads_as_a_model_of_it_does(store, tmp_path, seed, backend):
+    """Every row written is unique, so an erasure is a set of rows that must never show again."""
+    if backend == "bucket" and seed:
+        pytest.skip("one history is enough there")
+    chance, numbers = random.Random(seed), (1000.5 + each for each in range(10**6))
+    ids_of = {"dense": range(3), "keyed": range(8), "kept": range(8)}
+    globs = {"*e[ny]*": ["dense", "keyed"], "keyed": ["keyed"]}
+    past, written, gone = {}, [], set()
+    banned = {glob: set() for glob in globs}
+
+    def fresh(name, ids):
+        rows = {id: next(numbers) for id in ids}
+        written.extend((name, id, number) for id, number in rows.items())
+        bans = set().union(*(banned[glob] for glob in globs if name in globs[glob]))
+        gone.update(rows[id] for id in bans & rows.keys())
+        return rows
+
+    def load(name):
+        rows = fresh(name, ids_of[name])
+        keys = None if name == "dense" else list(rows)
+        publish(store.path, {name: Table(vectors(*rows.values()), keys)}, replace=True)
+        return rows
+
+    def shown(tables):
+        return {
+            name: {
+                id: number * (number not in gone)
+                for id, number in rows.items()
+                if name == "dense" or number not in gone
+            }
+            for name, rows in tables.items()
+        }
+
+    now = {name: load(name) for name in ids_of}
+    copy(store, tmp_path / "backup")
+    backup, backed_up = Store(tmp_path / "backup"), now
+    for _ in range(50):
+        past[store.head()] = now
+        name, glob = chance.choice(list(ids_of)), chance.choice(list(globs))
+        some = chance.sample(ids_of[name], 2)
+        match chance.choice(["put", "put", "erase", "lift", "lift", "load", "back", "fold"]):
+            case "put":
+                put(store, name, rows := fresh(name, some))
+                bans = {id for id, number in rows.items() if number in gone}
+                now = now | {name: now[name] | {id: rows[id] for id in rows.keys() - bans}}
+            case "erase":
+                erasing.erase(store, glob, some)
+                banned[glob] |= {*some}
+                gone |= {row for table, id, row in written if table in globs[glob] and id in some}
+            case "lift" if banned[glob]:
+                erasing.erase(store, glob, some := sorted(banned[glob])[:3], lift=True)
+                banned[glob] -= {*some}
+            case "load":
+                now = now | {name: load(name)}
+            case "back" if chance.random() < 0.3:
+                rollback(store, backup.head(), backup=backup)
+                now = backed_up
+            case "back":
+                rollback(store, version := chance.choice(list(past)))
+                now = past[version]
+            case "fold":
+                chance.choice([compact, compact_to_patches])(store)
+        assert contents(store) == shown(now)
+        version = chance.choice(list(past))
+        assert contents(store, version) == shown(past[version])
+        found = read_values(store.state(version), name, np.array(ids_of[name]))
+        expected = shown(past[version])[name]
+        assert {id: row[0] for id, row in enumerate(found) if row is not None} == expected
+
+    assert on_disk(store, gone)
+    compact(store)
+    prune(store, Retention(days=0))
+    assert contents(store) == shown(now)
+    assert not on_disk(store, gone)
+    assert not verify(store).damage
+    assert run("erasures", store).exit_code == 0
+
+
+def test_the_commands_erase_count_tell_what_waits_and_lift(store, tmp_path):
+    (tmp_path / "ids").write_bytes(b"\xef\xbb\xbf20\r\n\r\n 30 \r\n")
+    assert run("erasures", store).output == "nothing has been erased\n"
+    erased = run("erase", store, "k*", -5, "--ids-file", tmp_path / "ids", "--metadata", "ticket=7")
+    assert erased.output == "version 2: erase keyed (3 ids under k*) ticket=7\n"
+    assert json.loads(store.backend.read(store.layout.identity))["format"] == 2
+    assert describe(store.header(put(store, "keyed", {20: 21, 40: 41})))["dropped"] == 1
+    assert run("rows", store, "keyed", 20, "--version", 1).output == "20: missing\n"
+
+    assert "run `compact`" in run("prune", store).output
+    for step, words in ("versions", "3 waiting for compaction"), ("compact", "3 waiting for prun"):
+        run(step, store)
+        assert ((told := run("erasures", store)).exit_code, words in told.output) == (1, True)
+    run("prune", store, "--keep-days", 0)
+    assert on_disk(store, [10, 20, 21, 30]) == {10}
+    assert run("erasures", store).output == "k*: 3 erased, 0 lifted; no version holds their rows\n"
+    store.backend.replace(store.layout.tables / f"{0:032}.safetensors", b"left over")
+    assert run("erasures", store).exit_code == 1
+
+    assert "(1 id under k*)" in run("erase", store, "k*", 20, 10, "--lift").output
+    put(store, "keyed", {20: 22, 30: 32})
+    assert contents(store)["keyed"] == {10: 10, 20: 22, 40: 41}
+
+
+@pytest.mark.parametrize(
+    ("arguments", "text", "words"),
+    [
+        (["keyed"], None, "no ids to erase"),
+        (["keyed", "ann"], None, "--strings"),
+        (["keyed", 2**64], None, "64"),
+        (["", 1], None, "glob"),
+        (["keyed", 1, "--lift"], None, "nothing was erased with the glob 'keyed'"),
+        (["keyed", "--ids-file", "-"], "user_id\n1\n", "line 1: 'user_id'"),
+        (["keyed", "--ids-file", "-", "--strings"], "ann\nbo \n", "line 2"),
+        (["keyed", "--ids-file", "-"], "1\n".encode("utf-16"), "not UTF-8"),
+    ],
+)
+def test_bad_input_is_refused_with_its_cause(store, arguments, text, words):
+    result = run("erase", store, *arguments, input=text)
+    assert result.exit_code and words in result.output
+    assert store.head() == 1
+
+
+def test_a_likely_mistake_gets_a_warning_and_binds_later_tables(store):
+    assert "no table matches" in run("erase", store, "*/users", "ann", "--strings").stderr
+    publish(store.path, {"tue/users": Table(vectors(1, 2), keys=["ann", "bo"])})
+    assert list(contents(store)["tue/users"].values()) == [2]
+    assert "has string ids" in run("erase", store, "*/users", 7).stderr
+
+
+def test_an_erasure_during_an_import_applies_to_it(store):
+    def chunks():
+        yield vectors(5.5)
+        yield vectors(6.5)
+        erase(store.path, "late", [5])
+
+    publish(store.path, {"late": Table(chunks(), keys=[5, 6])})
+    assert contents(store)["late"] == {6: 6.5}
+    compact(store)
+    prune(store, Retention(days=0))
+    assert on_disk(store, [5.5, 6.5]) == {6.5}
+
+
+def test_a_duplicate_is_named_by_its_rows_in_the_input(store):
+    erase(store.path, "t", [1, 3])
+    with pytest.raises(StoreError, match="rows 1 and 4 both have id 2"):
+        publish(store.path, {"t": Table(vectors(1, 2, 3, 4, 5), keys=[1, 2, 3, 4, 2])})
+
+
+def test_many_erasures_take_few_files(store):
+    for id in range(100):
+        erasing.erase(store, "keyed", [id])
+    assert len(store.state(store.head()).erasures) <= 7
+    assert contents(store)["keyed"] == {}
+
+
+def test_rows_go_within_the_retention_and_other_history_stays(store, monkeypatch):
+    def maintain_on_day(day):
+        monkeypatch.setattr(time, "time", lambda: start + day * DAY_S)
+        maintain(store)
+        return on_disk(store, [20, 7.5])
+
+    start = time.time()
+    publish(store.path, {"keyed2": Table(vectors(7.5), keys=[20])})
+    drop(store, ["keyed2"])
+    erase(store.path, "keyed*", [20])
+    assert (maintain_on_day(0.9), store.head()) == ({20, 7.5}, 4)
+    assert (maintain_on_day(1.1), store.head()) == ({20, 7.5}, 5)
+    rollback(store, 2)  # Brings the old files back into the newest version.
+    assert maintain_on_day(5.9) == {20, 7.5}
+    put(store, "dense", {0: 9})
+    assert maintain_on_day(6.1) == set()
+    assert read_history(store.backend).versions(store.head()) == [5, 7, 8]
+    assert [each.waiting for each in status(store)[0]] == [0]
+
+
+@pytest.mark.backend("folder")
+def test_an_erasure_outlives_damage_and_its_file_can_be_repaired(store, tmp_path):
+    erase(store.path, "keyed", [20])
+    copy(store, tmp_path / "backup")
+    store.layout.commit(put(store, "dense", {0: 9})).unlink()
+    rollback(store, 1)
+    assert contents(store) == FIRST | {"keyed": {10: 10, 30: 30}}
+
+    (store.layout.tables / store.header(2).erasures[0].file.name).unlink()
+    with pytest.raises(StoreError, match="is missing"):
+        contents(Store(store.path))
+    repair(store.path, Store(tmp_path / "backup"))
+    assert 20 not in contents(Store(store.path))["keyed"]
+
+
+def test_a_restore_from_another_store_honours_the_erasures_of_both(store, tmp_path):
+    publish(tmp_path / "other", {"keyed": Table(vectors(1.5, 2.5, 3.5), keys=[1, 2, 3])})
+    erase(tmp_path / "other", "*", [1])
+    erase(store.path, "*", [2])
+    rollback(store, 1, backup=Store(tmp_path / "other"))
+    assert contents(store) == {"keyed": {3: 3.5}}
+    assert on_disk(store, [1.5, 2.5, 3.5]) == {3.5}
+
+
+@pytest.mark.parametrize("copy_erases", [False, True])
+def test_a_copy_that_went_its_own_way_brings_no_erased_row_back(store, tmp_path, copy_erases):
+    erase(store.path, "keyed", [10])
+    erase(store.path, "keyed", [10], lift=True)
+    put(store, "keyed", {10: 1})
+    copy(store, tmp_path / "fork")
+    erase(store.path, "keyed", [20])
+    erase(store.path, "keyed", [20], lift=True)
+    for number in range(2):
+        newest = put(fork := Store(tmp_path / "fork"), "keyed", {40: number})
+    if copy_erases:
+        newest = erase(fork.path, "keyed", [99])
+    rollback(store, newest, backup=fork)
+    assert contents(store)["keyed"] == {10: 1, 30: 30, 40: 1}

@@ -1,0 +1,176 @@
+"""Erasure under running servers."""
+
+import numpy as np
+import pytest
+
+from embank import Bag, Client, DeadlineExceeded, EmbankError, Feature, InvalidRequest, NotFound
+from embank_server import Table, erase, publish
+from embank_server.store.log.history import DAY_S, Retention
+from embank_server.store.log.rollback import rollback
+from embank_server.store.log.transaction import transact
+from embank_server.store.reader import Store
+from embank_server.store.upkeep.compaction import compact
+from embank_server.store.upkeep.pruning import save_retention
+from tests.server.store.contents import files, put, vectors
+from tests.support.servers import serve, wait_until
+
+ROOM_BYTES = 1 << 20
+
+
+@pytest.fixture(scope="module")
+def store(tmp_path_factory):
+    path = tmp_path_factory.mktemp("erasure") / "store"
+    publish(path, {"other": Table(vectors(1))})
+    return Store(path)
+
+
+@pytest.fixture(scope="module")
+def server(store):
+    with serve(store.path, "--allow-writes", "--max-table-bytes", ROOM_BYTES) as running:
+        yield running
+
+
+@pytest.fixture
+def client(server):
+    with Client(server.address, timeout_s=60, max_retries=0) as connected:
+        yield connected
+
+
+def read(client, table, ids, **options):
+    """Each row's value, or None."""
+    features = [Feature(table, output="jagged", missing="skip")]
+    found = client.lookup(features, {table: [[id] for id in ids]}, **options)
+    values = iter(found[table][:, 0].tolist())
+    return [next(values) if length else None for length in found.lengths[table]]
+
+
+def test_erased_ids_are_missing_in_every_version_that_a_server_has(server, store, client):
+    tables = {"a/keyed": Table(vectors(1, 2), keys=[1, 2]), "a/dense": Table(vectors(5, 6, 7, 8))}
+    first = publish(store.path, tables)
+    before = client.upsert({name: ([3], vectors(3)) for name in tables})
+    client.upsert({}, delete={"a/keyed": [3]})
+    assert read(client, "a/keyed", [1, 2, 3], version=before) == [1, 2, 3]
+
+    def check(version, keyed=(None, 2, None), dense=(5, 0, 7, 0)):
+        assert read(client, "a/keyed", [1, 2, 3], version=version) == [*keyed]
+        assert read(client, "a/dense", range(4), version=version) == [*dense]
+
+    for version in erase(store.path, "a/*", [1, 3, 99]), before, first:
+        check(version)
+    assert client.tables()["a/keyed"].rows == 1
+    check(client.upsert({name: ([1, 3], vectors(9, 9)) for name in tables}))
+    assert server.metric("embank_erased_writes_total", table="a/keyed") == 2
+    check(rollback(store, before))
+    check(publish(store.path, tables, replace=True))
+    check(erase(store.path, "a/*", [1], lift=True))
+    lifted = {"keyed": (4, 2, None), "dense": (5, 4, 7, 0)}
+    written = client.upsert({name: ([1, 3], vectors(4, 4)) for name in tables})
+    check(written, **lifted)
+    check(rollback(store, written), **lifted)
+    check(compact(store), **lifted)
+
+
+def test_a_client_erases_and_lifts(store, client):
+    publish(store.path, {"rpc/users": Table(vectors(1, 2), keys=["ann", "bob"])})
+    version = client.erase("rpc/*", ["ann"], metadata={"ticket": "4711"})
+    assert version == client.version == store.head()
+    assert "4711" in str(store.state(version).manifest.metadata)
+    client.upsert({"rpc/users": (["ann"], vectors(3))})
+    assert read(client, "rpc/users", ["ann", "bob"]) == [None, 2]
+    client.erase("rpc/*", ["ann"], lift=True)
+    assert read(client, "rpc/users", ["ann"]) == [None]
+    client.upsert({"rpc/users": (["ann"], vectors(4))})
+    assert read(client, "rpc/users", ["ann"]) == [4]
+
+
+@pytest.mark.parametrize(
+    ("glob", "ids", "options", "cause"),
+    [
+        ("", [1], {}, "a glob has from 1 to 255"),
+        (["a", "b"], [1], {}, "one glob as a string, not list"),
+        ("a", [], {}, "no ids to erase"),
+        ("a", "ann", {}, "must be a list or an array"),
+        ("a", [1.0], {}, "must be integers or strings"),
+        ("never", [1], {"lift": True}, "nothing was erased with the glob 'never'"),
+        ("a", [1], {"metadata": {"ticket": 1}}, "metadata must be strings"),
+    ],
+)
+def test_a_bad_erasure_is_refused(store, client, glob, ids, options, cause):
+    head = store.head()
+    with pytest.raises(InvalidRequest, match=cause):
+        client.erase(glob, ids, **options)
+    assert store.head() == head
+
+
+def test_an_erasure_whose_caller_gave_up_behind_the_lock_is_not_made(server, store, client):
+    head = publish(store.path, {"locked": Table(vectors(1), keys=[1])})
+
+    def give_up(_):
+        with pytest.raises(DeadlineExceeded):
+            client.erase("locked", [1], timeout_s=0.3)
+        wait_until(lambda: server.metric("embank_queue_requests") == 0)
+
+    transact(store, give_up)
+    assert client.erase("locked", [2]) == head + 1
+    assert read(client, "locked", [1]) == [1]
+
+
+def test_a_version_before_an_import_does_not_show_what_is_erased_after_it(store, client):
+    old = publish(store.path, {"b": Table(vectors(1), keys=[1])})
+    publish(store.path, {"b": Table(vectors(2), keys=[1])}, replace=True)
+    assert read(client, "b", [1], min_version=erase(store.path, "b", [1])) == [None]
+    with pytest.raises(EmbankError) as caught:
+        read(client, "b", [1], version=old)
+    assert caught.value.reason == "VERSION_EXPIRED"
+
+
+def test_a_server_that_is_held_back_still_erases(store, client):
+    held = publish(store.path, {"c": Table(vectors(1, 2), keys=[1, 2])})
+    assert read(client, "c", [1, 2], min_version=held) == [1, 2]
+    publish(store.path, {"huge": Table(np.zeros((ROOM_BYTES, 1)))})
+    erase(store.path, "c", [1])
+    wait_until(lambda: read(client, "c", [1, 2], version=held) == [None, 2])
+    assert read(client, "c", [1, 2], min_version=rollback(store, held)) == [None, 2]
+
+
+def test_the_bytes_go_unprompted_under_a_server_that_takes_no_writes(place):
+    def is_on_disk(number):
+        try:
+            return any(vectors(number).tobytes() in data for data in files(place).values())
+        except FileNotFoundError:
+            return True
+
+    publish(place, {"t": Table(vectors(1.5, 2.5), keys=[1, 2])})
+    put(store := Store(place), "t", {1: 3.5})
+    erase(place, "t", [1])
+    save_retention(store, Retention(days=0.001 / DAY_S))
+    assert is_on_disk(1.5) and is_on_disk(3.5)
+    with serve(place) as server, Client(server.address) as client:
+        assert read(client, "t", [1, 2]) == [None, 2.5]
+        wait_until(lambda: not is_on_disk(1.5) and not is_on_disk(3.5))
+        assert read(client, "t", [1, 2], min_version=store.head()) == [None, 2.5]
+
+
+@pytest.mark.parametrize("partitions", [1, 3])
+def test_scores_and_reports_treat_erased_ids_as_missing(store, client, partitions):
+    name = f"scored/{partitions}"
+    before = publish(store.path, {name: Table(vectors(1, 2, 3), [1, 2, 3], partitions=partitions)})
+    query = Bag(name, [1, 3], missing="skip")
+    assert client.score(name, [1, 2, 3], query=query, min_version=before).values[2] == 48
+    features = [Feature("all", name, missing="skip"), Feature("padded", name, padding_id=3)]
+
+    def check(version):
+        top = client.score(name, [1, 2, 3], query=query, missing="skip", top_k=3, version=version)
+        assert (top.ids.tolist(), top.values.tolist()) == ([2, 1], [8, 4])
+        assert top.missing_counts == {"candidates": 1, "query": 1}
+        for policy in {}, {"missing": "fallback", "fallback_id": 3}:
+            with pytest.raises(NotFound, match="id 3 is not in"):
+                client.score(name, [3], query=query, version=version, **policy)
+        bags = {"all": [[3, 1, 3]], "padded": [[3, 1, 3]]}
+        reply = client.lookup(features, bags, report_missing=True, version=version)
+        assert [reply.missing_ids[each].tolist() for each in bags] == [[3, 3], []]
+        assert (reply.pooled == 1).all()
+
+    check(client.erase(name, [3]))
+    check(rollback(store, before, [name]))
+    check(compact(store))
