@@ -1,6 +1,7 @@
 """The README's examples, run as they are written but for the port."""
 
 import base64
+import contextlib
 import json
 import os
 import re
@@ -12,10 +13,11 @@ import numpy as np
 import pytest
 
 from embank import Client
-from tests.support.servers import ROOT, serve
+from tests.support.servers import ROOT, serve, wait_until
 from tests.support.tools import tool
 
 BLOCKS = re.findall(r"```\w+\n(.*?)```", (ROOT / "README.md").read_text(), re.DOTALL)
+SCOPE = {}  # Of the two blocks about a torch model.
 
 
 def block(start, server=None):
@@ -34,10 +36,15 @@ def server(tmp_path_factory):
     rows = np.random.default_rng(0).standard_normal((4, 8), np.float32)
     for name, array in {"movies": rows, "genres": rows, "movie_ids": [1, 31, 260, 1029]}.items():
         np.save(folder / name, array)
+    with contextlib.chdir(folder):
+        exec(block("import torch"), SCOPE)
     _, *imports, serving = block("pip install").splitlines()
     shell("\n".join(imports), sys.executable, folder)
     _, _, store, *flags = serving.split()
     with serve(folder / store, *flags) as running:
+        shell(block("embank-server import"), sys.executable, folder)
+        with Client(running.address) as client:
+            wait_until(lambda: "genres" in client.tables())
         yield running
 
 
@@ -48,9 +55,17 @@ def test_the_grpcurl_example(server, tmp_path):
         np.testing.assert_allclose(values, client.rows("movies", [1, 260]).mean(0), atol=1e-6)
 
 
+def test_the_torch_example(server, capsys):
+    ids = SCOPE["torch"].tensor([[31, 1029], [260, 7]])
+    before = SCOPE["model"](ids).detach()
+    exec(block("from embank import Client\n", server), SCOPE)
+    assert capsys.readouterr().out == "torch.Size([2, 1])\n"
+    np.testing.assert_allclose(SCOPE["model"](ids).detach(), before, atol=0.05)  # uint8 rows.
+
+
 def test_the_python_example(server, capsys):
-    exec(block("from embank", server), {})
-    assert capsys.readouterr().out == "(1, 50, 8) (2, 8)\n"
+    exec(block("from embank import Bag", server), {})
+    assert capsys.readouterr().out == "(1, 50, 8) (2, 8)\n(2,)\n"
 
 
 @pytest.mark.parametrize(
