@@ -36,11 +36,11 @@ class Contender:
         self.device = cuda.CudaDevice(0, **options)
         self.device.warm_up()
         self.snapshot = gpu_rank.load_tables(store, self.device, "*")
-        lanes = range(sized(self.device.lanes, 1))
-        self._turns = [gpu_rank.Turns(self.device, self.snapshot, bodies) for _ in lanes]
-        self._threads = ThreadPoolExecutor(len(lanes))
+        threads = range(sized(self.device.concurrency, 1))
+        self._turns = [gpu_rank.Turns(self.device, self.snapshot, bodies) for _ in threads]
+        self._threads = ThreadPoolExecutor(len(threads))
         self._batches = sized(20, 1)
-        self.requests_a_call = len(lanes) * self._batches * BATCH
+        self.requests_a_call = len(threads) * self._batches * BATCH
         self._cpu = gpu_rank.Turns(
             CpuDevice(), gpu_rank.load_tables(store, CpuDevice(), "*"), bodies
         )
@@ -54,9 +54,9 @@ class Contender:
         )
 
     def __call__(self, number: int) -> None:
-        def run(lane: int) -> None:
+        def run(thread: int) -> None:
             for batch in range(self._batches):
-                self._turns[lane]((number * len(self._turns) + lane) * self._batches + batch)
+                self._turns[thread]((number * len(self._turns) + thread) * self._batches + batch)
 
         list(self._threads.map(run, range(len(self._turns))))
 

@@ -23,7 +23,7 @@ from embank_server.lookup.step import Step
 from embank_server.monitoring.metrics import ServerMetrics
 from embank_server.rpc import decoding
 from embank_server.store.reader import Store
-from embank_server.transport import seam
+from embank_server.transport import interface
 from embank_server.transport.inbox import address_of
 from tests.support import raw
 from tests.support.servers import Server
@@ -74,10 +74,13 @@ class Turns:
     def __init__(self, device: Device, snapshot: Snapshot, bodies: list[bytes]) -> None:
         self._step = Step(self, SimpleNamespace(newest=snapshot), device, Limits(), ServerMetrics())
         self._bodies, self._plan, self._loan = bodies, None, None
-        self._messages = np.zeros((len(bodies), seam.MESSAGE_COLUMNS), np.int64)
-        self._messages[:, seam.ADDRESS] = [*map(address_of, bodies)]
-        self._messages[:, seam.SIZE] = [*map(len, bodies)]
-        self._messages[:, [seam.DEADLINE_NS, seam.QUEUED_NS]] = seam.NO_DEADLINE, 2**62
+        self._messages = np.zeros((len(bodies), interface.MESSAGE_COLUMNS), np.int64)
+        self._messages[:, interface.ADDRESS] = [*map(address_of, bodies)]
+        self._messages[:, interface.SIZE] = [*map(len, bodies)]
+        self._messages[:, [interface.DEADLINE_NS, interface.QUEUED_NS]] = (
+            interface.NO_DEADLINE,
+            2**62,
+        )
         self._own = np.zeros((BATCH, 1 << 20), np.uint8)  # For replies that are not lent.
         self._addresses = self._own.ctypes.data + np.arange(BATCH) * self._own.shape[1]
 
@@ -104,7 +107,7 @@ class Turns:
         if loan is not None:
             addresses = np.where(loan[1 : 1 + count], loan[1 : 1 + count], addresses)
             loan[0], self._loan = 1, loan
-        self._step.requests[:count, seam.REPLY] = addresses
+        self._step.requests[:count, interface.REPLY] = addresses
         return 0
 
     def plan(self, schema, dtype, catalog) -> Plan:

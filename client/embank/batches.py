@@ -19,7 +19,7 @@ _READY_DTYPES = frozenset(map(np.dtype, ["<i4", "<i8"]))
 _ID_DTYPES = _READY_DTYPES | {np.dtype("<u8")}
 _LISTS = {list, tuple}
 _describe = operator.attrgetter("dtype", "shape", "strides")
-_MOST_KEPT_LENGTHS = 1 << 15  # In each entry of a cache.
+_MAX_KEPT_LENGTHS = 1 << 15  # In each entry of a cache.
 
 
 @dataclass(eq=False, slots=True)
@@ -100,7 +100,7 @@ def _matrix_layout(
         return None
     counts, widths = zip(*shapes, strict=True)
     gapless = tuple((width * dtype.itemsize, dtype.itemsize) for width in widths)
-    if strides != gapless or sum(counts) > _MOST_KEPT_LENGTHS:
+    if strides != gapless or sum(counts) > _MAX_KEPT_LENGTHS:
         return None
     _check_bag_counts(schema, counts)
     lengths = np.array(widths, np.int32).repeat(counts)

@@ -55,7 +55,7 @@ class Bundles:
         self._tags = count(1)
 
     @property
-    def gathering(self) -> bool:
+    def about_to_send(self) -> bool:
         """A message is about to leave, so a request added now travels for free."""
         return bool(self.unsent) and not self._writing
 

@@ -37,9 +37,9 @@ class Pool(Generic[S]):
         return next(self._methods[rpc])
 
     def stream(self) -> S:
-        """The stream that is gathering a message, or else the next one. Not thread-safe."""
+        """The stream that is about to send a message, or else the next one. Not thread-safe."""
         stream = self.streams.get(self._turn)
-        if stream is None or not stream.bundles.gathering:
+        if stream is None or not stream.bundles.about_to_send:
             self._turn = (self._turn + 1) % len(self.channels)
             stream = self.streams.get(self._turn)
         if stream is None or stream.bundles.ended:

@@ -13,7 +13,7 @@ from embank_server.errors import Refusal
 from embank_server.limits import Limits
 from embank_server.store.log.commits import Upsert
 from embank_server.store.reader import Store
-from embank_server.transport import seam
+from embank_server.transport import interface
 from embank_server.transport.inbox import ObjectBatch
 from tests.server.fuzz.stepping import Stepper
 
@@ -28,7 +28,7 @@ class BorrowingBatch(ObjectBatch):
     def reserve(self, count, loan=None):
         requests = self._step.requests
         for row in [] if loan is None else np.flatnonzero(loan[1 : 1 + count]):
-            requests[row, seam.REPLY] = loan[1 + row]
+            requests[row, interface.REPLY] = loan[1 + row]
             loan[0] += 1
             self._lent.append((row, loan))
         return super().reserve(count)
@@ -69,7 +69,7 @@ class Served:
         changed = self._loader.apply(change, self.snapshot.tables)
         self.snapshot = self.snapshot.upserted(version, changed)
 
-    def answers(self, requests, snapshot=None, kind=seam.UNARY):
+    def answers(self, requests, snapshot=None, kind=interface.UNARY):
         """Each request's reply or error, from one batch."""
         while self.reads_replies and self.loans:
             self.loans.pop()[0] -= 1

@@ -8,7 +8,7 @@ from typing import Any
 import click
 from click.core import ParameterSource
 
-from embank.cli.connecting import FILE, Number, connecting
+from embank.cli.connecting import FILE, FiniteFloat, connecting
 
 COUNT = click.IntRange(1)
 PLOT_SUFFIXES = (".png", ".svg", ".pdf")
@@ -24,7 +24,10 @@ def _read_range(ctx: click.Context, param: click.Parameter, text: str) -> tuple[
 
 @click.command(context_settings={"show_default": True})
 @click.option(
-    "--rate", type=Number(), multiple=True, help="Open loop: requests a second. May be repeated."
+    "--rate",
+    type=FiniteFloat(),
+    multiple=True,
+    help="Open loop: requests a second. May be repeated.",
 )
 @click.option(
     "--concurrency",
@@ -34,10 +37,12 @@ def _read_range(ctx: click.Context, param: click.Parameter, text: str) -> tuple[
 )
 @click.option("--sweep", is_flag=True, help="Find the highest rate that meets the budget.")
 @click.option(
-    "--p99-budget-ms", type=Number(), help="Exit with 3 if p99 is above it or calls fail."
+    "--p99-budget-ms", type=FiniteFloat(), help="Exit with 3 if p99 is above it or calls fail."
 )
-@click.option("--duration-s", type=Number(), default=5.0, help="How long each run is measured.")
-@click.option("--warmup-s", type=Number(zero=True), default=1.0, help="Load before each run.")
+@click.option(
+    "--duration-s", type=FiniteFloat(), default=5.0, help="How long each run is measured."
+)
+@click.option("--warmup-s", type=FiniteFloat(zero=True), default=1.0, help="Load before each run.")
 @click.option("--stream", is_flag=True, help="Use LookupStream, not unary calls.")
 @click.option("--processes", type=COUNT, default=1, help="Generator processes that share the load.")
 @click.option("--connections", type=COUNT, default=4, help="From each process to each address.")
@@ -60,7 +65,7 @@ def _read_range(ctx: click.Context, param: click.Parameter, text: str) -> tuple[
 @click.option("--missing", type=click.Choice(["error", "zero", "skip"]), default="error")
 @click.option("--dtype", type=click.Choice(["fp32", "fp16", "bf16"]), default="fp16")
 @click.option("--ids", type=click.Choice(["uniform", "zipf"]), default="uniform")
-@click.option("--zipf-exponent", type=Number(), default=1.05, help="Higher is more skewed.")
+@click.option("--zipf-exponent", type=FiniteFloat(), default=1.05, help="Higher is more skewed.")
 @click.option("--sample-ids", type=COUNT, default=100_000, help="Ids to fetch of each keyed table.")
 @click.option("--replay", type=FILE, help="Send the requests of this JSON Lines file.")
 @click.option("--seed", type=click.IntRange(0), default=0, help="Of ids and arrival times.")

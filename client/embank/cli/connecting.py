@@ -14,7 +14,7 @@ FILE = click.Path(exists=True, dir_okay=False, path_type=Path)
 RETRIES = 3
 
 
-class Number(click.FloatRange):
+class FiniteFloat(click.FloatRange):
     """A finite number above 0, or from 0."""
 
     name = "number"
@@ -34,7 +34,9 @@ def connecting(command: Callable[..., Any]) -> Callable[..., Any]:
 
     # The client's certificate is not --tls-cert, whose variable holds the server's.
     @click.argument("address")
-    @click.option("--timeout-s", type=Number(), default=10.0, help="The deadline of each call.")
+    @click.option(
+        "--timeout-s", type=FiniteFloat(), default=10.0, help="The deadline of each call."
+    )
     @click.option("--tls", is_flag=True, help="Use TLS. The other --tls options imply it.")
     @click.option("--tls-ca", type=FILE, help="Trust these authorities, not the public ones.")
     @click.option("--tls-client-cert", type=FILE, help="A certificate chain, for mutual TLS.")

@@ -28,7 +28,7 @@ _GROUPS = tl.constexpr(512)
 _SCALES = tl.constexpr(128)
 # In the search for the largest magnitudes, a thread has four groups on their way: 64 bytes of fp32.
 _STRIP, _ROWS_IN_FLIGHT = tl.constexpr(512), tl.constexpr(4)
-_MOST_PEAK_PROGRAMS = 2048  # Each ends in atomic operations, on the same few addresses.
+_MAX_PEAK_PROGRAMS = 2048  # Each ends in atomic operations, on the same few addresses.
 
 
 def to_fp8(
@@ -107,7 +107,7 @@ def _fit(
         programs_for(width, _STRIP.value),
         programs_for(size, width * _ROWS_IN_FLIGHT.value),
     )
-    rounds = max(1, programs_for(strips * steps, _MOST_PEAK_PROGRAMS))
+    rounds = max(1, programs_for(strips * steps, _MAX_PEAK_PROGRAMS))
     source = grouped, format_number("values", grouped), size, pitch, width
     _find_peaks(strips * programs_for(steps, rounds), *source, rounds, shape[1], scale)
     programs = programs_for(shape[1], _SCALES.value)

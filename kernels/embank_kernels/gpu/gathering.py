@@ -10,7 +10,7 @@ from embank_kernels.gpu.indexing import int64s, places, search
 from embank_kernels.gpu.jit import Pointer, device_function, kernel, programs_for
 from embank_kernels.gpu.values import aligned, check_dtype, format_number
 from embank_kernels.gpu.words import (
-    MOST_PER_WORD,
+    MAX_PER_WORD,
     dequantize_words,
     load_words,
     split_headers,
@@ -100,7 +100,7 @@ def _gather(
     WORDS: tl.constexpr,
 ) -> None:
     """With a `job_count`, `addresses` is the table of jobs, which overrides what follows it."""
-    PER_WORD: tl.constexpr = min(64 // BITS, MOST_PER_WORD)
+    PER_WORD: tl.constexpr = min(64 // BITS, MAX_PER_WORD)
     program = tl.program_id(0).to(tl.int64)
     if job_count != 0:
         job, program = _own_job(addresses, job_count)

@@ -5,7 +5,7 @@ import triton.language as tl
 from embank_kernels.gpu.codecs import READERS
 from embank_kernels.gpu.indexing import int64s, places
 from embank_kernels.gpu.jit import Pointer, kernel
-from embank_kernels.gpu.words import MOST_PER_WORD, dequantize_words, load_words, store_words
+from embank_kernels.gpu.words import MAX_PER_WORD, dequantize_words, load_words, store_words
 
 _THREADS = tl.constexpr(128)
 
@@ -27,7 +27,7 @@ def pool_maxima(
     HEADER_VALUES: tl.constexpr,
 ) -> None:
     """Takes the table and the grid of the kernel in `pooling.py`."""
-    PER_WORD: tl.constexpr = min(64 // BITS, MOST_PER_WORD)
+    PER_WORD: tl.constexpr = min(64 // BITS, MAX_PER_WORD)
     entry = int64s(table) + tl.program_id(0) // programs_per_feature * 5
     feature, dim, first_column = tl.load(entry), tl.load(entry + 1), tl.load(entry + 2)
 

@@ -17,13 +17,13 @@ from embank_kernels.gpu.values import check_dtype
 
 _BLOCK = tl.constexpr(1024)
 # A program of the scan reads the sums of all those before it as one block.
-_MOST_PROGRAMS = _BLOCK.value
+_MAX_PROGRAMS = _BLOCK.value
 
 
 def scan(lengths: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
     """The offsets, and a report of the first bag that is negative or overflows. Does not wait."""
     bags = len(lengths)
-    blocks_each = programs_for(bags + 1, _MOST_PROGRAMS * _BLOCK.value)
+    blocks_each = programs_for(bags + 1, _MAX_PROGRAMS * _BLOCK.value)
     programs = programs_for(bags + 1, blocks_each * _BLOCK.value)
     sums = lengths.new_empty(programs, dtype=torch.int64)
     offsets = lengths.new_empty(bags + 1, dtype=torch.int64)

@@ -17,7 +17,7 @@ from embank_kernels.gpu.jit import Pointer, device_function, kernel, programs_fo
 from embank_kernels.gpu.maximum import pool_maxima
 from embank_kernels.gpu.values import format_number
 from embank_kernels.gpu.words import (
-    MOST_PER_WORD,
+    MAX_PER_WORD,
     decode_words,
     load_words,
     split_headers,
@@ -141,7 +141,7 @@ def _pool(
     BITS: tl.constexpr,
     HEADER_VALUES: tl.constexpr,
 ) -> None:
-    PER_WORD: tl.constexpr = min(64 // BITS, MOST_PER_WORD)
+    PER_WORD: tl.constexpr = min(64 // BITS, MAX_PER_WORD)
     entry = int64s(table) + tl.program_id(0) // programs_per_feature * 5
     feature, dim, first_column = tl.load(entry), tl.load(entry + 1), tl.load(entry + 2)
     mean, weighted = tl.load(entry + 3) != 0, tl.load(entry + 4) != 0

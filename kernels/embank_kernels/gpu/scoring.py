@@ -13,7 +13,7 @@ from embank_kernels.gpu.codecs import READERS
 from embank_kernels.gpu.indexing import int64s, search
 from embank_kernels.gpu.jit import Pointer, device_function, kernel, programs_for
 from embank_kernels.gpu.values import aligned, typed
-from embank_kernels.gpu.words import MOST_PER_WORD, dequantize_words, load_words
+from embank_kernels.gpu.words import MAX_PER_WORD, dequantize_words, load_words
 
 _ROWS, _WORDS = tl.constexpr(16), tl.constexpr(8)  # Of a program, which has a thread for each pair.
 _COSINE, _L2 = tl.constexpr(COSINE), tl.constexpr(L2)
@@ -30,7 +30,7 @@ def score(
     (bags, dim), count = queries.shape, len(addresses)
     if metric == "cosine":  # In fp64, where no square of an fp32 is lost.
         queries = torch.nn.functional.normalize(queries.double(), eps=1e-300).float()
-    if spare := -dim % MOST_PER_WORD.value:  # So that a word's part of a query is loaded whole.
+    if spare := -dim % MAX_PER_WORD.value:  # So that a word's part of a query is loaded whole.
         queries = torch.nn.functional.pad(queries, (0, spare))
     _score(
         programs_for(count, _ROWS.value),
@@ -61,7 +61,7 @@ def _score(
     BITS: tl.constexpr,
     HEADER_VALUES: tl.constexpr,
 ) -> None:
-    PER_WORD: tl.constexpr = min(64 // BITS, MOST_PER_WORD)
+    PER_WORD: tl.constexpr = min(64 // BITS, MAX_PER_WORD)
     first, threads = tl.program_id(0).to(tl.int64) * _ROWS, tl.arange(0, _ROWS * _WORDS)
     rows = first + threads // _WORDS
     own = tl.load(int64s(addresses) + rows, rows < count, other=0)

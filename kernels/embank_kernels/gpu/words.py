@@ -12,12 +12,12 @@ from embank_kernels.gpu.indexing import int64s
 from embank_kernels.gpu.jit import device_function, programs_for
 from embank_kernels.gpu.values import store_values
 
-MOST_PER_WORD = tl.constexpr(16)
+MAX_PER_WORD = tl.constexpr(16)
 _ZERO_ROW = tl.constexpr(ZERO_ROW)
 
 
 def words_in_row(format: RowFormat, dim: int) -> int:
-    return programs_for(dim, min(64 // format.bits, MOST_PER_WORD.value))
+    return programs_for(dim, min(64 // format.bits, MAX_PER_WORD.value))
 
 
 @device_function
@@ -27,7 +27,7 @@ def load_words(
     """One word of codes from each row, and the row's header."""
     rows = int64s(addresses)
     present = addresses != _ZERO_ROW
-    WORD: tl.constexpr = tl.int64 if 64 // BITS <= MOST_PER_WORD else tl.int32
+    WORD: tl.constexpr = tl.int64 if 64 // BITS <= MAX_PER_WORD else tl.int32
     codes = (rows + min(HEADER_VALUES, 1)).to(tl.pointer_type(WORD))
     packed = tl.load(codes + words, present, other=0)
     if HEADER_VALUES == 0:
@@ -59,7 +59,7 @@ def decode_words(
     for halving in tl.static_range(4):
         if 16 >> halving >= BITS:
             words, places = tl.join(words, words), tl.join(places, places + (16 >> halving))
-    PER_WORD: tl.constexpr = min(64 // BITS, MOST_PER_WORD)
+    PER_WORD: tl.constexpr = min(64 // BITS, MAX_PER_WORD)
     return tl.reshape(DECODE(words, places, BITS, KEEP_NAN), [packed.shape[0], PER_WORD])
 
 

@@ -7,7 +7,7 @@ from embank_server.access.file import MAX_FILE_BYTES, Entry, parse
 from embank_server.access.rights import UNLIMITED, Rights
 from embank_server.errors import CannotServe, Refusal
 from embank_server.transport.bearer import token_digest
-from embank_server.transport.seam import Message
+from embank_server.transport.interface import Message
 
 log = logging.getLogger(__name__)
 

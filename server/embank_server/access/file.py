@@ -14,7 +14,7 @@ NAME = re.compile(r"[A-Za-z0-9][A-Za-z0-9_.:/@-]{0,63}")
 
 _DIGEST = re.compile(r"[0-9a-fA-F]{64}")
 _KEYS = "name", "token_sha256", "read", "write", "share"
-_LEAST_SHARE, _MOST_SHARE = 0.1, 1000
+_MIN_SHARE, _MAX_SHARE = 0.1, 1000
 _PARSE_ATTEMPTS = 3
 
 
@@ -86,8 +86,8 @@ def _entry(table: dict[str, Any]) -> Entry:
     for glob in read + write:
         check_glob(glob)
     share = table.get("share", 1)
-    if type(share) not in (int, float) or not _LEAST_SHARE <= share <= _MOST_SHARE:
-        raise ValueError(f"share must be a number from {_LEAST_SHARE} to {_MOST_SHARE}")
+    if type(share) not in (int, float) or not _MIN_SHARE <= share <= _MAX_SHARE:
+        raise ValueError(f"share must be a number from {_MIN_SHARE} to {_MAX_SHARE}")
     return Entry(name, frozenset(map(bytes.fromhex, digests)), read, write, share)
 
 

@@ -5,7 +5,7 @@ from importlib.util import find_spec
 import click
 
 from embank.commands import CommandGroup
-from embank_server.cli import erasing, importing, route, serve, store
+from embank_server.cli import erasing, history, importing, route, serve, upkeep
 from embank_server.errors import CannotServe
 from embank_server.store.errors import StoreError
 
@@ -13,7 +13,14 @@ from embank_server.store.errors import StoreError
 @click.group(
     "embank-server",
     cls=CommandGroup,
-    commands=[serve.serve, route.route, *importing.COMMANDS, *store.COMMANDS, *erasing.COMMANDS],
+    commands=[
+        serve.serve,
+        route.route,
+        *importing.COMMANDS,
+        *history.COMMANDS,
+        *upkeep.COMMANDS,
+        *erasing.COMMANDS,
+    ],
     errors=(CannotServe, StoreError, OSError),
 )
 @click.version_option(package_name="embank")

@@ -8,7 +8,7 @@ from typing import TextIO
 import click
 
 from embank.commands import printable
-from embank_server.cli.store import (
+from embank_server.cli.arguments import (
     announce,
     json_option,
     metadata_option,
@@ -94,11 +94,11 @@ def erasures(store: Path, as_json: bool) -> int:
     The exit status is 1 while any erased row may be left.
     """
     from embank_server.store import listing
-    from embank_server.store.erasure import remains
+    from embank_server.store.erasure import pending
     from embank_server.store.log import history
 
     opened = open_store(store)
-    globs, strays = remains.status(opened)
+    globs, strays = pending.status(opened)
     keep_s = history.read_retention(opened.backend).days * history.DAY_S
     for each in globs:
         since, due = (

@@ -7,7 +7,7 @@ from typing import Any
 import click
 
 from embank_kernels.formats import FORMATS
-from embank_server.cli.store import PathOrUrl
+from embank_server.cli.arguments import PathOrUrl
 from embank_server.importers.file_types import FILE_TYPES
 from embank_server.importers.options import LAYOUT_NAMES, ImportOptions
 from embank_server.store.log.commits import MAX_PARTITIONS

@@ -9,8 +9,8 @@ from typing import TYPE_CHECKING, Any
 import click
 
 from embank.commands import printable
+from embank_server.cli.arguments import PathOrUrl, metadata_option, size_text, store_argument
 from embank_server.cli.import_options import FILE_OPTIONS, read_import_list
-from embank_server.cli.store import PathOrUrl, metadata_option, size_text, store_argument
 from embank_server.importers.options import ImportOptions
 
 if TYPE_CHECKING:

@@ -8,8 +8,8 @@ from typing import TYPE_CHECKING, Any
 
 import click
 
+from embank_server.cli.arguments import store_argument
 from embank_server.cli.hosting import host_options, host_settings
-from embank_server.cli.store import store_argument
 from embank_server.settings import ServeSettings
 from embank_server.store.log.commits import MAX_PARTITIONS
 

@@ -5,7 +5,7 @@ from embank_kernels.cpu.memory import load_int32
 from embank_server.engine.tables.addressing import Matrix
 from embank_server.lookup import workspace as ws
 from embank_server.lookup.workspace import Reals
-from embank_server.transport import seam
+from embank_server.transport import interface
 
 _EXPONENT = 0x7F800000  # All these bits of an fp32 are set in infinity and NaN.
 
@@ -28,7 +28,10 @@ def admit(
     work, replies, entries = 0.0, 0.0, 0
     for row in range(rows):
         request = requests[row]
-        state, queued_ns = request[ws.STATE], messages[request[seam.MESSAGE], seam.QUEUED_NS]
+        state, queued_ns = (
+            request[ws.STATE],
+            messages[request[interface.MESSAGE], interface.QUEUED_NS],
+        )
         if state > ws.UNUSUAL:
             continue
         if request[ws.DEADLINE_NS] < now_ns:
@@ -51,7 +54,9 @@ def admit(
             is_full = work > turn_work or replies > turn_reply_bytes
             if entries and (is_full or entries + own_entries > turn_entries):
                 for later in range(rows - 1, row - 1, -1):
-                    messages[requests[later, seam.MESSAGE], seam.NEXT] = requests[later, ws.START]
+                    messages[requests[later, interface.MESSAGE], interface.NEXT] = requests[
+                        later, ws.START
+                    ]
                 return row
             entries += own_entries
             if not takes_heavy and (own_work > turn_work or own_entries > turn_entries):

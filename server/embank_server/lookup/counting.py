@@ -13,7 +13,7 @@ from embank_server.lookup.protobuf.frame import write_times
 from embank_server.lookup.workspace import Reals
 from embank_server.monitoring.instruments import Labels
 from embank_server.monitoring.metrics import REQUESTS, SECONDS, ServerMetrics
-from embank_server.transport import seam
+from embank_server.transport import interface
 
 _RPCS = "Lookup", "Score", "LookupStream"
 _STAGES = "decode", "queue", "rebatch", "resolve", "encode", "pad", "lookup"
@@ -74,11 +74,17 @@ def count_answers(
     _observe(histograms, _LOOKUP, lookup, 1)
     for member in range(count):
         request = requests[members[member]]
-        message = messages[request[seam.MESSAGE]]
-        queue = (started - message[seam.QUEUED_NS]) * 1e-9
+        message = messages[request[interface.MESSAGE]]
+        queue = (started - message[interface.QUEUED_NS]) * 1e-9
         _observe(histograms, _QUEUE, queue, 1)
-        rpc = _STREAM if message[seam.KIND] != seam.UNARY else _SCORE if has_scores else _UNARY
-        _observe(histograms, rpc, (ended - message[seam.READ_NS]) * 1e-9, 1)
+        rpc = (
+            _STREAM
+            if message[interface.KIND] != interface.UNARY
+            else _SCORE
+            if has_scores
+            else _UNARY
+        )
+        _observe(histograms, rpc, (ended - message[interface.READ_NS]) * 1e-9, 1)
         if request[ws.WANTS_TIMES]:
             write_times(request, decode, resolve, queue, lookup)
 

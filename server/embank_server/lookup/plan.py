@@ -74,7 +74,6 @@ class Plan:
         for gap in gaps:
             if gap.source >= 0:
                 self.id_bytes[gap.source] += gap.unit_bytes
-        self.has_jagged = bool(self.id_bytes.any())
         read_bytes = sum(shape.format.stride(shape.dim) for shape in shapes) / len(shapes)
         reply_bytes = self.fixed_bytes, self.sample_bytes, self.id_bytes.max()
         costs = ws.OK, len(features), *reply_bytes, read_bytes, self.query_dim

@@ -16,7 +16,7 @@ from embank_server.lookup import features as fs
 from embank_server.lookup import workspace as ws
 from embank_server.lookup.raw_memory import copy, load_unaligned_int64
 from embank_server.lookup.workspace import Floats
-from embank_server.transport import seam
+from embank_server.transport import interface
 
 
 @EntryPoint
@@ -66,7 +66,7 @@ def find_members(
     for row in range(rows):
         request = requests[row]
         if request[ws.GROUP] == group and request[ws.STATE] == ws.OK:
-            is_refused = request[seam.REPLY] == seam.REFUSED
+            is_refused = request[interface.REPLY] == interface.REFUSED
             request[ws.STATE] = (
                 ws.NO_ROOM if is_refused else check_lengths(request, options, tallies, count * step)
             )

@@ -11,7 +11,7 @@ from embank_server.lookup.protobuf.frame import frame
 from embank_server.lookup.rebatch import rebatch
 from embank_server.lookup.resolve import resolve
 from embank_server.lookup.workspace import Workspace
-from embank_server.transport.seam import Batch
+from embank_server.transport.interface import Batch
 
 # When a group was started, rebatched, resolved and framed, how long it padded, and when it ended.
 Moments = tuple[int, int, int, int, int, int]

@@ -17,19 +17,19 @@ from embank_server.lookup.counting import count_answers, new_histograms
 from embank_server.lookup.errors import explain
 from embank_server.lookup.plan import Plan
 from embank_server.lookup.protobuf.decode import decode_requests, split_messages
-from embank_server.lookup.shares import check_shares
+from embank_server.lookup.shard_check import check_shares
 from embank_server.lookup.stages import stages_for
 from embank_server.lookup.workspace import Workspace
 from embank_server.monitoring.metrics import ServerMetrics
-from embank_server.transport import seam
-from embank_server.transport.seam import Batch
+from embank_server.transport import interface
+from embank_server.transport.interface import Batch
 
 Group = tuple[Plan, Snapshot] | Exception | None  # None if its version is yet to come.
 Visible = Callable[[Catalog], Catalog] | None  # Leaves out the tables that a batch may not read.
 _UINT64 = 2**64 - 1
 
 
-class Caller(Protocol):
+class Owner(Protocol):
     """Who has the step run, and does what takes Python for each request."""
 
     def plan(self, schema: bytes, dtype: int, catalog: Catalog) -> Plan: ...
@@ -51,18 +51,18 @@ class Snapshots(Protocol):
 
 
 class Step:
-    """A `seam.Step`. One that `takes_heavy` requests takes them one by one."""
+    """An `interface.Step`. One that `takes_heavy` requests takes them one by one."""
 
     def __init__(
         self,
-        caller: Caller,
+        owner: Owner,
         versions: Snapshots,
         device: Device,
         limits: Limits,
         metrics: ServerMetrics,
         takes_heavy: bool = False,
     ) -> None:
-        self._caller = caller
+        self._owner = owner
         self._versions = versions
         self._limits = limits
         self.takes_heavy = takes_heavy
@@ -137,9 +137,9 @@ class Step:
             if snapshot is None:
                 work.costs[group, ws.GROUP_STATE] = ws.EARLY
                 return None
-            self._caller.check_schema_size(size_bytes)
+            self._owner.check_schema_size(size_bytes)
             catalog = visible(snapshot.catalog) if visible else snapshot.catalog
-            plan = self._caller.plan(ctypes.string_at(address, size_bytes), dtype, catalog)
+            plan = self._owner.plan(ctypes.string_at(address, size_bytes), dtype, catalog)
         except Exception as error:
             work.costs[group, ws.GROUP_STATE] = ws.GROUP_FAILED
             return error
@@ -151,19 +151,19 @@ class Step:
         requests = self._work.requests[:rows]
         state = requests[:, ws.STATE]  # Those from BAD_LENGTHS on need the plan to be explained.
         own = (requests[:, ws.GROUP] == group) & ((state == ws.OK) | (state >= ws.BAD_LENGTHS))
-        requests[own, ws.STATE], requests[own, seam.REPLY_BYTES] = ws.GROUP_FAILED, 0
+        requests[own, ws.STATE], requests[own, interface.REPLY_BYTES] = ws.GROUP_FAILED, 0
 
     def _finish_others(self, batch: Batch, rows: int, groups: list[Group]) -> None:
         work = self._work
         for row in np.flatnonzero(work.requests[:rows, ws.STATE]).tolist():
             request = work.requests[row].tolist()
             if request[ws.STATE] <= ws.HEAVY:
-                self._caller.set_aside(batch, work, row)
+                self._owner.set_aside(batch, work, row)
                 continue
             group = groups[request[ws.GROUP]] if request[ws.GROUP] >= 0 else None
             if request[ws.STATE] == ws.GROUP_FAILED:
                 assert isinstance(group, Exception)
-                self._caller.refuse(batch, work, row, group)
+                self._owner.refuse(batch, work, row, group)
             else:
                 plan = group[0] if isinstance(group, tuple) else None
-                self._caller.refuse(batch, work, row, explain(request, plan, self._limits))
+                self._owner.refuse(batch, work, row, explain(request, plan, self._limits))

@@ -8,7 +8,7 @@ from typing import Annotated, Any
 import numpy as np
 from numba import types
 
-from embank_server.transport import seam
+from embank_server.transport import interface
 
 MAX_REQUESTS = 256  # In one turn of the engine.
 
@@ -100,7 +100,7 @@ class Workspace:
     """
 
     def __init__(self, most_messages: int) -> None:
-        self.messages = np.zeros((most_messages, seam.MESSAGE_COLUMNS), np.int64)
+        self.messages = np.zeros((most_messages, interface.MESSAGE_COLUMNS), np.int64)
         self.requests = np.zeros((MAX_REQUESTS, REQUEST_COLUMNS), np.int64)
         self.leaders = np.zeros(MAX_REQUESTS, np.int64)
         self.costs = np.zeros((MAX_REQUESTS, COST_COLUMNS), np.float64)

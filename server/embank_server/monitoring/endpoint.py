@@ -18,7 +18,7 @@ from embank_server.monitoring.instruments import Reading, merged
 
 Read = Callable[[], Iterable[Reading]]
 
-_MOST_CONNECTIONS = 64  # Each has a thread and a file. Past this, the oldest is cut off.
+_MAX_CONNECTIONS = 64  # Each has a thread and a file. Past this, the oldest is cut off.
 
 
 @contextlib.contextmanager
@@ -53,7 +53,7 @@ class _Server(ThreadingHTTPServer):
 
     def process_request(self, request: Any, client_address: Any) -> None:
         self._open = [each for each in self._open if each.fileno() >= 0] + [request]
-        if len(self._open) > _MOST_CONNECTIONS:
+        if len(self._open) > _MAX_CONNECTIONS:
             with contextlib.suppress(OSError):
                 self._open.pop(0).shutdown(socket.SHUT_RDWR)
         super().process_request(request, client_address)

@@ -78,7 +78,7 @@ class _Instrument:
         return next(merged(replace(self._empty, series=series) for series in every))
 
 
-class Number(_Instrument):
+class Scalar(_Instrument):
     """A counter, if its name ends in `_total`, or else a gauge.
 
     Either write to `values`, or `watch` a function that is asked at every scrape.

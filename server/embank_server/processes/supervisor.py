@@ -12,7 +12,7 @@ from multiprocessing.connection import Connection, wait
 from typing import TYPE_CHECKING
 
 from embank_server.addresses import TcpAddress
-from embank_server.monitoring.instruments import Number, Reading
+from embank_server.monitoring.instruments import Reading, Scalar
 from embank_server.monitoring.logs import configure_logs
 from embank_server.processes.worker import ServiceFactory, end_process, run_worker
 from embank_server.settings import HostSettings
@@ -75,7 +75,7 @@ class Supervisor:
                 worker.ask()
             until = time.monotonic() + _READ_TIMEOUT_S
             readings = [reading for worker in workers for reading in worker.readings(until)]
-            serving = Number("embank_serving", "1 while health says SERVING.", merge=min)
+            serving = Scalar("embank_serving", "1 while health says SERVING.", merge=min)
             serving.values[()] = sum(each.answers for each in workers) == self._settings.workers
             return [*readings, serving.read()]
 

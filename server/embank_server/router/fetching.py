@@ -26,7 +26,7 @@ from embank_server.lookup import workspace as ws
 from embank_server.lookup.plan import Plan
 from embank_server.lookup.protobuf.wire import MALFORMED, SIZED, VARINT, key_of, read_field
 from embank_server.lookup.raw_memory import copy, load_unaligned_int64
-from embank_server.lookup.shares import id_at
+from embank_server.lookup.shard_check import id_at
 from embank_server.router.fan_out import Answer, Question
 from embank_server.router.replies import find_field
 from embank_server.router.request import Request

@@ -21,9 +21,9 @@ from embank_server.lookup.workspace import Workspace
 from embank_server.monitoring.metrics import ServerMetrics
 from embank_server.router.fetching import Fetch, Sources
 from embank_server.router.request import Request
-from embank_server.transport import seam
+from embank_server.transport import interface
 from embank_server.transport.inbox import address_of, new_bytes
-from embank_server.transport.seam import Batch, Message
+from embank_server.transport.interface import Batch, Message
 
 
 class FetchedSnapshot(Snapshot):
@@ -67,7 +67,7 @@ class LocalSteps:
 
 
 class _LocalStep:
-    """To its step, this is the caller, the versions and the batch, each with one thing in it."""
+    """To its step, this is the owner, the versions and the batch, each with one thing in it."""
 
     newest: Snapshot
     caller = 0
@@ -78,9 +78,9 @@ class _LocalStep:
 
     def answer(self, request: Request, tag: int | None, plan: Plan, snapshot: Snapshot) -> bytes:
         self._plan, self.newest = plan, snapshot
-        kind, now = seam.UNARY if tag is None else seam.TAGGED, monotonic_ns()
+        kind, now = interface.UNARY if tag is None else interface.TAGGED, monotonic_ns()
         body = request.row.item(ws.BODY), len(request.body)
-        self._step.messages[0] = 0, *body, kind, tag or 0, False, seam.NO_DEADLINE, now, now
+        self._step.messages[0] = 0, *body, kind, tag or 0, False, interface.NO_DEADLINE, now, now
         self._step(self, 1)
         outcome, self._outcome = self._outcome, None
         if isinstance(outcome, bytes):
@@ -104,11 +104,11 @@ class _LocalStep:
         raise AssertionError("the request is in the usual form, and its version is here")
 
     def message(self, row: int) -> Message:
-        raise AssertionError("only a step's caller asks for messages")
+        raise AssertionError("only a step's owner asks for messages")
 
     def reserve(self, count: int, loan: Any = None) -> int:
         request = self._step.requests[0]
-        if size_bytes := request.item(seam.REPLY_BYTES):
+        if size_bytes := request.item(interface.REPLY_BYTES):
             self._outcome = reply = new_bytes(None, size_bytes)
-            request[seam.REPLY] = address_of(reply)
+            request[interface.REPLY] = address_of(reply)
         return 0

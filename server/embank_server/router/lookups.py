@@ -33,6 +33,7 @@ from embank_server.rpc.calls import Call, Calls, Reply, outcome
 from embank_server.rpc.decoding import (
     check_schema_size,
     decode_schema,
+    parse_lookup,
     schema_bytes,
     usual_form,
     value_dtype,
@@ -40,10 +41,9 @@ from embank_server.rpc.decoding import (
 from embank_server.rpc.field_count import parsed_bytes
 from embank_server.rpc.hosting.methods import METHODS
 from embank_server.rpc.schema_cache import SchemaCache
-from embank_server.rpc.views import parse_lookup
-from embank_server.transport import seam
+from embank_server.transport import interface
 from embank_server.transport.inbox import address_of
-from embank_server.transport.seam import Message
+from embank_server.transport.interface import Message
 
 Result = TypeVar("Result")
 
@@ -65,8 +65,8 @@ class RoutedLookups:
         self._local_plans: SchemaCache[LocalPlan] = SchemaCache()
         self._local_steps = LocalSteps(calls.limits)
         self._threads = ThreadPoolExecutor(_THREADS, "embank-route")
-        self._messages = np.zeros((1, seam.MESSAGE_COLUMNS), np.int64)
-        self._messages[0, seam.KIND] = seam.BUNDLE
+        self._messages = np.zeros((1, interface.MESSAGE_COLUMNS), np.int64)
+        self._messages[0, interface.KIND] = interface.BUNDLE
         self._requests = np.zeros((_REQUESTS_PER_TURN, ws.REQUEST_COLUMNS), np.int64)
 
     def take(self, message: Message) -> None:
@@ -75,8 +75,8 @@ class RoutedLookups:
             call.run(self._answer(call))
             return
         row, body = self._messages[0], message.body
-        row[: seam.KIND] = message.offset, address_of(body), len(body)
-        row[seam.IS_GONE], row[seam.READ_NS] = message.is_gone, message.read_ns
+        row[: interface.KIND] = message.offset, address_of(body), len(body)
+        row[interface.IS_GONE], row[interface.READ_NS] = message.is_gone, message.read_ns
         for request in self._requests[: split_messages(self._messages, 1, self._requests)].tolist():
             if request[ws.STATE] != ws.OK:
                 tag = None if request[ws.STATE] >= ws.BROKEN_BUNDLE else request[ws.TAG]
@@ -84,7 +84,7 @@ class RoutedLookups:
             elif own := self._calls.split(message, request):
                 call = Call(self._calls, *own, request[ws.TAG], request[ws.DEADLINE_NS])
                 call.run(self._answer(call))
-        if (offset := int(row[seam.NEXT])) == seam.DONE:
+        if (offset := int(row[interface.NEXT])) == interface.DONE:
             message.close()
         else:
             asyncio.get_running_loop().call_soon(message.resume, offset)

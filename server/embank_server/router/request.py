@@ -15,7 +15,7 @@ from embank_server.lookup.errors import Bags, bad_queries, explain
 from embank_server.lookup.plan import Plan
 from embank_server.lookup.protobuf.decode import read_request
 from embank_server.lookup.rebatch import check_lengths
-from embank_server.transport.seam import Bytes
+from embank_server.transport.interface import Bytes
 
 _UINT64 = 2**64 - 1
 

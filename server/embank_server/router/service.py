@@ -23,7 +23,7 @@ from embank_server.rpc.field_count import parsed_bytes
 from embank_server.rpc.hosting.host import Rpc
 from embank_server.rpc.hosting.methods import REQUEST_TYPES
 from embank_server.settings import RouteSettings
-from embank_server.transport.seam import Message
+from embank_server.transport.interface import Message
 
 log = logging.getLogger(__name__)
 

@@ -19,10 +19,10 @@ from embank_server.lookup import workspace as ws
 from embank_server.lookup.errors import reply_too_large
 from embank_server.monitoring.metrics import CallMetrics
 from embank_server.rpc.status import CODES, as_refusal, error_message, status_of
-from embank_server.transport import seam
+from embank_server.transport import interface
 from embank_server.transport.inbox import address_of
+from embank_server.transport.interface import Bytes, Message
 from embank_server.transport.ledger import Charge, Pool
-from embank_server.transport.seam import Bytes, Message
 
 Result = TypeVar("Result")
 Reply = Sequence[Any]  # The buffers of a reply, or the whole message as bytes.
@@ -116,7 +116,9 @@ class Call:
         self.reply_bytes = 0  # Reserved so far.
         self._charged_bytes = len(body)
         self.deadline_ns = message.deadline_ns if deadline_ns is None else deadline_ns
-        self.deadline = math.inf if self.deadline_ns == seam.NO_DEADLINE else self.deadline_ns / 1e9
+        self.deadline = (
+            math.inf if self.deadline_ns == interface.NO_DEADLINE else self.deadline_ns / 1e9
+        )
 
     def rights(self) -> Rights:
         """As they are now, so ask again after a wait. Raises if the token has been revoked."""

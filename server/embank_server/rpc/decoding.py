@@ -5,11 +5,12 @@ from collections.abc import Collection, Mapping
 from typing import Any, TypeVar
 
 import numpy as np
+from google.protobuf import descriptor_pb2, descriptor_pool, message_factory
 from google.protobuf.unknown_fields import UnknownFieldSet
 from numpy.typing import NDArray
 
 from embank.fields import tensor_header
-from embank.v1 import lookup_pb2, tensor_pb2
+from embank.v1 import error_pb2, lookup_pb2, tensor_pb2
 from embank.v1.tensor_pb2 import Tensor
 from embank.wire import DTYPES, decode_tensor, field_header
 from embank_kernels.backend import Keep, Metric, Side
@@ -18,9 +19,11 @@ from embank_server.limits import Limits
 from embank_server.lookup.errors import Bags
 from embank_server.lookup.features import Feature, Missing, OutputName
 from embank_server.rpc.field_count import parsed_bytes
-from embank_server.rpc.views import LookupView
 
 Choice = TypeVar("Choice")
+# Like LookupRequest, but `schema` is a list of bytes. Protobuf merges the repeats of a message
+# field, and so does joining these. Slice it first: iterating costs three times as much.
+ParsedLookup = Any
 
 ID_DTYPES = (tensor_pb2.D_TYPE_INT64, tensor_pb2.D_TYPE_UINT64, tensor_pb2.D_TYPE_INT32)
 LENGTH_DTYPES = (tensor_pb2.D_TYPE_INT32, tensor_pb2.D_TYPE_INT64)
@@ -45,6 +48,25 @@ _POLICIES: dict[int, Missing] = {0: "error", 1: "error", 2: "zero", 3: "skip", 4
 _SCHEMA_BYTES_PER_FEATURE = 1024
 _INT64 = np.dtype(np.int64)
 _NO_WEIGHTS = np.empty(0, np.float32)
+
+
+def _classes_with_raw_schema() -> dict[str, Any]:
+    """Message classes in which a LookupRequest's schema stays bytes, which key the plan cache.
+
+    Parsing a schema would cost more than the rest of a small request.
+    """
+    files = [
+        descriptor_pb2.FileDescriptorProto.FromString(module.DESCRIPTOR.serialized_pb)
+        for module in (tensor_pb2, error_pb2, lookup_pb2)
+    ]
+    [request] = [each for each in files[-1].message_type if each.name == "LookupRequest"]
+    [schema] = [each for each in request.field if each.name == "schema"]
+    schema.type, schema.label = schema.TYPE_BYTES, schema.LABEL_REPEATED
+    schema.ClearField("type_name")
+    return message_factory.GetMessages(files, descriptor_pool.DescriptorPool())
+
+
+parse_lookup = _classes_with_raw_schema()["embank.v1.LookupRequest"].FromString
 
 
 def choice(choices: Mapping[int, Choice], number: int, what: str) -> Choice:
@@ -88,7 +110,7 @@ def id_vector(tensor: Tensor, what: str, limits: Limits) -> NDArray[np.int64]:
     return ids if ids.dtype is _INT64 else ids.astype(_INT64)  # A uint64 keeps its bits.
 
 
-def decode_bags(request: LookupView, limits: Limits) -> Bags:
+def decode_bags(request: ParsedLookup, limits: Limits) -> Bags:
     ids = id_vector(request.ids, "ids", limits)
     lengths = vector(request.lengths, "lengths", LENGTH_DTYPES, limits.max_ids).astype(_INT64)
     weights = _NO_WEIGHTS
@@ -97,7 +119,7 @@ def decode_bags(request: LookupView, limits: Limits) -> Bags:
     return Bags(request.batch_size, ids, lengths, weights)
 
 
-def usual_form(request: LookupView, limits: Limits) -> bytes:
+def usual_form(request: ParsedLookup, limits: Limits) -> bytes:
     """The request as programs send it, which is the form that the step reads."""
     schema, bags = schema_bytes(request, limits), decode_bags(request, limits)
     kind = lookup_pb2.LookupRequest
@@ -115,7 +137,7 @@ def usual_form(request: LookupView, limits: Limits) -> bytes:
     return b"".join(pieces)
 
 
-def schema_bytes(request: LookupView, limits: Limits) -> bytes:
+def schema_bytes(request: ParsedLookup, limits: Limits) -> bytes:
     """Joining takes 100 bytes for each piece, and an empty piece is just 2 bytes of request."""
     pieces = request.schema
     if (count := len(pieces)) > limits.max_features:

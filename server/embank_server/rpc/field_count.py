@@ -16,7 +16,7 @@ from embank_server.limits import Limits
 from embank_server.lookup.protobuf.wire import MALFORMED, SIZED, read_field
 from embank_server.lookup.raw_memory import load_byte
 from embank_server.transport.inbox import address_of
-from embank_server.transport.seam import Bytes
+from embank_server.transport.interface import Bytes
 
 _UNCOUNTED_BYTES = 256
 _FIELDS_PER_FEATURE = 32

@@ -19,14 +19,14 @@ from embank_server.lookup.step import Step
 from embank_server.lookup.workspace import Workspace
 from embank_server.monitoring.metrics import ServerMetrics
 from embank_server.rpc import decoding
+from embank_server.rpc.caller_step import CallerStep
 from embank_server.rpc.calls import Call, Calls, outcome
+from embank_server.rpc.decoding import ParsedLookup, parse_lookup
 from embank_server.rpc.field_count import parsed_bytes
 from embank_server.rpc.schema_cache import SchemaCache
-from embank_server.rpc.turns import Turns
-from embank_server.rpc.views import LookupView, parse_lookup
-from embank_server.transport import seam
+from embank_server.transport import interface
 from embank_server.transport.inbox import Inbox
-from embank_server.transport.seam import Batch, Bytes, Headers, Message, Status
+from embank_server.transport.interface import Batch, Bytes, Headers, Message, Status
 
 _INLINE_BYTES = 256 << 10  # Parsing more could hold up the event loop for a millisecond.
 _UINT64 = 2**64 - 1
@@ -44,7 +44,7 @@ class _Aside(Call):
         self.path, self.call_id, self.read_ns = message.path, message.call_id, message.read_ns
         self.caller = message.caller
         self.connection_id = message.connection_id
-        self.kind, self.tag = (seam.UNARY, 0) if tag is None else (seam.TAGGED, tag)
+        self.kind, self.tag = (interface.UNARY, 0) if tag is None else (interface.TAGGED, tag)
 
     @property
     def is_gone(self) -> bool:
@@ -73,7 +73,7 @@ class _Aside(Call):
 
 
 class Lookups:
-    """The `step.Caller` of every step of a process. Those methods run on the steps' threads."""
+    """The `step.Owner` of every step of a process. Those methods run on the steps' threads."""
 
     def __init__(self, engine: Engine, calls: Calls, metrics: ServerMetrics) -> None:
         self._engine = engine
@@ -86,19 +86,24 @@ class Lookups:
         self.steps: list[Step] = []
         device = engine.device
         blocks = device.name != "cpu"
-        threads, batch_bytes = device.lanes if blocks else 1, stages_for(device).turn.message_bytes
-        self.for_transport = seam.Engine(self._new_step, threads, blocks, batch_bytes)
+        threads, batch_bytes = (
+            device.concurrency if blocks else 1,
+            stages_for(device).turn.message_bytes,
+        )
+        self.for_transport = interface.Engine(self._new_step, threads, blocks, batch_bytes)
         self._returning = Inbox(self.for_transport, calls.callers.shares, calls.on_fatal)
-        heavy = seam.Engine(partial(self._new_step, takes_heavy=True), device.lanes, blocks=True)
+        heavy = interface.Engine(
+            partial(self._new_step, takes_heavy=True), device.concurrency, blocks=True
+        )
         self._heavy = Inbox(heavy, calls.callers.shares, calls.on_fatal)
 
-    def _new_step(self, takes_heavy: bool = False) -> seam.Step:
+    def _new_step(self, takes_heavy: bool = False) -> interface.Step:
         engine = self._engine
         step = Step(self, engine.versions, engine.device, self._limits, self._metrics, takes_heavy)
         self.steps.append(step)
         if self._calls.callers.path is None:
             return step
-        return Turns(step, self._calls.callers, self._calls.usage, engine.device.name == "cpu")
+        return CallerStep(step, self._calls.callers, self._calls.usage, engine.device.name == "cpu")
 
     def plan(self, schema: bytes, dtype: int, catalog: Catalog) -> Plan:
         key = schema, dtype, catalog
@@ -111,13 +116,15 @@ class Lookups:
         decoding.check_schema_size(size_bytes, self._limits)
 
     def refuse(self, batch: Batch, work: Workspace, row: int, error: Exception | None) -> None:
-        number, state, tag = work.requests[row, [seam.MESSAGE, ws.STATE, ws.TAG]].tolist()
-        is_whole = work.messages[number, seam.KIND] == seam.UNARY or state >= ws.BROKEN_BUNDLE
+        number, state, tag = work.requests[row, [interface.MESSAGE, ws.STATE, ws.TAG]].tolist()
+        is_whole = (
+            work.messages[number, interface.KIND] == interface.UNARY or state >= ws.BROKEN_BUNDLE
+        )
         self._calls.refuse(batch.message(number), None if is_whole else tag, error)
 
     def set_aside(self, batch: Batch, work: Workspace, row: int) -> None:
         request = work.requests[row].tolist()
-        number, deadline_ns = request[seam.MESSAGE], request[ws.DEADLINE_NS]
+        number, deadline_ns = request[interface.MESSAGE], request[ws.DEADLINE_NS]
         message = batch.message(number)
         if (
             request[ws.STATE] == ws.HEAVY
@@ -125,8 +132,8 @@ class Lookups:
         ):
             self.refuse(batch, work, row, no_room("backlog"))
             return
-        if work.messages[number, seam.KIND] != seam.BUNDLE:
-            work.messages[number, seam.NEXT] = seam.KEPT
+        if work.messages[number, interface.KIND] != interface.BUNDLE:
+            work.messages[number, interface.NEXT] = interface.KEPT
             if not isinstance(call := message, _Aside):
                 call = _Aside(self._calls, message, message.body, None, deadline_ns)
         else:
@@ -166,6 +173,6 @@ class Lookups:
         write = partial(self._usual_form, request, catalog)
         call.body = write() if is_small else await outcome(self._parser.submit(write))
 
-    def _usual_form(self, request: LookupView, catalog: Catalog) -> bytes:
+    def _usual_form(self, request: ParsedLookup, catalog: Catalog) -> bytes:
         self.plan(decoding.schema_bytes(request, self._limits), request.dtype, catalog)
         return decoding.usual_form(request, self._limits)

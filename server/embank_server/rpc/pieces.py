@@ -3,29 +3,15 @@
 A message may be cut anywhere between its fields, so protobuf itself writes all but the payloads.
 """
 
-import math
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
-import numpy as np
 from numpy.typing import NDArray
 
 from embank.v1.tensor_pb2 import QuantizedTensor, Tensor
 from embank.wire import DTYPE_NUMBERS, FORMAT_NUMBERS, field_header
 
-
-class Slot(NamedTuple):
-    """Stands for an array that is put in later."""
-
-    dtype: np.dtype[Any]
-    shape: tuple[int, ...]
-
-    @property
-    def nbytes(self) -> int:
-        return math.prod(self.shape) * self.dtype.itemsize
-
-
-Payload = NDArray[Any] | Slot  # C-contiguous.
+Payload = NDArray[Any]  # C-contiguous.
 Pieces = list[Any]  # Of bytes and payloads.
 
 

@@ -6,8 +6,8 @@ from typing import Generic, TypeVar
 
 Compiled = TypeVar("Compiled")
 
-_MOST_SCHEMAS = 1024
-_MOST_SCHEMA_BYTES = 1 << 20  # A plan takes some tens of times the bytes of its schema.
+_MAX_SCHEMAS = 1024
+_MAX_SCHEMA_BYTES = 1 << 20  # A plan takes some tens of times the bytes of its schema.
 
 
 class SchemaCache(Generic[Compiled]):
@@ -28,7 +28,7 @@ class SchemaCache(Generic[Compiled]):
                 return self._entries[key]
             self._schema_bytes += len(key[0])
             while self._entries and (
-                len(self._entries) >= _MOST_SCHEMAS or self._schema_bytes > _MOST_SCHEMA_BYTES
+                len(self._entries) >= _MAX_SCHEMAS or self._schema_bytes > _MAX_SCHEMA_BYTES
             ):
                 oldest = next(iter(self._entries))
                 self._schema_bytes -= len(oldest[0])

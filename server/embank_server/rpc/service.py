@@ -12,7 +12,7 @@ from embank_server.rpc.calls import Call, Calls
 from embank_server.rpc.hosting.host import Rpc
 from embank_server.rpc.lookups import Lookups
 from embank_server.settings import ServeSettings
-from embank_server.transport import seam
+from embank_server.transport import interface
 
 _HEAVY_PATIENCE = 10  # The largest lookup that the limits allow can take a minute.
 
@@ -25,7 +25,7 @@ class TableService:
         self._transforms = transforms.Transforms(device)
         self._tables = tables.Tables(self._engine)
 
-    def lookups(self, calls: Calls) -> seam.Engine:
+    def lookups(self, calls: Calls) -> interface.Engine:
         self._lookups = Lookups(self._engine, calls, self.metrics)
         return self._lookups.for_transport
 

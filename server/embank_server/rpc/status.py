@@ -11,7 +11,7 @@ from embank.v1 import error_pb2
 from embank_server.engine.devices.device import DeviceError
 from embank_server.errors import Reason, Refusal, invalid, table_not_found
 from embank_server.store import errors as store
-from embank_server.transport.seam import Status
+from embank_server.transport.interface import Status
 
 log = logging.getLogger(__name__)
 

@@ -18,7 +18,7 @@ from embank_server.rpc.field_count import parsed_bytes
 from embank_server.store.log.commits import TableEntry
 from embank_server.store.log.edits import Edit
 from embank_server.store.log.writer import UpsertWriter
-from embank_server.transport.seam import Bytes
+from embank_server.transport.interface import Bytes
 
 _INLINE_BYTES = 1 << 20
 _TABLE_INFO_BYTES = 100

@@ -35,7 +35,7 @@ class Transforms:
 
     def __init__(self, device: Device) -> None:
         self._device = device
-        self._threads = ThreadPoolExecutor(device.lanes, "embank-transform")
+        self._threads = ThreadPoolExecutor(device.concurrency, "embank-transform")
 
     async def answer(self, rpc: str, call: Call) -> bytes:
         decode, request = DECODERS[rpc], call.body

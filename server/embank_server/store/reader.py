@@ -142,7 +142,7 @@ class Store:
         needed = range(min(manifest.covers + 1, manifest.version), version)
         for damaged in sorted(each for each in self._damaged.copy() if each in needed):
             self.commit(damaged)
-        if (listed := self.backend.census(version - 1)) is None:
+        if (listed := self.backend.versions_if_due(version - 1)) is None:
             return
         if (newest := max(listed, default=0)) >= version:  # The mark was left before a gap.
             self.backend.mark(newest)

@@ -9,7 +9,7 @@ import torch
 from numpy.typing import NDArray
 
 from embank.arrays import as_values
-from embank_server.torchrec.marks import Int64s, Marks
+from embank_server.torchrec.dirty_rows import DirtyRows, Int64s
 from embank_server.torchrec.slots import NO_IDS, Slots
 
 _SAMPLE_ROWS = 128
@@ -44,7 +44,7 @@ class Shard:
         self, extent: Extent, weights: Callable[[], torch.Tensor], parameter: torch.Tensor | None
     ) -> None:
         self.extent, self.parameter, self._weights = extent, parameter, weights
-        self.marks = Marks(len(extent.rows), weights().device)
+        self.marks = DirtyRows(len(extent.rows), weights().device)
         self.slots: Slots | None = None
         self._unstepped: list[torch.Tensor] = []
         self._unstepped_ids = 0

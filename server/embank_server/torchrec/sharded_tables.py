@@ -9,7 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from embank_server.store.errors import InvalidInput
-from embank_server.torchrec.marks import Int64s
+from embank_server.torchrec.dirty_rows import Int64s
 from embank_server.torchrec.ranks import Ranks
 from embank_server.torchrec.shard import Changes, Extent, Shard
 from embank_server.torchrec.slots import Slots

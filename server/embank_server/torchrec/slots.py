@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from embank_server.torchrec.marks import Int64s, Marks
+from embank_server.torchrec.dirty_rows import DirtyRows, Int64s
 
 NO_IDS: Int64s = np.empty(0, np.int64)
 
@@ -73,7 +73,7 @@ class SortedSlots(Slots):
 
     free = 2**63 - 1
 
-    def __init__(self, module: Any, marks: Marks, fallback_id: int | None) -> None:
+    def __init__(self, module: Any, marks: DirtyRows, fallback_id: int | None) -> None:
         super().__init__(module)
         self._marks, self._fallback_id = marks, fallback_id
         self._by_row = torch.full_like(module._mch_sorted_raw_ids, self.free)

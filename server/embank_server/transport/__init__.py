@@ -1,1 +1,1 @@
-"""Moves and counts the bytes of gRPC calls. `seam.py` is all that the rest of the server sees."""
+"""Moves and counts the bytes of gRPC calls. The rest of the server sees only `interface.py`."""

@@ -2,7 +2,7 @@
 
 import hashlib
 
-from embank_server.transport.seam import Headers
+from embank_server.transport.interface import Headers
 
 
 def token_digest(headers: Headers) -> bytes:

@@ -4,7 +4,7 @@ import importlib.util
 import logging
 
 from embank_server.errors import CannotServe
-from embank_server.transport.seam import Transport, Wiring
+from embank_server.transport.interface import Transport, Wiring
 
 log = logging.getLogger(__name__)
 

@@ -11,7 +11,7 @@ import grpc
 
 from embank_server.errors import CannotServe
 from embank_server.transport.grpcio_calls import Context, Exchange, Hub
-from embank_server.transport.seam import Method, Pems, Span, Status, Verdicts, Wiring
+from embank_server.transport.interface import Method, Pems, Span, Status, Verdicts, Wiring
 
 _CODES = {code.value[0]: code for code in grpc.StatusCode}
 _CANCELLED = Status(grpc.StatusCode.CANCELLED.value[0], "the caller has gone")

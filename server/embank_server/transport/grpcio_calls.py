@@ -10,11 +10,11 @@ from typing import Any, NamedTuple
 
 import grpc
 
-from embank_server.transport import seam
+from embank_server.transport import interface
 from embank_server.transport.bearer import token_digest
 from embank_server.transport.inbox import Inbox
+from embank_server.transport.interface import Headers, Held, Method, Status, Verdicts, Wiring
 from embank_server.transport.ledger import Charge, Pool
-from embank_server.transport.seam import Headers, Held, Method, Status, Verdicts, Wiring
 
 Context = grpc.aio.ServicerContext[Any, Any]
 
@@ -85,7 +85,7 @@ class Hub:
 
 
 class Message:
-    """See `seam.Message`."""
+    """See `interface.Message`."""
 
     __slots__ = (
         *("_charge", "_exchange", "_reserved", "_slot", "body", "call_id", "deadline_ns"),
@@ -100,7 +100,7 @@ class Message:
         self._reserved = Charge(exchange.pools.bytes, exchange.peer, exchange.caller)
         self.body, self.is_split, self.offset = body, is_split, 0
         self.path, self.call_id, self.caller = exchange.method.path, exchange.id, exchange.caller
-        self.kind = seam.BUNDLE if exchange.method.reads_stream else seam.UNARY
+        self.kind = interface.BUNDLE if exchange.method.reads_stream else interface.UNARY
         self.deadline_ns = exchange.deadline_ns
         self.read_ns = self.queued_ns = monotonic_ns()
 
@@ -142,7 +142,7 @@ class Message:
         size_bytes = len(reply) + exchange.hub.rules.overhead_bytes
         charge = Charge(exchange.pools.bytes, exchange.peer, exchange.caller)
         charge.take_from(self._reserved, size_bytes)
-        if self.kind == seam.UNARY or self.is_split:  # A bundle may have more to answer.
+        if self.kind == interface.UNARY or self.is_split:  # A bundle may have more to answer.
             charge.take_from(self._charge, size_bytes - charge.amount)
         charge.force(size_bytes - charge.amount)
         exchange.hub.on_loop(exchange.send, reply, charge)
@@ -152,7 +152,7 @@ class Message:
 
     def park(self) -> bool:
         exchange = self._exchange
-        if self.kind == seam.UNARY or exchange.is_gone or exchange.has_room(to_read=False):
+        if self.kind == interface.UNARY or exchange.is_gone or exchange.has_room(to_read=False):
             return False
         exchange.parked.append(self)
         return True
@@ -178,7 +178,7 @@ class Exchange:
         self.pools = hub.health_pools if method.is_health else hub.pools
         self.began_ns = monotonic_ns()
         remaining_s = context.time_remaining()
-        self.deadline_ns = seam.NO_DEADLINE
+        self.deadline_ns = interface.NO_DEADLINE
         if remaining_s is not None and remaining_s < 1 << 30:
             self.deadline_ns = self.began_ns + int(remaining_s * 1e9)
         self.is_gone = False

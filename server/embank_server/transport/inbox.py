@@ -9,9 +9,9 @@ from typing import Protocol
 
 import numpy as np
 
-from embank_server.transport import seam
+from embank_server.transport import interface
 from embank_server.transport.fair_queue import FairQueue
-from embank_server.transport.seam import Bytes, Engine, Message, Step
+from embank_server.transport.interface import Bytes, Engine, Message, Step
 
 # A step that takes longer than this goes to a thread next time. The event loop then keeps reading,
 # which lets batches form and brings a backlog to where it can be shed.
@@ -69,25 +69,25 @@ class ObjectBatch:
                 lookup = self._lookups[message]
                 if lookup.reserve(size_bytes):
                     self._replies[row] = lookup, (buffer := new_bytes(None, size_bytes))
-                    requests[row, seam.REPLY] = _bytes_address(buffer)
+                    requests[row, interface.REPLY] = _bytes_address(buffer)
                 else:
-                    requests[row, seam.REPLY] = seam.REFUSED
+                    requests[row, interface.REPLY] = interface.REFUSED
                     refused += 1
         return refused
 
     def settle(self) -> list[Lookup]:
         """Sends the replies. Returns the messages that the step did not come to."""
         for row, (lookup, reply) in self._replies.items():
-            if self._step.requests[row, seam.REPLY_BYTES]:
+            if self._step.requests[row, interface.REPLY_BYTES]:
                 lookup.send(reply)
         untouched = []
         for row, lookup in enumerate(self._lookups):
-            offset = self._step.messages.item(row, seam.NEXT)
-            if offset == seam.DONE:
+            offset = self._step.messages.item(row, interface.NEXT)
+            if offset == interface.DONE:
                 lookup.close()
             elif offset == lookup.offset:
                 untouched.append(lookup)
-            elif offset != seam.KEPT:
+            elif offset != interface.KEPT:
                 lookup.resume(offset)
         return untouched
 

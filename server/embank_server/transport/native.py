@@ -10,8 +10,8 @@ from collections.abc import Callable
 
 from embank_server.addresses import UnixAddress
 from embank_server.errors import CannotServe
-from embank_server.transport import _native, seam
-from embank_server.transport.seam import Pems, Span, Wiring
+from embank_server.transport import _native, interface
+from embank_server.transport.interface import Pems, Span, Wiring
 
 log = logging.getLogger(__name__)
 
@@ -64,7 +64,7 @@ class NativeTransport:
             if isinstance(address, UnixAddress):
                 address.path.unlink(missing_ok=True)
 
-    def _run(self, step: seam.Step, batch_bytes: int) -> None:
+    def _run(self, step: interface.Step, batch_bytes: int) -> None:
         batch = self._server.batch(step.messages, step.requests)
         try:
             while True:

@@ -1,6 +1,6 @@
 //! Hands the engine all waiting lookups at once, as rows of two int64 tables that Python owns.
 //!
-//! `seam.py` documents the columns.
+//! `interface.py` documents the columns.
 
 use std::sync::Arc;
 use std::sync::atomic::AtomicI64;

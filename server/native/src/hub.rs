@@ -17,10 +17,10 @@ use crate::queue::FairQueue;
 use crate::status::Status;
 
 /// Past this, spans are dropped: Python records them far more slowly than calls can be refused.
-const MOST_WAITING_SPANS: usize = 2048;
+const MAX_WAITING_SPANS: usize = 2048;
 const MESSAGES_A_TURN: usize = 64;
 
-/// See `seam.Method`.
+/// See `interface.Method`.
 #[derive(FromPyObject)]
 pub struct Method {
     pub path: String,
@@ -30,7 +30,7 @@ pub struct Method {
     pub is_health: bool,
 }
 
-/// See `seam.Rules`.
+/// See `interface.Rules`.
 #[derive(FromPyObject)]
 pub struct Rules {
     pub methods: Vec<Method>,
@@ -52,7 +52,7 @@ pub struct Rules {
     pub traced: Option<String>,
 }
 
-/// See `seam.Verdicts`.
+/// See `interface.Verdicts`.
 #[derive(FromPyObject)]
 pub enum Verdict {
     Caller(usize),
@@ -164,7 +164,7 @@ impl Hub {
     }
 
     pub fn trace(&self, span: impl FnOnce() -> Span) {
-        if self.events.lock().spans.len() < MOST_WAITING_SPANS {
+        if self.events.lock().spans.len() < MAX_WAITING_SPANS {
             let span = span();
             self.announce(|events| events.spans.push(span));
         }

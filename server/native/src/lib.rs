@@ -1,7 +1,7 @@
 //! Embank's native transport: gRPC over HTTP/2, as a Python extension.
 //!
 //! It moves and counts bytes, and knows nothing of what they mean. Python gives it the methods,
-//! the limits, the token digests and the wording of every refusal; see `transport/seam.py`.
+//! the limits, the token digests and the wording of every refusal; see `transport/interface.py`.
 
 mod authority;
 mod batch;
@@ -132,7 +132,7 @@ impl Server {
         self.acceptor.hub.closed.send_replace(refusal);
     }
 
-    /// See `seam.Transport`.
+    /// See `interface.Transport`.
     fn heartbeat(&self, py: Python<'_>, wait_s: f64, is_stuck: bool) {
         let wait = Duration::from_secs_f64(wait_s);
         let patience = Duration::from_secs_f64(self.acceptor.hub.rules.frozen_s);

@@ -1,4 +1,4 @@
-//! A message as Python holds it. `seam.Message` documents every method.
+//! A message as Python holds it. `interface.Message` documents every method.
 
 use std::ffi::{c_int, c_void};
 use std::sync::Arc;

@@ -29,7 +29,7 @@ impl Status {
         Arc::new(Self::plain(code, message.into()))
     }
 
-    /// From a `seam.Status`.
+    /// From an `interface.Status`.
     pub fn from_python(status: &Bound<'_, PyAny>) -> PyResult<Arc<Self>> {
         let (code, message, extra): (u8, String, Vec<(String, Bound<'_, PyAny>)>) =
             status.extract()?;

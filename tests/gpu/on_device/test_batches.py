@@ -15,7 +15,7 @@ from embank_server.engine.devices.cpu import CpuDevice
 from embank_server.engine.devices.cuda.device import CudaDevice
 from embank_server.engine.tables.table import CACHE_HITS
 from embank_server.errors import Refusal
-from embank_server.transport import seam
+from embank_server.transport import interface
 from tests.gpu.stepping import Served, request_of
 from tests.server.rpc import model
 from tests.server.rpc.model import ABSENT, POOLED, ROWS, TABLES
@@ -99,7 +99,7 @@ def test_a_bad_request_gets_the_words_of_the_cpu_and_leaves_its_batch_alone(both
         *(ask([-7], [1, ROWS, -1], [1.0] * 3), ask([], [2**62], [1.0])),
         *(ask([], [1, ROWS, 3], [1.0, np.inf, np.nan]), ask([], [1], []), good),
     ]
-    for kind in seam.UNARY, seam.TAGGED:
+    for kind in interface.UNARY, interface.TAGGED:
         answers = same_answers(both, requests, kind=kind)
         assert [isinstance(each, bytes) for each in answers] == [0, 1, 0, 0, 0, 0, 1]
     assert "feature 'list': id -7 (18446744073709551609 as uint64) is not in" in str(answers[0])
@@ -188,7 +188,7 @@ def test_replies_are_sent_from_pinned_memory_until_slow_callers_hold_every_spare
     try:
         for id in range(8):
             body = request_of(features, {"f": [[id, -1]], "fp32": [[id]]})[1]
-            same_answers(both, [body], kind=seam.TAGGED)
+            same_answers(both, [body], kind=interface.TAGGED)
             lent.append(len(gpu.loans))
         assert lent == [1, 2, 3, 4, 5, 6, 6, 6]
         assert len(set(map(id_of_array, gpu.loans))) == 6, "a buffer was reused while it was lent"

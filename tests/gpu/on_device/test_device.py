@@ -11,7 +11,7 @@ from embank import Feature
 from embank.replies import Reply
 from embank_server import Table, publish
 from embank_server.engine.devices.cuda import device as cuda
-from embank_server.engine.devices.cuda import streams as cuda_lane
+from embank_server.engine.devices.cuda import streams as cuda_streams
 from embank_server.engine.devices.device import DeviceError
 from embank_server.engine.tables.table import CACHE_HITS, CACHE_MISSES
 from tests.gpu.stepping import Served, request_of
@@ -65,7 +65,7 @@ def test_a_table_stays_on_the_host_if_named_or_too_large(
 def test_a_table_of_over_half_the_gpu_comes_back_once_its_old_base_is_gone(device, tmp_path):
     publish(tmp_path, {"t": numbered(17 * MIB)})
     served = Served(device, tmp_path)
-    chunk_rows = cuda_lane.UPLOAD_CHUNK_BYTES // ROW_BYTES
+    chunk_rows = cuda_streams.UPLOAD_CHUNK_BYTES // ROW_BYTES
     ids = [0, chunk_rows - 1, chunk_rows, 17 * MIB // ROW_BYTES - 1]
     old = served.snapshot
     publish(tmp_path, {"t": numbered(17 * MIB, first=1)}, replace=True)
@@ -119,18 +119,25 @@ def test_the_cache_keeps_to_its_size_follows_the_hot_ids_and_gives_way_to_a_tabl
     assert read(served, "t", ids[:9]) == ids[:9].tolist()
 
 
-def test_calls_overlap_on_lanes_that_were_made_before_traffic(device):
+def test_calls_overlap_on_streams_that_were_made_before_traffic(device):
     device.streams.warm_up()
-    used_bytes, all_are_in = device.gauges()["memory_used_bytes"], threading.Barrier(device.lanes)
+    used_bytes, all_are_in = (
+        device.gauges()["memory_used_bytes"],
+        threading.Barrier(device.concurrency),
+    )
 
     def call(_):
-        with device.streams.use() as lane:
+        with device.streams.use() as stream:
             all_are_in.wait(60)
-            return lane.buffers(1, 1)[0].address, len(device.busy())
+            return stream.buffers(1, 1)[0].address, len(device.busy())
 
-    with ThreadPoolExecutor(device.lanes) as threads:
-        addresses, watched = zip(*threads.map(call, range(device.lanes)), strict=True)
-    assert (len(set(addresses)), max(watched), device.busy()) == (device.lanes, device.lanes, {})
+    with ThreadPoolExecutor(device.concurrency) as threads:
+        addresses, watched = zip(*threads.map(call, range(device.concurrency)), strict=True)
+    assert (len(set(addresses)), max(watched), device.busy()) == (
+        device.concurrency,
+        device.concurrency,
+        {},
+    )
     assert device.gauges()["memory_used_bytes"] == used_bytes > 0
 
 

@@ -43,7 +43,7 @@ def test_items_find_their_places_past_32_bits(width):
 
 def test_a_scan_of_more_blocks_than_programs_carries_its_sum(monkeypatch):
     if not ON_GPU:
-        monkeypatch.setattr("embank_kernels.gpu.offsets._MOST_PROGRAMS", 3)
+        monkeypatch.setattr("embank_kernels.gpu.offsets._MAX_PROGRAMS", 3)
     bags = 3 * 2**20 if ON_GPU else 7500
     lengths = torch.randint(2**31 - 1, (bags,), generator=torch.Generator().manual_seed(0))
     offsets = gpu.lengths_to_offsets(lengths.int().to(DEVICE))

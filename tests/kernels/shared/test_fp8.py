@@ -31,7 +31,7 @@ formats = pytest.mark.parametrize("format", FP8)
 @pytest.mark.parametrize("shape", [(701, 5), (19, 517)])
 def test_the_largest_magnitude_is_found_wherever_it_is(shape, scaling, monkeypatch):
     if NAME != "numba":  # So that each program takes several rounds.
-        monkeypatch.setattr("embank_kernels.gpu.fp8._MOST_PEAK_PROGRAMS", 1)
+        monkeypatch.setattr("embank_kernels.gpu.fp8._MAX_PEAK_PROGRAMS", 1)
     for place in (0, 0), (shape[0] // 2, 3), (-1, -1):
         values = torch.rand(shape)
         values[place] = -7

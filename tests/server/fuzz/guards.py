@@ -70,7 +70,7 @@ def _guard_messages_and_replies():
         refused = reserve(batch, count)
         for row in batch._replies.keys() - batch.stand_ins.keys():
             stand_in = batch.stand_ins[row] = _allocate(len(batch._replies[row][1]), np.uint8)
-            batch._step.requests[row, inbox.seam.REPLY] = stand_in.ctypes.data
+            batch._step.requests[row, inbox.interface.REPLY] = stand_in.ctypes.data
         return refused
 
     def settle_stand_ins(batch):

@@ -26,11 +26,11 @@ from embank_server.engine.tables.snapshot import Snapshot
 from embank_server.errors import Refusal
 from embank_server.limits import Limits
 from embank_server.rpc import decoding, tables, transforms
-from embank_server.rpc.views import parse_lookup
+from embank_server.rpc.decoding import parse_lookup
 from embank_server.store.errors import GenerationMismatch, InvalidInput, TableNotFound
 from embank_server.store.log.edits import encode_edits
 from embank_server.store.reader import Store
-from embank_server.transport import seam
+from embank_server.transport import interface
 from tests.server.fuzz import seeds
 from tests.server.fuzz.forgeries import Forger, mutate_content, refusal_of
 from tests.server.fuzz.mutants import mutant
@@ -68,7 +68,7 @@ class Requests:
                 case "Lookup":
                     self._look_up(data)
                 case "LookupStream":
-                    [outcomes] = self._stepper.outcomes(self._snapshot, [data], seam.BUNDLE)
+                    [outcomes] = self._stepper.outcomes(self._snapshot, [data], interface.BUNDLE)
                     _check(outcomes, LookupStreamResponse)
                 case "Upsert":
                     encode_edits(tables._decode_upsert(data, LIMITS)[0], self._state)

@@ -8,7 +8,7 @@ from embank_server.lookup.plan import Plan
 from embank_server.lookup.step import Step
 from embank_server.monitoring.metrics import ServerMetrics
 from embank_server.rpc import decoding
-from embank_server.transport import seam
+from embank_server.transport import interface
 from embank_server.transport.inbox import ObjectBatch
 
 
@@ -18,7 +18,7 @@ class Stepper:
         self._versions = SimpleNamespace(newest=None, find=lambda *_: None)
         self._step = Step(self, self._versions, device, limits, ServerMetrics())
 
-    def outcomes(self, snapshot, requests, kind=seam.UNARY):
+    def outcomes(self, snapshot, requests, kind=interface.UNARY):
         """For each message, its replies, its errors, and None for each request set aside."""
         self._versions.newest = snapshot
         waiting = lookups = [_Lookup(each, kind) for each in requests]
@@ -37,7 +37,7 @@ class Stepper:
         decoding.check_schema_size(size_bytes, self._limits)
 
     def refuse(self, batch, work, row, error):
-        batch.message(work.requests[row, seam.MESSAGE]).outcomes.append(error)
+        batch.message(work.requests[row, interface.MESSAGE]).outcomes.append(error)
 
     def set_aside(self, batch, work, row):
         assert work.requests[row, ws.STATE] != ws.OK
@@ -47,7 +47,7 @@ class Stepper:
 class _Lookup:
     offset = tag = caller = 0
     is_gone, is_open = False, True
-    deadline_ns = seam.NO_DEADLINE
+    deadline_ns = interface.NO_DEADLINE
 
     def __init__(self, body, kind):
         self.body, self.kind, self.outcomes = body, kind, []

@@ -7,8 +7,7 @@ import pytest
 from embank.v1.lookup_pb2 import LookupRequest
 from embank_server.errors import Refusal
 from embank_server.limits import Limits
-from embank_server.rpc.decoding import decode_bags, schema_bytes
-from embank_server.rpc.views import parse_lookup
+from embank_server.rpc.decoding import decode_bags, parse_lookup, schema_bytes
 
 COUNT = 100_000
 OVERSIZED = {

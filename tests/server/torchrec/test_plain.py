@@ -15,7 +15,7 @@ from embank_server import StoreError, Table, erase, publish
 from embank_server.store.listing import read_values
 from embank_server.store.reader import Store
 from embank_server.torchrec import Publisher, StaleRowsWarning
-from embank_server.torchrec.marks import Marks
+from embank_server.torchrec.dirty_rows import DirtyRows
 from embank_server.torchrec.shard import Shard
 from tests.server.importers.conftest import Importer
 from tests.server.torchrec import models
@@ -62,7 +62,7 @@ def known_users(model):
 @settings(max_examples=50, derandomize=True, deadline=None)
 @given(st.sampled_from([1, 63, 64, 65, 200]), st.lists(st.lists(st.integers(-300, 300))))
 def test_marks_are_a_set_in_which_rows_out_of_range_count_as_row_0(rows, batches):
-    marks = Marks(rows, models.CPU)
+    marks = DirtyRows(rows, models.CPU)
     marks.add(torch.arange(rows))
     marks.clear()
     for each in batches:

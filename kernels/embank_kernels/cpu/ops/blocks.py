@@ -10,7 +10,7 @@ from embank_kernels.cpu.codecs import CODECS
 from embank_kernels.cpu.codecs.base import Codec
 from embank_kernels.cpu.memory import CACHE_LINE
 from embank_kernels.cpu.processor import has_avx512
-from embank_kernels.cpu.vectors.access import load, request_line
+from embank_kernels.cpu.vectors.access import load, prefetch_line
 from embank_kernels.cpu.vectors.flow import Result, branch, loop, switch
 from embank_kernels.cpu.vectors.values import I64, LANES, Int, Value, joined, vectorized
 
@@ -57,19 +57,19 @@ class Block:
             scaled = codes * self.codec.factor * scale if scale else codes
             yield scaled + bias if bias else scaled
 
-    def request(self, row: Value, level: int) -> None:
+    def prefetch(self, row: Value, level: int) -> None:
         """Prefetches every cache line of the block, and of the header if the block is the first."""
         header = self.codec.format.header_bytes
         start, last = row + self._start, self._last_word + header
         furthest = header + self.vectors * self._vector_bytes - 8
         for offset in range(0, furthest, CACHE_LINE):
-            request_line(start + last.min(offset) if offset else start, level)
-        request_last = functools.partial(request_line, start + last, level)
+            prefetch_line(start + last.min(offset) if offset else start, level)
+        prefetch_last = functools.partial(prefetch_line, start + last, level)
         if self.full and not header:
             # Such blocks tend to start on a line, and then the last one has been asked for.
-            branch((start & (CACHE_LINE - 1)) > 0, request_last, lambda: None)
+            branch((start & (CACHE_LINE - 1)) > 0, prefetch_last, lambda: None)
         else:
-            request_last()
+            prefetch_last()
 
 
 @vectorized

@@ -12,7 +12,7 @@ from embank_kernels.cpu.codecs.base import ScaledCodec
 from embank_kernels.cpu.entry import Address, EntryPoint
 from embank_kernels.cpu.ops.draws import SPARE_DRAWS, fill_draws
 from embank_kernels.cpu.ops.groups import GROUP, as_fp32, load_filled, measure_rows, sweep
-from embank_kernels.cpu.vectors.access import load, request_line, scratch, store
+from embank_kernels.cpu.vectors.access import load, prefetch_line, scratch, store
 from embank_kernels.cpu.vectors.flow import branch, loop
 from embank_kernels.cpu.vectors.values import (
     F32,
@@ -129,7 +129,7 @@ def _encode_group(
                         lambda: scale.spread(lanes),
                         lambda: load_scales(own_scales, by_column, column, lanes, count),
                     )
-                request_line(target + at + stride * GROUP, to_write=True)
+                prefetch_line(target + at + stride * GROUP, to_write=True)
                 values = load_filled(source + i * 4, lanes, count, bias)
                 own_draws = load(draws + i * 2, I16, lanes) if stochastic else None
                 store(target + at, codec.encode(values, grid, own_draws), count and stride - at)

@@ -8,7 +8,7 @@ from embank_kernels.cpu.arrays import DTYPES, Array, contiguous, plain_format
 from embank_kernels.cpu.entry import Address, EntryPoint, subroutine
 from embank_kernels.cpu.memory import load_float, load_int64, store_float
 from embank_kernels.cpu.ops.blocks import Block, block_width, for_block
-from embank_kernels.cpu.ops.prefetching import FAR, NEAR, request_rows, skip_padding
+from embank_kernels.cpu.ops.prefetching import FAR, NEAR, prefetch_rows, skip_padding
 from embank_kernels.cpu.ops.tiles import new_tile, store_tile, tile_vector
 from embank_kernels.cpu.vectors.access import load, store
 from embank_kernels.cpu.vectors.copying import clear_bytes, copy_bytes
@@ -70,7 +70,7 @@ def _decode_rows(
         def decode_row(i: Value, _: list[Value]) -> list[Value]:
             row = load(addresses + i * 8, I64, lanes=0)
             ahead = load(addresses + (i + NEAR).min(last_index) * 8, I64, lanes=0)
-            block.request(row.where(ahead.equals(ZERO_ROW), ahead), level=1)
+            block.prefetch(row.where(ahead.equals(ZERO_ROW), ahead), level=1)
             for position, values in enumerate(block.values(row)):
                 store(tile_vector(tile, i, position), values)
             return []
@@ -102,7 +102,7 @@ def _gather_rows(
 ) -> None:
     """Decodes rows to `targets` by `bounds`, or else `count` rows to `out`."""
     i, total, size = _bound(bounds, 0, count), _bound(bounds, runs, count), dim * out_bytes
-    tile, far = new_tile(i), request_rows(addresses, i, total, FAR, row_bytes)
+    tile, far = new_tile(i), prefetch_rows(addresses, i, total, FAR, row_bytes)
     for run in range(runs):
         end = _bound(bounds, run + 1, count)
         origin = (load_int64(targets + 8 * run) if targets != 0 else out + 0) - i * size
@@ -115,7 +115,7 @@ def _gather_rows(
                 clear_bytes(target, (i - first) * size)
                 continue
             own, rows, column = addresses + 8 * first, i - first, 0
-            far = request_rows(addresses, far, total, rows, row_bytes)
+            far = prefetch_rows(addresses, far, total, rows, row_bytes)
             while column < dim:
                 width = block_width(dim - column)
                 _decode_rows(own, rows, total - first - 1, format, column, width, tile)
@@ -138,7 +138,7 @@ def _split_rows(
     """Splits rows to `targets` by `bounds`, or else `count` rows to the three arrays."""
     row_bytes = HEADER_BYTES + (size + 7 & -8)
     first, total = _bound(bounds, 0, count), _bound(bounds, runs, count)
-    far = request_rows(addresses, first, total, FAR, row_bytes)
+    far = prefetch_rows(addresses, first, total, FAR, row_bytes)
     codes, scales, biases = all_codes + 0, all_scales + 0, all_biases + 0
     for run in range(runs):
         if targets != 0:
@@ -151,7 +151,7 @@ def _split_rows(
                 scale = bias = np.float32(0)
                 clear_bytes(codes + i * size, size)
             else:
-                far = request_rows(addresses, far, total, 1, row_bytes)
+                far = prefetch_rows(addresses, far, total, 1, row_bytes)
                 scale, bias = load_float(row), load_float(row + 4)
                 copy_bytes(codes + i * size, row + HEADER_BYTES, size)
             store_float(scales + 4 * i, scale)

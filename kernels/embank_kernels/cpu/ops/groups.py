@@ -10,7 +10,7 @@ from collections.abc import Callable
 
 from embank_kernels.cpu.codecs import load_values
 from embank_kernels.cpu.memory import CACHE_LINE
-from embank_kernels.cpu.vectors.access import load, request_line, scratch, store
+from embank_kernels.cpu.vectors.access import load, prefetch_line, scratch, store
 from embank_kernels.cpu.vectors.flow import branch, loop
 from embank_kernels.cpu.vectors.values import F32, I32, LANES, Int, Value, reduce_each, vectorized
 from embank_kernels.formats import FP32
@@ -42,7 +42,7 @@ def sweep(
 
     def advance(column: Value, lanes: int, count: Value | None, state: list[Value]) -> list[Value]:
         for offset in range(0, 4 * lanes // 2, CACHE_LINE):
-            request_line(upcoming + (column * value_bytes >> 1) + offset)
+            prefetch_line(upcoming + (column * value_bytes >> 1) + offset)
         return step(column, lanes, count, state)
 
     stretches = dim // _STRETCH

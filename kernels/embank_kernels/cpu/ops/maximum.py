@@ -26,7 +26,7 @@ def _find_maxima(
 
     def find(block: Block) -> None:
         def visit(i: Value, state: list[Value]) -> list[Value]:
-            block.request(load(addresses + (i + FAR).min(final) * 8, I64, lanes=0), FAR_LEVEL)
+            block.prefetch(load(addresses + (i + FAR).min(final) * 8, I64, lanes=0), FAR_LEVEL)
             row = load(addresses + i * 8, I64, lanes=0)
             values = branch(row.equals(ZERO_ROW), lambda: zeros, lambda: next(block.values(row)))
             return [values.max(state[0])]

@@ -8,9 +8,9 @@ from embank_kernels.cpu.entry import Address, EntryPoint, Int64s
 from embank_kernels.cpu.memory import CACHE_LINE, load_int64
 from embank_kernels.cpu.ops.blocks import Block, block_width, for_block
 from embank_kernels.cpu.ops.maximum import pool_maxima
-from embank_kernels.cpu.ops.prefetching import FAR, FAR_LEVEL, NEAR, request_rows
+from embank_kernels.cpu.ops.prefetching import FAR, FAR_LEVEL, NEAR, prefetch_rows
 from embank_kernels.cpu.ops.tiles import TILE_ROWS, new_tile, store_tile, tile_vector
-from embank_kernels.cpu.vectors.access import load, request_line, store
+from embank_kernels.cpu.vectors.access import load, prefetch_line, store
 from embank_kernels.cpu.vectors.flow import branch, loop
 from embank_kernels.cpu.vectors.values import F32, I64, LANES, Int, Value, vectorized
 from embank_kernels.formats import RowFormat
@@ -81,9 +81,9 @@ def _sum_bags(
             def ahead(rows: int) -> Value:
                 return load(addresses + (i + rows).min(last_index) * 8, I64, lanes=0)
 
-            request_line(addresses + (i + 4 * FAR) * 8)  # Or a miss here holds up all the rest.
-            block.request(ahead(FAR), FAR_LEVEL)
-            block.request(ahead(NEAR), level=1)
+            prefetch_line(addresses + (i + 4 * FAR) * 8)  # Or a miss here holds up all the rest.
+            block.prefetch(ahead(FAR), FAR_LEVEL)
+            block.prefetch(ahead(NEAR), level=1)
             row = load(addresses + i * 8, I64, lanes=0)
             weight = load(weights + i * weight_step, F32, lanes=0)
             return branch(row.equals(ZERO_ROW), lambda: state, lambda: add_row(row, weight, *state))
@@ -134,7 +134,7 @@ def _pool(
 ) -> None:
     """Pools every bag, writing to `targets`, or else to `out` with rows of `total_dim`."""
     first, last_index = load_int64(offsets), load_int64(offsets + 8 * features * batch) - 1
-    request_rows(addresses, first, last_index + 1, FAR, 2 * CACHE_LINE)
+    prefetch_rows(addresses, first, last_index + 1, FAR, 2 * CACHE_LINE)
     tile, stride = new_tile(batch), total_dim * out_bytes
     for feature in range(features):
         own, bounds = feature * FIELDS, offsets + 8 * feature * batch

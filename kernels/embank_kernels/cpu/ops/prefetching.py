@@ -9,7 +9,7 @@ from embank_kernels.backend import ZERO_ROW
 from embank_kernels.cpu.entry import subroutine
 from embank_kernels.cpu.memory import CACHE_LINE, load_int64
 from embank_kernels.cpu.processor import is_zen
-from embank_kernels.cpu.vectors.access import request_line
+from embank_kernels.cpu.vectors.access import prefetch_line
 from embank_kernels.cpu.vectors.values import Int, vectorized
 
 # How many rows ahead the two prefetches run, and the cache level of the first.
@@ -20,7 +20,7 @@ _MAX_BYTES = 1024  # Further into a row, the CPU's own prefetcher has taken over
 
 @vectorized
 def _prefetch(address: Int) -> None:
-    request_line(address, FAR_LEVEL)
+    prefetch_line(address, FAR_LEVEL)
 
 
 @subroutine
@@ -32,7 +32,7 @@ def skip_padding(addresses: int, i: int, end: int) -> int:
 
 
 @subroutine
-def request_rows(addresses: int, i: int, end: int, rows: int, row_bytes: int) -> int:
+def prefetch_rows(addresses: int, i: int, end: int, rows: int, row_bytes: int) -> int:
     """Makes the first prefetch of that many rows from index `i` on. Returns the next index.
 
     Padding does not count, so the next bag's rows arrive while a run of zeros is written.

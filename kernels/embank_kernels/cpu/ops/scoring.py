@@ -17,7 +17,7 @@ from embank_kernels.cpu.codecs.base import Codec
 from embank_kernels.cpu.entry import Address, EntryPoint, Int64s
 from embank_kernels.cpu.memory import load_float
 from embank_kernels.cpu.ops.blocks import BLOCK, Block, for_columns
-from embank_kernels.cpu.ops.prefetching import FAR, FAR_LEVEL, NEAR, request_rows
+from embank_kernels.cpu.ops.prefetching import FAR, FAR_LEVEL, NEAR, prefetch_rows
 from embank_kernels.cpu.vectors.access import load, scratch, store
 from embank_kernels.cpu.vectors.flow import branch, loop
 from embank_kernels.cpu.vectors.values import (
@@ -119,8 +119,8 @@ class _Group:
                 return load(self._addresses + (i + rows).min(self._last_index) * 8, I64, lanes=0)
 
             i, place = self._first + lane, lane * _VECTOR_BYTES
-            block.request(ahead(FAR), FAR_LEVEL)
-            block.request(ahead(NEAR), level=1)
+            block.prefetch(ahead(FAR), FAR_LEVEL)
+            block.prefetch(ahead(NEAR), level=1)
             row = load(self._addresses + i * 8, I64, lanes=0)
             branch(row.equals(ZERO_ROW), lambda: add_zeros(place), lambda: add(row, place))
             return []
@@ -198,7 +198,7 @@ def _score(
     scores: Address,
 ) -> None:
     last_index = bounds[bags] - 1
-    request_rows(addresses, bounds[0], last_index + 1, FAR, row_bytes)
+    prefetch_rows(addresses, bounds[0], last_index + 1, FAR, row_bytes)
     for bag in range(bags):
         query, squares = queries[bag], 0.0  # In fp64, where no square of an fp32 is lost.
         for column in range(dim if metric == COSINE else 0):

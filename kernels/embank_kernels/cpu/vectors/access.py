@@ -7,7 +7,7 @@ from embank_kernels.cpu.vectors.flow import branch
 from embank_kernels.cpu.vectors.values import I64, LANES, Value, size_of, type_of
 
 
-def request_line(address: Value, level: int = 1, to_write: bool = False) -> None:
+def prefetch_line(address: Value, level: int = 1, to_write: bool = False) -> None:
     emit_prefetch(address.builder, address.llvm, level, to_write)
 
 

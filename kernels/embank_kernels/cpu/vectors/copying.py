@@ -7,7 +7,7 @@ and on Zen 3 ten times as slow whenever the target starts just past the source, 
 from collections.abc import Callable
 
 from embank_kernels.cpu.memory import CACHE_LINE
-from embank_kernels.cpu.vectors.access import load, request_line, store
+from embank_kernels.cpu.vectors.access import load, prefetch_line, store
 from embank_kernels.cpu.vectors.flow import branch, loop
 from embank_kernels.cpu.vectors.values import I8, Int, Value, vectorized
 
@@ -33,7 +33,7 @@ def _write(target: Value, size: Value, piece: Callable[[Value, int], Value]) -> 
         return []
 
     def write_line(offset: Value) -> list[Value]:
-        request_line(target + offset + _AHEAD_BYTES, to_write=True)
+        prefetch_line(target + offset + _AHEAD_BYTES, to_write=True)
         return write(offset, CACHE_LINE)
 
     def write_ends(width: int) -> list[Value]:

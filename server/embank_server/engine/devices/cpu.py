@@ -28,7 +28,7 @@ class CpuDevice:
     name = "cpu"
 
     def __init__(self) -> None:
-        self.lanes = max(1, min(4, (os.cpu_count() or 1) - 1))
+        self.concurrency = max(1, min(4, (os.cpu_count() or 1) - 1))
         # A mapped table that does not fit would load, and then be read from the disk.
         self.table_room_bytes = memory_bytes()
 

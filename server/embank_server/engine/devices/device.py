@@ -44,7 +44,7 @@ class Device(Protocol):
     """Every method blocks, runs on any thread, and raises MemoryError when out of room."""
 
     name: str
-    lanes: int  # How many threads can usefully be calling it at once.
+    concurrency: int  # How many threads can usefully be calling it at once.
     table_room_bytes: int  # The default for --max-table-bytes.
 
     def warm_up(self) -> None:

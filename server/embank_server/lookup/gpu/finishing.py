@@ -11,7 +11,7 @@ from embank_server.lookup.gpu import plan as gp
 from embank_server.lookup.gpu.staging import ROOM_END, ROOM_START, SEGMENT, tensor_bytes
 from embank_server.lookup.raw_memory import copy
 from embank_server.lookup.resolve import add_to_counter
-from embank_server.transport import seam
+from embank_server.transport import interface
 
 
 @EntryPoint
@@ -69,10 +69,10 @@ def drop_failed(
     good = 0
     for member in range(count):
         request = requests[members[member]]
-        if request[seam.REPLY] == seam.REFUSED:
+        if request[interface.REPLY] == interface.REFUSED:
             request[ws.STATE] = ws.NO_ROOM
         if request[ws.STATE] != ws.OK:
-            request[seam.REPLY_BYTES] = 0
+            request[interface.REPLY_BYTES] = 0
             continue
         members[good] = members[member]
         for row in range(step if good < member else 0):
@@ -106,7 +106,7 @@ def offer_replies(
                 own_end = places[own, part] - tallies[own, ws.PAYLOAD + part]
                 fits &= places[own, part] != 0 and (end == 0 or end == own_end)
                 end = own_end
-        start, room = end - request[seam.REPLY_BYTES], places[first + step - 1]
+        start, room = end - request[interface.REPLY_BYTES], places[first + step - 1]
         if fits and room[ROOM_START] <= start and end <= room[ROOM_END]:
             loan[1 + members[member]] = start
 

@@ -8,21 +8,21 @@ from weakref import WeakKeyDictionary
 import numpy as np
 
 from embank_server.engine.devices.cuda.device import CudaDevice
-from embank_server.engine.devices.cuda.streams import Lane
+from embank_server.engine.devices.cuda.streams import Stream
 from embank_server.engine.devices.device import Device, Int64s
 from embank_server.engine.tables.snapshot import Snapshot
 from embank_server.limits import Limits
 from embank_server.lookup.gpu import finishing, staging
 from embank_server.lookup.gpu.plan import GpuPlan
-from embank_server.lookup.gpu.trip import Trip
+from embank_server.lookup.gpu.round_trip import RoundTrip
 from embank_server.lookup.plan import Plan
 from embank_server.lookup.protobuf.frame import frame
 from embank_server.lookup.stages import Moments, Turn
 from embank_server.lookup.workspace import Workspace
-from embank_server.transport.seam import Batch
+from embank_server.transport.interface import Batch
 
 _NO_LIMIT = 2**62
-_LEAST_LENT = 1 / 128  # Of a buffer. Fewer bytes are copied, and do not keep a whole one in use.
+_MIN_LENT = 1 / 128  # Of a buffer. Fewer bytes are copied, and do not keep a whole one in use.
 
 _plans: WeakKeyDictionary[Plan, GpuPlan] = WeakKeyDictionary()
 
@@ -48,12 +48,12 @@ class GpuStages:
         places = np.empty((work.count * step, staging.PLACE_COLUMNS), np.int64)
         size_replies = partial(self._size_replies, plan, snapshot, places)
         size_replies(_NO_LIMIT)
-        with self._device.streams.use(patience=None) as lane:  # The watchdog sees the step.
+        with self._device.streams.use(patience=None) as stream:  # The watchdog sees the step.
             # Only if a reply may be too large is there a second trip, with the true sizes.
             for limit in self._max_reply_bytes, _NO_LIMIT:
                 if not work.count:
                     return 0, 0, 0, 0, 0, 0
-                trip = Trip(lane, work, plan, own, limit)
+                trip = RoundTrip(stream, work, plan, own, limit)
                 trip.stage(self._device, snapshot, places)
                 staged = monotonic_ns()
                 trip.run(snapshot.version)
@@ -65,7 +65,7 @@ class GpuStages:
                 size_replies(self._max_reply_bytes)
                 if trip.has_outputs:
                     break
-            if self._reserve(batch, rows, step, own, lane, trip, places):
+            if self._reserve(batch, rows, step, own, stream, trip, places):
                 self._drop_failed(step, places)
             self._write(plan, own, snapshot, trip, places)
         ended = monotonic_ns()
@@ -95,13 +95,13 @@ class GpuStages:
         rows: int,
         step: int,
         own: GpuPlan,
-        lane: Lane,
-        trip: Trip,
+        stream: Stream,
+        trip: RoundTrip,
         places: Int64s,
     ) -> int:
-        """Lends the transport the lane's buffer, if there is a spare one to take its place."""
+        """Lends the transport the stream's buffer, if there is a spare one to take its place."""
         work, streams, buffer = self._work, self._device.streams, trip.pinned
-        is_worth_it = buffer is lane.pinned and trip.reply_bytes >= buffer.array.size * _LEAST_LENT
+        is_worth_it = buffer is stream.pinned and trip.reply_bytes >= buffer.array.size * _MIN_LENT
         if not is_worth_it or (spare := streams.take_spare()) is None:
             return batch.reserve(rows)
         try:
@@ -112,11 +112,11 @@ class GpuStages:
             return batch.reserve(rows, buffer.loan)
         finally:
             if buffer.loan[0]:  # It stays so until the replies are sent, which is after the step.
-                lane.pinned, spare = spare, buffer
+                stream.pinned, spare = spare, buffer
             streams.give_spare(spare)
 
     def _write(
-        self, plan: Plan, own: GpuPlan, snapshot: Snapshot, trip: Trip, places: Int64s
+        self, plan: Plan, own: GpuPlan, snapshot: Snapshot, trip: RoundTrip, places: Int64s
     ) -> None:
         work = self._work
         self._frame(plan, snapshot, self._max_reply_bytes, is_dry=False)

@@ -22,7 +22,7 @@ from embank_server.lookup.gpu import plan as gp
 from embank_server.lookup.protobuf import template as tp
 from embank_server.lookup.raw_memory import copy, load_unaligned_int64
 from embank_server.lookup.rebatch import find_members
-from embank_server.transport import seam
+from embank_server.transport import interface
 
 ALIGNMENT = 256
 # `places` has a row for each of the tallies: where the GPU puts its tensors, as the host's
@@ -72,7 +72,7 @@ def _aligned(size_bytes: int) -> int:
 @routine
 def _room_bytes(request: Any, features: int) -> int:
     """The counts of missing ids may come to 5 bytes each."""
-    return _aligned(_HEAD_BYTES + request[seam.REPLY_BYTES] + 5 * features + 32)
+    return _aligned(_HEAD_BYTES + request[interface.REPLY_BYTES] + 5 * features + 32)
 
 
 @routine
@@ -110,7 +110,7 @@ def measure(
     width = len(features)
     ids, bags, samples, slots, sent, queries, replies, largest = width, 0, 0, 0, 0, 0, 0, 0
     for member in range(count):
-        largest = max(largest, requests[members[member], seam.REPLY_BYTES])
+        largest = max(largest, requests[members[member], interface.REPLY_BYTES])
     has_outputs = largest <= max_reply_bytes
     for member in range(count):
         request = requests[members[member]]
@@ -154,19 +154,19 @@ def describe_features(
             middle = (low + high) // 2
             is_later = directory[middle, cuda_bases.NUMBER] < table[addressing.BASE]
             low, high = (middle + 1, high) if is_later else (low, middle)
-        home = directory[low]
-        if home[cuda_bases.NUMBER] != table[addressing.BASE]:
+        location = directory[low]
+        if location[cuda_bases.NUMBER] != table[addressing.BASE]:
             raise AssertionError("a snapshot has a base that the GPU does not know")
-        row[cs.BASE_NUMBER], row[cs.ROWS] = home[cuda_bases.NUMBER], home[cuda_bases.ROWS]
+        row[cs.BASE_NUMBER], row[cs.ROWS] = location[cuda_bases.NUMBER], location[cuda_bases.ROWS]
         row[cs.ROW_COUNT], row[cs.STRIDE] = table[addressing.BASE_ROWS], table[addressing.STRIDE]
-        row[cs.KEY_SLOTS] = home[cuda_bases.KEY_SLOTS]
+        row[cs.KEY_SLOTS] = location[cuda_bases.KEY_SLOTS]
         row[cs.KEY_CAPACITY] = table[addressing.KEY_CAPACITY]
         row[cs.UPDATE_SLOTS] = table[addressing.MIRROR_SLOTS]
         row[cs.UPDATE_CAPACITY] = table[addressing.UPDATE_CAPACITY]
-        row[cs.CACHED_ROWS] = home[cuda_bases.CACHED_ROWS]
-        row[cs.CACHE_SLOTS] = home[cuda_bases.CACHE_SLOTS]
-        row[cs.CACHE_CAPACITY] = home[cuda_bases.CACHE_CAPACITY]
-        row[cs.IS_ON_HOST] = home[cuda_bases.IS_ON_HOST]
+        row[cs.CACHED_ROWS] = location[cuda_bases.CACHED_ROWS]
+        row[cs.CACHE_SLOTS] = location[cuda_bases.CACHE_SLOTS]
+        row[cs.CACHE_CAPACITY] = location[cuda_bases.CACHE_CAPACITY]
+        row[cs.IS_ON_HOST] = location[cuda_bases.IS_ON_HOST]
         is_any_on_host |= row[cs.IS_ON_HOST] != 0
     return is_any_on_host
 
@@ -274,7 +274,7 @@ def stage_replies(
                 source = areas[origin] + 8 * segments[member * width + feature, cs.FIRST_ID]
             else:
                 source, at = at, at + size_bytes
-            end = places[first + width, ROOM_START] + _HEAD_BYTES + request[seam.REPLY_BYTES]
+            end = places[first + width, ROOM_START] + _HEAD_BYTES + request[interface.REPLY_BYTES]
             target = places[first + feature, part] = (
                 end + tallies[first + feature, ws.PAYLOAD + part]
             )

@@ -20,7 +20,7 @@ from embank_server.lookup.protobuf.wire import (
     read_varint,
 )
 from embank_server.lookup.raw_memory import compare
-from embank_server.transport import seam
+from embank_server.transport import interface
 
 MAX_BUNDLE_REQUESTS = 1 << 20
 # Of a turn's distinct schemas, unless one is alone. Python may have to compile them all.
@@ -52,22 +52,22 @@ def split_messages(messages: Matrix, count: int, requests: Matrix) -> int:
         if rows == len(requests):
             break
         message = messages[number]
-        start, size = message[seam.ADDRESS], message[seam.SIZE]
-        at, end = start + message[seam.NEXT], start + size
-        message[seam.NEXT] = seam.DONE
-        state, detail = ws.GONE if message[seam.IS_GONE] else ws.OK, 0
-        if message[seam.KIND] == seam.BUNDLE:
+        start, size = message[interface.ADDRESS], message[interface.SIZE]
+        at, end = start + message[interface.NEXT], start + size
+        message[interface.NEXT] = interface.DONE
+        state, detail = ws.GONE if message[interface.IS_GONE] else ws.OK, 0
+        if message[interface.KIND] == interface.BUNDLE:
             if state == ws.GONE:
                 continue
             if at == start:
                 state, detail = _check_bundle(start, end)
-        if message[seam.KIND] != seam.BUNDLE or state != ws.OK:
+        if message[interface.KIND] != interface.BUNDLE or state != ws.OK:
             request = requests[rows]
             _clear(request, number)
             request[ws.STATE], request[ws.DETAIL] = state, detail
             request[ws.BODY], request[ws.BODY_BYTES] = start, size
-            request[ws.TAG] = message[seam.MESSAGE_TAG]
-            request[ws.DEADLINE_NS] = message[seam.DEADLINE_NS]
+            request[ws.TAG] = message[interface.MESSAGE_TAG]
+            request[ws.DEADLINE_NS] = message[interface.DEADLINE_NS]
             rows += 1
             continue
         while at < end and rows < len(requests):
@@ -76,11 +76,11 @@ def split_messages(messages: Matrix, count: int, requests: Matrix) -> int:
                 request = requests[rows]
                 _clear(request, number)
                 request[ws.START] = at - start
-                _read_tagged(request, after - size, after, message[seam.READ_NS])
+                _read_tagged(request, after - size, after, message[interface.READ_NS])
                 rows += 1
             at = after
         if at < end:
-            message[seam.NEXT] = at - start
+            message[interface.NEXT] = at - start
     return rows
 
 
@@ -88,7 +88,7 @@ def split_messages(messages: Matrix, count: int, requests: Matrix) -> int:
 def _clear(request: Any, message: int) -> None:
     for column in range(ws.REQUEST_COLUMNS):
         request[column] = 0
-    request[seam.MESSAGE], request[ws.GROUP] = message, -1
+    request[interface.MESSAGE], request[ws.GROUP] = message, -1
 
 
 @routine
@@ -123,7 +123,7 @@ def _read_tagged(request: Any, at: int, end: int, read_ns: int) -> None:
             request[ws.STATE] = ws.TWO_REQUESTS if request[ws.BODY] else ws.OK
             request[ws.BODY], request[ws.BODY_BYTES] = at - value, value
     has_deadline = 0 < timeout_us < 1 << 50
-    request[ws.DEADLINE_NS] = read_ns + 1000 * timeout_us if has_deadline else seam.NO_DEADLINE
+    request[ws.DEADLINE_NS] = read_ns + 1000 * timeout_us if has_deadline else interface.NO_DEADLINE
 
 
 @EntryPoint
@@ -162,7 +162,7 @@ def decode_requests(
 def put_back(messages: Any, requests: Any, first: int, rows: int) -> None:
     """Leaves the requests from `first` on in their messages, for a later turn."""
     for row in range(rows - 1, first - 1, -1):
-        messages[requests[row, seam.MESSAGE], seam.NEXT] = requests[row, ws.START]
+        messages[requests[row, interface.MESSAGE], interface.NEXT] = requests[row, ws.START]
 
 
 @routine

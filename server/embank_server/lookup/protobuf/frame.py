@@ -10,7 +10,7 @@ from embank_server.lookup import workspace as ws
 from embank_server.lookup.protobuf import template as tp
 from embank_server.lookup.protobuf.wire import SIZED, VARINT, key_of, write_varint
 from embank_server.lookup.raw_memory import copy, store_byte, store_double
-from embank_server.transport import seam
+from embank_server.transport import interface
 
 _VERSION = key_of(LookupResponse, "version", VARINT)
 _MISSING_COUNTS = key_of(LookupResponse, "missing_counts", SIZED)
@@ -49,7 +49,7 @@ def frame(
         request, first = requests[members[member]], member * (features + 1)
         if request[ws.STATE] != ws.OK:
             continue
-        at = end = 0 if is_dry else request[seam.REPLY] + request[seam.REPLY_BYTES]
+        at = end = 0 if is_dry else request[interface.REPLY] + request[interface.REPLY_BYTES]
         if request[ws.WANTS_TIMES]:
             at -= len(_TIMES)
             for index in range(0 if is_dry else len(_TIMES)):
@@ -91,14 +91,17 @@ def frame(
                     if number * b > largest:
                         largest, largest_at = number * b, at
 
-        if messages[request[seam.MESSAGE], seam.KIND] != seam.UNARY:
+        if messages[request[interface.MESSAGE], interface.KIND] != interface.UNARY:
             at = write_envelope(at, end, request[ws.TAG], is_dry)
         if tensor_bytes > max_reply_bytes:
             request[ws.STATE] = ws.REPLY_TOO_LARGE
             request[ws.DETAIL] = int(min(tensor_bytes, 2.0**62))
             failed += 1
         else:
-            request[seam.REPLY_BYTES], request[seam.ALIGNED_AT] = end - at, largest_at - at
+            request[interface.REPLY_BYTES], request[interface.ALIGNED_AT] = (
+                end - at,
+                largest_at - at,
+            )
     return failed
 
 
@@ -116,7 +119,7 @@ def write_field(at: int, key: int, value: int, is_dry: bool) -> int:
 
 @routine
 def write_times(request: Any, decode: float, resolve: float, queue: float, lookup: float) -> None:
-    end = request[seam.REPLY] + request[seam.REPLY_BYTES]
+    end = request[interface.REPLY] + request[interface.REPLY_BYTES]
     store_double(end - _DECODE, decode)
     store_double(end - _RESOLVE, resolve)
     store_double(end - _QUEUE, queue)

@@ -87,7 +87,7 @@ class StreamPool:
     def _choose(self, headers: Headers) -> _PooledStream | None:
         """The one whose next message is about to leave, or else the next."""
         pooled = self._streams.get((self._turn, headers))
-        if pooled is None or not pooled.stream.bundles.gathering:
+        if pooled is None or not pooled.stream.bundles.about_to_send:
             self._turn = (self._turn + 1) % len(self._channels)
             pooled = self._streams.get((self._turn, headers))
         if pooled is not None and pooled.usable and not pooled.stream.bundles.ended:

@@ -23,9 +23,9 @@ from embank_server.rpc.hosting.tokens import Tokens
 from embank_server.rpc.hosting.watchdog import Watchdog
 from embank_server.rpc.status import CODES, status_of
 from embank_server.settings import HostSettings
-from embank_server.transport import seam
+from embank_server.transport import interface
 from embank_server.transport.choice import open_transport
-from embank_server.transport.seam import Message, Wiring
+from embank_server.transport.interface import Message, Wiring
 
 if TYPE_CHECKING:
     from embank_server.rpc.hosting.tracing import Tracing
@@ -41,7 +41,7 @@ class Service(Protocol):
     @property
     def metrics(self) -> CallMetrics: ...
 
-    def lookups(self, calls: Calls) -> seam.Engine | Callable[[Message], None]:
+    def lookups(self, calls: Calls) -> interface.Engine | Callable[[Message], None]:
         """What takes the messages of lookups: in batches, or one by one on the event loop."""
 
     async def start(self, on_fatal: Callable[[Exception], object]) -> None:
@@ -77,7 +77,7 @@ class Host:
             rules=rules_of(settings),
             refusals={name: status_of(refusal) for name, refusal in REFUSALS.items()},
             pems=Certificates(settings.tls).current if settings.tls else None,
-            engine=self._lookups if isinstance(self._lookups, seam.Engine) else None,
+            engine=self._lookups if isinstance(self._lookups, interface.Engine) else None,
             on_message=self._on_message,
             on_gone=self._on_gone,
             on_span=self._tracing.record if self._tracing else lambda _: None,
@@ -143,7 +143,7 @@ class Host:
         elif method.path == REFLECTION:
             standard.reflect(message)
         elif method.is_lookup:
-            assert not isinstance(self._lookups, seam.Engine)
+            assert not isinstance(self._lookups, interface.Engine)
             self._lookups(message)
         else:
             call = Call(self._calls, message, message.body)

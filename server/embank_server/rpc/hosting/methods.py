@@ -4,7 +4,7 @@ from google.protobuf.message_factory import GetMessageClass
 
 from embank.calls import WRITES
 from embank.v1 import embeddings_pb2
-from embank_server.transport.seam import Method
+from embank_server.transport.interface import Method
 
 _DESCRIPTOR = embeddings_pb2.DESCRIPTOR.services_by_name["Embeddings"]
 

@@ -9,7 +9,7 @@ from embank_server.limits import MIB
 from embank_server.rpc.hosting.methods import METHODS
 from embank_server.rpc.hosting.watchdog import FATAL_TICKS, TICK_S
 from embank_server.settings import HostSettings
-from embank_server.transport.seam import Held, Rules
+from embank_server.transport.interface import Held, Rules
 
 PING_AFTER_S, PING_TIMEOUT_S = 18.0, 10.0
 _FILES_KEPT_FREE = 256  # For the store, the metrics port and the connections to shards.

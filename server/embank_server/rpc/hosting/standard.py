@@ -9,7 +9,7 @@ from grpc_reflection.v1alpha.reflection_pb2 import ServerReflectionRequest
 from embank_server.errors import no_room
 from embank_server.rpc.hosting.methods import HEALTH, SERVICE, WATCH
 from embank_server.rpc.status import as_refusal, status_of
-from embank_server.transport.seam import Message, Status
+from embank_server.transport.interface import Message, Status
 
 _KNOWN = "", SERVICE
 _UNKNOWN_SERVICE = Status(StatusCode.NOT_FOUND.value[0], "")

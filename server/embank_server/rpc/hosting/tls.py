@@ -5,7 +5,7 @@ import ssl
 
 from embank_server.errors import CannotServe
 from embank_server.settings import TlsFiles
-from embank_server.transport.seam import Pems
+from embank_server.transport.interface import Pems
 
 log = logging.getLogger(__name__)
 

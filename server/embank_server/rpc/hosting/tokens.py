@@ -8,7 +8,7 @@ from embank.calls import WRITES
 from embank_server.access.callers import Callers
 from embank_server.errors import CannotServe
 from embank_server.rpc.hosting.methods import METHODS, SERVICE
-from embank_server.transport.seam import Verdicts
+from embank_server.transport.interface import Verdicts
 
 log = logging.getLogger(__name__)
 

@@ -11,7 +11,7 @@ from opentelemetry.sdk.trace.export import BatchSpanProcessor
 from opentelemetry.trace import SpanKind, StatusCode
 
 from embank_server.rpc.hosting.methods import SERVICE
-from embank_server.transport.seam import Span
+from embank_server.transport.interface import Span
 
 _EXPORT_TIMEOUT_S = 2
 

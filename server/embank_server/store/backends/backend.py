@@ -122,7 +122,7 @@ class Backend(ABC, Generic[P]):
         """From now on `newest_version` is at least this, whatever commits before it are missing."""
 
     @abstractmethod
-    def census(self, head: int) -> set[int] | None:
+    def versions_if_due(self, head: int) -> set[int] | None:
         """For a writer: `listed_versions`, or None if it is too soon to look again."""
 
     @abstractmethod

@@ -23,7 +23,7 @@ from embank_server.store.backends.durable import (
     sync_folder,
     sync_name,
 )
-from embank_server.store.backends.gaps import Census
+from embank_server.store.backends.gaps import GapCheck
 from embank_server.store.errors import Damaged, DraftRemoved, InvalidInput, StoreError
 from embank_server.store.files import check_size, forever, local_size, locked, naming_full_disk
 from embank_server.store.layout import DRAFT_NAME, Identity, Layout
@@ -40,7 +40,7 @@ class Folder(Backend[Path]):
     def __init__(self, root: Path) -> None:
         self.layout = layout = Layout(root)
         self._drafts = Drafts(layout.drafts, layout.commit_lock)
-        self._census = Census(layout)
+        self._gap_check = GapCheck(layout)
 
     def open(self, place: Path) -> BinaryIO:
         try:
@@ -116,13 +116,13 @@ class Folder(Backend[Path]):
         _move_mark(self.layout.head, version)
         sync_folder(self.layout.head)
 
-    def census(self, head: int) -> set[int] | None:
-        return set(self.listed_versions()) if self._census.is_due(head) else None
+    def versions_if_due(self, head: int) -> set[int] | None:
+        return set(self.listed_versions()) if self._gap_check.is_due(head) else None
 
     @contextmanager
     def attempt(self) -> Iterator[Attempt]:
         with DraftFile(self.layout.root) as draft:
-            attempt = _Attempt(self.layout, draft, self._census)
+            attempt = _Attempt(self.layout, draft, self._gap_check)
             try:
                 yield attempt
             except DraftRemoved:
@@ -197,8 +197,8 @@ class Folder(Backend[Path]):
 
 
 class _Attempt(Attempt):
-    def __init__(self, layout: Layout[Path], draft: DraftFile, census: Census) -> None:
-        self._layout, self._draft, self._census = layout, draft, census
+    def __init__(self, layout: Layout[Path], draft: DraftFile, gap_check: GapCheck) -> None:
+        self._layout, self._draft, self._gap_check = layout, draft, gap_check
         self._version: int | None = None  # While it may be ours.
         self.moved_in: list[Path] = []
 
@@ -219,7 +219,7 @@ class _Attempt(Attempt):
         if not self._draft.create(path):
             self._version = None
             return False
-        self._census.committed(version)
+        self._gap_check.committed(version)
         sync_name(path)
         with suppress(OSError):  # The commit stands, and readers look past an old mark.
             _move_mark(self._layout.head, version)

@@ -9,7 +9,7 @@ from embank_server.store.layout import Layout
 _TRUSTED_S = 1.0
 
 
-class Census:
+class GapCheck:
     """Every writer checks before it commits, so the folder needs listing only if it has changed
     since the last commit. Timestamps can be coarse, so it is also listed once a second."""
 

@@ -130,7 +130,7 @@ class Erased:
         return [each for entry, each in self._lists if entry.version > version]
 
 
-class Sieve:
+class ErasureFilter:
     """Takes the banned ids' rows out of a table on its way into the store."""
 
     def __init__(self, erased: Erased, written_by: int | None = None) -> None:
@@ -139,7 +139,7 @@ class Sieve:
         self._removed: list[NDArray[np.intp]] = [np.empty(0, np.intp)]
         self.dropped = 0
 
-    def sift(self, source: RowSource) -> RowSource:
+    def apply(self, source: RowSource) -> RowSource:
         if not self._erased:
             return source
         return replace(source, chunks=self._chunks(source), rows=None)

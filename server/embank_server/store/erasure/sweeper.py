@@ -5,7 +5,7 @@ import math
 import threading
 import time
 
-from embank_server.store.erasure.remains import sweep_due_at, waiting_since
+from embank_server.store.erasure.pending import sweep_due_at, waiting_since
 from embank_server.store.errors import StoreError
 from embank_server.store.log.commits import EMPTY
 from embank_server.store.log.history import DAY_S, read_retention

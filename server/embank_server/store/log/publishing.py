@@ -6,13 +6,12 @@ from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 
 from embank_server.store.backends.opening import open_backend
-from embank_server.store.erasure.erased import Erased, Sieve
+from embank_server.store.erasure.erased import Erased, ErasureFilter
 from embank_server.store.errors import DuplicateKey, InvalidInput
 from embank_server.store.files import naming_full_disk
 from embank_server.store.layout import StorePath
 from embank_server.store.log.commits import MAX_PARTITIONS, Metadata, Partition, TableEntry
 from embank_server.store.log.edits import check_generation
-from embank_server.store.log.replacing import surprises
 from embank_server.store.log.transaction import Transaction, transact
 from embank_server.store.names import check_metadata, check_table_name, select_tables
 from embank_server.store.reader import State, Store
@@ -21,6 +20,8 @@ from embank_server.store.tables.sources import RowSource
 from embank_server.store.upkeep.pruning import prune_after_rollout
 
 logger = logging.getLogger(__name__)
+
+_MIN_SHARE_OF_ROWS = 0.5  # A table that shrinks by more is probably a mistake.
 
 
 def publish_rows(
@@ -52,7 +53,9 @@ def publish_rows(
     backend = open_backend(path)
     store = Store(backend) if backend.exists() else None
     before = store.state(store.head()) if store else None
-    sieves = {name: Sieve(before.erased(name) if before else Erased([])) for name in sources}
+    filters = {
+        name: ErasureFilter(before.erased(name) if before else Erased([])) for name in sources
+    }
     warnings: list[str] = []
 
     def check(state: State, rows: Mapping[str, int | None]) -> None:
@@ -61,7 +64,7 @@ def publish_rows(
         if not replace:
             _refuse_existing(state, sources)
         replaced = (name for name in sources if name in state.tables)
-        found = (surprises(state.tables[name], sources[name], rows[name]) for name in replaced)
+        found = (_differences(state.tables[name], sources[name], rows[name]) for name in replaced)
         warnings[:] = filter(None, found)
         if warnings and strict:
             raise InvalidInput(f"{'; '.join(warnings)}; nothing was written, as --strict asks")
@@ -92,37 +95,39 @@ def publish_rows(
             backlog_bytes=backlog,
             metadata=notes,
             draft=draft,
-            dropped=sum(sieve.dropped for sieve in sieves.values()),
+            dropped=sum(row_filter.dropped for row_filter in filters.values()),
         )
 
     with naming_full_disk(backend.layout.root), backend.founding(), backend.draft_folder() as draft:
-        bases = {name: write_sifted(draft, name, sources[name], sieves[name]) for name in sources}
+        bases = {
+            name: write_filtered(draft, name, sources[name], filters[name]) for name in sources
+        }
         if store is None:  # Only now, so that an import that is killed leaves no store either.
             backend.create()
         store = store or Store(backend)
         version = transact(store, build)
     for warning in warnings:
         logger.warning("%s; --strict (strict=True in Python) would have refused it", warning)
-    for name, sieve in sieves.items():
-        if sieve.dropped:
+    for name, row_filter in filters.items():
+        if row_filter.dropped:
             logger.warning(
-                "table %r: rows dropped as their ids are erased: %d", name, sieve.dropped
+                "table %r: rows dropped as their ids are erased: %d", name, row_filter.dropped
             )
     prune_after_rollout(store)
     return version
 
 
-def write_sifted(
-    folder: Path, table: str, source: RowSource, sieve: Sieve
+def write_filtered(
+    folder: Path, table: str, source: RowSource, row_filter: ErasureFilter
 ) -> tuple[Partition, ...]:
     """`write_partitions`, without the rows of erased ids."""
     try:
-        partitions = write_partitions(folder, table, sieve.sift(source))
+        partitions = write_partitions(folder, table, row_filter.apply(source))
     except DuplicateKey as error:
-        first, second = map(sieve.row_in_source, (error.first_row, error.second_row))
+        first, second = map(row_filter.row_in_source, (error.first_row, error.second_row))
         raise DuplicateKey(table, error.id, first, second) from None
     rows = sum(each.rows for each in partitions)
-    if source.rows not in (None, given := sieve.row_in_source(rows)):
+    if source.rows not in (None, given := row_filter.row_in_source(rows)):
         raise InvalidInput(f"table {table!r} should have {source.rows} rows and has {given}")
     return partitions
 
@@ -148,3 +153,27 @@ def drop(store: Store, patterns: Sequence[str], metadata: Metadata | None = None
         )
 
     return transact(store, build)
+
+
+def _differences(old: TableEntry, new: RowSource, rows: int | None) -> str | None:
+    """A sentence on how the new table would surprise the old one's readers, or None.
+
+    `rows` may not be known yet.
+    """
+    found = []
+    if new.dim != old.dim:
+        found.append(f"dim {new.dim} instead of {old.dim}")
+    kinds = {old.string_ids, new.string_ids}
+    if new.keyed != old.keyed or (new.keyed and kinds == {True, False}):
+        found.append(f"{_kind(new)} ids instead of {_kind(old)} ones")
+    if rows is not None and rows < old.rows * _MIN_SHARE_OF_ROWS:
+        found.append(f"{rows:,} rows instead of {old.rows:,}")
+    if new.partitions == 1 < len(old.partitions):  # Every shard would load all of it.
+        found.append(f"no partitions instead of {len(old.partitions):,}")
+    return f"the new table {old.name!r} has {', and '.join(found)}" if found else None
+
+
+def _kind(table: TableEntry | RowSource) -> str:
+    if not table.keyed:
+        return "dense"
+    return {None: "keyed", False: "integer", True: "string"}[table.string_ids]

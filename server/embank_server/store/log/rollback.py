@@ -6,10 +6,10 @@ from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 
-from embank_server.store.erasure.erased import Sieve
+from embank_server.store.erasure.erased import ErasureFilter
 from embank_server.store.errors import Damaged
 from embank_server.store.log.commits import EMPTY, Metadata, StoredFile, TableEntry
-from embank_server.store.log.publishing import write_sifted
+from embank_server.store.log.publishing import write_filtered
 from embank_server.store.log.transaction import Transaction, transact
 from embank_server.store.names import check_metadata, select_tables
 from embank_server.store.reader import State, Store
@@ -58,29 +58,29 @@ def rollback(
             metadata=notes,
             restored=version,
             draft=draft,
-            dropped=sum(sieve.dropped for sieve in sieves.values()),
+            dropped=sum(row_filter.dropped for row_filter in filters.values()),
         )
 
     names, head = selected & past.tables.keys(), store.head()
-    sieves: dict[str, Sieve] = {}
+    filters: dict[str, ErasureFilter] = {}
     if backup:
-        # Its versions say nothing about our erasures, so its rows are sifted like an import. Even a
-        # copy of this store may have gone its own way, and counted past an erasure that it lacks.
+        # Its versions say nothing about our erasures, so its rows are filtered like an import. Even
+        # a copy of this store may have gone its own way, and counted past an erasure that it lacks.
         ours = State(store, head, EMPTY, store.newest_erasures(head))
         for name in names:
             erased, theirs = ours.erased(name), past.erased(name)
             if erased or theirs:
                 written_by = erased.newest_shared_with(theirs) if backup.id == store.id else None
-                sieves[name] = Sieve(erased, written_by)
+                filters[name] = ErasureFilter(erased, written_by)
     with store.backend.draft_folder() as draft:
-        whole = names - sieves.keys()
+        whole = names - filters.keys()
         folded = fold(past, whole, draft, largest_patch=math.inf)
         restored = {
             name: _with_sound_files(past, folded.get(name, past.tables[name]), draft, bool(backup))
             for name in whole
         }
-        for name, sieve in sieves.items():
-            partitions = write_sifted(draft, name, past.read_table(name), sieve)
+        for name, row_filter in filters.items():
+            partitions = write_filtered(draft, name, past.read_table(name), row_filter)
             restored[name] = replace(past.tables[name], partitions=partitions)
         if backup:
             for name, entry in restored.items():

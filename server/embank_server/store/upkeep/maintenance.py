@@ -15,7 +15,7 @@ from contextlib import suppress
 from typing import Any
 
 from embank_server.store.backends.backend import Backend
-from embank_server.store.erasure.remains import sweep_due_at, waiting_since
+from embank_server.store.erasure.pending import sweep_due_at, waiting_since
 from embank_server.store.errors import StoreError
 from embank_server.store.files import never
 from embank_server.store.log.commits import Header, Manifest

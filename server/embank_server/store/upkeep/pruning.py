@@ -9,7 +9,7 @@ from contextlib import suppress
 from dataclasses import replace
 from typing import NamedTuple
 
-from embank_server.store.erasure.remains import forget_due_at, waiting_since
+from embank_server.store.erasure.pending import forget_due_at, waiting_since
 from embank_server.store.errors import Damaged, StoreError
 from embank_server.store.files import naming_full_disk, never
 from embank_server.store.layout import TABLE_FILE_NAME

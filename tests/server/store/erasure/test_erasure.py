@@ -11,7 +11,7 @@ from click.testing import CliRunner
 from embank_server import StoreError, Table, erase, publish
 from embank_server.cli import main
 from embank_server.store.erasure import erasing
-from embank_server.store.erasure.remains import status
+from embank_server.store.erasure.pending import status
 from embank_server.store.listing import describe, read_values
 from embank_server.store.log.history import DAY_S, Retention, read_history
 from embank_server.store.log.publishing import drop

@@ -13,7 +13,7 @@ from embank_server.engine.devices.cpu import CpuDevice
 from embank_server.engine.following.loader import Loader
 from embank_server.engine.tables import addressing
 from embank_server.store import reader
-from embank_server.store.erasure.remains import waiting_since
+from embank_server.store.erasure.pending import waiting_since
 from embank_server.store.errors import DuplicateKey, InvalidInput
 from embank_server.store.listing import read_values
 from embank_server.store.log.history import Retention
@@ -152,7 +152,7 @@ def test_copy_repair_and_restore(tmp_path):
     assert repair(store.path, backup)[0] == [path]
 
     put(store, "dense", {4: 99})
-    erase(store.path, "keyed", KEYS[:1])  # So this table is sifted, and the other one is copied.
+    erase(store.path, "keyed", KEYS[:1])  # So this table is filtered, and the other one is copied.
     del expected["keyed"][int(KEYS[0])]
     version = rollback(store, 2, backup=backup)
     assert contents(store) == expected

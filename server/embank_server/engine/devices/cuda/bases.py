@@ -36,7 +36,7 @@ class Cache(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Home:
+class Location:
     """The memory of one base."""
 
     table: str
@@ -61,15 +61,19 @@ class Home:
 class Directory:
     """Never changes, and keeps alive all the memory that `columns` points to."""
 
-    def __init__(self, homes: Mapping[int, Home]) -> None:
-        self.homes = homes
-        self.on_host = {n: home for n, home in homes.items() if home.rows.placement != "gpu"}
-        rows = [(number, *home.columns()) for number, home in sorted(homes.items())]
+    def __init__(self, locations: Mapping[int, Location]) -> None:
+        self.locations = locations
+        self.on_host = {
+            n: location for n, location in locations.items() if location.rows.placement != "gpu"
+        }
+        rows = [(number, *location.columns()) for number, location in sorted(locations.items())]
         self.columns = np.array(rows, np.int64).reshape(-1, DIRECTORY_COLUMNS)
 
     @property
     def cached_bytes(self) -> int:
-        return sum(home.cache.block.size_bytes for home in self.on_host.values() if home.cache)
+        return sum(
+            location.cache.block.size_bytes for location in self.on_host.values() if location.cache
+        )
 
 
 class _Base:
@@ -80,7 +84,7 @@ class _Base:
 
     @property
     def placement(self) -> Placement:
-        return self._bases.directory.homes[self.address].rows.placement
+        return self._bases.directory.locations[self.address].rows.placement
 
     def write(self, offset: int, rows: NDArray[np.uint8]) -> None:
         raise AssertionError("a base is never written to")
@@ -100,11 +104,11 @@ class Bases:
         with self.changing:
             self.update({})
             self._memory.release(thoroughly=True)
-            home = None if self._is_named(table) else self._on_gpu(table, rows, key_index, None)
-            home = home or self._on_host(table, rows, key_index)
+            location = None if self._is_named(table) else self._on_gpu(table, rows, key_index, None)
+            location = location or self._on_host(table, rows, key_index)
             base = _Base(next(self._numbers), self)
             self._living[base.address] = base
-            self.update({base.address: home})
+            self.update({base.address: location})
         return base
 
     def bring_back(self) -> None:
@@ -116,27 +120,33 @@ class Bases:
                 old = self.without_cache(number)
                 if old is None or self._is_named(old.table):
                     continue
-                if home := self._on_gpu(old.table, old.host_rows(), old.key_index, old.key_slots):
-                    self.update({number: home})
+                if location := self._on_gpu(
+                    old.table, old.host_rows(), old.key_index, old.key_slots
+                ):
+                    self.update({number: location})
                     log.info("table %r has moved to %s", old.table, self._name)
 
-    def without_cache(self, number: int) -> Home | None:
+    def without_cache(self, number: int) -> Location | None:
         """None if the base is gone."""
-        home = self.directory.homes.get(number)
-        return home and replace(home, cache=None)
+        location = self.directory.locations.get(number)
+        return location and replace(location, cache=None)
 
-    def update(self, changed: Mapping[int, Home]) -> None:
+    def update(self, changed: Mapping[int, Location]) -> None:
         """Also forgets the bases that are gone. The caller holds `changing`."""
-        homes = {**self.directory.homes, **changed}
-        living = {number: home for number, home in homes.items() if number in self._living}
-        if changed or len(living) < len(homes):
+        locations = {**self.directory.locations, **changed}
+        living = {
+            number: location for number, location in locations.items() if number in self._living
+        }
+        if changed or len(living) < len(locations):
             self.directory = Directory(living)
 
     def drop_caches(self) -> None:
         """Returns when the batches that read them have ended, or after a second."""
         is_unread = threading.Event()
         weakref.finalize(self.directory, is_unread.set)
-        self.update({n: replace(home, cache=None) for n, home in self.directory.on_host.items()})
+        self.update(
+            {n: replace(location, cache=None) for n, location in self.directory.on_host.items()}
+        )
         is_unread.wait(1)
 
     def _is_named(self, table: str) -> bool:
@@ -144,7 +154,7 @@ class Bases:
 
     def _on_gpu(
         self, table: str, rows: NDArray[np.uint8], key_index: Int64s | None, slots: Block | None
-    ) -> Home | None:
+    ) -> Location | None:
         """None if it does not fit. Whole tables come before caches."""
         memory, slots = self._memory, slots if slots and slots.placement == "gpu" else None
         needed = rows.size + (0 if key_index is None or slots else key_index.nbytes)
@@ -159,9 +169,9 @@ class Bases:
         if key_index is not None and slots is None:
             slots = memory.anywhere(key_index.nbytes)
             slots.write(0, key_index)
-        return Home(table, rows.shape, block, key_index, slots)
+        return Location(table, rows.shape, block, key_index, slots)
 
-    def _on_host(self, table: str, rows: NDArray[np.uint8], key_index: Int64s | None) -> Home:
+    def _on_host(self, table: str, rows: NDArray[np.uint8], key_index: Int64s | None) -> Location:
         memory, slots = self._memory, None
         block = memory.on_host(rows.size)
         if not self._is_named(table):
@@ -172,4 +182,4 @@ class Bases:
             fits = 2 * key_index.nbytes <= memory.room_bytes()
             slots = (memory.anywhere if fits else memory.on_host)(key_index.nbytes)
             slots.write(0, key_index)
-        return Home(table, rows.shape, block, key_index, slots)
+        return Location(table, rows.shape, block, key_index, slots)

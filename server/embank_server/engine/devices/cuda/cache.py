@@ -10,7 +10,7 @@ from dataclasses import replace
 import numpy as np
 
 from embank_server.engine.devices.cuda import hot_rows
-from embank_server.engine.devices.cuda.bases import Bases, Cache, Home
+from embank_server.engine.devices.cuda.bases import Bases, Cache, Location
 from embank_server.engine.devices.cuda.memory import TableMemory
 from embank_server.engine.devices.cuda.streams import UPLOAD_CHUNK_BYTES
 from embank_server.engine.devices.device import Int64s
@@ -52,28 +52,28 @@ class HotRows:
 
     def _choose(self, room_bytes: int) -> dict[int, Int64s]:
         """The ids to cache of each base, or nothing if the caches are good as they are."""
-        homes = self._bases.directory.on_host
-        newest = {homes[number].table: number for number in sorted(homes)}
+        locations = self._bases.directory.on_host
+        newest = {locations[number].table: number for number in sorted(locations)}
         before = {name: each for name, each in self._counts.items() if name in newest}
         for name, each in before.items():  # A swap may have changed the table's ids and its rows.
-            home = homes[newest[name]]
-            if home.cache is None or each.row_bytes != _row_bytes(home):
-                known = _base_rows(home, each.ids) != EMPTY
+            location = locations[newest[name]]
+            if location.cache is None or each.row_bytes != _row_bytes(location):
+                known = _base_rows(location, each.ids) != EMPTY
                 before[name] = hot_rows.Counts(
-                    each.ids[known], each.counts[known], _row_bytes(home)
+                    each.ids[known], each.counts[known], _row_bytes(location)
                 )
         self._counts = counts = hot_rows.recounted(before, self._take_samples(newest), room_bytes)
 
         best = {name: each.ids for name, each in hot_rows.hottest(counts, room_bytes).items()}
-        now = {name: cache.ids for name, n in newest.items() if (cache := homes[n].cache)}
+        now = {name: cache.ids for name, n in newest.items() if (cache := locations[n].cache)}
         gain = hot_rows.hit_rate(counts, best) - hot_rows.hit_rate(counts, now)
         if gain < _WORTH_A_REBUILD:
             return {}
-        chosen = {number: np.empty(0, np.int64) for number in homes}
+        chosen = {number: np.empty(0, np.int64) for number in locations}
         chosen |= {newest[name]: ids for name, ids in best.items()}
 
         def growth(number: int) -> int:
-            cache = homes[number].cache
+            cache = locations[number].cache
             return len(chosen[number]) - (len(cache.ids) if cache else 0)
 
         return {number: chosen[number] for number in sorted(chosen, key=growth)}
@@ -85,40 +85,40 @@ class HotRows:
         order = np.argsort(numbers, kind="stable")
         numbers, ids, samples = numbers[order], ids[order], {}
         for name, number in newest.items():
-            home = self._bases.directory.homes[number]
+            location = self._bases.directory.locations[number]
             own = ids[slice(*np.searchsorted(numbers, [number, number + 1]))]
             if len(own):
-                own = own[_base_rows(home, own) != EMPTY]
-                samples[name] = hot_rows.sample_of(own, _row_bytes(home))
+                own = own[_base_rows(location, own) != EMPTY]
+                samples[name] = hot_rows.sample_of(own, _row_bytes(location))
         return samples
 
     def _replace(self, number: int, ids: Int64s) -> None:
-        if (home := self._bases.without_cache(number)) is None:
+        if (location := self._bases.without_cache(number)) is None:
             return
-        rows = _base_rows(home, ids)
+        rows = _base_rows(location, ids)
         ids, rows = ids[rows != EMPTY], rows[rows != EMPTY]
-        cache = self._copy(home, ids, rows) if len(ids) else None
-        self._bases.update({number: replace(home, cache=cache)})
+        cache = self._copy(location, ids, rows) if len(ids) else None
+        self._bases.update({number: replace(location, cache=cache)})
         if cache is None and len(ids):  # It did not fit beside the old one.
-            self._bases.update({number: replace(home, cache=self._copy(home, ids, rows))})
+            self._bases.update({number: replace(location, cache=self._copy(location, ids, rows))})
 
-    def _copy(self, home: Home, ids: Int64s, rows: Int64s) -> Cache | None:
-        index, stride = build_index(home.table, [ids]), home.shape[1]
+    def _copy(self, location: Location, ids: Int64s, rows: Int64s) -> Cache | None:
+        index, stride = build_index(location.table, [ids]), location.shape[1]
         if (block := self._memory.on_gpu(len(ids) * stride + index.nbytes)) is None:
             return None
-        source, step = home.host_rows(), max(UPLOAD_CHUNK_BYTES // stride, 1)
+        source, step = location.host_rows(), max(UPLOAD_CHUNK_BYTES // stride, 1)
         for start in range(0, len(rows), step):
             block.write(start * stride, source[rows[start : start + step]])
         block.write(len(ids) * stride, index)
         return Cache(ids, block, len(ids) * stride, len(index))
 
 
-def _row_bytes(home: Home) -> int:
-    return home.shape[1] + _INDEX_BYTES
+def _row_bytes(location: Location) -> int:
+    return location.shape[1] + _INDEX_BYTES
 
 
-def _base_rows(home: Home, ids: Int64s) -> Int64s:
+def _base_rows(location: Location, ids: Int64s) -> Int64s:
     """The row of each id, or EMPTY."""
-    if home.key_index is not None:
-        return find_rows(home.key_index, ids)
-    return np.where((ids >= 0) & (ids < home.shape[0]), ids, EMPTY)
+    if location.key_index is not None:
+        return find_rows(location.key_index, ids)
+    return np.where((ids >= 0) & (ids < location.shape[0]), ids, EMPTY)

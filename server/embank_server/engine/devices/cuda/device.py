@@ -12,17 +12,17 @@ from embank_server.engine.devices.cuda.bases import Bases
 from embank_server.engine.devices.cuda.cache import HotRows
 from embank_server.engine.devices.cuda.memory import TableMemory
 from embank_server.engine.devices.cuda.runtime import CudaRuntime
-from embank_server.engine.devices.cuda.streams import Lanes, to_host
+from embank_server.engine.devices.cuda.streams import StreamPool, to_host
 from embank_server.engine.devices.cuda.updates import Mirror, mirror_updates
 from embank_server.engine.devices.device import DeviceError, Int64s, Region, TakeRoom
 from embank_server.engine.devices.host_memory import memory_bytes
 
 _PINNABLE = 3 / 4  # Of the host's memory, for the tables of all workers. It cannot be swapped out.
-_BUFFER_BYTES = 32 << 20  # Of each lane. A whole turn fits, with its replies.
+_BUFFER_BYTES = 32 << 20  # Of each stream. A whole turn fits, with its replies.
 
 
 class CudaDevice:
-    lanes = 2
+    concurrency = 2
 
     def __init__(
         self,
@@ -35,7 +35,7 @@ class CudaDevice:
         self.name = f"cuda:{index}"
         self._runtime = runtime = CudaRuntime(index, workers_on_gpu)
         share_bytes = runtime.total_bytes // workers_on_gpu
-        self.streams = Lanes(runtime, min(_BUFFER_BYTES, share_bytes >> 16 << 8))
+        self.streams = StreamPool(runtime, min(_BUFFER_BYTES, share_bytes >> 16 << 8))
         pinnable_bytes = int(memory_bytes() * _PINNABLE) // workers_on_host
         self._memory = TableMemory(runtime, self.streams, share_bytes, pinnable_bytes)
         self.table_room_bytes = self._memory.total_bytes
@@ -68,8 +68,8 @@ class CudaDevice:
     def apply(
         self, call: Callable[..., Sequence[Any]], *inputs: NDArray[Any] | None
     ) -> list[NDArray[Any]]:
-        with self.streams.use() as lane:
-            tensors = [None if each is None else lane.to_device(each) for each in inputs]
+        with self.streams.use() as stream:
+            tensors = [None if each is None else stream.to_device(each) for each in inputs]
             return [to_host(each) for each in call(gpu, *tensors)]
 
     def gauges(self) -> dict[str, float]:

@@ -10,7 +10,7 @@ import torch
 from numpy.typing import NDArray
 
 from embank_server.engine.devices.cuda.runtime import CudaRuntime
-from embank_server.engine.devices.cuda.streams import UPLOAD_CHUNK_BYTES, Lanes
+from embank_server.engine.devices.cuda.streams import UPLOAD_CHUNK_BYTES, StreamPool
 from embank_server.engine.devices.device import Int64s, Placement
 
 # Tables leave this much of a worker's part of a GPU to batches and conversions.
@@ -24,7 +24,7 @@ class Block:
     address: int
     placement: Placement
     memory: torch.Tensor
-    lanes: Lanes
+    streams: StreamPool
 
     @property
     def size_bytes(self) -> int:
@@ -37,8 +37,8 @@ class Block:
             np.copyto(target.numpy(), source)
             return
         for start in range(0, len(source), UPLOAD_CHUNK_BYTES):  # The watchdog sees each end.
-            with self.lanes.use() as lane:
-                lane.upload(source[start : start + UPLOAD_CHUNK_BYTES], target[start:])
+            with self.streams.use() as stream:
+                stream.upload(source[start : start + UPLOAD_CHUNK_BYTES], target[start:])
 
     def store(self, places: Int64s, values: Int64s) -> None:
         """Sets these int64s of the block, each in one piece, so that batches may be reading."""
@@ -46,17 +46,17 @@ class Block:
         if self.placement != "gpu":
             words.numpy()[places] = values
             return
-        with self.lanes.use() as lane:
-            words.index_copy_(0, *lane.to_device(np.stack([places, values])))
+        with self.streams.use() as stream:
+            words.index_copy_(0, *stream.to_device(np.stack([places, values])))
 
 
 class TableMemory:
     """May be shared between threads. Both parts are fixed, so workers do not race for memory."""
 
     def __init__(
-        self, runtime: CudaRuntime, lanes: Lanes, share_bytes: int, pinnable_bytes: int
+        self, runtime: CudaRuntime, streams: StreamPool, share_bytes: int, pinnable_bytes: int
     ) -> None:
-        self._runtime, self._lanes = runtime, lanes
+        self._runtime, self._streams = runtime, streams
         self._share_bytes, self._pinnable_bytes = share_bytes, pinnable_bytes
         self.total_bytes = int(share_bytes * (1 - _HEADROOM)) + pinnable_bytes
         self._pinned: weakref.WeakSet[Block] = weakref.WeakSet()
@@ -65,13 +65,13 @@ class TableMemory:
 
     def release(self, thoroughly: bool = False) -> None:
         """Gives unused memory back. That waits for the GPU, so its last reader could not."""
-        with self._lanes.use(patience=None):
+        with self._streams.use(patience=None):
             is_due, self._releases_due = self._releases_due > 0, max(self._releases_due - 1, 0)
             self._runtime.release(device_memory=is_due or thoroughly)
 
     def room_bytes(self) -> int:
         """How much more of the GPU tables may take."""
-        with self._lanes.use():
+        with self._streams.use():
             free, _ = self._runtime.memory()
             own = self._share_bytes - self._runtime.used_bytes()
         return max(int(min(free, own) - self._share_bytes * _HEADROOM), 0)
@@ -83,17 +83,17 @@ class TableMemory:
             if size_bytes > self.room_bytes():
                 return None
         try:
-            with self._lanes.use():
+            with self._streams.use():
                 memory = self._runtime.allocate(max(size_bytes, 8))  # None is without an address.
         except MemoryError:  # Another program on this GPU was quicker.
             return None
-        block = Block(memory.data_ptr(), "gpu", memory, self._lanes)
+        block = Block(memory.data_ptr(), "gpu", memory, self._streams)
         # Twice, since the first may come before the block has let go of its memory.
         weakref.finalize(block, setattr, self, "_releases_due", 2)
         return block
 
     def on_host(self, size_bytes: int) -> Block:
-        with self._pinning, self._lanes.use(patience=None):
+        with self._pinning, self._streams.use(patience=None):
             self._runtime.release(device_memory=False)
             taken = sum(block.size_bytes for block in self._pinned)
             if taken + size_bytes > self._pinnable_bytes:
@@ -103,7 +103,7 @@ class TableMemory:
                     "pin; serve fewer with --tables, or add memory"
                 )
             memory = torch.from_numpy(self._runtime.pin(max(size_bytes, 8)))
-            block = Block(memory.data_ptr(), "pinned_host", memory, self._lanes)
+            block = Block(memory.data_ptr(), "pinned_host", memory, self._streams)
             self._pinned.add(block)
         return block
 

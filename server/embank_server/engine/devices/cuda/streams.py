@@ -1,4 +1,4 @@
-"""Lanes to a GPU. Each has a stream and buffers of its own, so calls on different ones overlap."""
+"""A pool of CUDA streams. Each has its own buffers, so calls on different ones overlap."""
 
 import contextlib
 import functools
@@ -18,25 +18,25 @@ from embank_server.engine.devices.device import DeviceError
 
 # A batch's copy can wait behind one chunk of an upload: about 0.2 ms over PCIe 4.
 UPLOAD_CHUNK_BYTES = 4 << 20
-_WARM_LANES = 4  # For two batches, an upload and a conversion.
+_WARM_STREAMS = 4  # For two batches, an upload and a conversion.
 _SPARE_BUFFERS = 6
 _LOAN_ROWS = 256  # The most requests in a turn.
 
 
 class PinnedBuffer:
-    """`loan` is that of `seam.Batch.reserve`, for the replies that are sent from here."""
+    """`loan` is that of `interface.Batch.reserve`, for the replies that are sent from here."""
 
     def __init__(self, array: NDArray[np.uint8]) -> None:
         self.array, self.tensor, self.address = array, torch.from_numpy(array), array.ctypes.data
         self.loan = np.zeros(1 + _LOAN_ROWS, np.int64)
 
 
-class Lane:
-    """Its methods queue work on the current stream, which `Lanes.use` makes this lane's own."""
+class Stream:
+    """A CUDA stream and its buffers. Call its methods only inside `StreamPool.use`."""
 
     def __init__(self, runtime: CudaRuntime, buffer_bytes: int) -> None:
         self._runtime, self._buffer_bytes = runtime, buffer_bytes
-        self.stream = runtime.new_stream()
+        self.handle = runtime.new_stream()
 
     @functools.cached_property
     def pinned(self) -> PinnedBuffer:
@@ -47,7 +47,7 @@ class Lane:
         return self._runtime.allocate(2 * self._buffer_bytes)
 
     def buffers(self, pinned_bytes: int, device_bytes: int) -> tuple[PinnedBuffer, torch.Tensor]:
-        """The lane's own, or for an unusually large batch, ones that it does not keep."""
+        """The stream's own, or for an unusually large batch, ones that it does not keep."""
         memory = self.memory
         if device_bytes > memory.numel():
             memory = self._runtime.allocate(device_bytes)
@@ -62,7 +62,7 @@ class Lane:
     def wait(self) -> None:
         """Sleeps without the GIL. Whatever fails a wait has broken the context for good."""
         try:
-            self._runtime.wait(self.stream)
+            self._runtime.wait(self.handle)
         except RuntimeError as error:
             raise _failure(self._runtime.device, error) from error
 
@@ -83,13 +83,13 @@ class Lane:
         return typed(memory, 0, array.shape, array.dtype)
 
 
-class Lanes:
-    """May be shared between threads."""
+class StreamPool:
+    """Hands out idle streams, and makes more as needed. May be shared between threads."""
 
     def __init__(self, runtime: CudaRuntime, buffer_bytes: int) -> None:
         self._runtime = runtime
         self.buffer_bytes = buffer_bytes
-        self._idle: deque[Lane] = deque()
+        self._idle: deque[Stream] = deque()
         self._spares: list[PinnedBuffer] = []
         self._taking_spare = threading.Lock()
         self._busy: dict[Hashable, int] = {}
@@ -97,26 +97,26 @@ class Lanes:
     def warm_up(self) -> None:
         """Makes the streams and buffers now, since pinning memory holds up every batch."""
         with contextlib.ExitStack() as stack:
-            for _ in range(_WARM_LANES):
-                lane = stack.enter_context(self.use(patience=None))
-                lane.copy(lane.memory[: self.buffer_bytes], lane.pinned.tensor)
-                lane.copy(lane.pinned.tensor, lane.memory[: self.buffer_bytes])
+            for _ in range(_WARM_STREAMS):
+                stream = stack.enter_context(self.use(patience=None))
+                stream.copy(stream.memory[: self.buffer_bytes], stream.pinned.tensor)
+                stream.copy(stream.pinned.tensor, stream.memory[: self.buffer_bytes])
             while len(self._spares) < _SPARE_BUFFERS:
                 self._spares.append(PinnedBuffer(self._runtime.pin(self.buffer_bytes)))
 
     @contextlib.contextmanager
-    def use(self, patience: int | None = 10) -> Iterator[Lane]:
-        """Ends only when the lane's stream is idle, even after an error, so memory that a kernel
+    def use(self, patience: int | None = 10) -> Iterator[Stream]:
+        """Ends only when the stream is idle, even after an error, so memory that a kernel
         reads by address is never freed under it. That also tells a dead context from a failed call.
 
         `patience` is for the watchdog. Without it, the call is not watched.
         """
-        lane, call = self._take(), object()
+        stream, call = self._take(), object()
         if patience:
             self._busy[call] = patience
         try:
-            self._runtime.use(lane.stream)
-            yield lane
+            self._runtime.use(stream.handle)
+            yield stream
         except RuntimeError as error:
             # Only torch's allocator has a type for it; CUDA and Triton say it in words.
             if isinstance(error, torch.OutOfMemoryError) or "out of memory" in str(error):
@@ -124,17 +124,17 @@ class Lanes:
             raise
         finally:
             try:
-                lane.wait()
+                stream.wait()
             finally:
                 self._busy.pop(call, None)
-                is_warm = "memory" in vars(lane)  # Such lanes are taken first.
-                (self._idle.append if is_warm else self._idle.appendleft)(lane)
+                is_warm = "memory" in vars(stream)  # Such streams are taken first.
+                (self._idle.append if is_warm else self._idle.appendleft)(stream)
 
     def busy(self) -> Mapping[Hashable, int]:
         return self._busy.copy()
 
     def take_spare(self) -> PinnedBuffer | None:
-        """A buffer for a lane that lends its own, unless slow callers hold replies in them all."""
+        """A buffer for a stream that lends its own. None if slow callers hold them all."""
         with self._taking_spare:
             for place, spare in enumerate(self._spares):
                 if not spare.loan[0]:
@@ -144,11 +144,11 @@ class Lanes:
     def give_spare(self, buffer: PinnedBuffer) -> None:
         self._spares.append(buffer)
 
-    def _take(self) -> Lane:
+    def _take(self) -> Stream:
         with contextlib.suppress(IndexError):
             return self._idle.pop()
         try:
-            return Lane(self._runtime, self.buffer_bytes)
+            return Stream(self._runtime, self.buffer_bytes)
         except RuntimeError as error:
             raise _failure(self._runtime.device, error) from error
 

@@ -56,7 +56,7 @@ class Bucket(Backend[Url]):
         self._drafts: dict[Path, _Draft] = {}
         self._decides_races = False
         self._seen_files: set[StoredFile] = set()
-        self._census_at = self._refused_at = -math.inf
+        self._listed_at = self._refused_at = -math.inf
 
     def open(self, place: Url) -> BinaryIO:
         if COMMIT_NAME.fullmatch(place.name):
@@ -148,8 +148,8 @@ class Bucket(Backend[Url]):
     def mark(self, version: int) -> None:
         self._commits.skip_to(version)
 
-    def census(self, head: int) -> set[int] | None:
-        if time.monotonic() < self._census_at + _TRUSTED_S:
+    def versions_if_due(self, head: int) -> set[int] | None:
+        if time.monotonic() < self._listed_at + _TRUSTED_S:
             return None
         self._seen_files = set()
         return set(self.listed_versions())
@@ -231,8 +231,8 @@ class _Attempt(Attempt):
 
     def create(self, version: int, parts: Sequence[bytes | NDArray[Any]]) -> bool:
         bucket, draft = self._bucket, self._draft
-        if time.monotonic() > bucket._census_at + _TRUSTED_S:  # It has found nothing missing.
-            bucket._census_at = time.monotonic()
+        if time.monotonic() > bucket._listed_at + _TRUSTED_S:  # It has found nothing missing.
+            bucket._listed_at = time.monotonic()
         content = b"".join(map(as_bytes, parts))
         draft.commit_under_way = True
         created = bucket._commits.create(version, content, self._is_kept)

@@ -25,7 +25,7 @@ T = TypeVar("T")
 
 PATIENCE_S = 20.0  # For how long a request that keeps failing is tried again.
 PART_BYTES = 8 << 20
-_MOST_PARTS = 10_000  # S3's limit.
+_MAX_PARTS = 10_000  # S3's limit.
 _PAUSES_S = 0.02, 1.0  # The first and the longest.
 _SMALL_BYTES = 1 << 20
 _IMPORTED_IN = os.getpid()
@@ -197,7 +197,7 @@ class S3:
 
     def upload(self, path: Path, url: Url) -> None:
         """In parallel parts, of which only those under way are in memory."""
-        part_bytes = max(PART_BYTES, -(-path.stat().st_size // _MOST_PARTS))
+        part_bytes = max(PART_BYTES, -(-path.stat().st_size // _MAX_PARTS))
         self._retry(
             url,
             lambda: self._in_parts.put(url.key, path, chunk_size=part_bytes, max_concurrency=WIDTH),

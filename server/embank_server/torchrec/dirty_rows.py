@@ -9,7 +9,7 @@ Int64s = NDArray[np.int64]
 _BLOCK_BITS = 6
 
 
-class Marks:
+class DirtyRows:
     """A flag for each row, and one for each block of rows, so that listing skips clean blocks.
 
     The flags are on the table's device, and adding never waits for it.

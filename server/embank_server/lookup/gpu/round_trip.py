@@ -9,7 +9,7 @@ from embank_kernels import gpu
 from embank_kernels.gpu import gathering
 from embank_kernels.gpu.jit import programs_for
 from embank_server.engine.devices.cuda.device import CudaDevice
-from embank_server.engine.devices.cuda.streams import Lane, typed
+from embank_server.engine.devices.cuda.streams import Stream, typed
 from embank_server.engine.devices.device import Int64s
 from embank_server.engine.tables.snapshot import Snapshot
 from embank_server.lookup.gpu import columns as cs
@@ -22,14 +22,14 @@ from embank_server.lookup.workspace import Workspace
 _INT64, _FLOAT32 = np.dtype(np.int64), np.dtype(np.float32)
 
 
-class Trip:
+class RoundTrip:
     """Making one lays out the members' replies, which a dry `frame` has sized. If one may be over
     `max_reply_bytes`, the trip has no outputs, and only finds their true sizes."""
 
     def __init__(
-        self, lane: Lane, work: Workspace, plan: Plan, own: GpuPlan, max_reply_bytes: int
+        self, stream: Stream, work: Workspace, plan: Plan, own: GpuPlan, max_reply_bytes: int
     ) -> None:
-        self._lane, self._work, self._plan, self._own = lane, work, plan, own
+        self._stream, self._work, self._plan, self._own = stream, work, plan, own
         self._members = work.requests, work.members, work.count
         self.areas = np.empty(cs.AREAS + 1, np.int64)
         work.samples, self._bags, self._slots, self.has_outputs = staging.measure.compiled(
@@ -37,7 +37,7 @@ class Trip:
             *(plan.has_scores, max_reply_bytes, self.areas),
         )
         self._offsets: list[int] = self.areas.tolist()
-        self.pinned, self._memory = lane.buffers(self._offsets[cs.REPLIES + 1], self._offsets[-1])
+        self.pinned, self._memory = stream.buffers(self._offsets[cs.REPLIES + 1], self._offsets[-1])
         self._sides = self.pinned.address, self._memory.data_ptr()
         self._at = [self._sides[1] + offset for offset in self._offsets]
         width = len(plan.features)
@@ -80,13 +80,13 @@ class Trip:
 
     def run(self, version: int) -> None:
         """Returns when the reports and the replies are in pinned memory."""
-        lane, pinned, memory, at = self._lane, self.pinned.tensor, self._memory, self._at
+        stream, pinned, memory, at = self._stream, self.pinned.tensor, self._memory, self._at
         sent = slice(self._offsets[cs.SEGMENTS + 1])
         received = slice(self._offsets[cs.SEGMENTS], self._offsets[cs.REPLIES + 1])
         width = len(self._plan.features)
         batch = at[cs.FEATURES], width, at[cs.SEGMENTS], self._work.count * width
 
-        lane.copy(memory[sent], pinned[sent])
+        stream.copy(memory[sent], pinned[sent])
         programs = programs_for(self._ids, kernels.IDS.value)
         kernels.find(programs, *batch, self._ids, version, *at[cs.ADDRESSES : cs.FACTORS + 1])
         kernels.rebatch(batch[-1], *batch, *at[cs.ADDRESSES : cs.KEPT_LENGTHS + 1])
@@ -98,8 +98,8 @@ class Trip:
                 self._score(self._own.scores)
             programs = programs_for(self._words, kernels.WORDS.value)
             kernels.move(programs, at[cs.MOVES], self._moves, self._words)
-        lane.copy(pinned[received], memory[received])
-        lane.wait()
+        stream.copy(pinned[received], memory[received])
+        stream.wait()
 
     def _pool(self) -> None:
         memory, offsets = self._memory, self._offsets

@@ -9,20 +9,23 @@ from embank_server.engine.tables.addressing import Matrix
 from embank_server.engine.tables.catalog import Catalog
 from embank_server.lookup import workspace as ws
 from embank_server.lookup.step import Step
-from embank_server.transport.seam import Batch
+from embank_server.transport.interface import Batch
 
 # A caller waits for the turn that is under way. So for some time after two callers have met, turns
 # are cut to about this length, or to one request.
 _SHORT_TURN_NS = 250_000
 _SHARED_FOR_NS = 10 * 10**9
-_MOST_MESSAGES = 64  # Those that a short turn does not come to are handed back, which takes time.
+_MAX_MESSAGES = 64  # Those that a short turn does not come to are handed back, which takes time.
 
 
-class Turns:
-    """A `seam.Step`. Without `shortens` turns keep their length, as a GPU needs large batches."""
+class CallerStep:
+    """Runs a step with the rights of the batch's caller, and counts that caller's usage.
+
+    Without `shortens`, turns keep their length, as a GPU needs large batches.
+    """
 
     def __init__(self, step: Step, callers: Callers, usage: Usage, shortens: bool) -> None:
-        self.messages = step.messages[:_MOST_MESSAGES] if shortens else step.messages
+        self.messages = step.messages[:_MAX_MESSAGES] if shortens else step.messages
         self.requests = step.requests
         self._step = step
         self._callers = callers
