@@ -1,4 +1,4 @@
-"""The bookkeeping of one LookupStream, free of I/O and of locks."""
+"""Bundles lookups into the messages of one LookupStream. It does no I/O and takes no lock."""
 
 import time
 from collections import OrderedDict

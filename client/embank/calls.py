@@ -1,4 +1,7 @@
-"""One call of an RPC, free of I/O: its bytes, its deadline and when to try it again."""
+"""One call of an RPC, free of I/O: its bytes, its deadline and when to try it again.
+
+gRPC's retry policy covers whole calls, so it would miss the requests of a stream.
+"""
 
 import random
 import re
@@ -90,7 +93,10 @@ class Session:
 
 
 class Call(Generic[T]):
-    """`given` is whatever the caller passed that may hold string ids."""
+    """One request, with its deadline and its retries.
+
+    `given` is whatever the caller passed that may hold string ids.
+    """
 
     def __init__(
         self,

@@ -1,4 +1,4 @@
-"""What the `embank` and `embank-server` commands share: variables for options, one-line errors."""
+"""What both commands share: options from environment variables, and errors of one line."""
 
 import sys
 from typing import Any, NoReturn

@@ -1,4 +1,4 @@
-"""A client's channels and streams, and whose turn it is."""
+"""A client's channels and streams, used round robin."""
 
 from collections.abc import Callable
 from functools import partial

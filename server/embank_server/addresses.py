@@ -1,4 +1,4 @@
-"""Addresses to listen on, and the claims that keep two servers from sharing one."""
+"""Addresses to listen on, and the checks that keep two servers from sharing one."""
 
 import contextlib
 import errno

@@ -24,11 +24,11 @@ Reason = Literal[
 
 
 class CannotServe(Exception):
-    """Ends the process with this message as its one line."""
+    """An error that ends the process, with this message as its one line."""
 
 
 class Refusal(Exception):
-    """Fails one request and no other."""
+    """An error for the caller. It fails one request and no other."""
 
     def __init__(self, reason: Reason, message: str, /, **metadata: object) -> None:
         super().__init__(message)

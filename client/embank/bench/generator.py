@@ -1,4 +1,4 @@
-"""Open and closed loops, around any coroutine that sends one request."""
+"""Open-loop and closed-loop load, around any coroutine that sends one request."""
 
 import asyncio
 import math

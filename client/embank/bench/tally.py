@@ -15,7 +15,7 @@ LATE_LIMIT_S = 0.002
 
 
 class Histogram:
-    """Durations, to within half a percent."""
+    """Durations, to within half a percent. HdrHistogram would be a dependency for 20 lines."""
 
     def __init__(self) -> None:
         self._counts: Counter[int] = Counter()

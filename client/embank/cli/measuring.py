@@ -98,7 +98,7 @@ def _make_requests(server: dict[str, Any], options: dict[str, Any]) -> list[byte
 
 
 async def _try_once(target: Target, request: bytes) -> int:
-    """The size of the reply. If the server refuses the request, its message beats a count."""
+    """Sends one request and returns its reply's size, so that a refusal is shown in full."""
     async with Sender(target, [request]) as sender:
         return len(await sender.ask(request))
 

@@ -16,7 +16,9 @@ _given: WeakValueDictionary[str, Client] = WeakValueDictionary()
 
 
 class Connection:
-    """Copies share the client. A pickle has its arguments, without the token.
+    """A client with a name.
+
+    Copies share the client. A pickle has its arguments, without the token.
 
     Attributes:
         name: What `client_named` takes.

@@ -34,7 +34,10 @@ class _Output(NamedTuple):
 
 
 class _Collection(Offloaded):
-    """Reads all its offloaded tables in one request. Any others stay as they were."""
+    """An offloaded collection.
+
+    Reads all its offloaded tables in one request. Any others stay as they were.
+    """
 
     _LAYERS: str  # The attribute that has a layer for each table.
     _outputs: list[_Output]
@@ -169,7 +172,7 @@ class _Managed(Offloaded):
 
 
 class OffloadedManaged(_Managed):
-    """Around a collection."""
+    """A managed-collision module that wraps a collection."""
 
     _embedding_module: Any
 
@@ -193,7 +196,7 @@ class OffloadedManaged(_Managed):
 
 
 class _QuantizedManaged(_Managed):
-    """Within a collection."""
+    """A quantized collection that has its managed collisions within it."""
 
     @classmethod
     def _find_tables(cls, layer: Any, path: str) -> list[ModelTable]:

@@ -1,4 +1,4 @@
-"""The callers that the --access file names now, under the numbers that a transport knows."""
+"""The callers in the --access file, each with the number by which a transport knows it."""
 
 import logging
 from pathlib import Path
@@ -16,7 +16,9 @@ _NO_RIGHTS = Rights(None, [], [])
 
 
 class Callers:
-    """A name keeps its number for the life of the process, so a message that is under way never
+    """Numbers the named callers, finds their rights, and follows changes to the file.
+
+    A name keeps its number for the life of the process, so a message that is under way never
     becomes another caller's. 0 is for calls without a named caller.
 
     `reread` belongs to the event loop, and the rest is for any thread.

@@ -19,6 +19,8 @@ _PARSE_ATTEMPTS = 3
 
 
 class Entry(NamedTuple):
+    """One [[caller]] table, checked."""
+
     name: str
     digests: frozenset[bytes]
     read: tuple[str, ...]
@@ -27,7 +29,7 @@ class Entry(NamedTuple):
 
 
 def parse(data: bytes) -> tuple[list[Entry], list[str]]:
-    """The callers that are beyond doubt, and what is wrong with the rest.
+    """Returns the callers whose entries are valid, and what is wrong with the rest.
 
     No problem repeats a value, which might be a token.
     """
@@ -60,7 +62,7 @@ def parse(data: bytes) -> tuple[list[Entry], list[str]]:
 
 
 def _document(text: str) -> tuple[dict[str, Any], list[str]]:
-    """Of text that is not TOML, the tables above the one with the mistake."""
+    """Parses the TOML. After a syntax error, it keeps only the tables above the faulty one."""
     lines, problems = text.split("\n"), list[str]()
     for _ in range(_PARSE_ATTEMPTS):
         try:

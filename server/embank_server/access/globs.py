@@ -1,4 +1,4 @@
-"""Whether one glob can reach a name that another cannot."""
+"""Decides whether one glob matches every name that another does."""
 
 import re
 from fnmatch import fnmatchcase

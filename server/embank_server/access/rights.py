@@ -10,7 +10,10 @@ from embank_server.store.names import check_glob, matches
 
 
 class Rights:
-    """Never changes. Every verdict rests on a name alone, not on whether its table exists."""
+    """The tables that one caller may read and write. Immutable.
+
+    Every decision rests on a table's name alone, not on whether the table exists.
+    """
 
     def __init__(self, name: str | None, read: Sequence[str], write: Sequence[str]) -> None:
         self.name, self.read, self.write = name, read, write
@@ -21,7 +24,7 @@ class Rights:
         return self.reads_all or any(matches(table, glob) for glob in self.read)
 
     def visible(self, catalog: Catalog) -> Catalog:
-        """Without the tables that it may not read, so that those fail as if they did not exist.
+        """The catalog less the tables that the caller may not read, as if those did not exist.
 
         It is the same object for as long as these rights last, so it can key cached plans.
         """
@@ -38,7 +41,10 @@ class Rights:
                 raise Refusal("WRITE_DENIED", message)
 
     def check_erasure(self, glob: str) -> None:
-        """An erasure also binds tables that are yet to come, and one named like the glob itself."""
+        """Raises unless the caller may write every table that the glob can match.
+
+        An erasure also binds tables that are yet to come, and one named like the glob itself.
+        """
         check_glob(glob)
         if not (self._may_write(glob) and any(covers(own, glob) for own in self.write)):
             raise Refusal(
@@ -48,7 +54,10 @@ class Rights:
             )
 
     def censored(self, refusal: Refusal) -> Refusal:
-        """Some causes come from the store as a whole, and may name or measure any table."""
+        """The failure as this caller may see it.
+
+        Some causes come from the store as a whole, and may name or measure any table.
+        """
         if self.reads_all:
             return refusal
         details = dict(refusal.metadata)

@@ -9,7 +9,7 @@ from embank_server.monitoring.metrics import CallMetrics
 
 
 class Usage:
-    """Counts by a caller's number."""
+    """The usage counters of each caller, by its number."""
 
     def __init__(self) -> None:
         self.requests: Counter[int] = Counter()

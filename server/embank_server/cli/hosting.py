@@ -116,7 +116,7 @@ def host_options(command: Callable[..., None]) -> Any:
 
 
 def host_settings(options: dict[str, Any], allow_writes: bool) -> HostSettings:
-    """Takes the values of `host_options`, and refuses those that do not go together."""
+    """Turns the values of `host_options` into settings, and refuses those that conflict."""
     cert, key, client_ca = (options.pop(f"tls_{name}") for name in ("cert", "key", "client_ca"))
     if (cert or key or client_ca) and not (cert and key):
         raise click.UsageError("TLS needs both --tls-cert and --tls-key")

@@ -159,7 +159,7 @@ def _print_comparison(source: "Source", comparison: "Comparison") -> None:
 def _cost(
     source: "Source", rows: int, format: "RowFormat", fidelity: "Fidelity | None"
 ) -> tuple[str, ...]:
-    """Against the rows as they were read."""
+    """A table's size, saving and error in a format, against the rows as they were read."""
     stride, before = format.stride(source.dim), source.format.stride(source.dim)
     saved = "-" * (stride > before) + size_text(abs(before - stride) * rows)
     size = format.name, size_text(rows * stride), f"{saved} ({1 - stride / before:.0%})"

@@ -14,7 +14,7 @@ if TYPE_CHECKING:
 
 
 def _shard_address(text: str) -> str:
-    """gRPC takes any text, and then never connects."""
+    """Checks a --shard address, since gRPC takes any text and then never connects."""
     if text.startswith("unix:") and text != "unix:":
         return text
     host, _, port = text.rpartition(":")

@@ -1,1 +1,1 @@
-"""Tables in memory, and the path of a lookup through them. Nothing here knows protobuf."""
+"""The tables in memory, the devices that hold them, and the threads that keep them current."""

@@ -32,6 +32,8 @@ _DEVICE_CHECK_S = 1.0
 
 
 class Engine:
+    """Owns the tables on one device, the follower that updates them, and the upsert writer."""
+
     follower: Follower  # From `load` on.
     writer: UpsertWriter | None = None  # From `load` on, if writes are allowed.
 

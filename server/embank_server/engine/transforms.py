@@ -16,7 +16,10 @@ Array = NDArray[Any]
 
 
 class Transform(NamedTuple):
-    """Making one, or running it, raises ValueError for inputs that do not fit together."""
+    """One operation with its inputs, and the size that its result will have.
+
+    Making one, or running it, raises ValueError for inputs that do not fit together.
+    """
 
     result_bytes: int
     run: Callable[[Device], Sequence[Array]]

@@ -1,1 +1,11 @@
-"""A batch of lookups, from the bytes of their messages to those of their replies: see `step.py`."""
+"""Answers batches of lookups, from the bytes of their messages to those of their replies.
+
+Start at `step.py`. These words are used throughout:
+
+- step: the function that answers one batch. A turn is one call of it.
+- plan: a schema compiled against the tables.
+- group: the requests of a batch that share a plan and a snapshot.
+- member: a request of a group that has passed its checks.
+- tally: the positions and counts of one feature of one member.
+- heavy: too large for a turn. Such a request is set aside, and answered alone on another thread.
+"""

@@ -1,4 +1,4 @@
-"""Decides which requests this turn answers, which it refuses, and which wait or go aside."""
+"""Admission: which requests of a batch are answered now, refused, postponed or set aside."""
 
 from embank_kernels.cpu.entry import EntryPoint
 from embank_kernels.cpu.memory import load_int32

@@ -1,4 +1,4 @@
-"""The words for what is wrong with a lookup. A router says the same as a server."""
+"""The error messages of lookups. A router gives the same ones as a server."""
 
 import ctypes
 from collections.abc import Sequence

@@ -30,7 +30,10 @@ KINDS: dict[OutputName, Kind] = {
 
 
 class Plan:
-    """Raises a Refusal if the features are not valid. Holds no reference to a table's memory."""
+    """The options, outputs, reply template and costs of one schema.
+
+    Raises a Refusal if the features are not valid. Holds no reference to a table's memory.
+    """
 
     def __init__(self, features: Sequence[Feature], catalog: Catalog, dtype: np.dtype[Any]) -> None:
         shapes = _checked_shapes(features, catalog)

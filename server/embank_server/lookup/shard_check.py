@@ -1,4 +1,4 @@
-"""Refuses the requests that name an id of another shard's share. It is not a missing id."""
+"""Refuses requests for an id whose partition is on another shard. Such an id is not missing."""
 
 from typing import Any
 

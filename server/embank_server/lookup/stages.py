@@ -18,7 +18,7 @@ Moments = tuple[int, int, int, int, int, int]
 
 
 class Turn(NamedTuple):
-    """The most that one turn of the step takes on, unless a request is alone."""
+    """The limits of one turn of the step. A request that is alone may exceed them."""
 
     work_bytes: int  # Those that the kernels touch.
     entries: int  # Ids, bags and features.

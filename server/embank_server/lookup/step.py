@@ -1,4 +1,4 @@
-"""The step: from a batch of waiting messages to their replies. Python runs once for all of them."""
+"""The step answers a batch of waiting messages. Python runs once for the whole batch."""
 
 import ctypes
 from collections.abc import Callable
@@ -30,7 +30,7 @@ _UINT64 = 2**64 - 1
 
 
 class Owner(Protocol):
-    """Who has the step run, and does what takes Python for each request."""
+    """Runs the step, and does for it what needs Python: plans, refusals and slow requests."""
 
     def plan(self, schema: bytes, dtype: int, catalog: Catalog) -> Plan: ...
 
@@ -43,7 +43,7 @@ class Owner(Protocol):
 
 
 class Snapshots(Protocol):
-    """As `engine.versions.Versions` has them."""
+    """The part of `engine.tables.versions.Versions` that a step uses."""
 
     newest: Snapshot
 
@@ -51,7 +51,7 @@ class Snapshots(Protocol):
 
 
 class Step:
-    """An `interface.Step`. One that `takes_heavy` requests takes them one by one."""
+    """Decodes, admits and answers a batch. If it `takes_heavy` requests, it takes one at a time."""
 
     def __init__(
         self,

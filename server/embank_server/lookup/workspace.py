@@ -93,7 +93,9 @@ Reals = Annotated[Any, types.float64[:, ::1]]
 
 
 class Workspace:
-    """Belongs to one step. Pages that are never touched take no memory.
+    """The arrays of one step.
+
+    Belongs to one step. Pages that are never touched take no memory.
 
     `members` lists the requests of the group in hand. The other arrays have their bags in
     [feature][member][sample] order, with the features in the plan's `order`.

@@ -1,4 +1,7 @@
-"""The HTTP port: /metrics for Prometheus, and /healthz for probes that cannot speak gRPC or TLS."""
+"""The HTTP port: /metrics for Prometheus, and /healthz for probes that cannot speak gRPC or TLS.
+
+prometheus_client's own server has no /healthz, and no limit on connections.
+"""
 
 import contextlib
 import socket

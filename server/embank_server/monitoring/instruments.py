@@ -100,6 +100,8 @@ class Scalar(_Instrument):
 
 
 class Buckets:
+    """The counts of a histogram for one set of labels."""
+
     __slots__ = ("_bounds", "counts", "total")
 
     def __init__(self, bounds: Sequence[float]) -> None:

@@ -133,7 +133,7 @@ class ServerMetrics(CallMetrics):
 
 
 class RouterMetrics(CallMetrics):
-    """A `shard` label is an address as it was given to --shard."""
+    """What only a router exports. A `shard` label is an address as it was given to --shard."""
 
     def __init__(self) -> None:
         super().__init__()

@@ -63,7 +63,7 @@ def launch(settings: HostSettings, make_service: ServiceFactory) -> NoReturn:
 
 
 def _allow_many_files() -> None:
-    """The usual soft limit of 1,024 is there for programs that use `select`."""
+    """Raises the limit on open files. The usual 1,024 is for programs that use `select`."""
     _, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
     with contextlib.suppress(ValueError, OSError):
         resource.setrlimit(resource.RLIMIT_NOFILE, (hard, hard))

@@ -1,4 +1,4 @@
-"""Several workers on one port. They live and die together, and share one set of metrics."""
+"""Runs several workers on one port, merges their metrics, and stops all if one ends."""
 
 import contextlib
 import multiprocessing
@@ -25,7 +25,7 @@ _EXIT_TIMEOUT_S = 10.0  # Beyond the drain.
 
 
 class _Worker:
-    """`news` brings None when the worker is ready, and a message if it fails."""
+    """One child process. `news` brings None when the worker is ready, and a message if it fails."""
 
     def __init__(self, settings: HostSettings, make_service: ServiceFactory, number: int) -> None:
         spawn = multiprocessing.get_context("spawn")  # gRPC does not survive a fork.
@@ -50,7 +50,10 @@ class _Worker:
                 self._asked = True
 
     def readings(self, until: float) -> list[Reading]:
-        """The last ones, if it does not answer: left out, its counters would seem to fall."""
+        """The worker's metrics.
+
+        The last ones, if it does not answer: left out, its counters would seem to fall.
+        """
         with contextlib.suppress(OSError, EOFError):
             if self._metrics.poll(max(until - time.monotonic(), 0) if self.ready else 0):
                 self._readings, self._asked = self._metrics.recv(), False

@@ -29,18 +29,22 @@ Patience = Callable[[int], AbstractAsyncContextManager[object]]  # For a wait fo
 
 
 class Question(NamedTuple):
+    """A request for one shard, as buffers that are yet to be joined."""
+
     shard: Shard
     pieces: list[Any]  # Of a LookupRequest. The version fields that follow them prevail.
 
 
 class Answer(NamedTuple):
+    """A shard's serialized reply, and the version that it read."""
+
     reply: memoryview
     address: int  # Of the reply.
     version: int
 
 
 class FanOut:
-    """Asks all for their newest, and those that lag again for exactly the highest.
+    """Asks all shards for their newest version, and those that lag again for the highest.
 
     While upserts flow, shards seldom agree by chance. So after they have differed, the version
     that they settled on is pinned for a moment, and lookups take one round.
@@ -63,7 +67,7 @@ class FanOut:
         headers: Headers,
         deadline: float,
     ) -> list[Answer | Refusal]:
-        """If none is a Refusal, all are of one version."""
+        """Sends the questions. If no result is a Refusal, all are of one version."""
         if version:
             return await _ask_all(questions, version, min_version, headers, deadline)
         # A replica that lags then waits, and is overtaken by a hedge.

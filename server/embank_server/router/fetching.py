@@ -105,7 +105,7 @@ def _owners(names: Sequence[str], tables: TableMap) -> list[Any]:
 
 
 class Fetch:
-    """The rows of one request. Once they are `collect`ed, it owns what `descriptors` point to."""
+    """The rows fetched for one request. After `collect`, it owns what `descriptors` point to."""
 
     def __init__(self, sources: Sources, request: Request) -> None:
         """`request` has been checked."""

@@ -59,7 +59,7 @@ _COLUMNS = 9
 
 
 class Joiner:
-    """For the replies of one route. May be used from any thread."""
+    """Joins the replies of one route's shards. May be used from any thread."""
 
     def __init__(self, route: Route) -> None:
         self.route = route

@@ -44,7 +44,7 @@ class LocalPlan:
 
 
 class LocalSteps:
-    """May be used from any thread."""
+    """Answers lookups from fetched rows. May be used from any thread."""
 
     def __init__(self, limits: Limits) -> None:
         self._new = partial(_LocalStep, limits)
@@ -67,7 +67,7 @@ class LocalSteps:
 
 
 class _LocalStep:
-    """To its step, this is the owner, the versions and the batch, each with one thing in it."""
+    """Runs a step on one request, acting as its owner, its versions and its batch."""
 
     newest: Snapshot
     caller = 0

@@ -21,7 +21,10 @@ _UINT64 = 2**64 - 1
 
 
 class Request:
-    """Unless it `is_usual`, protobuf must parse it, and nothing else here is valid."""
+    """One lookup, decoded in place.
+
+    Unless it `is_usual`, protobuf must parse it, and nothing else here is valid.
+    """
 
     tallies: NDArray[np.int64]  # From `check` on: where each feature starts in the buffers.
 

@@ -1,4 +1,4 @@
-"""A schema dealt out to shards, so that a request is split with no Python loop over features."""
+"""Assigns a schema's features to shards, so that a request is split with no loop in Python."""
 
 from collections import Counter
 from collections.abc import Sequence

@@ -1,1 +1,1 @@
-"""The gRPC face of the server: decoding, encoding, access, and the life of a call."""
+"""The RPCs of the Embeddings service: decoding requests, running them and encoding replies."""

@@ -1,4 +1,4 @@
-"""Who a commit is recorded for."""
+"""Records in a commit's metadata which caller made it."""
 
 from collections.abc import Mapping
 

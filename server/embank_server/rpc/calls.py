@@ -99,7 +99,10 @@ class Calls:
 
 
 class Call:
-    """Its bytes stay charged until its work has ended, even if its caller has gone."""
+    """One request that is answered from the event loop.
+
+    Its bytes stay charged until its work has ended, even if its caller has gone.
+    """
 
     def __init__(
         self,
@@ -121,14 +124,14 @@ class Call:
         )
 
     def rights(self) -> Rights:
-        """As they are now, so ask again after a wait. Raises if the token has been revoked."""
+        """The caller's rights now, so ask again after a wait. Raises if its token is revoked."""
         return self.calls.callers.rights_of(self.message)
 
     def remaining_s(self) -> float | None:
         return None if self.deadline == math.inf else self.deadline - monotonic()
 
     def charge(self, size_bytes: int) -> None:
-        """Call it before the memory is taken."""
+        """Counts memory against the admission limits. Call it before the memory is taken."""
         if not self.message.reserve(size_bytes):
             raise no_room("bytes")
         self._charged_bytes += size_bytes

@@ -1,4 +1,4 @@
-"""From the fields of requests to the engine's values. Whatever does not fit is a Refusal."""
+"""Parses requests, and turns their fields into checked values. Bad input raises a Refusal."""
 
 import sys
 from collections.abc import Collection, Mapping
@@ -91,7 +91,10 @@ def array(tensor: Tensor, what: str, dtypes: Collection[int] = DTYPES) -> NDArra
 def vector(
     tensor: Tensor, what: str, dtypes: Collection[int], max_ids: int = sys.maxsize
 ) -> NDArray[Any]:
-    """Counts typed elements before it converts them, which is slow."""
+    """A tensor with one axis, as an array.
+
+    Counts typed elements before it converts them, which is slow.
+    """
     data, number, typed = tensor.data, tensor.dtype, len(tensor.ints) + len(tensor.floats)
     dtype = DTYPES[number] if number in dtypes and not typed else None
     count, left_over = (typed, 0) if dtype is None else divmod(len(data), dtype.itemsize)
@@ -120,7 +123,7 @@ def decode_bags(request: ParsedLookup, limits: Limits) -> Bags:
 
 
 def usual_form(request: ParsedLookup, limits: Limits) -> bytes:
-    """The request as programs send it, which is the form that the step reads."""
+    """Serializes the request in the only form that the step reads: each field once, raw tensors."""
     schema, bags = schema_bytes(request, limits), decode_bags(request, limits)
     kind = lookup_pb2.LookupRequest
     scalars = "batch_size", "dtype", "version", "min_version", "report_stage_times"
@@ -138,7 +141,10 @@ def usual_form(request: ParsedLookup, limits: Limits) -> bytes:
 
 
 def schema_bytes(request: ParsedLookup, limits: Limits) -> bytes:
-    """Joining takes 100 bytes for each piece, and an empty piece is just 2 bytes of request."""
+    """The serialized schema.
+
+    Joining takes 100 bytes for each piece, and an empty piece is just 2 bytes of request.
+    """
     pieces = request.schema
     if (count := len(pieces)) > limits.max_features:
         raise too_large("the schema comes in {} pieces", count, "max_features", limits.max_features)

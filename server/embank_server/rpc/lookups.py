@@ -33,7 +33,7 @@ _UINT64 = 2**64 - 1
 
 
 class _Aside(Call):
-    """A lookup that has left the step, in the form in which an inbox takes it back."""
+    """A lookup that has been set aside, in the form in which an `Inbox` takes it back."""
 
     offset = queued_ns = 0
 

@@ -1,4 +1,4 @@
-"""Messages as lists of buffers, so that tensors are copied once, when the list is joined.
+"""Encodes replies as lists of buffers, so that a tensor is copied once, when they are joined.
 
 A message may be cut anywhere between its fields, so protobuf itself writes all but the payloads.
 """

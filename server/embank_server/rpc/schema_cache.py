@@ -1,4 +1,7 @@
-"""A bounded cache of what has been compiled from schemas."""
+"""A bounded cache of what has been compiled from schemas.
+
+`functools.lru_cache` bounds only the number of entries, and a schema can be large.
+"""
 
 import threading
 from collections.abc import Hashable

@@ -52,7 +52,7 @@ class Tables:
         )
 
     async def upsert(self, call: Call) -> bytes:
-        """Takes any table of the store, loaded here or not, so that one commit can span shards."""
+        """Writes to any table of the store, loaded here or not, so a commit can span shards."""
         writer, limits = self._writer(), call.calls.limits
         call.charge(parsed_bytes(call.body, pb.UpsertRequest, limits))
         decode = partial(_decode_upsert, call.body, call.rights(), limits)
@@ -64,7 +64,7 @@ class Tables:
         return pb.UpsertResponse(version=version).SerializeToString()
 
     async def erase(self, call: Call) -> bytes:
-        """Binds every table of the store that the glob matches, loaded here or not."""
+        """Erases from every table of the store that the glob matches, loaded here or not."""
         writer, limits = self._writer(), call.calls.limits
         call.charge(parsed_bytes(call.body, pb.EraseRequest, limits))
 

@@ -31,7 +31,7 @@ _STOCHASTIC = {0: False, 1: False, 2: True}
 
 
 class Transforms:
-    """Large requests are decoded and run on threads of their own, so lookups pass them by."""
+    """Answers the three RPCs. Large requests get threads of their own, so lookups do not wait."""
 
     def __init__(self, device: Device) -> None:
         self._device = device

@@ -1,1 +1,1 @@
-"""The store: a folder of immutable, checksummed files. docs/store.md describes the format."""
+"""The store: immutable, checksummed files in a folder or a bucket. See docs/store.md."""

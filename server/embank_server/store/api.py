@@ -98,7 +98,7 @@ def _current_store(path: Place) -> Store:
 
 @functools.lru_cache(16)
 def _store_at(path: Place) -> Store:
-    """Kept open, or each call would read the list of all tables and of all commits."""
+    """A cached Store, or each call would read the list of all tables and of all commits."""
     return Store(path)
 
 

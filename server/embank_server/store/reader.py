@@ -41,7 +41,10 @@ from embank_server.store.tables.sources import RowSource
 
 
 class Store:
-    """Holds no open files, and may be shared between threads. All that it returns is checked."""
+    """Reads the versions of one store.
+
+    Holds no open files, and may be shared between threads. All that it returns is checked.
+    """
 
     def __init__(self, path: StorePath | Backend[Any], watch: FileWatch | None = None) -> None:
         """`watch` is told of every base that is mapped."""

@@ -1,4 +1,4 @@
-"""A set of row numbers that is cheap to add to in every training step."""
+"""The rows that training has changed, as a set that is cheap to add to in every step."""
 
 import numpy as np
 import torch

@@ -29,8 +29,11 @@ class _Outcome:
 
 
 class Ranks:
-    """Without a `group`, it makes its own on gloo, so that its messages need no GPU and do not
-    mix with those of training. Without torch.distributed there is one rank."""
+    """The messages between rank 0 and the other ranks.
+
+    Without a `group`, it makes its own on gloo, so that its messages need no GPU and do not
+    mix with those of training. Without torch.distributed there is one rank.
+    """
 
     def __init__(self, group: dist.ProcessGroup | None) -> None:
         self._is_own = group is None and dist.is_initialized() and dist.get_world_size() > 1

@@ -28,7 +28,7 @@ class Extent:
 
 
 class Changes(NamedTuple):
-    """Rows count from the start of the table, and ascend."""
+    """What has changed in a shard. Rows count from the start of the table, and ascend."""
 
     rows: Int64s
     ids: Int64s  # Of `rows`, with managed collisions.
@@ -37,8 +37,11 @@ class Changes(NamedTuple):
 
 
 class Shard:
-    """`weights()` gives its current values. `parameter` is what a torch optimizer would hold, or
-    None if the backward pass itself updates the rows."""
+    """One rank's part of one table.
+
+    `weights()` gives its current values. `parameter` is what a torch optimizer would hold, or
+    None if the backward pass itself updates the rows.
+    """
 
     def __init__(
         self, extent: Extent, weights: Callable[[], torch.Tensor], parameter: torch.Tensor | None

@@ -35,7 +35,10 @@ class Shape(NamedTuple):
 
 
 class ShardedTables:
-    """Its methods ask the other ranks, so they are for the `lead` of `Ranks.run`."""
+    """Reads whole tables from the shards of all ranks.
+
+    Its methods ask the other ranks, so they are for the `lead` of `Ranks.run`.
+    """
 
     def __init__(self, ranks: Ranks, places: Iterable[Place]) -> None:
         self._ranks = ranks

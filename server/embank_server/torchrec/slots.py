@@ -14,7 +14,10 @@ NO_IDS: Int64s = np.empty(0, np.int64)
 
 
 class Slots(ABC):
-    """`free` stands in place of an id in a row that has none."""
+    """The id that owns each row of a shard.
+
+    `free` stands in place of an id in a row that has none.
+    """
 
     free: int
 
@@ -53,7 +56,7 @@ class Slots(ABC):
 
 
 class HashedSlots(Slots):
-    """Of a HashZchManagedCollisionModule. An id takes a row only in a lookup of that row."""
+    """The slots of a HashZchManagedCollisionModule. An id takes a row only in a lookup of it."""
 
     free = -1
 
@@ -66,7 +69,7 @@ class HashedSlots(Slots):
 
 
 class SortedSlots(Slots):
-    """Of an MCHManagedCollisionModule, which finds rows by id only. This keeps the inverse.
+    """The slots of an MCHManagedCollisionModule. That maps ids to rows; this keeps the inverse.
 
     `fallback_id` is given the last row, where the module sends the ids that it does not know.
     """

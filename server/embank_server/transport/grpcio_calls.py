@@ -39,7 +39,7 @@ class _Pools(NamedTuple):
 
 
 class Hub:
-    """What all calls share. It belongs to the event loop, but for `on_loop`."""
+    """The state that all calls share. It belongs to the event loop, but for `on_loop`."""
 
     def __init__(self, wiring: Wiring) -> None:
         self.wiring = wiring
@@ -170,7 +170,7 @@ class Message:
 
 
 class Exchange:
-    """One call. It belongs to the event loop."""
+    """The state of one call, from its headers to its status. It belongs to the event loop."""
 
     def __init__(self, hub: Hub, method: Method, context: Context, caller: int) -> None:
         self.hub, self.method, self.context, self.caller = hub, method, context, caller

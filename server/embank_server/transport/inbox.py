@@ -1,4 +1,4 @@
-"""Runs the step over lookups that are Python objects: all of grpcio's, and those set aside."""
+"""Batches the lookups that are Python objects (grpcio's, and those set aside) for the step."""
 
 import asyncio
 import ctypes
@@ -93,7 +93,9 @@ class ObjectBatch:
 
 
 class Inbox:
-    """Belongs to the event loop. A free step takes what is waiting, so batches grow with load.
+    """Queues lookups, and runs steps over them.
+
+    Belongs to the event loop. A free step takes what is waiting, so batches grow with load.
 
     gRPC hands over one message every few turns of the loop, so none would ever be waiting. Under
     load, a batch therefore starts only after `quiet_turns` without a new one. Small lookups would

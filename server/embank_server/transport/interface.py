@@ -1,4 +1,4 @@
-"""What a transport and the server ask of each other.
+"""The interface between a transport and the rest of the server.
 
 A transport knows nothing of tables or schemas. It is given numbers, token digests and ready-made
 refusals, and enforces them. Times are by `time.monotonic_ns`.
@@ -65,6 +65,8 @@ class Method(NamedTuple):
 
 
 class Held(NamedTuple):
+    """Amounts of the three things that admission limits."""
+
     bytes: int
     requests: int
     streams: int
@@ -72,6 +74,8 @@ class Held(NamedTuple):
 
 @dataclass(frozen=True)
 class Rules:
+    """The methods that a transport serves, and the limits that it enforces."""
+
     methods: Sequence[Method]
     request_bytes: int
     held: Held  # The most; see `ledger.py`.
@@ -176,6 +180,8 @@ class Step(Protocol):
 
 
 class Engine(NamedTuple):
+    """How a transport makes steps, and on which threads it runs them."""
+
     new_step: Callable[[], Step]
     threads: int  # How many steps can usefully run at once.
     blocks: bool  # Whether a step waits for a device, so that sockets need another thread.

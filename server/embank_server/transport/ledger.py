@@ -1,4 +1,4 @@
-"""The admission policy: what calls may hold, in all, for each connection and for each caller.
+"""Admission: limits on what calls may hold, in all, for each connection and for each caller.
 
 A connection may never take so much that it holds more than is left free. So one gets half at most,
 the next half of the rest, and n that keep asking settle at 1 / (n + 1) each. A lone request fits
@@ -15,7 +15,7 @@ from collections.abc import Hashable, Mapping
 
 
 class Pool:
-    """A limited amount of one thing. Any thread may use it."""
+    """A budget of bytes, requests or streams. Any thread may use it."""
 
     def __init__(self, limit: int, shares: Mapping[int, float], lone_fits: bool = False) -> None:
         self.limit = limit

@@ -8,7 +8,7 @@ from embank_server.settings import ServeSettings
 
 
 def device_names(option: str, workers: int | None) -> list[str]:
-    """The device of each worker, dealt out in turn. By default, each that is named gets one."""
+    """The device of each worker, assigned round robin. By default each device gets one."""
     if option == "auto":
         names = [f"cuda:{index}" for index in range(gpu_count())] or ["cpu"]
         workers = workers or 1

@@ -1,4 +1,4 @@
-"""What the engine asks of the hardware that holds the tables."""
+"""`Device`: the interface between the engine and the hardware that holds the tables."""
 
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from typing import Any, Literal, Protocol
@@ -41,7 +41,10 @@ class UpdateMirror(Protocol):
 
 
 class Device(Protocol):
-    """Every method blocks, runs on any thread, and raises MemoryError when out of room."""
+    """The CPU or a GPU.
+
+    Every method blocks, runs on any thread, and raises MemoryError when out of room.
+    """
 
     name: str
     concurrency: int  # How many threads can usefully be calling it at once.

@@ -1,4 +1,4 @@
-"""How much memory the host has for us."""
+"""How much host memory this process may use."""
 
 import contextlib
 import os

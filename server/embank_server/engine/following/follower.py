@@ -31,7 +31,9 @@ Failures = dict[str, Exception]
 
 
 class Follower:
-    """Serves every commit in turn, so that each can be asked for by its version. After a failure
+    """The thread that polls the store, loads each new version and publishes it.
+
+    Serves every commit in turn, so that each can be asked for by its version. After a failure
     it goes for the head directly, which works once a later commit has replaced what was bad.
 
     A compaction changes no answer. Its version is served at once from the tables in memory, and
@@ -169,7 +171,7 @@ class Follower:
         self._erasures = state.erasures
 
     def _erase_ahead(self) -> None:
-        """Takes the erasures of versions that cannot be loaded."""
+        """Applies the erasures of later versions, although those versions cannot be loaded."""
         version = self._versions.newest.version
         with suppress(StoreError):  # Loading the head meets the same, and reports it.
             erasures = self._store.newest_erasures(self._head)
@@ -219,7 +221,7 @@ class Follower:
         return note
 
     def _withdraw_changed_files(self) -> None:
-        """Lets go of them too, for which a writer may be waiting."""
+        """Stops serving files that were written to, and unmaps them, as a writer may wait."""
         if time.monotonic() < self._watch_at:
             return
         share = (time.monotonic() - self._watch_at + _WATCH_S) / _WATCH_ROUND_S

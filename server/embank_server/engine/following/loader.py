@@ -28,6 +28,8 @@ def _fail(table: str, error: Exception) -> None:
 
 
 class Loader:
+    """Selects the tables that this server holds, loads them, and applies upserts to them."""
+
     def __init__(
         self,
         device: Device,

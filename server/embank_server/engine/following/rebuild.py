@@ -1,4 +1,4 @@
-"""Loading tables beside the follower, which goes on serving upserts meanwhile."""
+"""Loads tables on a background thread, while the follower goes on applying upserts."""
 
 import copy
 import threading
@@ -12,7 +12,10 @@ from embank_server.store.reader import State
 
 
 class Rebuild(threading.Thread):
-    """Starts at once. The follower adds to `missed` each upsert and erasure after `state`."""
+    """The thread of one such load.
+
+    Starts at once. The follower adds to `missed` each upsert and erasure after `state`.
+    """
 
     def __init__(self, loader: Loader, state: State, names: list[str], current: Tables) -> None:
         super().__init__(name="embank-rebuild", daemon=True)

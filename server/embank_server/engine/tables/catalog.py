@@ -1,4 +1,4 @@
-"""What a plan knows of the tables. A router has one too, so this imports no kernel."""
+"""The names and shapes of the tables. A router has a catalog too, so this imports no kernel."""
 
 import copy
 from collections.abc import Callable, Mapping
@@ -38,7 +38,7 @@ class Unloadable(NamedTuple):
 
 
 class Catalog:
-    """All that a plan depends on. Snapshots share one for as long as it stays true."""
+    """What a plan needs to know of the tables. Snapshots share one while it stays true."""
 
     def __init__(
         self,

@@ -14,7 +14,7 @@ _NO_KEYS = np.full((1, 2), EMPTY, np.int64)
 
 
 class MappedPartitions:
-    """For the CPU. The files stay mapped where they are, so that all workers share one copy."""
+    """Partitions as the CPU reads them: from their mapped files, which all workers share."""
 
     def __init__(self, entry: TableEntry, bases: Mapping[int, Base]) -> None:
         """`bases` are by the partition's number. The other partitions have no rows."""

@@ -21,7 +21,7 @@ _ALIGNMENT = 64
 
 
 class _Slabs:
-    """May be shared between threads."""
+    """Carves arrays out of slabs of huge pages. May be shared between threads."""
 
     def __init__(self) -> None:
         self._free = np.empty(0, np.uint8)

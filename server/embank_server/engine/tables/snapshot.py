@@ -12,7 +12,10 @@ from embank_server.engine.tables.table import LoadedTable
 
 
 class Snapshot:
-    """Never changes. Row addresses found through it are valid for as long as it is referenced."""
+    """The loaded tables at one version.
+
+    Never changes. Row addresses found through it are valid for as long as it is referenced.
+    """
 
     def __init__(
         self,

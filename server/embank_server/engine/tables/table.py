@@ -26,7 +26,10 @@ Int64s = NDArray[np.int64]
 
 @dataclass
 class _UpdateArea:
-    """Shared by the versions of a table. It only grows, and nothing in it moves."""
+    """The memory of a table's updated rows.
+
+    Shared by the versions of a table. It only grows, and nothing in it moves.
+    """
 
     updated_bits: Int64s
     chunks: list[Region] = field(default_factory=list)
@@ -50,7 +53,10 @@ class _UpdateArea:
 
 @dataclass(frozen=True)
 class LoadedTable:
-    """Keeps alive all the memory that its `descriptor` points to."""
+    """One table on a device, at one version.
+
+    Keeps alive all the memory that its `descriptor` points to.
+    """
 
     entry: TableEntry
     share: range  # The partitions that it holds.

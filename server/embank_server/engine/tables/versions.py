@@ -37,8 +37,11 @@ class _Run:
 
 
 class Versions:
-    """`newest` and `find` are for any thread, and `wait_for` is for the event loop. The rest
-    belongs to the follower's thread, which thus bears the cost of freeing a table."""
+    """Finds the snapshot for a request's version, and expires old ones.
+
+    `newest` and `find` are for any thread, and `wait_for` is for the event loop. The rest
+    belongs to the follower's thread, which thus bears the cost of freeing a table.
+    """
 
     def __init__(self, loop: asyncio.AbstractEventLoop, holds: bool = False) -> None:
         """If it `holds`, a superseded version stays for as long as it is read. A router reads it

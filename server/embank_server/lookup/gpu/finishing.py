@@ -1,4 +1,4 @@
-"""The host's work when a batch is back from the GPU: verdicts, counters and replies."""
+"""The host's work when a batch is back from the GPU: errors, counters and replies."""
 
 from embank_kernels.cpu.entry import Address, EntryPoint
 from embank_kernels.cpu.memory import load_int32

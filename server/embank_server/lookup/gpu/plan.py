@@ -32,7 +32,10 @@ class Gather(NamedTuple):
 
 
 class GpuPlan:
-    """Holds no reference to its `plan`, so that it can be cached under that."""
+    """A plan as the arrays that the GPU's kernels read.
+
+    Holds no reference to its `plan`, so that it can be cached under that.
+    """
 
     def __init__(self, plan: Plan) -> None:
         self.pooled = [each for each in plan.outputs if isinstance(each, Pooled)]

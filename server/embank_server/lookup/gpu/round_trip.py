@@ -1,4 +1,4 @@
-"""One batch's way to the GPU and back. Its launches depend on formats and kinds of output alone."""
+"""One batch's round trip to the GPU. Its launches depend only on formats and kinds of output."""
 
 from typing import Any
 
@@ -23,8 +23,11 @@ _INT64, _FLOAT32 = np.dtype(np.int64), np.dtype(np.float32)
 
 
 class RoundTrip:
-    """Making one lays out the members' replies, which a dry `frame` has sized. If one may be over
-    `max_reply_bytes`, the trip has no outputs, and only finds their true sizes."""
+    """Stages one batch, copies it in, launches its kernels and copies the replies out.
+
+    Making one lays out the members' replies, which a dry `frame` has sized. If one may be over
+    `max_reply_bytes`, the trip has no outputs, and only finds their true sizes.
+    """
 
     def __init__(
         self, stream: Stream, work: Workspace, plan: Plan, own: GpuPlan, max_reply_bytes: int

@@ -16,7 +16,10 @@ from embank_server.lookup.protobuf import template as tp
 
 
 class Stored(Jagged):
-    """To the kernels a row is fp32 values, which they copy to an fp32 reply without a change."""
+    """The output of raw rows.
+
+    To the kernels a row is fp32 values, which they copy to an fp32 reply without a change.
+    """
 
     @staticmethod
     def problem(feature: Feature, shape: TableShape) -> str | None:

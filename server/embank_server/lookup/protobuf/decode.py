@@ -1,4 +1,4 @@
-"""Finds the requests in a batch of messages, and the buffers in each request, where they lie."""
+"""Decodes a batch of messages without a copy: it notes where each request and buffer is."""
 
 from typing import Any
 
@@ -175,7 +175,7 @@ def _are_alike(one: Any, other: Any) -> bool:
 
 @routine
 def read_request(request: Any) -> bool:
-    """False unless it is as programs send it: known fields, each once, and tensors as bytes."""
+    """Decodes one request. False unless it has only known fields, once each, and raw tensors."""
     at, end, seen = request[ws.BODY], request[ws.BODY] + request[ws.BODY_BYTES], 0
     while at < end:
         key, value, at = read_field(at, end)

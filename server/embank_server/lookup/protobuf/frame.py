@@ -40,7 +40,7 @@ def frame(
     max_reply_bytes: int,
     is_dry: bool,
 ) -> int:
-    """A dry run only sizes the replies, and returns how many are too large.
+    """Writes the members' replies. A dry run only sizes them, and returns how many are too large.
 
     Going from back to front, the size of a nested message is known when its header is due.
     """

@@ -17,7 +17,7 @@ LITERAL, COUNT, GAP, OPEN, CLOSE = range(5)
 
 
 class Count(NamedTuple):
-    """A varint."""
+    """A number that differs by request, written as a varint."""
 
     source: int
     column: int
@@ -34,6 +34,8 @@ class Gap(NamedTuple):
 
 
 class Mark(NamedTuple):
+    """The start or the end of a nested message."""
+
     instruction: int
 
 
@@ -63,7 +65,10 @@ def tensor(
 
 
 class Template:
-    """Compiled for `frame.py`, which runs the program from the reply's end to its start."""
+    """A reply's pieces, compiled into a small program.
+
+    Compiled for `frame.py`, which runs the program from the reply's end to its start.
+    """
 
     def __init__(self, pieces: Sequence[Piece]) -> None:
         self.gaps = [piece for piece in pieces if isinstance(piece, Gap)]

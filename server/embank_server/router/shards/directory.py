@@ -20,6 +20,8 @@ _REMEMBER_DROPPED_S = 10.0  # A version that had the table stays readable for so
 
 
 class Directory:
+    """Asks the shards for their tables, and keeps the current `TableMap`."""
+
     def __init__(self, shards: Sequence[Shard]) -> None:
         self.shards = shards
         self.tables = TableMap(shards, {}, {})
@@ -47,7 +49,7 @@ class Directory:
     async def survey(
         self, min_version: int, headers: Headers, deadline: float, sample_ids: int = 0
     ) -> list[ListTablesResponse | Refusal]:
-        """Asks every shard now."""
+        """Asks every shard for its tables now."""
         requests = [
             ListTablesRequest(min_version=max(min_version, shard.version), sample_ids=sample_ids)
             for shard in self.shards

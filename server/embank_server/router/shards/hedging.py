@@ -1,4 +1,4 @@
-"""Asks more replicas when one sits on a call.
+"""Hedging: sends a slow call to further replicas, and takes the first answer.
 
 gRPC repeats a call that fails, but waits for one that a frozen or lagging replica holds, and its
 Python library has no hedging.
@@ -26,7 +26,7 @@ _MAX_SAVED = 10.0
 
 
 class Hedging:
-    """For the calls of one shard. Hedges add about a tenth to the load of a shard that is slow.
+    """When to hedge the calls of one shard. Hedges add about a tenth to a slow shard's load.
 
     A hedge that wins within 50 ms costs nothing from the budget. It shows that the shard has
     room and one replica is stuck, in which case half of all calls may need one.

@@ -33,7 +33,10 @@ Answer = TypeVar("Answer")
 
 
 class Shard:
-    """Deadlines are by `perf_counter`. Failures are returned, so that callers can weigh them."""
+    """The client of one shard.
+
+    Deadlines are by `perf_counter`. Failures are returned, so that callers can weigh them.
+    """
 
     def __init__(self, address: str, connections: int, metrics: RouterMetrics) -> None:
         self.address = address
@@ -185,12 +188,12 @@ class Shard:
 
 
 def _is_ready(channel: grpc.aio.Channel) -> bool:
-    """Has an idle channel connect."""
+    """Whether the channel is connected. An idle one starts to connect."""
     return channel.get_state(try_to_connect=True) is grpc.ChannelConnectivity.READY
 
 
 def _earlier(deadline: float) -> float:
-    """A little before the caller's, so that the caller learns which shard was late."""
+    """A deadline a little before the caller's, so that the caller learns which shard was late."""
     return deadline - min(0.05 * (deadline - perf_counter()), 0.05)
 
 

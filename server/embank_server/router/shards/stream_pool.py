@@ -2,6 +2,8 @@
 
 A stream stays with the replica that round robin gave it. So streams are short-lived, and whatever
 one fails to answer is left to a unary call, which gRPC retries.
+
+The SDK's `Pool` would not do: its streams have one token, and last until they fail.
 """
 
 import asyncio
@@ -85,7 +87,7 @@ class StreamPool:
         sent.stream.unanswered += 1
 
     def _choose(self, headers: Headers) -> _PooledStream | None:
-        """The one whose next message is about to leave, or else the next."""
+        """The stream that is about to send a message, or else the next one."""
         pooled = self._streams.get((self._turn, headers))
         if pooled is None or not pooled.stream.bundles.about_to_send:
             self._turn = (self._turn + 1) % len(self._channels)

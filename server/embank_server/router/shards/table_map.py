@@ -28,13 +28,17 @@ class Listed(NamedTuple):
 
 
 class Holder(NamedTuple):
+    """A shard that holds a table, or some of its partitions."""
+
     shard: Shard
     place: tuple[int, int]  # The I and the N of its --partition.
     is_down: bool
 
 
 class TableMap:
-    """Never changes. A directory keeps one for as long as it stays true, so it can key routes.
+    """Which shards hold each table.
+
+    Never changes. A directory keeps one for as long as it stays true, so it can key routes.
 
     It may be out of date, but never makes an answer wrong: shards refuse what they do not hold.
     """

@@ -1,4 +1,4 @@
-"""The numbers that a transport enforces, and the words of its refusals."""
+"""The limits that a transport enforces, and the messages of its refusals."""
 
 import os
 import resource

@@ -1,4 +1,7 @@
-"""gRPC's standard services, health and reflection, answered alike on every transport."""
+"""gRPC's standard services, health and reflection, answered alike on every transport.
+
+grpcio's HealthServicer would work on only one of the two transports.
+"""
 
 from google.protobuf.message import DecodeError
 from grpc import StatusCode
@@ -19,7 +22,7 @@ _reflection = ReflectionServicer([SERVICE, HEALTH])
 
 
 class Health:
-    """Belongs to the event loop."""
+    """Answers Check and Watch. Belongs to the event loop."""
 
     def __init__(self) -> None:
         self.is_serving = False

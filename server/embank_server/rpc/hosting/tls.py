@@ -1,4 +1,4 @@
-"""Follows the TLS files, so that a certificate is renewed without a restart."""
+"""Rereads the TLS files, so that a certificate is renewed without a restart."""
 
 import logging
 import ssl

@@ -1,4 +1,4 @@
-"""Bearer tokens, read from their files into the verdicts that a transport enforces."""
+"""Reads bearer tokens from their files, and tells a transport which methods each may call."""
 
 import hashlib
 import logging
@@ -14,7 +14,9 @@ log = logging.getLogger(__name__)
 
 
 class Tokens:
-    """A write token may also read. Without read tokens and named callers, reading needs none.
+    """The tokens that are valid now.
+
+    A write token may also read. Without read tokens and named callers, reading needs none.
 
     A named caller's token passes for every method: which tables it reaches is decided later.
     """

@@ -1,4 +1,4 @@
-"""What a store needs from the place that keeps it. Every rule about its contents is above this."""
+"""`Backend`: the file operations that a store needs. It knows no rule about their contents."""
 
 import json
 import re
@@ -45,7 +45,7 @@ class Attempt(ABC):
 
 
 class Backend(ABC, Generic[P]):
-    """May be shared between threads."""
+    """A folder or a bucket. May be shared between threads."""
 
     layout: Layout[P]
     poll_s: float  # How often a server looks for a new version,

@@ -10,8 +10,11 @@ _TRUSTED_S = 1.0
 
 
 class GapCheck:
-    """Every writer checks before it commits, so the folder needs listing only if it has changed
-    since the last commit. Timestamps can be coarse, so it is also listed once a second."""
+    """Decides when the folder of commits must be listed again.
+
+    Every writer checks before it commits, so the folder needs listing only if it has changed
+    since the last commit. Timestamps can be coarse, so it is also listed once a second.
+    """
 
     def __init__(self, layout: Layout[Path]) -> None:
         self._layout = layout

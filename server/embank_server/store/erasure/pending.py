@@ -1,4 +1,4 @@
-"""Finding the erasures whose rows may still be on the disk, and when those have to go."""
+"""Finds the erasures whose rows may still be on the disk, and when those are due to go."""
 
 from collections.abc import Iterator
 from typing import NamedTuple

@@ -1,4 +1,4 @@
-"""A server's clock for erased rows, which have to leave the disk even if nobody writes."""
+"""A server's timer that has erased rows removed from the disk, even if nobody writes."""
 
 import logging
 import math
@@ -21,7 +21,10 @@ _PRUNINGS_PER_RETENTION = 14  # Twice in the time that `forget_due_at` leaves.
 
 
 class Sweeper(threading.Thread):
-    """Does nothing in a store without erasures, and only watches one that it cannot write to."""
+    """The thread that starts maintenance when erased rows are due.
+
+    Does nothing in a store without erasures, and only watches one that it cannot write to.
+    """
 
     def __init__(self, store: Store, maintenance: Maintenance) -> None:
         super().__init__(name="embank-sweeper", daemon=True)

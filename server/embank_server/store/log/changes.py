@@ -12,7 +12,10 @@ _CHANGE_OVERHEAD_BYTES = 512  # Of its Python objects.
 
 
 class Change(NamedTuple):
-    """No id occurs twice, within or across `ids` and `deleted`. The arrays may be read-only."""
+    """The rows written to one table, and the ids deleted from it.
+
+    No id occurs twice, within or across `ids` and `deleted`. The arrays may be read-only.
+    """
 
     ids: NDArray[np.int64]
     rows: NDArray[np.uint8]  # [ids, stride], in the table's format.

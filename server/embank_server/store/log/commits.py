@@ -1,4 +1,4 @@
-"""The two kinds of commit, and their form on disk."""
+"""The two kinds of commit, manifests and upserts, and their form on disk."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import MISSING, asdict, dataclass, fields, is_dataclass
@@ -49,7 +49,10 @@ class Partition:
 
 @dataclass(frozen=True)
 class TableEntry:
-    """A table is its bases, then their patches, then every upsert after the version it `covers`."""
+    """One table of a manifest.
+
+    A table is its bases, then their patches, then every upsert after the version it `covers`.
+    """
 
     name: str
     format: RowFormat

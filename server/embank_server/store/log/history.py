@@ -15,9 +15,12 @@ _COPIED_NAME = re.compile(r"copied-[0-9]{16}")
 
 @dataclass(frozen=True)
 class Retention:
-    """A version is kept for `days` after it is superseded if it is next to an import, drop or
+    """How much pruning keeps.
+
+    A version is kept for `days` after it is superseded if it is next to an import, drop or
     rollback, or if fewer than `compactions` compactions have followed it. It goes sooner if it
-    has a table of which `imports` newer generations are kept."""
+    has a table of which `imports` newer generations are kept.
+    """
 
     days: float = 7.0
     compactions: int = 3

@@ -1,4 +1,4 @@
-"""Noticing that a store is no longer the one that this process has been reading or writing."""
+"""Detects that a store has been replaced by another, or by an older copy of itself."""
 
 import math
 import time

@@ -1,4 +1,4 @@
-"""Going back: a new version, whose tables hold what they held at an earlier one or in a backup."""
+"""Rollback and restore: a new version with the tables of an earlier one, or of a backup."""
 
 import math
 from collections.abc import Sequence

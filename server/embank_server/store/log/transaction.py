@@ -55,7 +55,7 @@ def transact(
 
 
 class Transaction:
-    """Makes at most one commit, which is to be `version`."""
+    """One attempt to add a version. Makes at most one commit, which is to be `version`."""
 
     version: int
     time: float

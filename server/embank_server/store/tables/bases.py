@@ -23,7 +23,7 @@ CHUNK_BYTES = 4 << 20
 
 @dataclass(frozen=True)
 class Base:
-    """Read-only views of a mapped file."""
+    """A partition's rows and key index, as read-only views of a mapped file."""
 
     rows: NDArray[np.uint8]  # [rows, stride], starting on a page.
     index: NDArray[np.int64] | None  # [capacity, 2], if the table is keyed.

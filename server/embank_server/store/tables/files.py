@@ -1,4 +1,7 @@
-"""Bases and patches: safetensors files that are written as a stream and read through a mapping."""
+"""Bases and patches: safetensors files that are written as a stream and read through a mapping.
+
+The safetensors package writes only tensors that are in memory whole.
+"""
 
 import json
 import os
@@ -65,7 +68,10 @@ def write_tensors(folder: Path, tensors: Iterable[Tensor], metadata: dict[str, s
 
 
 class _Body:
-    """Fills one block while the `disk` thread hashes and writes the one before."""
+    """Writes a file's bytes in blocks.
+
+    Fills one block while the `disk` thread hashes and writes the one before.
+    """
 
     def __init__(self, file: BinaryIO, disk: ThreadPoolExecutor) -> None:
         self.size = 0

@@ -1,4 +1,4 @@
-"""Dealing a stream of rows out to the partitions of a table, and reading them back as one."""
+"""Splits a stream of rows among the partitions of a table, and reads them back as one."""
 
 import secrets
 from collections.abc import Iterable, Iterator, Sequence
@@ -55,7 +55,10 @@ def _buffered(
 
 
 class _Scratch:
-    """No file stays open, so the number of partitions is not bound by that of descriptors."""
+    """A temporary file of rows for each partition.
+
+    No file stays open, so the number of partitions is not bound by that of descriptors.
+    """
 
     def __init__(self, folder: Path, source: RowSource) -> None:
         self._folder, self._source = folder, source

@@ -11,7 +11,10 @@ from embank_kernels.formats import RowFormat
 
 
 class Chunk(NamedTuple):
-    """The arrays need to stay valid only until the next chunk is asked for."""
+    """Some encoded rows, and their keys.
+
+    The arrays need to stay valid only until the next chunk is asked for.
+    """
 
     rows: NDArray[np.uint8]  # [n, stride]
     keys: NDArray[np.int64] | None = None  # [n], if the table is keyed.

@@ -21,7 +21,7 @@ SHARE_OF_BASE = 0.1
 
 
 def pressure(manifest: Manifest, head: Header) -> float:
-    """How far upserts have piled up at `head`. Compaction is due from 1 on."""
+    """How far upserts have piled up at `head`. From 1 on, a compaction is due."""
     return max(
         (head.version - manifest.covers) / BACKLOG_COMMITS,
         head.backlog_bytes / max(BACKLOG_BYTES, manifest.base_bytes * SHARE_OF_BASE),

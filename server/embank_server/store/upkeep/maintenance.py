@@ -34,7 +34,10 @@ _URGENT_PRESSURE = 3
 
 
 class Maintenance:
-    """With `give_way`, the child starts out on the CPU time that nothing else wants."""
+    """Starts the child process when work is due.
+
+    With `give_way`, the child starts out on the CPU time that nothing else wants.
+    """
 
     def __init__(self, backend: Backend[Any], give_way: bool) -> None:
         self._backend = backend

@@ -1,4 +1,4 @@
-"""What has to be on the disk for some versions to be read."""
+"""Lists the files that it takes to read some versions."""
 
 from embank_server.store.log.commits import StoredFile
 from embank_server.store.reader import State

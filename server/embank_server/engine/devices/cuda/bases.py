@@ -1,4 +1,4 @@
-"""Where a GPU finds the bases of tables: in its own memory, or in the host's behind a cache.
+"""Where each table's base rows are: on the GPU, or in host memory behind a cache on the GPU.
 
 A base never changes, but it may move to the GPU, and its cache is replaced. So a snapshot knows it
 only by a number, and a batch looks that up in a `Directory`, which it holds until it is done.
@@ -59,7 +59,10 @@ class Location:
 
 
 class Directory:
-    """Never changes, and keeps alive all the memory that `columns` points to."""
+    """The location of every base at one moment.
+
+    Never changes, and keeps alive all the memory that `columns` points to.
+    """
 
     def __init__(self, locations: Mapping[int, Location]) -> None:
         self.locations = locations
@@ -91,7 +94,10 @@ class _Base:
 
 
 class Bases:
-    """Any thread may read `directory`, which has every base that is still referenced."""
+    """Places bases on the GPU or on the host, and moves them between the two.
+
+    Any thread may read `directory`, which has every base that is still referenced.
+    """
 
     def __init__(self, name: str, memory: TableMemory, host_tables: Sequence[str]) -> None:
         self.directory = Directory({})

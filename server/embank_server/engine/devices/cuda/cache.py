@@ -1,4 +1,4 @@
-"""Keeps the hottest rows of the tables on the host in caches on the GPU.
+"""Caches on the GPU the most requested rows of the tables that stay in host memory.
 
 A cache copies rows of one base, which never changes, and is consulted only for ids that have not
 been updated. So it cannot be stale: it can only be replaced by a better one.
@@ -22,7 +22,10 @@ _WORTH_A_REBUILD = 0.005  # Of the hit rate.
 
 
 class HotRows:
-    """Batches give it samples while `wanted` is above 0. One other thread calls `rebuild`."""
+    """Samples the requested ids, and rebuilds the caches from their counts.
+
+    Batches give it samples while `wanted` is above 0. One other thread calls `rebuild`.
+    """
 
     def __init__(self, bases: Bases, memory: TableMemory, size_bytes: int | None) -> None:
         self._bases, self._memory, self._size_bytes = bases, memory, size_bytes

@@ -1,4 +1,4 @@
-"""The little that is asked of NVIDIA's driver directly. It never imports torch."""
+"""Direct calls to NVIDIA's driver, to count GPUs and pin memory. It never imports torch."""
 
 import ctypes
 import weakref

@@ -17,7 +17,7 @@ _REMEMBERED = 6  # Ids with a count, for each row that it holds.
 
 
 class Counts(NamedTuple):
-    """Of one table."""
+    """How often each sampled id of one table has been asked for lately."""
 
     ids: Int64s  # Ascending.
     counts: NDArray[np.float64]
@@ -27,7 +27,7 @@ class Counts(NamedTuple):
 def recounted(
     before: Mapping[str, Counts], samples: Mapping[str, Counts], room_bytes: int
 ) -> dict[str, Counts]:
-    """Fades the counts, adds the samples, and forgets the ids that are far from a place."""
+    """Decays the counts, adds the samples, and forgets the ids that are far too rare to cache."""
     sampled_bytes = sum(each.counts.sum() * each.row_bytes for each in samples.values())
     fading = 0.5 ** (sampled_bytes / (_HALF_LIFE * room_bytes))
     merged = {name: each._replace(counts=each.counts * fading) for name, each in before.items()}

@@ -1,4 +1,4 @@
-"""The memory that a worker may give to tables: its part of a GPU, and of the host's to pin."""
+"""A worker's budgets for tables: its part of a GPU's memory, and of pinned host memory."""
 
 import threading
 import weakref
@@ -51,7 +51,10 @@ class Block:
 
 
 class TableMemory:
-    """May be shared between threads. Both parts are fixed, so workers do not race for memory."""
+    """Allocates memory for tables within the two budgets.
+
+    May be shared between threads. Both parts are fixed, so workers do not race for memory.
+    """
 
     def __init__(
         self, runtime: CudaRuntime, streams: StreamPool, share_bytes: int, pinnable_bytes: int

@@ -1,4 +1,4 @@
-"""All of the GPU engine that needs a real GPU: streams, memory and its readings."""
+"""The CUDA calls that need a real GPU: streams, allocations, and memory and load readings."""
 
 import threading
 
@@ -41,7 +41,7 @@ class CudaRuntime:
         self._thread.event = torch.cuda.Event(blocking=True)
 
     def wait(self, stream: torch.cuda.Stream) -> None:
-        """A stream's own `synchronize` would spin on a core."""
+        """Sleeps until the stream is idle. Its own `synchronize` would spin on a core."""
         self._thread.event.record(stream)
         self._thread.event.synchronize()
 
@@ -66,7 +66,7 @@ class CudaRuntime:
         return torch.cuda.mem_get_info(self.device)
 
     def used_bytes(self) -> int:
-        """Those that this process has taken."""
+        """The bytes of the GPU that this process has taken."""
         return torch.cuda.memory_reserved(self.device)
 
     def utilization(self) -> float | None:

@@ -24,7 +24,10 @@ _LOAN_ROWS = 256  # The most requests in a turn.
 
 
 class PinnedBuffer:
-    """`loan` is that of `interface.Batch.reserve`, for the replies that are sent from here."""
+    """Page-locked host memory, as an array and as a tensor.
+
+    `loan` is that of `interface.Batch.reserve`, for the replies that are sent from here.
+    """
 
     def __init__(self, array: NDArray[np.uint8]) -> None:
         self.array, self.tensor, self.address = array, torch.from_numpy(array), array.ctypes.data
@@ -154,7 +157,7 @@ class StreamPool:
 
 
 def to_host(tensor: torch.Tensor) -> NDArray[Any]:
-    """By way of bytes, since torch hands NumPy neither bf16 nor FP8."""
+    """Copies a tensor to NumPy, by way of bytes, since torch hands over neither bf16 nor FP8."""
     dtype = np.dtype(str(tensor.dtype).removeprefix("torch."))
     flat = tensor.contiguous().cpu().as_strided((tensor.numel(),), (1,))
     return flat.view(torch.uint8).numpy().view(dtype).reshape(tensor.shape)
@@ -169,7 +172,7 @@ def typed(
 
 
 def _failure(device: torch.device, error: Exception) -> DeviceError:
-    """Torch follows CUDA's own words with lines of advice on debugging."""
+    """A DeviceError with CUDA's own words, without torch's lines of advice on debugging."""
     return DeviceError(f"{device} has failed: {str(error).strip().splitlines()[0]}")
 
 

@@ -55,7 +55,9 @@ class _Copy:
 
 
 class Cache:
-    """Any number of processes and stores may share `root`.
+    """A folder of downloaded table files.
+
+    Any number of processes and stores may share `root`.
 
     Only a server `fills` it. Others use what is there, and leave no copy of what they download.
     """

@@ -1,4 +1,4 @@
-"""How a writer keeps pruning away from the table files that it is about to commit.
+"""Claims, which keep pruning from deleting the table files that a writer is about to commit.
 
 It writes their names to `drafts/ID.files` before it uploads them, and deletes that once it has
 committed. Pruning spares what is claimed. A claim whose writer has gone silent is removed in three

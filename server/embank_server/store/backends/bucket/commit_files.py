@@ -25,7 +25,7 @@ _KEPT_STARTS, _KEPT_S = 64, 5.0
 
 
 class _Moment(NamedTuple):
-    """By two clocks: the steady one can stop while a machine is suspended."""
+    """A time by two clocks, since the steady one can stop while a machine is suspended."""
 
     steady: float = -math.inf
     unix: float = -math.inf
@@ -40,6 +40,8 @@ class _Moment(NamedTuple):
 
 
 class _Start(NamedTuple):
+    """The first bytes of a commit, kept from when it was found."""
+
     data: bytes
     size_bytes: int
     read_at: float
@@ -159,7 +161,10 @@ class CommitFiles:
 
 
 class _LargeCommit(io.RawIOBase):
-    """It ends early if it is pruned meanwhile, and then fails its checksum."""
+    """A commit that is downloaded as it is read.
+
+    It ends early if it is pruned meanwhile, and then fails its checksum.
+    """
 
     def __init__(self, s3: S3, url: Url, start: _Start) -> None:
         self._s3, self._url, self._size_bytes = s3, url, start.size_bytes

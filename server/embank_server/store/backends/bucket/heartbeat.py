@@ -9,7 +9,7 @@ from embank_server.store.layout import Url
 
 
 class Heartbeat(threading.Thread):
-    """Starts at once. The first beat comes after `every_s`."""
+    """The thread that writes the object. Starts at once. The first beat comes after `every_s`."""
 
     def __init__(self, s3: S3, url: Url, every_s: float) -> None:
         super().__init__(name="embank-heartbeat", daemon=True)

@@ -1,4 +1,7 @@
-"""Requests to S3, through obstore: which failures are tried again, and how others are told."""
+"""Requests to S3 through obstore, with their retries and their error messages.
+
+The retries are ours, since a conditional write must know whether a failed attempt took effect.
+"""
 
 import itertools
 import os
@@ -38,7 +41,7 @@ class Entry(NamedTuple):
 
 
 class _Failure:
-    """obstore has one class for most errors, so their text tells them apart."""
+    """An error of obstore, classified by its text, since most of them have one class."""
 
     def __init__(self, error: Exception) -> None:
         text, _, debug = str(error).partition("\n\nDebug source")

@@ -1,4 +1,4 @@
-"""Taking turns in a bucket. It saves work and keeps a writer from starving. Safety needs none."""
+"""Leases and turns for the writers of a bucket. They give fairness; safety needs neither."""
 
 import random
 import secrets
@@ -43,8 +43,11 @@ def leased(s3: S3, prefix: Url, wait: Wait) -> Iterator[None]:
 
 
 class Turns:
-    """A writer that commits without a pause would win every race against a slower one. So a writer
-    that keeps losing asks for a turn, and the others look for that a few times a second."""
+    """Lets a slow writer go next.
+
+    A writer that commits without a pause would win every race against a slower one. So a writer
+    that keeps losing asks for a turn, and the others look for that a few times a second.
+    """
 
     def __init__(self, s3: S3, url: Url) -> None:
         self._s3, self._url = s3, url
