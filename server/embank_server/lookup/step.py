@@ -102,7 +102,8 @@ class Step:
                     self._withdraw(rows, number)
         if answered < rows:
             self._finish_others(batch, rows, groups)
-            groups.clear()  # An error's traceback would keep this frame, and so the snapshots.
+            # An error's traceback would keep this frame, and so the snapshots.
+            groups, group = [], None
         if self.takes_heavy:
             work.resize(0, 0, 0)
         self.busy_since_ns = None
