@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 from click.testing import CliRunner
 
-from embank_server import StoreError, Table, erase, publish
+from embank_server import StoreError, Table, erase, publish, upsert
 from embank_server.cli import main
 from embank_server.store.erasure import erasing
 from embank_server.store.erasure.pending import status
@@ -249,3 +249,58 @@ def test_a_copy_that_went_its_own_way_brings_no_erased_row_back(store, tmp_path,
         newest = erase(fork.path, "keyed", [99])
     rollback(store, newest, backup=fork)
     assert contents(store)["keyed"] == {10: 1, 30: 30, 40: 1}
+
+
+def test_neither_a_repeat_nor_a_later_erasure_puts_off_the_deadline(store, monkeypatch):
+    start = int(time.time())
+    for day, ids in enumerate([[20], [30], [20, 30]]):
+        monkeypatch.setattr(time, "time", lambda day=day: start + day * DAY_S)
+        erasing.erase(store, "keyed", ids)
+        assert [each.since for each in status(store)[0]] == [start]
+    assert store.header(store.head()).ids == 0
+
+
+def test_erased_rows_count_toward_the_next_compaction(store):
+    version = erasing.erase(store, "keyed", [10, 20])
+    assert store.header(version).backlog_bytes == vectors(10, 20).nbytes
+
+
+def test_a_row_in_an_upsert_that_another_table_needs_is_still_waiting(store):
+    upsert(store.path, {"dense": ([0], vectors(9)), "keyed": ([20], vectors(7.5))})
+    erase(store.path, "keyed", [20])
+    publish(store.path, {"keyed": Table(vectors(1), keys=[1])}, replace=True)
+    prune(store, Retention(days=0))
+    assert on_disk(store, [7.5]) and run("erasures", store).exit_code == 1
+
+
+@pytest.mark.backend("folder")
+def test_an_erasure_is_not_done_while_a_draft_or_a_pruned_commit_is_left(store):
+    commit = store.layout.commit(put(store, "keyed", {20: 7.5}))
+    with_the_row = commit.read_bytes()
+    erase(store.path, "keyed", [20])
+    compact(store)
+    prune(store, Retention(days=0))
+    with store.backend.draft_folder():
+        assert run("erasures", store).exit_code == 1
+    assert run("erasures", store).exit_code == 0
+    commit.write_bytes(with_the_row)  # As if pruning had been killed before it came to this.
+    assert run("erasures", store).exit_code == 1
+
+
+@pytest.mark.backend("folder")
+def test_an_erasure_gets_through_while_a_table_file_is_missing(store, tmp_path):
+    base = store.layout.tables / store.state(1).table("keyed").base.name
+    base.rename(tmp_path / "away")
+    erase(store.path, "keyed", [20])
+    (tmp_path / "away").rename(base)
+    assert contents(store)["keyed"] == {10: 10, 30: 30}
+
+
+def test_a_store_takes_only_so_many_globs_and_the_old_ones_still_work(store, monkeypatch):
+    monkeypatch.setattr(erasing, "MAX_GLOBS", 2)
+    erasing.erase(store, "keyed", [10])
+    erasing.erase(store, "dense", [1])
+    with pytest.raises(StoreError, match="under 2 globs"):
+        erasing.erase(store, "k*", [20])
+    erasing.erase(store, "keyed", [30])
+    assert contents(store)["keyed"] == {20: 20}

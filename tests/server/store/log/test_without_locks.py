@@ -12,6 +12,7 @@ from embank_server.store.log import publishing
 from embank_server.store.log.history import Retention
 from embank_server.store.log.publishing import drop
 from embank_server.store.log.rollback import rollback
+from embank_server.store.log.transaction import transact
 from embank_server.store.reader import Store
 from embank_server.store.upkeep import compaction
 from embank_server.store.upkeep.compaction import compact
@@ -103,11 +104,39 @@ def test_an_import_whose_files_were_swept_away_commits_nothing(store, monkeypatc
     assert store.head() == 1
 
 
-def test_a_file_system_without_hard_links_still_takes_commits(tmp_path, monkeypatch):
-    def refuse(*_):
-        raise OSError(errno.EPERM, os.strerror(errno.EPERM))
+def test_a_second_try_that_is_shorter_leaves_nothing_of_the_first(store, at_the_last_moment):
+    at_the_last_moment(lambda other: drop(other, ["keyed"]))
+    assert drop(store, ["dense"]) == 4
+    assert contents(Store(store.path)) == {}
+    assert not verify(store).damage
 
-    monkeypatch.setattr(os, "link", refuse)
+
+def test_a_writer_whose_head_is_pruned_before_it_reads_it_starts_again(store):
+    def build(commit):
+        if commit.version == 2:
+            store.layout.commit_lock.unlink()
+            write_and_forget(Store(store.path))
+        return commit.commit_upsert({}, []).version
+
+    assert transact(Store(store.path), build) == 4
+
+
+def refuse_to_link(*_):
+    raise OSError(errno.EPERM, os.strerror(errno.EPERM))
+
+
+def test_without_hard_links_a_commit_is_not_written_over(store, at_the_last_moment, monkeypatch):
+    def write_without_links(other):
+        monkeypatch.setattr(os, "link", refuse_to_link)
+        put(other, "keyed", {40: 4})
+
+    at_the_last_moment(write_without_links)
+    assert put(store, "dense", {0: 7}) == 4
+    assert contents(Store(store.path))["keyed"] == FIRST["keyed"] | {40: 4}
+
+
+def test_a_file_system_without_hard_links_still_takes_commits(tmp_path, monkeypatch):
+    monkeypatch.setattr(os, "link", refuse_to_link)
     publish(tmp_path, {"t": Table(vectors(1))})
     put(Store(tmp_path), "t", {0: 2})
     assert contents(Store(tmp_path)) == {"t": {0: 2}}
