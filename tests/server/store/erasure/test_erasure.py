@@ -304,3 +304,11 @@ def test_a_store_takes_only_so_many_globs_and_the_old_ones_still_work(store, mon
         erasing.erase(store, "k*", [20])
     erasing.erase(store, "keyed", [30])
     assert contents(store)["keyed"] == {20: 20}
+
+
+def test_an_id_lifted_under_one_glob_stays_banned_under_another(store):
+    erasing.erase(store, "k*", [20])
+    erasing.erase(store, "keyed", [20])
+    erasing.erase(store, "keyed", [20], lift=True)
+    put(store, "keyed", {20: 7.5})
+    assert 20 not in contents(store)["keyed"] and not on_disk(store, [7.5])
