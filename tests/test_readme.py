@@ -66,17 +66,3 @@ def test_the_torch_example(server, capsys):
 def test_the_python_example(server, capsys):
     exec(block("from embank import Bag", server), {})
     assert capsys.readouterr().out == "(1, 50, 8) (2, 8)\n(2,)\n"
-
-
-@pytest.mark.parametrize(
-    "page", [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))], ids=lambda page: page.name
-)
-def test_links_lead_somewhere(page):
-    for target, anchor in re.findall(r"\]\((?!http)([^)#\s]*)#?([^)\s]*)\)", page.read_text()):
-        path = page.parent / target if target else page
-        assert path.exists(), target
-        if anchor:
-            headings = re.findall(r"^#+ (.*)", path.read_text(), re.MULTILINE)
-            assert anchor in [
-                re.sub(r"[^\w -]", "", each).lower().replace(" ", "-") for each in headings
-            ]

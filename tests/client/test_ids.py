@@ -85,7 +85,7 @@ def test_hash_id_is_xxh64():
 
 
 def test_the_documented_test_vectors_hold():
-    manual = (Path(__file__).parents[2] / "docs/sdk.md").read_text("utf-8")
+    manual = (Path(__file__).parents[2] / "docs/api.md").read_text("utf-8")
     vectors = re.findall(r'^\| `"(.*)"` \| `([0-9a-f]{16})` \| `(-?\d+)` \|$', manual, re.M)
     assert len(vectors) >= 5
     for text, digest, signed in vectors:

@@ -54,7 +54,7 @@ server:
 #   users: {tables: ["*/user_*"], replicas: 2}
 #   items: {tables: ["*/movies", genres], replicas: 3, gpus: 1}
 # With `partitions: N`, a shard is N Deployments, each with a share of the partitioned tables and
-# all of the others. It may then leave out `tables`. See docs/cluster.md before you change N.
+# all of the others. It may then leave out `tables`. See docs/helm.md before you change N.
 #   ids: {tables: ["*/item_id"], partitions: 4, replicas: 2}
 shards: {}
 

@@ -1,1 +1,1 @@
-"""The store: immutable, checksummed files in a folder or a bucket. See docs/store.md."""
+"""The store: immutable, checksummed files in a folder or a bucket. See docs/store-format.md."""

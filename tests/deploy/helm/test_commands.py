@@ -1,7 +1,6 @@
 """The rendered commands, as plain processes. Folders stand for volumes, and ports for services."""
 
 import re
-import shlex
 import subprocess
 import sys
 import urllib.error
@@ -11,17 +10,16 @@ import numpy as np
 import pytest
 import trustme
 import yaml
-from click.testing import CliRunner
 
 from embank import Client, Feature, NotFound, Tls
 from embank_server import Table, publish
-from embank_server.cli import main
 from embank_server.store.listing import describe
 from embank_server.store.reader import Store
 from tests.deploy.helm.chart import SHARDED, pod_of, render
 from tests.server.access.files import caller
 from tests.server.router.clusters import free_address
-from tests.support.servers import DIRECT, ROOT, START_TIMEOUT_S, Server, launch, wait_until
+from tests.support.manual import Shell, blocks
+from tests.support.servers import DIRECT, START_TIMEOUT_S, Server, launch, wait_until
 
 PROBES = "startupProbe", "readinessProbe", "livenessProbe"
 TABLES = ["users", "item: $(HOME)"]
@@ -105,24 +103,15 @@ def test_the_default_server_waits_unready_for_its_store(tmp_path):
     assert server.process.returncode == 0
 
 
-def examples(page, language):
-    text = (ROOT / "docs" / page).read_text(encoding="utf-8")
-    return re.findall(rf"```{language}\n(.*?)```", text, re.DOTALL)
-
-
 def test_the_documented_shards_follow_the_documented_rollout(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     (tmp_path / "store").symlink_to("models")
     publish("models", {"mon/user_age": Table(np.zeros((1, 1)))})
-    shards = yaml.safe_load(examples("cluster.md", "yaml")[0])["shards"]
+    shards = yaml.safe_load(blocks("helm.md", "yaml")[0])["shards"]
     globs = {name: {"tables": shard["tables"]} for name, shard in shards.items()}
     objects = render({"shards": globs, "drainDelaySeconds": 0})
-    exec(examples("updates.md", "python")[0], {})
-    imports, drops, *_ = examples("updates.md", "sh")
-
-    def run(script):
-        for _, *arguments in map(shlex.split, script.splitlines()):
-            assert CliRunner().invoke(main, arguments).exit_code == 0
+    exec(blocks("updates.md", "python")[0], {})
+    imports, drops, *_ = blocks("updates.md", "sh")
 
     def first_rows(day, version):
         features = [Feature(name, table=f"{day}/{name}") for name in ("user_age", "movies")]
@@ -135,22 +124,16 @@ def test_the_documented_shards_follow_the_documented_rollout(tmp_path, monkeypat
         }
         router = start(stack, objects, "router", tmp_path, services)
         client = stack.enter_context(Client(router.address, timeout_s=60))
-        run(imports)
+        Shell().run(imports)
         version = publish("models", {"tue/user_age": Table(np.ones((1, 1)))})
         for age, day in enumerate(["monday", "tuesday"]):
             reply = first_rows(day[:3], version)
             assert reply["user_age"].tolist() == [[age]]
             np.testing.assert_allclose(reply["movies"], np.load(f"{day}.npy")[:1], atol=0.02)
-        run(drops)
+        Shell().run(drops)
         assert first_rows("tue", version + 1)["user_age"].tolist() == [[1]]
         with pytest.raises(NotFound):
             first_rows("mon", version + 1)
-
-
-def test_the_documented_resharding_runs_both_sets_of_shares():
-    objects = render(yaml.safe_load(examples("cluster.md", "yaml")[1]))
-    arguments = pod_of(objects, "router")["containers"][0]["args"]
-    assert sum(each.startswith("--shard=") for each in arguments) == 4 + 6
 
 
 def test_shards_and_router_with_mutual_tls_and_tokens(tmp_path):

@@ -11,7 +11,6 @@ import pytest
 import safetensors.torch
 import torch
 
-from embank import hash_id
 from embank_kernels import reference
 from embank_kernels.formats import FORMATS
 from embank_server import upsert
@@ -239,11 +238,3 @@ def test_a_terminal_gets_a_progress_bar_and_npy_needs_no_torch_or_pyarrow(import
         output = subprocess.check_output(command, stderr=stderr, env=environment, text=True)
         assert re.search(rb"\[/b\].*100%", shown.read(1 << 16))
     assert output.endswith("set()\n")
-
-
-def test_the_documented_hashes_are_right():
-    manual = (Path(__file__).parents[3] / "docs/import.md").read_text(encoding="utf-8")
-    vectors = re.findall(r'\| `"(.*)"` \| `0x([0-9a-f]{16})` \| `(-?\d+)` \|', manual)
-    assert len(vectors) >= 4
-    for text, unsigned, signed in vectors:
-        assert hash_id(text) == int(signed) and int(signed) % 2**64 == int(unsigned, 16)

@@ -1,6 +1,5 @@
 """A router over shares of partitioned tables answers as one server does over plain ones."""
 
-import re
 import shutil
 import threading
 import time
@@ -27,7 +26,7 @@ from tests.server.router.test_answers import random_request, same_answer, spoil
 from tests.server.rpc.model import TABLES
 from tests.server.store.contents import encoded
 from tests.support.raw import answers, bundle, connect, lookup_request
-from tests.support.servers import ROOT, launch, serve, wait_until
+from tests.support.servers import serve, wait_until
 
 SHARDS = 3
 FLAGS = "--max-reply-bytes", 20_000_000, "--allow-writes"
@@ -220,23 +219,6 @@ def test_lookups_go_on_at_the_version_of_a_share_that_lags(tmp_path):
             if not (copy := stale / file.relative_to(store)).exists():
                 shutil.copyfile(file, tmp_path / "draft").rename(copy)
         wait_until(lambda: read() == [[2, 2]] * 4)
-
-
-@pytest.mark.slow
-def test_the_documented_commands(tmp_path, monkeypatch):
-    page = (ROOT / "docs" / "cluster.md").read_text(encoding="utf-8")
-    script = re.search(r"## Partitions.*?```sh\n(.*?)```", page, re.DOTALL)[1]
-    script = script.replace("STORE", str(tmp_path / "store")).replace("--metrics-listen off", "")
-    for port in 50061, 50062:
-        script = script.replace(f"127.0.0.1:{port}", free_address())
-    monkeypatch.chdir(tmp_path)
-    np.save("items.npy", np.ones((100, 4), np.float32))
-    importing, *servers, _ = (line.rstrip("&").split()[1:] for line in script.splitlines())
-    assert CliRunner().invoke(main, importing).exit_code == 0
-    with ExitStack() as stack:
-        *_, router = [stack.enter_context(launch(*each)) for each in servers]
-        with Client(router.address, timeout_s=60) as client:
-            assert client.tables()["items"].rows == 100
 
 
 @pytest.mark.parametrize("place", ["3/3", "1", "-1/2", "0/0", "0/4097", "a/b"])

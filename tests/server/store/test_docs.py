@@ -1,35 +1,25 @@
 """The examples in the store's pages, run from top to bottom."""
 
 import re
-import shlex
-import subprocess
 
 import numpy as np
 import pytest
-from click.testing import CliRunner
 
-from embank_server.cli import main
 from embank_server.store.listing import read_values
 from embank_server.store.reader import Store
 from embank_server.store.upkeep.verification import verify
-from tests.support.servers import ROOT
+from tests.support.manual import Shell, text_of
 
 
 @pytest.fixture
 def run_page(tmp_path, monkeypatch):
     def run(page):
         variables = {}
-        text = (ROOT / "docs" / page).read_text(encoding="utf-8")
-        for language, code in re.findall(r"```(python|sh)\n(.*?)```", text, re.DOTALL):
+        for language, code in re.findall(r"```(python|sh)\n(.*?)```", text_of(page), re.DOTALL):
             if language == "python":
                 exec(code, variables)
-                continue
-            for program, *arguments in map(shlex.split, code.splitlines()):
-                if program == "embank-server":
-                    result = CliRunner().invoke(main, arguments)
-                    assert result.exit_code == 0, result.output
-                else:
-                    subprocess.run([program, *arguments], check=True)
+            else:
+                Shell().run(code)
         return variables
 
     monkeypatch.chdir(tmp_path)

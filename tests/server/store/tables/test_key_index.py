@@ -8,7 +8,7 @@ STEPS = np.arange(COUNT)
 
 
 def home_slot(key, capacity):
-    """The hash as docs/store.md states it."""
+    """The hash as docs/store-format.md states it."""
     mixed = (key + capacity * 0x9E3779B97F4A7C15) % 2**64
     mixed = (mixed ^ mixed >> 30) * 0xBF58476D1CE4E5B9 % 2**64
     mixed = (mixed ^ mixed >> 27) * 0x94D049BB133111EB % 2**64
