@@ -5,6 +5,9 @@ OLDEST := .venv-oldest/bin
 OUT ?= build/gpu-check
 FUZZ_S ?= 120
 
+# The development packages are compiled as they are imported, since most of their files never are.
+unexport PYTHONDONTWRITEBYTECODE
+
 CRATE := --manifest-path server/native/Cargo.toml
 
 .PHONY: tools demo test test-slow lint crate compare stubs gpu-check gpu-wheels image-check fuzz
@@ -82,7 +85,7 @@ gpu-wheels: .venv/pip
 	touch $@
 
 .venv/demo: pyproject.toml .venv/pip
-	$(BIN)/pip install -q --no-compile --group demo
+	$(BIN)/pip install -q --group demo
 	touch $@
 
 .venv/dev: pyproject.toml .venv/pip
@@ -99,5 +102,5 @@ gpu-wheels: .venv/pip
 	touch $@
 
 .venv-peers/ready: pyproject.toml .venv-peers/pip
-	.venv-peers/bin/pip install -q --no-compile --group peers
+	.venv-peers/bin/pip install -q --group peers
 	touch $@

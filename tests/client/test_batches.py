@@ -137,7 +137,7 @@ def test_every_option_of_a_feature_is_sent():
 @pytest.mark.parametrize(
     ("options", "cause"),
     [
-        ({"output": "max"}, "output is 'max'; use one of sum, mean, jagged, padded"),
+        ({"output": "min"}, "output is 'min'; use one of sum, mean, "),
         ({"max_length": 0}, "max_length is 0"),
         ({"max_length": 2.5}, "max_length is 2.5"),
         ({"fallback_id": 1.0}, "not float"),

@@ -4,14 +4,14 @@ import json
 import sys
 
 import numpy as np
+from embank_server.store.compaction import compact, compact_locked
+from embank_server.store.publishing import drop
+from embank_server.store.rollback import rollback
 
 from embank_kernels.formats import FORMATS
 from embank_server import Table, publish, upsert
 from embank_server.store.listing import read_values
-from embank_server.store.log.publishing import drop
-from embank_server.store.log.rollback import rollback
 from embank_server.store.reader import Store
-from embank_server.store.upkeep.compaction import compact, compact_locked
 
 IDS = np.array([0, 1, 2, 7, -1, 2**40])
 
