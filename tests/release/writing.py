@@ -4,9 +4,6 @@ import json
 import sys
 
 import numpy as np
-from embank_server.store.compaction import compact, compact_locked
-from embank_server.store.publishing import drop
-from embank_server.store.rollback import rollback
 
 from embank_kernels.formats import FORMATS
 from embank_server import Table, publish, upsert
@@ -17,6 +14,11 @@ IDS = np.array([0, 1, 2, 7, -1, 2**40])
 
 
 def write(path):
+    # Only the release has these modules.
+    from embank_server.store.compaction import compact, compact_locked
+    from embank_server.store.publishing import drop
+    from embank_server.store.rollback import rollback
+
     rows = np.random.default_rng(0).standard_normal((9, 5))
     tables = {name: Table(rows[:3], format=name) for name in FORMATS}
     publish(path, tables | {"keyed": Table(rows[:3], IDS[3:], "uint8")}, metadata={"run": "1"})
