@@ -2,7 +2,8 @@
 # The last step of both targets of the Dockerfile: installs Embank and compiles its kernels.
 set -eu
 pip install --no-cache-dir --no-deps /src/*.whl
-python -c 'import embank_server.rpc.service, embank_kernels.cpu as cpu; cpu.warm_up()'
+python -c 'import embank_server.rpc.service, embank_server.router.service
+import embank_kernels.cpu as cpu; cpu.warm_up()'
 if [ -n "${GPU_ARCHS:-}" ]; then
   python -c 'import os, embank_server.lookup.gpu.stages, embank_kernels.cpu as cpu
 from embank_kernels.gpu import prebuilt
