@@ -10,6 +10,8 @@ import subprocess
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, closing, contextmanager, suppress
 
+import pytest
+
 from embank import EmbankError
 from tests.client.fakes import CLIENTS, background_loop
 from tests.client.tables import ROWS
@@ -72,6 +74,7 @@ def recovers(client):
     wait_until(all_succeed, 25)
 
 
+@pytest.mark.slow
 def test_clients_leave_frozen_replicas_and_dropped_connections_but_keep_idle_ones(store, transport):
     with ExitStack() as stack:
         env = {"EMBANK_TRANSPORT": transport}

@@ -18,9 +18,8 @@ READING_VALUES = {"_cast", "_encode_rows", "_encode", "_find_peaks"}
 
 # One test an architecture: xdist would compile again in each worker that got some of the checks.
 @pytest.mark.timeout(600)
-@pytest.mark.parametrize(
-    "arch", [*(pytest.param(each, marks=pytest.mark.slow) for each in (80, 89)), 90]
-)
+@pytest.mark.parametrize("arch", [80, 89, 90])
+@pytest.mark.slow
 def test_every_variant_compiles_before_traffic_to_exact_code_with_wide_loads(arch):
     environment = {name: value for name, value in os.environ.items() if name != "TRITON_INTERPRET"}
     command = [sys.executable, "-m", "tests.gpu.compiling", str(arch)]

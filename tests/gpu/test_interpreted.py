@@ -9,6 +9,7 @@ from tests.gpu.target import ROOT
 
 
 @pytest.mark.timeout(600)
+@pytest.mark.slow
 def test_the_shared_kernel_tests_and_the_device_tests_pass_under_the_interpreter():
     folders = ["tests/kernels/shared", "tests/gpu/on_device"]
     tracing = "tests/kernels/shared/test_torch_library.py"  # It is the same for every back end.

@@ -38,6 +38,7 @@ def run_for(cpu, *arguments, **env):
 
 
 @pytest.mark.parametrize("cpu", ["haswell", "znver2"])
+@pytest.mark.slow
 def test_other_cpus_give_the_same_bytes(cpu):
     """Without AMD's own instructions, Zen's code runs on any CPU with AVX2."""
     run = run_for(cpu, "-m", "tests.kernels.cpu.exercise", NUMBA_CPU_FEATURES="-sse4a")

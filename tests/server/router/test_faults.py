@@ -116,6 +116,7 @@ def checked_load(address):
     assert len(load.written.keys() & dict(load.replies).keys()) > 1
 
 
+@pytest.mark.slow
 def test_no_lookup_fails_or_is_wrong_while_each_shard_has_a_live_replica(cluster):
     def hedges():
         return cluster.router.metric("embank_shard_hedges_total")

@@ -58,6 +58,7 @@ def check_what_is_left(path, write, allowed):
         assert not any(vectors(SECRET).tobytes() in data for data in files(path).values())
 
 
+@pytest.mark.slow
 def test_a_fault_at_any_step_of_any_write_leaves_the_version_before_or_after(tmp_path):
     tables = {"dense": Table(vectors(0, 1)), "keyed": Table(vectors(10, SECRET), keys=[10, 60])}
     publish(tmp_path / "store", tables)
