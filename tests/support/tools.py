@@ -1,5 +1,6 @@
 """Programs that tests run besides our own. `make tools` installs most of them."""
 
+import importlib.util
 import os
 import shutil
 
@@ -19,3 +20,9 @@ def missing(what):
     if os.environ.get("EMBANK_TEST_REQUIRE_TOOLS") == "1":
         pytest.fail(reason, pytrace=False)
     pytest.skip(reason)
+
+
+def named_transport():
+    """The flags for what `auto` takes, without the warning that it gives where there is no Rust."""
+    is_built = importlib.util.find_spec("embank_server.transport._native")
+    return "--transport", "native" if is_built else "grpcio"

@@ -12,12 +12,14 @@ from embank_server.engine.devices.cuda.driver import gpu_count
 from embank_server.errors import CannotServe
 from embank_server.transport.choice import transport_name
 from tests.support.servers import serve, serve_tampered
+from tests.support.tools import named_transport
 
 FREE = ["--listen", "127.0.0.1:0", "--metrics-listen", "off"]
 
 
 def one_line_of_error(*arguments):
-    command = [sys.executable, "-m", "embank_server", "serve", *map(str, arguments)]
+    command = [sys.executable, "-m", "embank_server", "serve", *named_transport()]
+    command += map(str, arguments)
     ended = subprocess.run(command, capture_output=True, text=True, timeout=120)
     assert ended.returncode != 0
     [line] = ended.stderr.splitlines()

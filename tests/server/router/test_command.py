@@ -5,6 +5,7 @@ import pytest
 
 from embank_server.cli import main
 from tests.server.router.clusters import free_address, route
+from tests.support.tools import named_transport
 
 SHARD = "--shard 127.0.0.1:1"
 IDENTITY = "--shard-tls-ca FILE --shard-tls-cert FILE --shard-tls-key FILE"
@@ -31,7 +32,7 @@ def test_options_that_cannot_work_are_refused(arguments, cause, capsys):
 
 
 def test_a_file_that_is_no_certificate_is_named():
-    command = [sys.executable, "-m", "embank_server", "route", *SHARD.split()]
+    command = [sys.executable, "-m", "embank_server", "route", *named_transport(), *SHARD.split()]
     command += ["--shard-tls-ca", __file__, "--listen", "127.0.0.1:0", "--metrics-listen", "off"]
     ended = subprocess.run(command, capture_output=True, text=True, timeout=60)
     assert (ended.returncode, ended.stderr) == (1, f"error: {__file__} holds no PEM certificate\n")
