@@ -1,4 +1,4 @@
-"""uint2 from a file or a caller to a reply, on both devices, and beside the first release."""
+"""uint2 from a file or a caller to a reply, on both devices."""
 
 import warnings
 
@@ -12,14 +12,11 @@ from embank_kernels import reference
 from embank_server import Table, publish
 from embank_server.cli import main
 from embank_server.store.reader import Store
-from tests.support.release import release
 from tests.support.servers import serve
 
 with warnings.catch_warnings(action="ignore"):  # TorchRec uses parts of torch that are deprecated.
     import torchrec
     from torchrec.inference.modules import quantize_inference_model
-
-__all__ = ["release"]
 
 DIM = 37
 VALUES = np.random.default_rng(0).standard_normal((20, DIM), np.float32)
@@ -94,15 +91,3 @@ def test_torchrec_codes_are_kept_only_when_uint2_is_asked_for(tmp_path, flags, f
     torch.testing.assert_close(ours, theirs.values(), rtol=0, atol=1e-6)  # FBGEMM fuses two steps.
     if format == "uint2":
         np.testing.assert_array_equal(rows[:, 8:22], packed.elem[:, 4:18])
-
-
-def test_the_first_release_refuses_a_store_from_its_first_uint2_table_on(release, tmp_path):
-    def read_with_release():
-        return release.python("-m", "embank_server", "rows", tmp_path, "old", "0", check=False)
-
-    publish(tmp_path, {"old": Table(VALUES, format="uint4")})
-    assert read_with_release().stdout.startswith("0:")
-    publish(tmp_path, {"new": Table(VALUES, format="uint2")})
-    refused = read_with_release()
-    assert refused.returncode and not refused.stdout
-    assert "has store format 2, and this release of Embank reads formats up to 1" in refused.stderr

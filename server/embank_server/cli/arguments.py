@@ -18,8 +18,8 @@ class PathOrUrl(click.Path):
         super().__init__(dir_okay=dir_okay, path_type=Path)
 
     def convert(self, value: Any, param: click.Parameter | None, ctx: click.Context | None) -> Any:
+        from embank_server.store.backends.opening import locate
         from embank_server.store.errors import InvalidInput
-        from embank_server.store.layout import locate
 
         if "://" in str(value):
             try:

@@ -83,7 +83,8 @@ def import_(
 def export(store: Path, table: str, file: Path, version: int | None, replace: bool) -> None:
     """Write the ids and values of TABLE to FILE, which ends in .safetensors or .parquet."""
     from embank_server.importers.exporting import export_table
-    from embank_server.store.layout import Url, locate
+    from embank_server.store.backends.opening import locate
+    from embank_server.store.layout import Url
     from embank_server.store.reader import Store
 
     if not str(file).startswith("~") and isinstance(url := locate(file), Url):

@@ -5,8 +5,8 @@ from dataclasses import replace
 from pathlib import Path
 
 from embank_server.importers.options import ImportOptions
-from embank_server.store.backends.opening import check_scheme
-from embank_server.store.layout import Url, locate
+from embank_server.store.backends.opening import check_scheme, locate
+from embank_server.store.layout import Url
 
 
 class Downloads(ExitStack):

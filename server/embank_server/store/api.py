@@ -4,10 +4,10 @@ import functools
 from collections.abc import Mapping
 from typing import Any
 
-from embank_server.store.backends.opening import open_backend
+from embank_server.store.backends.opening import locate, open_backend
 from embank_server.store.erasure import erasing
 from embank_server.store.errors import InvalidInput, Replaced
-from embank_server.store.layout import Place, StorePath, locate
+from embank_server.store.layout import Place, StorePath
 from embank_server.store.log.edits import Edit
 from embank_server.store.log.publishing import publish_rows
 from embank_server.store.log.writer import Job, commit_jobs

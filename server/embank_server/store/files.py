@@ -14,9 +14,8 @@ import xxhash
 from numpy.typing import NDArray
 
 from embank_server.store.errors import Damaged, OutOfSpace, StoreError
-from embank_server.store.layout import Place
+from embank_server.store.layout import FORMAT, Place
 
-NEWEST_FORMAT = 2
 SEAL_BYTES = 48  # A record's first line.
 MISMATCH = "does not match its checksum"
 
@@ -36,9 +35,9 @@ def as_bytes(part: bytes | NDArray[Any]) -> memoryview:
     return memoryview(part) if isinstance(part, bytes) else part.ravel().view(np.uint8).data
 
 
-def encode_record(record: Record, format: int = 1) -> bytes:
+def encode_record(record: Record) -> bytes:
     """Two lines of JSON: the checksum of the second, and the record."""
-    line = json.dumps({"format": format, **record}, separators=(",", ":")).encode() + b"\n"
+    line = json.dumps({"format": FORMAT, **record}, separators=(",", ":")).encode() + b"\n"
     return _checksum_line(line) + line
 
 
@@ -77,10 +76,10 @@ def _checksum_line(line: bytes) -> bytes:
 
 
 def check_format(format: int, path: Place) -> None:
-    if format > NEWEST_FORMAT:
+    if format > FORMAT:
         raise StoreError(
             f"{path} has store format {format}, and this release of Embank reads formats up to "
-            f"{NEWEST_FORMAT}; upgrade Embank"
+            f"{FORMAT}; upgrade Embank"
         )
 
 

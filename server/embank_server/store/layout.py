@@ -3,19 +3,17 @@
 import json
 import os
 import re
+import secrets
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Generic, NamedTuple, TypeVar
 
-from embank_server.store.errors import InvalidInput
+FORMAT = 3  # All that is written has this one. Every older one is read.
 
 # Only what has one of these names is ever deleted.
 COMMIT_NAME = re.compile(r"[0-9]{16}\.commit")
 TABLE_FILE_NAME = re.compile(r"[0-9a-f]{32}\.safetensors")
 DRAFT_NAME = re.compile(r"[0-9a-f]{32}")
-
-_URL = re.compile(r"([A-Za-z0-9]{2,})://?(.*)", re.DOTALL)  # Path("s3://x") keeps one slash.
-_BUCKET_NAME = re.compile(r"[A-Za-z0-9][A-Za-z0-9._-]{1,254}")
 
 
 @dataclass(frozen=True, order=True)
@@ -42,23 +40,13 @@ StorePath = str | os.PathLike[str] | Url
 P = TypeVar("P", Path, Url)
 
 
-def locate(path: StorePath) -> Place:
-    """The one spelling of a path or a URL."""
-    if isinstance(path, Url):
-        return path
-    if not (url := _URL.fullmatch(os.fspath(path))):
-        return Path(path).expanduser().absolute()
-    bucket, *parts = url[2].split("/")
-    if not _BUCKET_NAME.fullmatch(bucket):
-        raise InvalidInput(f"{url[1]}:// must be followed by a bucket's name, and no credentials")
-    if any(part in (".", "..") or not part.isprintable() for part in parts):
-        raise InvalidInput(f"{url[2]!r} has a `.`, a `..` or a control character in it")
-    return Url(url[1].lower(), bucket, "/".join(filter(None, parts)))
-
-
 class Identity(NamedTuple):
-    format: int  # The oldest that a release must know to use the store. It never goes down.
+    format: int  # Of its newest file.
     id: str  # Random: it tells this store from another that once had the same path.
+
+    @classmethod
+    def new(cls) -> "Identity":
+        return cls(FORMAT, secrets.token_hex(16))
 
     def encode(self) -> bytes:
         return json.dumps(self._asdict()).encode() + b"\n"

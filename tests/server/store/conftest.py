@@ -3,7 +3,7 @@ import secrets
 import pytest
 
 from embank_server import Table, publish
-from embank_server.store.layout import locate
+from embank_server.store.backends.opening import locate
 from embank_server.store.reader import Store
 from tests.server.store.contents import vectors
 from tests.support.s3 import BUCKET, environment, s3_server

@@ -12,6 +12,7 @@ import pytest
 
 from embank import hash_id
 from embank_server import upsert
+from embank_server.store.layout import FORMAT
 from embank_server.store.listing import kept_versions, read_values
 from embank_server.store.log.history import Retention, read_retention
 from embank_server.store.log.rollback import rollback
@@ -67,8 +68,9 @@ def test_the_history_is_whole():
     assert not verify(store).damage
 
 
-def test_it_takes_new_commits(tmp_path):
+def test_it_moves_up_and_takes_new_commits(tmp_path):
     store = Store(shutil.copytree(FIXTURE, tmp_path / "copy"))
     rollback(store, 4, ["keyed"])
     upsert(store.path, {"keyed": ([0], [[9]])})
+    assert store.backend.read_identity().format == FORMAT
     assert values(store, compact(store), "keyed", IDS) == [[9], None, [3], [40], [5], [6]]

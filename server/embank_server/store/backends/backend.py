@@ -4,15 +4,15 @@ import json
 import re
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
-from contextlib import AbstractContextManager
+from contextlib import AbstractContextManager, suppress
 from pathlib import Path
 from typing import Any, BinaryIO, Generic, NamedTuple
 
 from numpy.typing import NDArray
 
-from embank_server.store.errors import Damaged, NoStore
+from embank_server.store.errors import Damaged, NoStore, StoreError
 from embank_server.store.files import SEAL_BYTES, check_format, forever
-from embank_server.store.layout import COMMIT_NAME, Identity, Layout, P
+from embank_server.store.layout import COMMIT_NAME, FORMAT, Identity, Layout, P
 from embank_server.store.log.commits import StoredFile
 from embank_server.store.tables.mappings import FileWatch, MappedFile
 
@@ -183,6 +183,12 @@ class Backend(ABC, Generic[P]):
 
     def exists(self) -> bool:
         return self.size(self.layout.identity) is not None or bool(self.listed_versions())
+
+    def move_up(self, identity: Identity) -> None:
+        """After a write, records that the store is in today's format. The write stands anyway."""
+        if identity.format < FORMAT:
+            with suppress(OSError, StoreError):
+                self.replace(self.layout.identity, identity._replace(format=FORMAT).encode())
 
     def read_identity(self) -> Identity:
         place = self.layout.identity

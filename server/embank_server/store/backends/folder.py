@@ -6,7 +6,6 @@ deletes all such drafts before it deletes anything else, so no commit rests on w
 
 import os
 import re
-import secrets
 from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, suppress
 from pathlib import Path
@@ -165,7 +164,7 @@ class Folder(Backend[Path]):
         with self.commit_lock(), DraftFile(self.layout.root) as draft:
             for folder in self._folders():
                 folder.mkdir(exist_ok=True)
-            draft.write(Identity(1, secrets.token_hex(16)).encode())
+            draft.write(Identity.new().encode())
             draft.create(self.layout.identity)
         sync_name(self.layout.identity)
         sync_folder(self.layout.root.parent)

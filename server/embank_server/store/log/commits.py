@@ -20,7 +20,6 @@ Metadata = Mapping[str, str]
 
 MAX_PARTITIONS = 4096
 
-_FORMAT_1_ROWS = {"fp32", "fp16", "bf16", "fp8_e4m3", "fp8_e5m2", "uint8", "uint4"}
 _JSON_TYPES = {int: (int,), float: (int, float), str: (str,), bool: (bool,)}
 
 
@@ -125,15 +124,6 @@ class Manifest:
     def manifest_version(self) -> int:
         return self.version
 
-    @cached_property
-    def store_format(self) -> int:
-        """The oldest format whose readers understand all of this."""
-        old_tables = all(
-            each.format.name in _FORMAT_1_ROWS and len(each.partitions) == 1
-            for each in self.tables.values()
-        )
-        return 1 if old_tables and not self.erasures else 2
-
     @property
     def files(self) -> list[StoredFile]:
         of_tables = [file for entry in self.tables.values() for file in entry.files]
@@ -201,20 +191,12 @@ def to_record(header: Header) -> Record:
     if isinstance(header, UpsertHeader):
         sizes = {name: size._asdict() for name, size in header.sizes.items()}
         return {"action": "upsert", **record, "sizes": sizes}
-    tables = list(map(_entry_record, header.tables.values()))
+    tables = [{**asdict(each), "format": each.format.name} for each in header.tables.values()]
     return {**record, "tables": tables, "erasures": [asdict(each) for each in header.erasures]}
 
 
-def _entry_record(entry: TableEntry) -> Record:
-    """The fields of an only partition stand in the table's own record, as format 1 has them."""
-    record = {**asdict(entry), "format": entry.format.name}
-    if len(entry.partitions) == 1:
-        record |= record.pop("partitions")[0]
-    return record
-
-
 def from_record(record: Record) -> Header:
-    """Ignores the fields that it does not know, so that a later release can add some."""
+    """Reads every format. A field that an older one lacks gets its default."""
     if record["action"] == "upsert":
         sizes = {name: _build(ChangeSize, size) for name, size in record["sizes"].items()}
         if not 0 <= record["manifest_version"] < record["version"]:
@@ -238,6 +220,7 @@ def _partition_from(record: Record) -> Partition:
 
 
 def _entry_from(record: Record, version: int) -> TableEntry:
+    # Formats 1 and 2 have the fields of an only partition in the table's own record.
     partitions = tuple(map(_partition_from, record.get("partitions", [record])))
     decoded = {"format": FORMATS[record["format"]], "partitions": partitions}
     entry, count = _build(TableEntry, record | decoded), len(partitions)

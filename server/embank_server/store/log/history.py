@@ -90,3 +90,4 @@ def read_retention(backend: Backend[Any]) -> Retention:
 
 def write_retention(backend: Backend[Any], retention: Retention) -> None:
     backend.replace(backend.layout.retention, encode_record(asdict(retention)))
+    backend.move_up(backend.read_identity())

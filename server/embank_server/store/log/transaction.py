@@ -18,7 +18,6 @@ from embank_server.store.backends.backend import Attempt
 from embank_server.store.errors import (
     Damaged,
     DraftRemoved,
-    StoreError,
     VersionPruned,
     VersionTaken,
 )
@@ -159,13 +158,10 @@ class Transaction:
         """Refuses a commit that no server could load. `names` are the tables that it writes."""
         store, backend = self._store, self._store.backend
         identity = backend.read_identity()
-        format = max(identity.format, manifest.store_format)
-        record = encode_record({"store": store.id, **to_record(header)}, format)
+        record = encode_record({"store": store.id, **to_record(header)})
         backend.check_table_files(file for name in names for file in manifest.tables[name].files)
         store.check_needs(manifest, self.version)
         if not self._attempt.create(self.version, [record, *payload]):
             raise VersionTaken
         store.lineage.remember(self.version, record)
-        if format > identity.format:
-            with suppress(OSError, StoreError):  # The commit stands, and names its own format.
-                backend.replace(store.layout.identity, identity._replace(format=format).encode())
+        backend.move_up(identity)

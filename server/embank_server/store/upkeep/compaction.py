@@ -12,7 +12,7 @@ from embank_server.store.log.transaction import Transaction, transact
 from embank_server.store.reader import State, Store
 from embank_server.store.tables.bases import apply_change, write_base, write_patch
 from embank_server.store.tables.partitions import split_change
-from embank_server.store.upkeep.background import Runner, at_once
+from embank_server.store.upkeep.runners import Runner, at_once
 
 BACKLOG_COMMITS = 5_000
 BACKLOG_BYTES = 64 << 20

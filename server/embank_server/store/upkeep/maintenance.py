@@ -5,7 +5,6 @@ that started it, and which ends when its parent does.
 """
 
 import logging
-import math
 import os
 import subprocess
 import sys
@@ -15,16 +14,13 @@ from contextlib import suppress
 from typing import Any
 
 from embank_server.store.backends.backend import Backend
-from embank_server.store.erasure.pending import sweep_due_at, waiting_since
 from embank_server.store.errors import StoreError
 from embank_server.store.files import never
 from embank_server.store.log.commits import Header, Manifest
-from embank_server.store.log.history import read_retention
-from embank_server.store.reader import State, Store
+from embank_server.store.reader import Store
 from embank_server.store.upkeep import background
-from embank_server.store.upkeep.background import Runner, at_once
-from embank_server.store.upkeep.compaction import SHARE_OF_BASE, compact_locked, pressure
-from embank_server.store.upkeep.pruning import prune_locked
+from embank_server.store.upkeep.chores import next_sweep_at
+from embank_server.store.upkeep.compaction import pressure
 
 logger = logging.getLogger(__name__)
 
@@ -139,24 +135,3 @@ class _Run(threading.Thread):
             complaint = child.stderr.read().strip()
             status = child.wait()
         return (complaint or f"exit status {status}") if status else None
-
-
-def next_sweep_at(state: State) -> float:
-    """The Unix time at which the version's erased rows are due to leave its files, or infinity."""
-    since = waiting_since(state)
-    return math.inf if since is None else sweep_due_at(since, read_retention(state.store.backend))
-
-
-def maintain(store: Store, run: Runner = at_once) -> None:
-    """`run` does the slow parts, none of which holds the commit lock."""
-    with store.backend.maintenance_lock():
-        head = store.header(store.head())
-        state = store.state_at(head)
-        sweep = next_sweep_at(state) <= time.time()
-        compact = sweep or pressure(state.manifest, head) >= 1
-        try:
-            if compact:
-                compact_locked(store, SHARE_OF_BASE, run, sweep)
-        finally:
-            if compact or state.erasures:
-                prune_locked(store, run=run)  # Above all if the disk was too full to compact.

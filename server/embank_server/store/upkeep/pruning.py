@@ -25,8 +25,8 @@ from embank_server.store.log.history import (
 )
 from embank_server.store.log.transaction import Transaction, transact
 from embank_server.store.reader import State, Store
-from embank_server.store.upkeep.background import Runner, at_once
 from embank_server.store.upkeep.needs import Needs
+from embank_server.store.upkeep.runners import Runner, at_once
 
 logger = logging.getLogger(__name__)
 

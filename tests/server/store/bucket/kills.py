@@ -10,7 +10,7 @@ import tempfile
 import traceback
 from itertools import count
 
-from embank_server.store.layout import locate
+from embank_server.store.backends.opening import locate
 from embank_server.store.reader import Store
 from embank_server.store.upkeep.copying import copy
 from tests.server.store.faults import WRITES

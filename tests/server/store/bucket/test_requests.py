@@ -13,8 +13,8 @@ from click.testing import CliRunner
 from embank_server import StoreError, Table, publish, upsert
 from embank_server.cli import main
 from embank_server.store.backends.bucket import s3 as requests
+from embank_server.store.backends.opening import locate
 from embank_server.store.errors import InvalidInput, NoStore, OutcomeUnknown, Unreachable
-from embank_server.store.layout import locate
 from embank_server.store.reader import Store
 from embank_server.store.upkeep.verification import verify
 from tests.server.store.contents import contents, encoded, put, vectors

@@ -1,6 +1,5 @@
 """Erased ids stay erased, and their rows leave the disk."""
 
-import json
 import random
 import time
 
@@ -17,9 +16,9 @@ from embank_server.store.log.history import DAY_S, Retention, read_history
 from embank_server.store.log.publishing import drop
 from embank_server.store.log.rollback import rollback
 from embank_server.store.reader import Store
+from embank_server.store.upkeep.chores import maintain
 from embank_server.store.upkeep.compaction import compact
 from embank_server.store.upkeep.copying import copy
-from embank_server.store.upkeep.maintenance import maintain
 from embank_server.store.upkeep.pruning import prune
 from embank_server.store.upkeep.repairing import repair
 from embank_server.store.upkeep.verification import verify
@@ -120,7 +119,6 @@ def test_the_commands_erase_count_tell_what_waits_and_lift(store, tmp_path):
     assert run("erasures", store).output == "nothing has been erased\n"
     erased = run("erase", store, "k*", -5, "--ids-file", tmp_path / "ids", "--metadata", "ticket=7")
     assert erased.output == "version 2: erase keyed (3 ids under k*) ticket=7\n"
-    assert json.loads(store.backend.read(store.layout.identity))["format"] == 2
     assert describe(store.header(put(store, "keyed", {20: 21, 40: 41})))["dropped"] == 1
     assert run("rows", store, "keyed", 20, "--version", 1).output == "20: missing\n"
 

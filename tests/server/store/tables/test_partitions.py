@@ -88,7 +88,6 @@ def test_every_change_has_the_effect_that_it_has_on_one_piece(
     monkeypatch.setattr(reader, "BUFFER_BYTES", 200)
     rng = np.random.default_rng(partitions)
     plain, split = new_store(tmp_path / "plain", 1), new_store(tmp_path / "split", partitions)
-    assert [each.backend.read_identity().format for each in (plain, split)] == [1, 2]
     places = [(0, 1), *((shard, shards) for shard in range(shards))]
     loaders = [Loader(d, (), None, at) for d in (CpuDevice(), CopyingDevice()) for at in places]
     loaded = [{} for _ in loaders]

@@ -6,7 +6,6 @@ import pytest
 
 from embank_server import StoreError, Table, publish
 from embank_server.store.errors import Damaged
-from embank_server.store.log.commits import Manifest
 from embank_server.store.log.history import Retention
 from embank_server.store.log.publishing import drop
 from embank_server.store.log.rollback import rollback
@@ -141,11 +140,12 @@ def test_damage_is_not_rolled_back_to_or_compacted_under_a_new_checksum(store, p
 
 def test_a_newer_format_is_refused_by_name(store, monkeypatch):
     with monkeypatch.context() as later_release:
-        later_release.setattr(Manifest, "store_format", 3)
+        later_release.setattr("embank_server.store.files.FORMAT", 4)
+        later_release.setattr("embank_server.store.backends.backend.FORMAT", 4)
         drop(store, ["dense"])
-    with pytest.raises(StoreError, match=r"0002.commit has store format 3.*up to 2; upgrade"):
+    with pytest.raises(StoreError, match=r"0002.commit has store format 4.*up to 3; upgrade"):
         store.commit(2)
-    with pytest.raises(StoreError, match="has store format 3"):
+    with pytest.raises(StoreError, match="has store format 4"):
         Store(store.path)
 
 

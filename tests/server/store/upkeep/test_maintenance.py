@@ -16,10 +16,11 @@ from embank_server.store.files import locked, never
 from embank_server.store.log.history import Retention
 from embank_server.store.reader import Store
 from embank_server.store.upkeep import compaction
-from embank_server.store.upkeep.background import when_idle
+from embank_server.store.upkeep.chores import maintain
 from embank_server.store.upkeep.compaction import pressure
-from embank_server.store.upkeep.maintenance import Maintenance, maintain
+from embank_server.store.upkeep.maintenance import Maintenance
 from embank_server.store.upkeep.pruning import save_retention
+from embank_server.store.upkeep.runners import when_idle
 from tests.server.store.contents import contents, files, put, vectors
 from tests.support.servers import wait_until
 

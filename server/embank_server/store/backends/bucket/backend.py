@@ -186,7 +186,7 @@ class Bucket(Backend[Url]):
 
     def create(self) -> None:
         if not self.exists():
-            self._s3.create(self.layout.identity, Identity(1, secrets.token_hex(16)).encode())
+            self._s3.create(self.layout.identity, Identity.new().encode())
 
     def is_writable(self) -> bool:
         if time.monotonic() > self._refused_at + _TRUSTED_S:
