@@ -29,9 +29,9 @@ from torchrec.optim.apply_optimizer_in_backward import apply_optimizer_in_backwa
 from benchmarks.measure import Figure, print_table
 from embank import Client
 from embank_server import Table, publish
-from embank_server.torchrec import Publisher, tracking
-from embank_server.torchrec.shard import Shard
-from tests.server.torchrec.ranks import start_ranks
+from embank_server.training import Publisher, tracking
+from embank_server.training.shard import Shard
+from tests.server.training.ranks import start_ranks
 from tests.support.servers import serve
 
 DIM, FLUSHED_ROWS = 64, 10_000

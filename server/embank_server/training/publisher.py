@@ -21,10 +21,10 @@ from embank_server.store.log.publishing import publish_rows
 from embank_server.store.names import matches
 from embank_server.store.reader import Store
 from embank_server.store.tables.table import Table, to_source
-from embank_server.torchrec.ranks import Ranks
-from embank_server.torchrec.sharded_tables import Place, ShardedTables
-from embank_server.torchrec.slots import SortedSlots
-from embank_server.torchrec.tracking import Tracker
+from embank_server.training.ranks import Ranks
+from embank_server.training.sharded_tables import Place, ShardedTables
+from embank_server.training.slots import SortedSlots
+from embank_server.training.tracking import Tracker
 
 T = TypeVar("T")
 

@@ -14,12 +14,12 @@ from embank import DeadlineExceeded
 from embank_server import StoreError, Table, erase, publish
 from embank_server.store.listing import read_values
 from embank_server.store.reader import Store
-from embank_server.torchrec import Publisher, StaleRowsWarning
-from embank_server.torchrec.dirty_rows import DirtyRows
-from embank_server.torchrec.shard import Shard
+from embank_server.training import Publisher, StaleRowsWarning
+from embank_server.training.dirty_rows import DirtyRows
+from embank_server.training.shard import Shard
 from tests.server.importers.conftest import Importer
-from tests.server.torchrec import models
-from tests.server.torchrec.models import RAW_IDS, ROWS, Model, assert_served, train
+from tests.server.training import models
+from tests.server.training.models import RAW_IDS, ROWS, Model, assert_served, train
 from tests.support.servers import ROOT
 
 pytestmark = pytest.mark.filterwarnings("ignore:::torch.*")

@@ -9,8 +9,8 @@ import torch
 from numpy.typing import NDArray
 
 from embank.arrays import as_values
-from embank_server.torchrec.dirty_rows import DirtyRows, Int64s
-from embank_server.torchrec.slots import NO_IDS, Slots
+from embank_server.training.dirty_rows import DirtyRows, Int64s
+from embank_server.training.slots import NO_IDS, Slots
 
 _SAMPLE_ROWS = 128
 _UNSTEPPED_IDS = 1 << 20

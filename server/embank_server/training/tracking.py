@@ -17,8 +17,8 @@ from torch.optim.optimizer import register_optimizer_step_post_hook
 
 from embank_server.importers.tensors.torchrec_tables import table_name
 from embank_server.store.errors import InvalidInput, StoreError
-from embank_server.torchrec.shard import Extent, Shard
-from embank_server.torchrec.slots import HashedSlots, SortedSlots
+from embank_server.training.shard import Extent, Shard
+from embank_server.training.slots import HashedSlots, SortedSlots
 
 _FUSED_KERNELS = "BatchedFusedEmbedding", "BatchedFusedEmbeddingBag"
 _DENSE_KERNELS = "BatchedDenseEmbedding", "BatchedDenseEmbeddingBag"

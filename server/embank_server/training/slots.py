@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from embank_server.torchrec.dirty_rows import DirtyRows, Int64s
+from embank_server.training.dirty_rows import DirtyRows, Int64s
 
 NO_IDS: Int64s = np.empty(0, np.int64)
 

@@ -13,11 +13,11 @@ import torch.distributed as dist
 from embank import Client, FailedPrecondition
 from embank_server import StoreError
 from embank_server.store.reader import Store
-from embank_server.torchrec import Publisher, StaleRowsWarning
-from embank_server.torchrec.shard import Shard
-from tests.server.torchrec import models
-from tests.server.torchrec.models import CPU, RAW_IDS, ROWS, Model, assert_served, train
-from tests.server.torchrec.ranks import start_ranks
+from embank_server.training import Publisher, StaleRowsWarning
+from embank_server.training.shard import Shard
+from tests.server.training import models
+from tests.server.training.models import CPU, RAW_IDS, ROWS, Model, assert_served, train
+from tests.server.training.ranks import start_ranks
 
 with warnings.catch_warnings(action="ignore"):
     from torchrec.distributed import DistributedModelParallel, sharding_plan

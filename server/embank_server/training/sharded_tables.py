@@ -9,11 +9,11 @@ import numpy as np
 from numpy.typing import NDArray
 
 from embank_server.store.errors import InvalidInput
-from embank_server.torchrec.dirty_rows import Int64s
-from embank_server.torchrec.ranks import Ranks
-from embank_server.torchrec.shard import Changes, Extent, Shard
-from embank_server.torchrec.slots import Slots
-from embank_server.torchrec.tracking import Tracker
+from embank_server.training.dirty_rows import Int64s
+from embank_server.training.ranks import Ranks
+from embank_server.training.shard import Changes, Extent, Shard
+from embank_server.training.slots import Slots
+from embank_server.training.tracking import Tracker
 
 _CHUNK_VALUES = 1 << 20
 
