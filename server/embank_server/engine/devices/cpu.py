@@ -1,6 +1,5 @@
 """The CPU as a device: kernels read the store's mapped files where they lie."""
 
-import os
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from typing import Any
 
@@ -9,7 +8,7 @@ from numpy.typing import NDArray
 
 from embank_kernels import cpu
 from embank_server.engine.devices.device import Int64s, Placement, Region
-from embank_server.engine.devices.host_memory import memory_bytes
+from embank_server.engine.devices.host_memory import memory_bytes, usable_cores
 from embank_server.engine.tables import slabs
 
 
@@ -28,7 +27,7 @@ class CpuDevice:
     name = "cpu"
 
     def __init__(self) -> None:
-        self.concurrency = max(1, min(4, (os.cpu_count() or 1) - 1))
+        self.concurrency = max(1, min(4, usable_cores() - 1))
         # A mapped table that does not fit would load, and then be read from the disk.
         self.table_room_bytes = memory_bytes()
 
