@@ -1,4 +1,4 @@
-"""Builds the native transport where there is Rust. All else is in pyproject.toml."""
+"""Builds the native transport and sender where there is Rust. All else is in pyproject.toml."""
 
 import os
 
@@ -12,11 +12,15 @@ if choice not in ("auto", "require", "skip"):
 if choice == "skip":
     setup()
 else:
-    transport = RustExtension(
-        "embank_server.transport._native",
-        "server/native/Cargo.toml",
-        cargo_manifest_args=["--locked"],
-        debug=False,  # Also in an editable install.
-        optional=choice == "auto",
-    )
-    setup(rust_extensions=[transport], options={"bdist_wheel": {"py_limited_api": "cp311"}})
+    # The crate is compiled once, and each package gets a copy: the SDK never imports the server.
+    extensions = [
+        RustExtension(
+            module,
+            "server/native/Cargo.toml",
+            cargo_manifest_args=["--locked"],
+            debug=False,  # Also in an editable install.
+            optional=choice == "auto",
+        )
+        for module in ("embank_server.transport._native", "embank.bench._sender")
+    ]
+    setup(rust_extensions=extensions, options={"bdist_wheel": {"py_limited_api": "cp311"}})

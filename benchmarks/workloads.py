@@ -19,6 +19,7 @@ class Workload:
     longest_bag: int
     output: str  # "sum", or "padded" to the longest bag.
     dtype: str
+    keyed: bool = False
 
     def draw(
         self, rng: np.random.Generator, zipf: bool = False
@@ -40,3 +41,5 @@ SINGLE = Workload("single", 26, 200_000, 64, 1, 1, 1, "sum", "fp16")
 RANK = Workload("rank", 26, 200_000, 64, 128, 5, 5, "sum", "fp16")
 HISTORY = Workload("history", 4, 1_000_000, 64, 16, 0, 200, "padded", "fp16")
 BULK = Workload("bulk", 8, 1_000_000, 128, 1024, 40, 40, "sum", "fp32")
+# Many rows read and few bytes returned, so that a light client can fill several cores.
+LONG = Workload("long", 8, 200_000, 64, 32, 200, 200, "sum", "fp16", keyed=True)

@@ -34,7 +34,7 @@ def publish_tables(
     key_of: KeyOf = np.asarray,
     partitions: int = 1,
 ) -> None:
-    keys = key_of(np.arange(workload.rows)) if keyed else None
+    keys = key_of(np.arange(workload.rows)) if keyed or workload.keyed else None
 
     def table(number: int) -> Table:
         values = (rows.values() for _, rows in chunks(workload, number))

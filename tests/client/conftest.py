@@ -1,7 +1,10 @@
+from types import SimpleNamespace
+
 import numpy as np
 import pytest
+import trustme
 
-from embank import Client
+from embank import Client, Tls
 from embank_server import Table, publish
 from tests.client.fakes import CLIENTS
 from tests.client.tables import KEYS, QUANTIZED, ROWS, WIDE
@@ -24,6 +27,30 @@ def store(tmp_path_factory):
 def server(store):
     with serve(store, "--allow-writes") as running:
         yield running
+
+
+@pytest.fixture(scope="session")
+def guarded(store, tmp_path_factory):
+    """A server that wants a client certificate and a token."""
+    folder = tmp_path_factory.mktemp("tls")
+    authority = trustme.CA()
+    authority.cert_pem.write_to_path(folder / "ca")
+    for name in "server", "client":
+        issued = authority.issue_cert(f"{name}.test")
+        issued.cert_chain_pems[0].write_to_path(folder / f"{name}.crt")
+        issued.private_key_pem.write_to_path(folder / f"{name}.key")
+    token = "0123456789abcdef" * 2
+    (folder / "tokens").write_text(token)
+    flags = ["--tls-cert", folder / "server.crt", "--tls-key", folder / "server.key"]
+    flags += ["--tls-client-ca", folder / "ca", "--read-tokens", folder / "tokens"]
+    tls = Tls(
+        ca=folder / "ca",
+        cert=folder / "client.crt",
+        key=folder / "client.key",
+        server_name="server.test",
+    )
+    with serve(store, *map(str, flags)) as server:
+        yield SimpleNamespace(address=server.address, tls=tls, token=token)
 
 
 @pytest.fixture(params=CLIENTS, ids=["blocking", "asyncio"])

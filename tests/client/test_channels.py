@@ -1,7 +1,4 @@
-from types import SimpleNamespace
-
 import pytest
-import trustme
 from click.testing import CliRunner
 from numpy.testing import assert_array_equal
 
@@ -9,31 +6,6 @@ import embank
 from embank import Client, Tls
 from embank.cli import main
 from tests.client.tables import ROWS
-from tests.support.servers import serve
-
-
-@pytest.fixture(scope="module")
-def guarded(store, tmp_path_factory):
-    """A server that wants a client certificate and a token."""
-    folder = tmp_path_factory.mktemp("tls")
-    authority = trustme.CA()
-    authority.cert_pem.write_to_path(folder / "ca")
-    for name in "server", "client":
-        issued = authority.issue_cert(f"{name}.test")
-        issued.cert_chain_pems[0].write_to_path(folder / f"{name}.crt")
-        issued.private_key_pem.write_to_path(folder / f"{name}.key")
-    token = "0123456789abcdef" * 2
-    (folder / "tokens").write_text(token)
-    flags = ["--tls-cert", folder / "server.crt", "--tls-key", folder / "server.key"]
-    flags += ["--tls-client-ca", folder / "ca", "--read-tokens", folder / "tokens"]
-    tls = Tls(
-        ca=folder / "ca",
-        cert=folder / "client.crt",
-        key=folder / "client.key",
-        server_name="server.test",
-    )
-    with serve(store, *map(str, flags)) as server:
-        yield SimpleNamespace(address=server.address, tls=tls, token=token)
 
 
 @pytest.mark.parametrize("stream", [False, True])

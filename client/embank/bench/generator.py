@@ -25,6 +25,7 @@ MAX_IN_FLIGHT = 4096
 # How long past its end an open loop that has fallen behind goes on sending.
 CATCH_UP_S = 1.0
 PROBE_EVERY_S = 0.01
+PROGRESS_EVERY_S = 0.25
 NOT_SENT = "NOT_SENT"
 
 
@@ -103,8 +104,7 @@ class Generator:
         except (EmbankError, grpc.RpcError) as failure:
             error = failure if isinstance(failure, EmbankError) else call_error(failure)
             if due >= self._start:
-                name = error.code.name + (f" ({error.reason})" if error.reason else "")
-                self.tally.errors[name] += 1
+                self.tally.add_failures(error)
             return False
         now = time.monotonic()
         self.tally.answered += self._start <= now < self._end

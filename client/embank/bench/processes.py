@@ -8,14 +8,15 @@ from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from multiprocessing.connection import Connection, wait
-from typing import Any, Self
+from typing import Any, Literal, Self
 
-from embank.bench.generator import Generator, Load, run_on_time
+from embank.bench import native
+from embank.bench.generator import PROGRESS_EVERY_S, Generator, Load, run_on_time
 from embank.bench.sender import Sender, Target
 from embank.bench.tally import Tally
-from embank.errors import EmbankError
+from embank.errors import EmbankError, InvalidRequest
 
-PROGRESS_EVERY_S = 0.25
+SenderName = Literal["auto", "native", "python"]
 
 
 @dataclass(frozen=True)
@@ -23,13 +24,26 @@ class Progress:
     answered: int = 0
     failed: int = 0
 
+    @classmethod
+    def of(cls, tally: Tally) -> Self:
+        return cls(tally.answered, tally.errors.total())
+
 
 class Generators:
-    """Each process takes its share of the requests, and keeps its connections between runs."""
+    """Each process takes its share of the requests. `sender` says which sender they use."""
 
     def __init__(
-        self, target: Target, requests: Sequence[bytes], processes: int = 1, seed: int = 0
+        self,
+        target: Target,
+        requests: Sequence[bytes],
+        processes: int = 1,
+        seed: int = 0,
+        sender: SenderName = "auto",
     ) -> None:
+        obstacle = None if sender == "python" else native.obstacle(target)
+        if obstacle and sender == "native":
+            raise InvalidRequest(f"the native sender cannot be used: {obstacle}")
+        self.sender: SenderName = "python" if obstacle or sender == "python" else "native"
         self._target = target
         self._shares = [requests[n::processes] or requests for n in range(processes)]
         self._seed = seed
@@ -47,7 +61,7 @@ class Generators:
             self._processes.append(process)
         # Sent once all have started, so that they import side by side.
         for pipe, share in zip(self._pipes, self._shares, strict=True):
-            _send(pipe, (self._target, share))
+            _send(pipe, (self.sender, self._target, share))
         for pipe in self._pipes:
             _receive(pipe)
         return self
@@ -100,10 +114,22 @@ def _receive(pipe: Any) -> Any:
 def _generate(pipe: Connection) -> None:
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # The parent ends this process.
     with suppress(EOFError, ConnectionError):  # Unless it died first.
-        run_on_time(_take_orders(pipe, *pipe.recv()))
+        sender, target, requests = pipe.recv()
+        if sender == "native":
+            _send_natively(pipe, target, requests)
+        else:
+            run_on_time(_send_in_python(pipe, target, requests))
 
 
-async def _take_orders(pipe: Connection, target: Target, requests: Sequence[bytes]) -> None:
+def _send_natively(pipe: Connection, target: Target, requests: Sequence[bytes]) -> None:
+    sender = native.NativeSender(target, requests)
+    pipe.send("ready")
+    while True:
+        load, seed = pipe.recv()
+        pipe.send(sender.run(load, seed, lambda tally: pipe.send(Progress.of(tally))))
+
+
+async def _send_in_python(pipe: Connection, target: Target, requests: Sequence[bytes]) -> None:
     gc.freeze()  # A collection over all the imports would show in the tail.
     async with Sender(target, requests) as sender:
         pipe.send("ready")
@@ -113,5 +139,5 @@ async def _take_orders(pipe: Connection, target: Target, requests: Sequence[byte
             run = asyncio.create_task(generator.run())
             while not run.done():
                 await asyncio.wait([run], timeout=PROGRESS_EVERY_S)
-                pipe.send(Progress(generator.tally.answered, generator.tally.errors.total()))
+                pipe.send(Progress.of(generator.tally))
             pipe.send(run.result())

@@ -1,4 +1,4 @@
-"""Sends ready-made lookups at the least cost: no encoding, no arrays and no retries."""
+"""The Python sender. It sends ready-made lookups: no encoding, no arrays and no retries."""
 
 import time
 from collections.abc import Sequence
@@ -18,7 +18,7 @@ from embank.v1.lookup_pb2 import LookupRequest, LookupResponse, StageTime
 
 # Few requests ask for stage times, so that asking does not change the figures.
 STAGE_TIMES_EVERY = 16
-_ASK_FOR_STAGE_TIMES = integer_field(LookupRequest.REPORT_STAGE_TIMES_FIELD_NUMBER, 1)
+ASK_FOR_STAGE_TIMES = integer_field(LookupRequest.REPORT_STAGE_TIMES_FIELD_NUMBER, 1)
 
 
 @dataclass(frozen=True)
@@ -53,7 +53,7 @@ class Sender:
         if number % STAGE_TIMES_EVERY:
             await self.ask(next(self._requests))
             return None
-        fields = read_fields(await self.ask(next(self._requests) + _ASK_FOR_STAGE_TIMES))
+        fields = read_fields(await self.ask(next(self._requests) + ASK_FOR_STAGE_TIMES))
         times = fields.get(LookupResponse.STAGE_TIMES_FIELD_NUMBER, ())
         return {each.stage: each.seconds for each in map(StageTime.FromString, map(bytes, times))}
 

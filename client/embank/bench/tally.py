@@ -4,6 +4,11 @@ import math
 from collections import Counter, defaultdict
 from dataclasses import dataclass, field
 
+import numpy as np
+from numpy.typing import NDArray
+
+from embank.errors import EmbankError
+
 _BUCKET_GROWTH = 1.005
 _BUCKETS_PER_LOG = 1 / math.log(_BUCKET_GROWTH)
 _SHORTEST_S = 1e-7
@@ -25,6 +30,11 @@ class Histogram:
 
     def add(self, seconds: float) -> None:
         self._counts[math.ceil(math.log(max(seconds, _SHORTEST_S)) * _BUCKETS_PER_LOG)] += 1
+
+    def add_all(self, seconds: NDArray[np.float64]) -> None:
+        exact = np.log(np.maximum(seconds, _SHORTEST_S)) * _BUCKETS_PER_LOG
+        buckets, counts = np.unique(np.ceil(exact).astype(int), return_counts=True)
+        self._counts.update(dict(zip(buckets.tolist(), counts.tolist(), strict=True)))
 
     def merge(self, other: "Histogram") -> None:
         self._counts.update(other._counts)
@@ -74,6 +84,9 @@ class Tally:
         if late_s > LATE_LIMIT_S and late_s > self.latency.percentile(99) / 2:
             return f"it ran {late_s * 1e3:.1f} ms late at p99"
         return None
+
+    def add_failures(self, error: EmbankError, count: int = 1) -> None:
+        self.errors[error.code.name + (f" ({error.reason})" if error.reason else "")] += count
 
     def within(self, p99_s: float) -> bool:
         return not self.errors and self.latency.percentile(99) <= p99_s

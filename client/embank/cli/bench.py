@@ -44,6 +44,12 @@ def _read_range(ctx: click.Context, param: click.Parameter, text: str) -> tuple[
 )
 @click.option("--warmup-s", type=FiniteFloat(zero=True), default=1.0, help="Load before each run.")
 @click.option("--stream", is_flag=True, help="Use LookupStream, not unary calls.")
+@click.option(
+    "--sender",
+    type=click.Choice(["auto", "native", "python"]),
+    default="auto",
+    help="Auto takes the native one, if it is built and can reach the server.",
+)
 @click.option("--processes", type=COUNT, default=1, help="Generator processes that share the load.")
 @click.option("--connections", type=COUNT, default=4, help="From each process to each address.")
 @click.option(

@@ -34,7 +34,10 @@ def measure(server: dict[str, Any], options: dict[str, Any]) -> int:
     timing = Load(duration_s=options["duration_s"], warmup_s=options["warmup_s"])
     runs: list[dict[str, Any]] = []
     best_rate = None
-    with Generators(target, requests, options["processes"], options["seed"]) as generators:
+    generators = Generators(
+        target, requests, options["processes"], options["seed"], options["sender"]
+    )
+    with generators:
 
         def run(load: Load) -> bool:
             runs.append(describe(load, _run_in_view(generators, load), budget_ms))
@@ -57,6 +60,7 @@ def measure(server: dict[str, Any], options: dict[str, Any]) -> int:
     result = {
         "address": target.address,
         "stream": target.stream,
+        "sender": generators.sender,
         "processes": options["processes"],
         "request_bytes": len(requests[0]),
         "reply_bytes": reply_bytes,
@@ -130,7 +134,8 @@ def _run_in_view(generators: Generators, load: Load) -> Tally:
 def _print_result(result: dict[str, Any]) -> None:
     runs, budget_ms = result["runs"], result["p99_budget_ms"]
     click.echo(
-        f"{printable(result['address'])}, {'stream' if result['stream'] else 'unary'}: "
+        f"{printable(result['address'])}, {'stream' if result['stream'] else 'unary'}, "
+        f"{result['sender']} sender: "
         f"{result['request_bytes']:,} bytes out and {result['reply_bytes']:,} back; times in ms\n"
     )
     verdicts = {None: [], True: ["met"], False: ["missed"]}

@@ -16,6 +16,7 @@ mod ledger;
 mod message;
 mod queue;
 mod reader;
+mod sender;
 mod status;
 mod tls;
 

@@ -1,4 +1,6 @@
 import json
+import sys
+from importlib.util import find_spec
 
 import pytest
 from click.testing import CliRunner
@@ -17,15 +19,27 @@ def bench(server):
     return run
 
 
-def test_every_request_that_is_counted_reached_the_server(bench, server):
+@pytest.mark.parametrize("sender", ["auto", "python"])
+def test_every_request_that_is_counted_reached_the_server(bench, server, sender):
     before = server.metric("embank_ids_total", table="keyed")
-    result = bench("--stream --processes 2 --concurrency 3 --ids zipf --batch-size 7 --json")
+    result = bench(
+        f"--sender {sender} --stream --processes 2 --concurrency 3 --ids zipf --batch-size 7 --json"
+    )
+    is_native = sender == "auto" and find_spec("embank.bench._sender")
+    assert json.loads(result.stdout)["sender"] == ("native" if is_native else "python")
     [run] = json.loads(result.stdout)["runs"]
     assert (result.exit_code, run["errors"], run["concurrency"]) == (0, {}, 3)
     assert list(run["latency_ms"]) == ["p50", "p90", "p99", "p99.9", "max"]
     assert "resolve" in run["stages_ms"]
     with_the_trial = run["succeeded"] + 1
     assert server.metric("embank_ids_total", table="keyed") - before == with_the_trial * 7 * 5
+
+
+def test_the_native_sender_is_refused_where_it_is_not_built(bench, monkeypatch):
+    monkeypatch.setitem(sys.modules, "embank.bench._sender", None)
+    result = bench("--sender native --table dense")
+    assert result.exit_code == 1
+    assert "installed without Rust" in result.stderr
 
 
 def test_a_missed_budget_is_exit_code_3_and_is_still_plotted(bench, tmp_path):
