@@ -77,7 +77,7 @@ class Mishaps:
     def imports_too_large(self) -> None:
         with self._fresh_table() as client:
             good, huge = self._store.head(), Table(np.zeros((ROOM_BYTES // 8 + 1, 1), np.float32))
-            version = publish(self._store.path, {_TABLE: huge}, replace=True)
+            version = publish(self._store.path, {_TABLE: huge}, replace=True, strict=False)
             assert _reason(lambda: client.rows(_TABLE, [0], min_version=version)) == "OUT_OF_SPACE"
             version = rollback(self._store, good, [_TABLE])
             assert not client.rows(_TABLE, [0], min_version=version).any()
@@ -99,7 +99,9 @@ class Mishaps:
         """Holds compaction off, which would change what the outcome is."""
         layout, zeros = self._store.layout, Table(np.zeros((_ROWS, 1), np.float32))
         with locked(layout.maintenance_lock), Client(self._address, max_retries=0) as client:
-            client.tables(min_version=publish(layout.root, {_TABLE: zeros}, replace=True))
+            client.tables(
+                min_version=publish(layout.root, {_TABLE: zeros}, replace=True, strict=False)
+            )
             yield client
 
     def _write(self, client: Client) -> int:

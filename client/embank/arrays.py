@@ -12,6 +12,7 @@ from embank.v1 import tensor_pb2 as pb
 from embank.wire import DTYPE_NUMBERS, DTYPES
 
 VALUE_DTYPES = {"fp32": pb.D_TYPE_FP32, "fp16": pb.D_TYPE_FP16, "bf16": pb.D_TYPE_BF16}
+_EXACT_IN_FP32 = 2**24  # It holds every integer up to this.
 _VALUE_TYPES = [DTYPES[number] for number in VALUE_DTYPES.values()]
 
 
@@ -29,14 +30,34 @@ def as_array(values: Any, what: str) -> NDArray[Any]:
 
 
 def as_values(values: Any, what: str) -> NDArray[Any]:
-    """fp16 and bf16 as they are, and other numbers as fp32."""
+    """fp16 and bf16 as they are, and other numbers as fp32, which must hold each integer."""
     array = as_array(values, what)
     if array.dtype in _VALUE_TYPES:
         return array
     if array.dtype.kind not in "iuf" and array.dtype not in DTYPE_NUMBERS:
         raise InvalidRequest(f"{what} must be numbers, not {array.dtype}")
     with np.errstate(over="ignore"):  # The server refuses infinity, and names the row.
-        return array.astype(np.float32)
+        floats = array.astype(np.float32)
+    # NumPy makes fp64 of a list or a frame that mixes integers with floats.
+    may_have_integers = array.dtype.kind in "iu" or not hasattr(values, "dtype")
+    given = values if array.dtype.kind == "f" else array
+    if may_have_integers and (changed := first_changed_integer(given, floats)):
+        at, number = changed
+        raise InvalidRequest(
+            f"the integer {number} in {what} would become {floats.flat[at]:.0f} in fp32; if "
+            "rounding is meant, pass floats"
+        )
+    return floats
+
+
+def first_changed_integer(given: Any, floats: NDArray[np.float32]) -> tuple[int, int] | None:
+    """The flat position and the value of the first integer that `floats` does not hold exactly."""
+    if len(large := np.flatnonzero(np.abs(floats) >= _EXACT_IN_FP32)):
+        exact = given if isinstance(given, np.ndarray) else np.asarray(given, object)
+        for at, number, rounded in zip(large, exact.flat[large], floats.flat[large], strict=True):
+            if isinstance(number, int | np.integer) and int(number) != float(rounded):
+                return int(at), int(number)
+    return None
 
 
 def as_lengths(lengths: Any, what: str = "lengths") -> NDArray[Any]:

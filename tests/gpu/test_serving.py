@@ -222,7 +222,7 @@ def test_upserts_are_read_back_and_the_version_before_stays(both, table):
 def test_a_table_is_swapped_while_it_is_served(both):
     for seed in 1, 2:
         values = normal(ROWS, 4 + seed, seed=seed)
-        version = publish(both.store, {"swapped": Table(values)}, replace=True)
+        version = publish(both.store, {"swapped": Table(values)}, replace=True, strict=False)
         assert_same(both.gpu.rows("swapped", np.arange(ROWS), min_version=version), values)
     assert both.gpu.tables()["swapped"].placement == "gpu"
 

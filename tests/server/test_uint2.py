@@ -67,8 +67,7 @@ def test_convert_goes_both_ways(client, seed):
 
 
 @pytest.mark.filterwarnings("ignore:::torch.*")
-@pytest.mark.parametrize(("flags", "format"), [([], "uint4"), (["--format", "uint2"], "uint2")])
-def test_torchrec_codes_are_kept_only_when_uint2_is_asked_for(tmp_path, flags, format):
+def test_torchrec_codes_are_kept(tmp_path):
     config = torchrec.EmbeddingBagConfig(40, 56, name="t", feature_names=["t"])
     model = torch.nn.ModuleDict({"sparse": torchrec.EmbeddingBagCollection([config])})
     model = quantize_inference_model(model, quantization_dtype=torch.quint2x4)
@@ -77,17 +76,16 @@ def test_torchrec_codes_are_kept_only_when_uint2_is_asked_for(tmp_path, flags, f
     torch.save(model.state_dict(), tmp_path / "model.pt")
     layout = "--layout", "torchrec-int2", "--dim", "56"
 
-    command = ["import", str(tmp_path / "store"), str(tmp_path / "model.pt"), *layout, *flags]
+    command = ["import", str(tmp_path / "store"), str(tmp_path / "model.pt"), *layout]
     result = CliRunner().invoke(main, command, catch_exceptions=False)
 
     assert result.exit_code == 0, result.output
     store = Store(tmp_path / "store")
     table = store.state(store.head()).read_table("t")
     rows = np.concatenate([chunk.rows for chunk in table.chunks])
-    assert table.format.name == format
+    assert table.format.name == "uint2"
     ids = torch.arange(40)
     theirs = model["sparse"](torchrec.KeyedJaggedTensor(["t"], ids, lengths=torch.ones_like(ids)))
-    ours = reference.dequantize_rows(torch.from_numpy(rows), format, 56)
+    ours = reference.dequantize_rows(torch.from_numpy(rows), "uint2", 56)
     torch.testing.assert_close(ours, theirs.values(), rtol=0, atol=1e-6)  # FBGEMM fuses two steps.
-    if format == "uint2":
-        np.testing.assert_array_equal(rows[:, 8:22], packed.elem[:, 4:18])
+    np.testing.assert_array_equal(rows[:, 8:22], packed.elem[:, 4:18])

@@ -28,11 +28,12 @@ _IDS = {"none": "dense", "integer": "integer", "string": "string"}
 @store_argument
 @click.argument("file", type=PathOrUrl())
 @click.option("--allow-pickle", is_flag=True, help="Trust a torch.distributed checkpoint's pickle.")
-@click.option("--replace", is_flag=True, help="Overwrite tables that exist already.")
+@click.option("--replace", is_flag=True, help="Overwrite tables; keep their format and partitions.")
 @click.option(
-    "--strict",
-    is_flag=True,
-    help="With --replace, refuse another dim, another kind of ids or under half the rows.",
+    "--strict/--no-strict",
+    default=None,
+    help="With --replace, refuse another dim, another kind of ids, under half the rows, only zeros "
+    "or no id in common.  [default: strict]",
 )
 @click.option("--dry-run", is_flag=True, help="Compare all formats on a sample; write nothing.")
 @metadata_option
@@ -40,7 +41,7 @@ def import_(
     store: Path,
     allow_pickle: bool,
     replace: bool,
-    strict: bool,
+    strict: bool | None,
     dry_run: bool,
     metadata: dict[str, str],
     **settings: Any,
@@ -54,12 +55,16 @@ def import_(
     from embank_server.importers.comparison import compare_formats
     from embank_server.importers.conversion import import_tables, plan
     from embank_server.importers.downloads import Downloads
+    from embank_server.store.log.publishing import tables_in
 
-    if strict and dry_run:
-        raise click.UsageError("--strict does not apply to --dry-run, which reads no store")
+    if strict is not None and (dry_run or not replace):
+        raise click.UsageError(
+            "--strict and --no-strict apply only with --replace, and not to --dry-run"
+        )
     downloads = click.get_current_context().with_resource(Downloads())
     imports = _imports(ImportOptions(**settings, allow_pickle=allow_pickle), downloads.local)
-    conversions = plan([downloads.localize(each) for each in imports])
+    replaced = tables_in(store) if replace else {}
+    conversions = plan([downloads.localize(each) for each in imports], replaced)
     if dry_run:
         for conversion in conversions:
             with _progress_bar() as progress:
@@ -68,7 +73,9 @@ def import_(
         click.echo("dry run: nothing was written")
         return
     with _progress_bar() as progress:
-        version = import_tables(store, conversions, metadata, replace, progress, strict)
+        version = import_tables(
+            store, conversions, metadata, replace, progress, strict is not False
+        )
     _print_summary(conversions)
     count = len(conversions)
     click.echo(f"version {version}: imported {count} table{'s' * (count != 1)}")

@@ -13,6 +13,7 @@ from embank_server.importers.options import ImportOptions
 from embank_server.importers.readers import read_sources, tell_type
 from embank_server.importers.source import Array, Source
 from embank_server.store.errors import DuplicateKey, InvalidInput
+from embank_server.store.log.commits import TableEntry
 from embank_server.store.log.publishing import publish_rows
 from embank_server.store.tables.arrays import rounding_seed
 from embank_server.store.tables.sources import Chunk, RowSource
@@ -23,17 +24,18 @@ Progress = Callable[[str, float], None]  # Takes a table's name and the share of
 class Conversion:
     """One table being imported. `rows` and `fidelity` are complete once its chunks are read."""
 
-    def __init__(self, source: Source, options: ImportOptions) -> None:
+    def __init__(self, source: Source, options: ImportOptions, replaced: TableEntry | None) -> None:
         self.source = source
         self.origin = f"{options.file}" + (f" ({source.tensor})" if source.tensor else "")
-        self.format = row_format(options.format) if options.format else source.format
+        usual = replaced.format if replaced else source.format
+        self.format = row_format(options.format) if options.format else usual
         if options.rounding and self.format is source.format:
             raise InvalidInput(
                 f"{options.file}: --rounding does not apply, as {source.name} stays "
                 f"{self.format.name}; --format quantizes"
             )
         self.seed = rounding_seed(options.rounding or "nearest", options.seed, self.format)
-        self.partitions = options.partitions or 1
+        self.partitions = options.partitions or (len(replaced.partitions) if replaced else 1)
         self.rows = 0
         self.fidelity = None if self.format is source.format else Fidelity()
 
@@ -65,12 +67,15 @@ class Conversion:
         return rows
 
 
-def plan(imports: Sequence[ImportOptions]) -> list[Conversion]:
-    """Opens every file and checks its options before any rows are read."""
+def plan(imports: Sequence[ImportOptions], replaced: Mapping[str, TableEntry]) -> list[Conversion]:
+    """Opens every file and checks its options before any rows are read.
+
+    A table keeps the format and partitions that it has in `replaced`, unless options name others.
+    """
     conversions: dict[str, Conversion] = {}
     for options in imports:
         for source in read_sources(options):
-            conversion = Conversion(source, options)
+            conversion = Conversion(source, options, replaced.get(source.name))
             if (other := conversions.setdefault(source.name, conversion)) is not conversion:
                 raise InvalidInput(
                     f"{other.origin} and {conversion.origin} give two tables the name "
@@ -88,7 +93,7 @@ def import_tables(
     metadata: Mapping[str, str],
     replace: bool,
     progress: Progress,
-    strict: bool = False,
+    strict: bool,
 ) -> int:
     """Returns the new version."""
     by_name = {each.source.name: each for each in conversions}

@@ -1,7 +1,7 @@
 """Repacks rows that TorchRec or PyTorch quantized into our row formats, without loss."""
 
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Literal
 
 import numpy as np
@@ -24,17 +24,13 @@ class Layout:
     producer: Literal["torchrec", "torch"]  # TorchRec puts the codes last and pads; torch, first.
     scale_bytes: int
 
-    def stored_as(self, format: str | None) -> "Layout":
-        """Two-bit codes are widened to uint4 unless uint2 is asked for."""
-        return replace(self, format=UINT2) if (self.bits, format) == (2, UINT2.name) else self
-
 
 LAYOUTS = {
     each.name: each
     for each in (
         Layout("torchrec-int8", 8, UINT8, "torchrec", 2),
         Layout("torchrec-int4", 4, UINT4, "torchrec", 2),
-        Layout("torchrec-int2", 2, UINT4, "torchrec", 2),
+        Layout("torchrec-int2", 2, UINT2, "torchrec", 2),
         Layout("torchrec-fp16", 16, FP16, "torchrec", 0),
         Layout("fused-8bit", 8, UINT8, "torch", 4),
         Layout("fused-4bit", 4, UINT4, "torch", 2),
@@ -113,9 +109,6 @@ class PackedTensor:
 
     def _assemble(self, header: Array, codes: Array, dim: int) -> Array:
         format = self.layout.format
-        if self.layout.bits < format.bits:
-            nibbles = np.stack([codes & 0xF, codes >> 4], axis=2).reshape(len(codes), -1)
-            codes = (nibbles & 3 | nibbles >> 2 << 4)[:, : format.code_bytes(dim)]
         rows = np.zeros((len(codes), format.stride(dim)), np.uint8)
         rows.view(np.float32)[:, :2] = header
         rows[:, HEADER_BYTES : HEADER_BYTES + codes.shape[1]] = codes

@@ -9,10 +9,10 @@ from embank_server.store.erasure import erasing
 from embank_server.store.errors import InvalidInput, Replaced
 from embank_server.store.layout import Place, StorePath
 from embank_server.store.log.edits import Edit
-from embank_server.store.log.publishing import publish_rows
+from embank_server.store.log.publishing import publish_tables
 from embank_server.store.log.writer import Job, commit_jobs
 from embank_server.store.reader import Store
-from embank_server.store.tables.table import Table, to_source
+from embank_server.store.tables.table import Table
 from embank_server.store.upkeep.maintenance import Maintenance
 
 __all__ = ["Table", "erase", "publish", "upsert"]
@@ -24,17 +24,17 @@ def publish(
     *,
     metadata: Mapping[str, str] | None = None,
     replace: bool = False,
-    strict: bool = False,
+    strict: bool = True,
 ) -> int:
     """Adds whole tables as one durable commit, and makes the store if there is none.
 
     Returns the new version, which is also the generation of these tables. A name that is taken is
-    refused without `replace`. A replacement with another dim, another kind of ids or under half
-    the rows logs a warning, or with `strict` is refused. After a StoreError, no table has changed.
+    refused without `replace`. A replacement keeps the old table's format and partitions unless it
+    names its own. With `strict`, it is refused if it has another dim, another kind of ids, under
+    half the rows, only zeros or no id in common. After a StoreError, no table has changed.
     """
     _check_by_table("tables", tables)
-    sources = {name: to_source(name, table) for name, table in tables.items()}
-    return publish_rows(store, sources, metadata, replace, strict)
+    return publish_tables(store, tables, metadata, replace, strict)
 
 
 def upsert(

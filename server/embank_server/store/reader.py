@@ -33,9 +33,9 @@ from embank_server.store.log.commits import (
 from embank_server.store.log.history import read_history
 from embank_server.store.log.lineage import Lineage
 from embank_server.store.names import matches
-from embank_server.store.tables.bases import CHUNK_BYTES, Base, apply_change, read_base, read_patch
+from embank_server.store.tables.bases import Base, read_base, read_patch
+from embank_server.store.tables.contents import Contents
 from embank_server.store.tables.mappings import FileWatch
-from embank_server.store.tables.partitioning import BUFFER_BYTES, join_partitions
 from embank_server.store.tables.partitions import split_change, split_ids
 from embank_server.store.tables.sources import RowSource
 
@@ -266,16 +266,17 @@ class State:
 
     def read_table(self, name: str) -> RowSource:
         """Every row, with the upserts applied."""
+        return self.contents(name).source()
+
+    def contents(self, name: str) -> Contents:
         entry = self.table(name)
         upserted = merge(upsert.changes for upsert in self.upserts([name]))
         count, none = len(entry.partitions), no_change(entry.stride)
         changes = split_change(upserted.pop(name, none), count, entry.keyed)
-        # The partitions of a dense table are read side by side.
-        chunk_bytes = CHUNK_BYTES if entry.keyed else min(CHUNK_BYTES, BUFFER_BYTES // count)
-        sources = []
+        partitions = []
         for number, erased in enumerate(self.erased_in_bases(name)):
             with self.store.needed_by(self.version):
                 base = self.store.open_base(entry, number)
             in_order = [base.removal(erased), self.patch(name, number), changes.pop(number, none)]
-            sources.append(apply_change(entry, base, last_wins(in_order), chunk_bytes))
-        return join_partitions(sources)
+            partitions.append((base, last_wins(in_order)))
+        return Contents(entry, partitions)

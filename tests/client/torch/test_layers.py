@@ -123,7 +123,7 @@ def test_a_table_replaced_by_one_of_another_dim_is_an_error(imported, client, st
     prefix = imported(layer)
     offload(layer, client, prefix=prefix)
     replaced = {f"{prefix}weight": Table(torch.ones(9, 2))}
-    client.tables(min_version=publish(store, replaced, replace=True))
+    client.tables(min_version=publish(store, replaced, replace=True, strict=False))
     with pytest.raises(
         FailedPrecondition, match=r"has dim 2 at version \d+, but the model needs 4"
     ):

@@ -230,7 +230,7 @@ def test_every_version_has_its_own_rows_through_upserts_erasures_and_swaps(tmp_p
     hits = both.gpu.snapshot.tables["keyed"].counters[CACHE_HITS]
     assert (hits > 0) == bool(host_tables)
 
-    publish(tmp_path, {"keyed": Table(rng.random((9, 5)), ids[10:19])}, replace=True)
+    publish(tmp_path, {"keyed": Table(rng.random((9, 5)), ids[10:19])}, replace=True, strict=False)
     for served in both.gpu, both.cpu:
         served.load()
     for _ in range(2):

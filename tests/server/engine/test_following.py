@@ -48,7 +48,7 @@ def test_a_glob_that_matches_no_table_is_warned_of(server):
 
 def test_a_commit_is_picked_up_unasked_and_a_plan_follows_its_table(server, store, client):
     for number, table in enumerate([filled(0), filled(1, dim=5, format="uint4")]):
-        version = publish(store, {"t/swapped": table}, replace=True)
+        version = publish(store, {"t/swapped": table}, replace=True, strict=False)
         wait_until(lambda v=version: server.metric("embank_store_version") == v)
         assert client.rows("t/swapped", [3]).tolist() == [[number] * (2, 5)[number]]
     assert server.metric("embank_ids_total", table="t/swapped") == 2
@@ -66,7 +66,7 @@ def test_only_the_named_tables_are_loaded_but_any_can_be_written(client):
 def test_superseded_versions_stay_readable_and_then_expire(store, client):
     first = publish(store, {"t/history": filled(0)})
     versions = [first, *(client.upsert({"t/history": ([0], [[n, n]])}) for n in (1.0, 2.0))]
-    versions.append(publish(store, {"t/history": filled(3)}, replace=True))
+    versions.append(publish(store, {"t/history": filled(3)}, replace=True, strict=False))
     for number, version in reversed(list(enumerate(versions))):
         assert value(client, "t/history", version=version) == number
 
@@ -141,7 +141,7 @@ def test_a_version_that_does_not_fit_leaves_the_old_one_serving(server, store, c
     good = publish(store, {"t/grown": filled(1)})
     assert value(client, "t/grown", min_version=good) == 1
     failures = server.metric("embank_reload_failures_total")
-    publish(store, {"t/grown": filled(2, rows=2_000_000)}, replace=True)
+    publish(store, {"t/grown": filled(2, rows=2_000_000)}, replace=True, strict=False)
     upsert(store, {"t/grown": ([0], [[3.0, 3.0]])})
     wait_until(lambda: server.metric("embank_store_lag_versions") == 2)
     wait_until(lambda: server.metric("embank_reload_failures_total") > failures)
@@ -155,7 +155,7 @@ def test_a_version_that_does_not_fit_leaves_the_old_one_serving(server, store, c
         "t/grown",
     )
     wait_until(lambda: "raise --max-table-bytes; still serving" in server.log())
-    mended = publish(store, {"t/grown": filled(4)}, replace=True)
+    mended = publish(store, {"t/grown": filled(4)}, replace=True, strict=False)
     assert value(client, "t/grown", min_version=mended) == 4
     wait_until(lambda: server.metric("embank_store_lag_seconds") == 0)
     wait_until(lambda: server.metric("embank_table_unloadable") == 0)

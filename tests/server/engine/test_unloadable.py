@@ -86,7 +86,12 @@ def test_a_server_starts_without_them_and_tells_the_cause_through_a_router_too(s
 def test_an_import_that_does_not_fit_is_refused_alone_and_never_read_stale(server, store, client):
     good = publish(store.path, {"grown": filled(1)})
     assert read(client, "grown", min_version=good) == 1
-    publish(store.path, {"grown": filled(2, 2 * ROOM_ROWS), "new": filled(3)}, replace=True)
+    publish(
+        store.path,
+        {"grown": filled(2, 2 * ROOM_ROWS), "new": filled(3)},
+        replace=True,
+        strict=False,
+    )
     client.upsert({"fine": ([0], [[4.0, 4.0]]), "grown": ([0], [[5.0, 5.0]])})
     assert (read(client, "fine"), read(client, "new")) == (4, 3)
     check_refused(read(client, "grown"), "grown", "OUT_OF_SPACE", "--max-table-bytes")

@@ -45,7 +45,8 @@ class Importer:
         return result.output
 
     def one(self, file, *flags):
-        self.output(file, "--table", "table", "--replace", *flags)
+        self.run("drop", "table")  # A replacement would keep the last one's format.
+        self.output(file, "--table", "table", *flags)
         return self.tables()["table"]
 
     def refuses(self, file, *flags):

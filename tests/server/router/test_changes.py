@@ -48,7 +48,7 @@ def client(shards):
 def test_new_and_replaced_tables_are_served_at_once(store, client):
     version = publish(store, {"a1": filled(5), "b1": filled(6)})
     assert pooled(client, "b1", "a1", min_version=version) == [6, 6, 5, 5]
-    version = publish(store, {"b1": filled(7, dim=3)}, replace=True)
+    version = publish(store, {"b1": filled(7, dim=3)}, replace=True, strict=False)
     assert pooled(client, "b1", "a1", min_version=version) == [7, 7, 7, 5, 5]
 
 

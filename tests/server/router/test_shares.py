@@ -53,7 +53,9 @@ class Cluster:
     def publish(self, name, rows, partitions, **options):
         """To both stores, whose versions thus stay in step."""
         for store, own in (self.plain, 1), (self.split, partitions):
-            version = publish(store, {name: Table(rows, partitions=own, **options)}, replace=True)
+            version = publish(
+                store, {name: Table(rows, partitions=own, **options)}, replace=True, strict=False
+            )
         return version
 
 
@@ -206,7 +208,7 @@ def test_lookups_go_on_at_the_version_of_a_share_that_lags(tmp_path):
         def read():
             return client.rows("t", range(4)).tolist()
 
-        publish(store, {"t": Table(np.full((4, 2), 2.0), partitions=4)}, replace=True)
+        publish(store, {"t": Table(np.full((4, 2), 2.0), partitions=4)}, replace=True, strict=False)
         wait_until(lambda: read() and ahead.metric("embank_store_version") == 2)
         past_its_time = time.monotonic() + KEEP_SUPERSEDED_S + 1
         while time.monotonic() < past_its_time:

@@ -28,7 +28,7 @@ from tests.server.store.contents import put, vectors
 NEW_TABLES = {"dense": Table(vectors(9)), "new": Table(vectors(8), keys=[8])}
 WRITES = {
     "create": lambda path: publish(path, NEW_TABLES),
-    "import": lambda path: publish(path, NEW_TABLES, replace=True),
+    "import": lambda path: publish(path, NEW_TABLES, replace=True, strict=False),
     "upsert": lambda path: put(Store(path), "dense", {1: 6}, delete={"keyed": [10]}),
     "compact": lambda path: compact(Store(path)),
     "rollback": lambda path: rollback(Store(path), 2),

@@ -101,7 +101,7 @@ from tests.server.store.contents import contents, files, put, vectors
 
 disk = Path(sys.argv[1])
 publish(disk, {"t": Table(np.zeros((10_000, 4)))})
-publish(disk, {"t": Table(vectors(1))}, replace=True)
+publish(disk, {"t": Table(vectors(1))}, replace=True, strict=False)
 store = Store(disk)
 put(store, "t", {0: 2})
 with pytest.raises(OutOfSpace, match="No space left.*prune"):

@@ -97,7 +97,7 @@ class Dictionary(RuleBasedStateMachine):
             self.tables[name] = dict(enumerate(rows.values())) if dense else dict(rows)
             self.dense = self.dense | {name} if dense else self.dense - {name}
             tables[name] = Table(vectors(*rows.values()), None if dense else list(rows))
-        version = publish(self.store.path, tables, replace=True)
+        version = publish(self.store.path, tables, replace=True, strict=False)
         self.generations |= dict.fromkeys(new, version)
         self.committed(version)
 
@@ -208,7 +208,7 @@ def test_readers_never_see_two_versions_in_one_reply(served):
 
     def publish_both(number):
         tables = {"left": Table(filled(number)), "right": Table(filled(number), everyone)}
-        return publish(store.path, tables, replace=True)
+        return publish(store.path, tables, replace=True, strict=False)
 
     def read():
         features = [Feature("left", output="jagged"), Feature("right", output="sum")]

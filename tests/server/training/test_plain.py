@@ -257,7 +257,12 @@ def test_a_publisher_stops_once_its_tables_are_anothers(site):
 def test_an_import_during_a_publish_wins(site, monkeypatch):
     def import_and_read(shard, rows):
         if len(rows):
-            publish(site.store, {site.prefix + "items.weight": Table(np.eye(5))}, replace=True)
+            publish(
+                site.store,
+                {site.prefix + "items.weight": Table(np.eye(5))},
+                replace=True,
+                strict=False,
+            )
         return read(shard, rows)
 
     publisher, _ = start(site, Plain())

@@ -8,6 +8,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 from numpy.typing import NDArray
 
+from embank.arrays import first_changed_integer
 from embank_kernels.formats import FP16, FP32
 from embank_server.importers.columnar import arrow_values
 from embank_server.importers.columnar.columns import Column, Kind, choose_columns
@@ -136,7 +137,7 @@ class _ColumnarTable:
         """The value columns as one array. A null becomes NaN, which is refused later."""
         if self._values[0].kind != "vector":
             columns = [batch[each.name].to_numpy(zero_copy_only=False) for each in self._values]
-            return np.stack(columns).T
+            return np.stack([_exact(each) for each in columns]).T
         vectors = batch[self._values[0].name]
         if pa.types.is_struct(vectors.type):
             sparse = arrow_values.first_true(pc.equal(vectors.field("type"), 0))
@@ -157,6 +158,16 @@ class _ColumnarTable:
             keys: NDArray[np.int64] = ids.to_numpy().astype(np.int64, copy=False)
             return keys
         return arrow_values.text_keys(ids.cast(pa.string()), self.ids, stated=True)
+
+
+def _exact(values: Array) -> Array:
+    """Refuses integers that fp32 would change."""
+    is_integer = values.dtype.kind in "iu"
+    if is_integer and (changed := first_changed_integer(values, values.astype(np.float32))):
+        row, number = changed
+        problem = f"has the integer {number}, which fp32 would change"
+        raise BadValue(row, f"{problem}; if it is a value, save it as a float")
+    return values
 
 
 def _check_columns(part: Part, used: Sequence[Column], id: Column | None, first: Part) -> None:

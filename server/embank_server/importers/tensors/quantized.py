@@ -15,7 +15,7 @@ Values = tuple[int, RowFormat, Iterator[Array]]  # The dim, the format and the b
 _FP8_FORMATS = {each.dtype: each for each in FORMATS.values() if each.kind == "fp8"}
 
 
-def affine_values(place: str, tensor: StoredTensor, format: str | None) -> Values:
+def affine_values(place: str, tensor: StoredTensor) -> Values:
     assert tensor.scales is not None and tensor.biases is not None
     shift = 128 * (tensor.dtype == "int8")  # Our codes are unsigned.
     biases = tensor.biases - shift * tensor.scales
@@ -25,7 +25,7 @@ def affine_values(place: str, tensor: StoredTensor, format: str | None) -> Value
         return (each.view(np.uint8) ^ np.uint8(shift) for each in tensor.slices(rows))
 
     codes = StoredTensor(tensor.file, tensor.shape, "uint8", slices)
-    layout = LAYOUTS[f"torchrec-int{tensor.code_bits}"].stored_as(format)
+    layout = LAYOUTS[f"torchrec-int{tensor.code_bits}"]
     packed = PackedTensor(place, codes, split, layout)
     dim = packed.checked_dim(None)
     return dim, packed.layout.format, packed.blocks(dim)

@@ -98,7 +98,7 @@ def _values(place: str, name: str, tensors: Tensors, options: ImportOptions) -> 
     if tensor.scales is not None or tensor.dtype.startswith("float8"):
         options.refuse(["layout"], f"{name}, which tells how it is quantized")
         if tensor.scales is not None:
-            return quantized.affine_values(place, tensor, options.format)
+            return quantized.affine_values(place, tensor)
         return quantized.fp8_values(place, name, tensors)
     if tensor.dtype in _FORMATS:
         if options.layout:
@@ -113,7 +113,7 @@ def _values(place: str, name: str, tensors: Tensors, options: ImportOptions) -> 
             f"pass --layout ({', '.join(LAYOUTS)}) and --dim"
         )
     split = torchrec_tables.split_scales(name, tensors)
-    packed = PackedTensor(place, tensor, split, LAYOUTS[options.layout].stored_as(options.format))
+    packed = PackedTensor(place, tensor, split, LAYOUTS[options.layout])
     dim = packed.checked_dim(options.dim)
     if (dims := torchrec_tables.known_dims(name, tensors)) and dim not in dims:
         found = listing(map(str, sorted(dims)))

@@ -3,25 +3,53 @@
 import dataclasses
 import logging
 from collections.abc import Iterable, Mapping, Sequence
+from contextlib import suppress
 from pathlib import Path
 
 from embank_server.store.backends.opening import open_backend
 from embank_server.store.erasure.erased import Erased, ErasureFilter
-from embank_server.store.errors import DuplicateKey, InvalidInput
+from embank_server.store.errors import Damaged, DuplicateKey, InvalidInput, VersionPruned
 from embank_server.store.files import naming_full_disk
 from embank_server.store.layout import StorePath
+from embank_server.store.log.changes import no_change
 from embank_server.store.log.commits import MAX_PARTITIONS, Metadata, Partition, TableEntry
 from embank_server.store.log.edits import check_generation
+from embank_server.store.log.replacing import content_surprises, shape_surprises
 from embank_server.store.log.transaction import Transaction, transact
 from embank_server.store.names import check_metadata, check_table_name, select_tables
 from embank_server.store.reader import State, Store
+from embank_server.store.tables.bases import read_base
+from embank_server.store.tables.contents import Contents
+from embank_server.store.tables.mappings import MappedFile
 from embank_server.store.tables.partitioning import write_partitions
 from embank_server.store.tables.sources import RowSource
+from embank_server.store.tables.table import Table, to_source
 from embank_server.store.upkeep.pruning import prune_after_rollout
 
 logger = logging.getLogger(__name__)
 
-_MIN_SHARE_OF_ROWS = 0.5  # A table that shrinks by more is probably a mistake.
+
+def tables_in(path: StorePath) -> Mapping[str, TableEntry]:
+    """The newest version's, or none if there is no store yet."""
+    backend = open_backend(path)
+    if not backend.exists():
+        return {}
+    store = Store(backend)
+    return store.state(store.head()).tables
+
+
+def publish_tables(
+    path: StorePath,
+    tables: Mapping[str, Table],
+    metadata: Metadata | None = None,
+    replace: bool = False,
+    strict: bool = True,
+    if_generation: Mapping[str, int] | None = None,
+) -> int:
+    """`publish_rows` for tables held in Python."""
+    replaced = tables_in(path) if replace else {}
+    sources = {name: to_source(name, each, replaced.get(name)) for name, each in tables.items()}
+    return publish_rows(path, sources, metadata, replace, strict, if_generation)
 
 
 def publish_rows(
@@ -29,18 +57,17 @@ def publish_rows(
     sources: Mapping[str, RowSource],
     metadata: Metadata | None = None,
     replace: bool = False,
-    strict: bool = False,
+    strict: bool = True,
     if_generation: Mapping[str, int] | None = None,
 ) -> int:
     """Writes the tables as one commit, making the store if need be, and returns the version.
 
-    Nothing is written unless each table in `if_generation` still has that generation.
+    Nothing is written unless each table in `if_generation` still has that generation or, with
+    `strict`, if a replacement would surprise the old table's readers.
     """
     notes = check_metadata(metadata)
     if not sources:
         raise InvalidInput("there are no tables to publish")
-    if strict and not replace:
-        raise InvalidInput("--strict applies only with --replace (strict and replace in Python)")
     for name, source in sources.items():
         check_table_name(name)
         if source.dim < 1:
@@ -56,37 +83,27 @@ def publish_rows(
     filters = {
         name: ErasureFilter(before.erased(name) if before else Erased([])) for name in sources
     }
-    warnings: list[str] = []
+    compared: dict[str, int] = {}  # The generation that each table was found fit to replace.
 
-    def check(state: State, rows: Mapping[str, int | None]) -> None:
+    def check(state: State) -> None:
         for name, generation in (if_generation or {}).items():
             check_generation(state, name, generation)
         if not replace:
             _refuse_existing(state, sources)
-        replaced = (name for name in sources if name in state.tables)
-        found = (_differences(state.tables[name], sources[name], rows[name]) for name in replaced)
-        warnings[:] = filter(None, found)
-        if warnings and strict:
-            raise InvalidInput(f"{'; '.join(warnings)}; nothing was written, as --strict asks")
-
-    if before:  # Before hours of work, not only after.
-        check(before, {name: source.rows for name, source in sources.items()})
+        for name in sorted(sources.keys() & state.tables.keys()) if strict else ():
+            old = state.tables[name]
+            _refuse_surprises(name, shape_surprises(old, sources[name]))
+            if name in drafted and compared.get(name) != old.generation:
+                _refuse_surprises(name, content_surprises(_readable(state, name), drafted[name]))
+                compared[name] = old.generation
 
     def build(commit: Transaction) -> int:
-        check(commit.state, {name: sum(p.rows for p in each) for name, each in bases.items()})
-        tables, swept = dict(commit.state.tables), before.version if before else 0
-        for name, partitions in bases.items():
-            tables[name] = TableEntry(
-                name=name,
-                format=sources[name].format,
-                dim=sources[name].dim,
-                keyed=sources[name].keyed,
-                generation=commit.version,
-                partitions=tuple(dataclasses.replace(p, base_swept=swept) for p in partitions),
-                covers=commit.version,
-                updated_at=commit.time,
-                string_ids=sources[name].string_ids,
-            )
+        check(commit.state)  # Reads rows only if another import has overtaken this one.
+        now = commit.version
+        tables = dict(commit.state.tables) | {
+            name: dataclasses.replace(entry, generation=now, covers=now, updated_at=commit.time)
+            for name, entry in entries.items()
+        }
         backlog = commit.head.backlog_bytes
         return commit.commit_manifest(
             "import",
@@ -98,16 +115,23 @@ def publish_rows(
             dropped=sum(row_filter.dropped for row_filter in filters.values()),
         )
 
+    drafted: dict[str, Contents] = {}
+    if before:  # Before hours of work, not only after.
+        check(before)
     with naming_full_disk(backend.layout.root), backend.founding(), backend.draft_folder() as draft:
-        bases = {
-            name: write_filtered(draft, name, sources[name], filters[name]) for name in sources
+        swept = before.version if before else 0
+        entries = {
+            name: _entry(name, source, write_filtered(draft, name, source, filters[name]), swept)
+            for name, source in sources.items()
         }
         if store is None:  # Only now, so that an import that is killed leaves no store either.
             backend.create()
         store = store or Store(backend)
+        if replace and strict:
+            drafted = {name: _map_draft(draft, entry) for name, entry in entries.items()}
+            with suppress(VersionPruned):  # The commit checks again.
+                check(store.state(store.head()))
         version = transact(store, build)
-    for warning in warnings:
-        logger.warning("%s; --strict (strict=True in Python) would have refused it", warning)
     for name, row_filter in filters.items():
         if row_filter.dropped:
             logger.warning(
@@ -115,6 +139,42 @@ def publish_rows(
             )
     prune_after_rollout(store)
     return version
+
+
+def _entry(name: str, source: RowSource, partitions: Iterable[Partition], swept: int) -> TableEntry:
+    """Its generation, version and time are set by the commit."""
+    return TableEntry(
+        name=name,
+        format=source.format,
+        dim=source.dim,
+        keyed=source.keyed,
+        generation=0,
+        partitions=tuple(dataclasses.replace(each, base_swept=swept) for each in partitions),
+        covers=0,
+        updated_at=0.0,
+        string_ids=source.string_ids,
+    )
+
+
+def _map_draft(draft: Path, entry: TableEntry) -> Contents:
+    files = (MappedFile(draft, each.base) for each in entry.partitions)
+    bases = (read_base(file, entry, number) for number, file in enumerate(files))
+    return Contents(entry, [(base, no_change(entry.stride)) for base in bases])
+
+
+def _readable(state: State, name: str) -> Contents | None:
+    """Importing a table again is one way to mend it."""
+    with suppress(Damaged):
+        return state.contents(name)
+    return None
+
+
+def _refuse_surprises(name: str, surprises: Sequence[str]) -> None:
+    if surprises:
+        raise InvalidInput(
+            f"the new table {name!r} has {', and '.join(surprises)}, so nothing was written; if "
+            "that is meant, pass --no-strict (strict=False in Python)"
+        )
 
 
 def write_filtered(
@@ -153,27 +213,3 @@ def drop(store: Store, patterns: Sequence[str], metadata: Metadata | None = None
         )
 
     return transact(store, build)
-
-
-def _differences(old: TableEntry, new: RowSource, rows: int | None) -> str | None:
-    """A sentence on how the new table would surprise the old one's readers, or None.
-
-    `rows` may not be known yet.
-    """
-    found = []
-    if new.dim != old.dim:
-        found.append(f"dim {new.dim} instead of {old.dim}")
-    kinds = {old.string_ids, new.string_ids}
-    if new.keyed != old.keyed or (new.keyed and kinds == {True, False}):
-        found.append(f"{_kind(new)} ids instead of {_kind(old)} ones")
-    if rows is not None and rows < old.rows * _MIN_SHARE_OF_ROWS:
-        found.append(f"{rows:,} rows instead of {old.rows:,}")
-    if new.partitions == 1 < len(old.partitions):  # Every shard would load all of it.
-        found.append(f"no partitions instead of {len(old.partitions):,}")
-    return f"the new table {old.name!r} has {', and '.join(found)}" if found else None
-
-
-def _kind(table: TableEntry | RowSource) -> str:
-    if not table.keyed:
-        return "dense"
-    return {None: "keyed", False: "integer", True: "string"}[table.string_ids]

@@ -33,6 +33,8 @@ def as_matrix(table: str, vectors: Any) -> Any:
     """Anything [n, dim] that can be sliced. It is not copied, as it may be huge or on a GPU."""
     with naming_table(table):
         matrix = vectors if hasattr(vectors, "shape") else as_array(vectors, "vectors")
+        if matrix is not vectors and matrix.dtype == np.float64:  # It may have had integers.
+            matrix = as_values(vectors, "vectors")
         if len(matrix.shape) != 2:
             raise ValueError(f"vectors must have shape [n, dim], not {list(matrix.shape)}")
         if str(getattr(matrix, "dtype", "")).endswith("int8"):

@@ -10,6 +10,7 @@ from numpy.typing import NDArray
 
 from embank_kernels.formats import RowFormat, row_format
 from embank_server.store.errors import InvalidInput
+from embank_server.store.log.commits import TableEntry
 from embank_server.store.tables.arrays import (
     as_keys,
     as_matrix,
@@ -32,11 +33,13 @@ class Table:
     keys: one distinct id for each row: 64-bit integers, or strings, which are hashed. Without
         keys the table is dense, and its ids are the row numbers.
     format: "uint8", "uint4", "uint2", "fp8_e4m3", "fp8_e5m2", "fp16", "bf16" or "fp32". The
-        default keeps the dtype of `rows`, but makes fp32 of fp64.
+        default is that of the table which this one replaces, or else the dtype of `rows`, with fp32
+        for fp64 and for integers.
     rounding, seed: for the quantized formats. The same seed gives the same bytes, however the
         rows are chunked; without one, stochastic rounding draws its own.
     partitions: how many parts to store it in, so that `serve --partition` can spread it over
-        machines. Only one part's keys are then indexed at a time.
+        machines. Only one part's keys are then indexed at a time. The default is that of the table
+        which this one replaces, or else 1.
     """
 
     rows: Any
@@ -44,10 +47,10 @@ class Table:
     format: str | None = None
     rounding: Literal["nearest", "stochastic"] = "nearest"
     seed: int | None = None
-    partitions: int = 1
+    partitions: int | None = None
 
 
-def to_source(name: str, table: Table) -> RowSource:
+def to_source(name: str, table: Table, replaced: TableEntry | None = None) -> RowSource:
     """Reads the first chunk, to learn the dim."""
     if not isinstance(table, Table):
         raise InvalidInput(f"table {name!r} must be a Table(rows), not a {type(table).__name__}")
@@ -60,16 +63,21 @@ def to_source(name: str, table: Table) -> RowSource:
     if keys is not None and not chunked and len(keys) != first.shape[0]:
         raise _wrong_key_count(name, keys, first.shape[0])
 
-    format = own_format(name, first)
+    own = own_format(name, first)
+    chosen = replaced.format if replaced else None
     with naming_table(name):
         if table.format is not None:
-            format = row_format(table.format)
+            chosen = row_format(table.format)
+        format = chosen or own
         seed = rounding_seed(table.rounding, table.seed, format)
     dim = first.shape[1]
-    pieces = _pieces(name, chain([first], matrices), dim, None if table.format else format)
+    pieces = _pieces(name, chain([first], matrices), dim, None if chosen else own)
     chunks = _encode(name, pieces, keys, format, seed)
     strings = _are_strings(table.keys)
-    return RowSource(dim, format, keys is not None, chunks, None, strings, table.partitions)
+    partitions = table.partitions
+    if partitions is None:
+        partitions = len(replaced.partitions) if replaced else 1
+    return RowSource(dim, format, keys is not None, chunks, None, strings, partitions)
 
 
 def _are_strings(keys: Any) -> bool | None:

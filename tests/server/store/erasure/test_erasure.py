@@ -56,7 +56,9 @@ def test_any_history_reads_as_a_model_of_it_does(store, tmp_path, seed, backend)
     def load(name):
         rows = fresh(name, ids_of[name])
         keys = None if name == "dense" else list(rows)
-        publish(store.path, {name: Table(vectors(*rows.values()), keys)}, replace=True)
+        publish(
+            store.path, {name: Table(vectors(*rows.values()), keys)}, replace=True, strict=False
+        )
         return rows
 
     def shown(tables):
@@ -266,7 +268,7 @@ def test_erased_rows_count_toward_the_next_compaction(store):
 def test_a_row_in_an_upsert_that_another_table_needs_is_still_waiting(store):
     upsert(store.path, {"dense": ([0], vectors(9)), "keyed": ([20], vectors(7.5))})
     erase(store.path, "keyed", [20])
-    publish(store.path, {"keyed": Table(vectors(1), keys=[1])}, replace=True)
+    publish(store.path, {"keyed": Table(vectors(1), keys=[1])}, replace=True, strict=False)
     prune(store, Retention(days=0))
     assert on_disk(store, [7.5]) and run("erasures", store).exit_code == 1
 

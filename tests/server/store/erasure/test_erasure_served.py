@@ -61,7 +61,7 @@ def test_erased_ids_are_missing_in_every_version_that_a_server_has(server, store
     check(client.upsert({name: ([1, 3], vectors(9, 9)) for name in tables}))
     assert server.metric("embank_erased_writes_total", table="a/keyed") == 2
     check(rollback(store, before))
-    check(publish(store.path, tables, replace=True))
+    check(publish(store.path, tables, replace=True, strict=False))
     check(erase(store.path, "a/*", [1], lift=True))
     lifted = {"keyed": (4, 2, None), "dense": (5, 4, 7, 0)}
     written = client.upsert({name: ([1, 3], vectors(4, 4)) for name in tables})
@@ -117,7 +117,7 @@ def test_an_erasure_whose_caller_gave_up_behind_the_lock_is_not_made(server, sto
 
 def test_a_version_before_an_import_does_not_show_what_is_erased_after_it(store, client):
     old = publish(store.path, {"b": Table(vectors(1), keys=[1])})
-    publish(store.path, {"b": Table(vectors(2), keys=[1])}, replace=True)
+    publish(store.path, {"b": Table(vectors(2), keys=[1])}, replace=True, strict=False)
     assert read(client, "b", [1], min_version=erase(store.path, "b", [1])) == [None]
     with pytest.raises(EmbankError) as caught:
         read(client, "b", [1], version=old)

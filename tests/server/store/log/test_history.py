@@ -79,7 +79,12 @@ def test_compaction_of_a_table_of_many_chunks(store):
     [
         (lambda store: put(store, "keyed", {40: 5}), FIRST["keyed"] | {40: 5}),
         (lambda store: rollback(store, 1, ["keyed"]), FIRST["keyed"]),
-        (lambda store: publish(store.path, {"keyed": Table(vectors(9))}, replace=True), {0: 9}),
+        (
+            lambda store: publish(
+                store.path, {"keyed": Table(vectors(9))}, replace=True, strict=False
+            ),
+            {0: 9},
+        ),
         (lambda store: drop(store, ["keyed"]), None),
     ],
     ids=["upsert", "rollback", "import", "drop"],
@@ -145,7 +150,7 @@ def test_rollback_of_some_tables_leaves_the_others(store):
 
 
 def test_a_rollback_whose_version_is_pruned_under_it_fails(store, monkeypatch):
-    publish(store.path, {"dense": Table(vectors(9))}, replace=True)
+    publish(store.path, {"dense": Table(vectors(9))}, replace=True, strict=False)
     just_before_commit(monkeypatch, rolling_back, lambda: prune(store, NEWEST_ONLY))
     with pytest.raises(VersionPruned, match="version 1 has been pruned"):
         rollback(store, 1)
@@ -162,7 +167,7 @@ def test_pruning_keeps_recent_versions_and_those_next_to_a_rollout(store):
         note(put(store, "keyed", {day: day}))
         note(put(store, "dense", {0: day}))
         if day == 1:
-            note(publish(store.path, {"dense": Table(vectors(9))}, replace=True))
+            note(publish(store.path, {"dense": Table(vectors(9))}, replace=True, strict=False))
         note(compact(store))
     before = files(store.path)
     planned = prune(store, dry_run=True)
@@ -190,7 +195,7 @@ def test_a_version_is_kept_for_days_after_it_is_superseded(store, monkeypatch):
         monkeypatch.setattr(time, "time", lambda: start + day * 86_400)
 
     on_day(30)
-    publish(store.path, {"dense": Table(vectors(9))}, replace=True)
+    publish(store.path, {"dense": Table(vectors(9))}, replace=True, strict=False)
     on_day(36.9)
     assert prune(store).versions_kept == 2
     on_day(37.1)
@@ -203,7 +208,7 @@ def test_a_version_is_kept_for_days_after_it_is_superseded(store, monkeypatch):
 
 def test_a_table_that_never_changes_holds_no_commit_back(store):
     for number in range(5):
-        publish(store.path, {"daily": Table(vectors(number))}, replace=True)
+        publish(store.path, {"daily": Table(vectors(number))}, replace=True, strict=False)
     prune(store, NEWEST_ONLY)
     assert store.backend.listed_versions() == [6]
 

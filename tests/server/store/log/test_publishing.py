@@ -215,7 +215,7 @@ def test_overwriting_takes_replace_and_starts_a_generation(store):
     put(store, "keyed", {40: 4})
     with pytest.raises(InvalidInput, match=r"'keyed' exists already.*--replace"):
         publish(store.path, {"keyed": Table(vectors(9))})
-    assert publish(store.path, {"keyed": Table(vectors(9))}, replace=True) == 3
+    assert publish(store.path, {"keyed": Table(vectors(9))}, replace=True, strict=False) == 3
     assert contents(store) == FIRST | {"keyed": {0: 9}}
     assert [entry.generation for entry in store.state(3).tables.values()] == [1, 3]
 

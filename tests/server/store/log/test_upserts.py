@@ -133,7 +133,7 @@ def test_an_upsert_that_an_import_overtakes_is_held_to_the_new_table(store, writ
     held = Held([0])
     written = writer.submit({"dense": Edit(held, vectors(9), if_generation=if_generation)})
     held.reached.wait()
-    publish(store.path, {"dense": Table(vectors(1), format="fp16")}, replace=True)
+    publish(store.path, {"dense": Table(vectors(1), format="fp16")}, replace=True, strict=False)
     held.released.set()
     if if_generation:
         assert isinstance(written.exception(), GenerationMismatch)

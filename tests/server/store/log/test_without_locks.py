@@ -25,7 +25,10 @@ pytestmark = pytest.mark.backend("folder")
 
 WRITES = {
     "upsert": (lambda store: put(store, "dense", {0: 7}), {0: 7, 1: 5, 2: 2}),
-    "import": (lambda s: publish(s.path, {"dense": Table(vectors(7))}, replace=True), {0: 7}),
+    "import": (
+        lambda s: publish(s.path, {"dense": Table(vectors(7))}, replace=True, strict=False),
+        {0: 7},
+    ),
     "compact": (compact, {0: 0, 1: 5, 2: 2}),
     "rollback": (lambda store: rollback(store, 1, ["dense"]), FIRST["dense"]),
     "drop": (lambda store: drop(store, ["dense"]), None),

@@ -12,7 +12,6 @@ from embank_server.cli import main
 from embank_server.engine.devices.cpu import CpuDevice
 from embank_server.engine.following.loader import Loader
 from embank_server.engine.tables import addressing
-from embank_server.store import reader
 from embank_server.store.erasure.pending import waiting_since
 from embank_server.store.errors import DuplicateKey, InvalidInput
 from embank_server.store.listing import read_values
@@ -85,7 +84,7 @@ def test_every_change_has_the_effect_that_it_has_on_one_piece(
     tmp_path, monkeypatch, partitions, shards
 ):
     monkeypatch.setattr(partitioning, "BUFFER_BYTES", 500)
-    monkeypatch.setattr(reader, "BUFFER_BYTES", 200)
+    monkeypatch.setattr("embank_server.store.tables.contents.BUFFER_BYTES", 200)
     rng = np.random.default_rng(partitions)
     plain, split = new_store(tmp_path / "plain", 1), new_store(tmp_path / "split", partitions)
     places = [(0, 1), *((shard, shards) for shard in range(shards))]
@@ -177,7 +176,7 @@ def test_import_and_export(tmp_path):
 
 def test_bad_input(tmp_path):
     store, rows = new_store(tmp_path / "store", 4), vectors(*range(50))
-    for count in 0, 4097, 2.0, "4", None, True:
+    for count in 0, 4097, 2.0, "4", True:
         with pytest.raises(InvalidInput, match="partitions must be an integer from 1 to 4,096"):
             publish(store.path, {"t": Table(rows, partitions=count)})
     erase(store.path, "t", [3])
@@ -185,7 +184,7 @@ def test_bad_input(tmp_path):
         publish(store.path, {"t": Table(rows, keys=[*range(49), 20], partitions=4)})
     assert (raised.value.id, raised.value.first_row, raised.value.second_row) == (20, 20, 49)
     with pytest.raises(InvalidInput, match="no partitions instead of 4"):
-        publish(store.path, {"dense": Table(rows)}, replace=True, strict=True)
+        publish(store.path, {"dense": Table(rows, partitions=1)}, replace=True)
     assert not list(store.path.rglob("*.rows"))
 
 
