@@ -64,7 +64,7 @@ class Rights:
         match refusal.reason:
             case "VERSION_NOT_REACHED":
                 message = f"the version was not reached in time; the newest is {details['version']}"
-            case "OUT_OF_SPACE":
+            case "OUT_OF_SPACE" if "limit" not in details:
                 message = "the server is out of memory or disk space"
             case "STORE_DAMAGED":
                 message = "the store is damaged; the server's log has the details"

@@ -11,6 +11,7 @@ from embank_kernels import cpu
 from embank_server.engine.devices.device import Device, DeviceError
 from embank_server.engine.following.follower import Follower
 from embank_server.engine.following.loader import Loader
+from embank_server.engine.room import Room
 from embank_server.engine.tables import table as counters
 from embank_server.engine.tables.snapshot import Snapshot
 from embank_server.engine.tables.table import LoadedTable
@@ -42,6 +43,7 @@ class Engine:
         self.place = settings.partition
         self.versions = Versions(asyncio.get_running_loop(), settings.partition[1] > 1)
         self._loader = Loader(device, settings.tables, settings.max_table_bytes, settings.partition)
+        self.room = Room(self.versions, self._loader.max_bytes)
         self._metrics = metrics
         self._settings = settings
 
@@ -61,6 +63,9 @@ class Engine:
         self._sweeper = Sweeper(store, maintenance)
         if self._settings.allow_writes:
             self.writer = UpsertWriter(store, maintenance)
+            # The last writer may have been killed, and its compaction with it.
+            maintenance.start_after(store, self.versions.newest.version)
+        self._metrics.upserts_held.watch(lambda: maintenance.pacer.waited_s)
         newest = self.versions.newest
         size_bytes = sum(table.base_bytes for table in newest.tables.values())
         what = f"{len(newest.tables)} tables ({size_bytes / 1e6:,.1f} MB)"

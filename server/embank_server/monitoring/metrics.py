@@ -101,6 +101,9 @@ class ServerMetrics(CallMetrics):
             "For how long the compaction that removes erased rows has been due.",
             merge=max,
         )
+        self.upserts_held = Scalar(
+            "embank_upserts_held_seconds_total", "Time in which upserts waited for a compaction."
+        )
         self.dropped_writes = Scalar(
             "embank_erased_writes_total", "Upserted rows dropped as their ids are erased.", "table"
         )

@@ -2,7 +2,7 @@
 
 import asyncio
 import logging
-from collections.abc import Callable, Hashable, Mapping
+from collections.abc import Callable, Collection, Hashable, Mapping
 from time import perf_counter
 
 from embank.calls import WRITES
@@ -72,14 +72,18 @@ class RouterService:
         size_bytes = parsed_bytes(call.body, REQUEST_TYPES[rpc], call.calls.limits)
         call.charge(len(call.body))
         request = bytes(call.body)
-        if rpc in WRITES and (rights := call.rights()).name is not None:
+        holders: Collection[int] = ()
+        if rpc in WRITES:
+            rights = call.rights()
             call.charge(size_bytes)
-            await asyncio.to_thread(_check_write, rpc, request, rights)
-            headers += ((CALLER_HEADER, rights.name),)
+            written = await asyncio.to_thread(_check_write, rpc, request, rights)
+            holders = self._holders_of_growing(written)
+            if rights.name is not None:
+                headers += ((CALLER_HEADER, rights.name),)
         if rpc == "ListTables":
             reply = await self._list_tables(ListTablesRequest.FromString(request), headers, call)
         else:
-            reply = await self._ask_any(rpc, request, headers, call.deadline)
+            reply = await self._ask_any(rpc, request, headers, call.deadline, holders)
         call.reserve_reply(len(reply))
         return [reply]
 
@@ -88,15 +92,27 @@ class RouterService:
             task.cancel()
         await asyncio.gather(*(shard.close() for shard in self._shards))
 
-    async def _ask_any(self, rpc: Rpc, request: bytes, headers: Headers, deadline: float) -> bytes:
-        """Any shard can transform a tensor, or commit a write to any table of the store."""
+    def _holders_of_growing(self, written: Mapping[str, int]) -> Collection[int]:
+        """The shards of the keyed table that gets the most: only they know if it has room."""
+        known = self._directory.tables
+        keyed = [name for name in written if name in known.tables and known.tables[name].keyed]
+        return set(known.owners(max(keyed, key=written.__getitem__)).tolist()) if keyed else ()
+
+    async def _ask_any(
+        self, rpc: Rpc, request: bytes, headers: Headers, deadline: float, first: Collection[int]
+    ) -> bytes:
+        """Any shard can transform a tensor, or commit a write to any table of the store.
+
+        Those at the positions `first` are asked before the others.
+        """
         if rpc in WRITES and not self._allow_writes:
             raise Refusal(
                 "WRITE_DENIED", "this router takes no writes; start it with --allow-writes"
             )
         self._turn = (self._turn + 1) % len(self._shards)
         refusals = []
-        for shard in self._shards[self._turn :] + self._shards[: self._turn]:
+        in_turn = [*range(self._turn, len(self._shards)), *range(self._turn)]
+        for shard in (self._shards[at] for at in sorted(in_turn, key=lambda at: at not in first)):
             if rpc in WRITES:
                 answer: Reply | Refusal = await shard.write(rpc, request, headers, deadline)
             else:
@@ -172,11 +188,14 @@ class RouterService:
         self.metrics.shard_hedges.watch(by_shard(lambda shard: shard.hedging.hedges))
 
 
-def _check_write(rpc: Rpc, request: bytes, rights: Rights) -> None:
+def _check_write(rpc: Rpc, request: bytes, rights: Rights) -> dict[str, int]:
+    """Returns the bytes of ids that it writes to each table."""
     if rpc == "Erase":
         rights.check_erasure(EraseRequest.FromString(request).tables)
-    else:
-        rights.check_upsert(each.table for each in UpsertRequest.FromString(request).tables)
+        return {}
+    tables = UpsertRequest.FromString(request).tables
+    rights.check_upsert(each.table for each in tables)
+    return {each.table: each.ids.ByteSize() for each in tables}
 
 
 def _too_many_samples() -> Refusal:

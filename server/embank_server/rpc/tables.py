@@ -59,7 +59,11 @@ class Tables:
         is_small = len(call.body) <= _INLINE_BYTES
         with call.waiting("writers"):
             edits, metadata = decode() if is_small else await outcome(self._thread.submit(decode))
-            version = await outcome(writer.submit(edits, with_author(metadata, call)))
+            written = {name: edit.ids for name, edit in edits.items()}
+            reach = partial(self._engine.snapshot, 0, timeout_s=call.remaining_s())
+            async with self._engine.room.reserve(written, reach) as reserved:
+                job = writer.submit(edits, with_author(metadata, call))
+                version = reserved.version = await outcome(job)
         self._engine.follower.wake()
         return pb.UpsertResponse(version=version).SerializeToString()
 

@@ -9,7 +9,7 @@ from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 
 from embank_server.engine.devices.device import DeviceError
-from embank_server.engine.following.loader import LOAD_ERRORS, Loader, Tables
+from embank_server.engine.following.loader import LOAD_ERRORS, Loader, Outgrown, Tables
 from embank_server.engine.following.rebuild import Rebuild
 from embank_server.engine.tables.catalog import Unloadable
 from embank_server.engine.tables.snapshot import Snapshot
@@ -18,6 +18,8 @@ from embank_server.store.errors import Replaced, StoreError, Unreachable
 from embank_server.store.log.commits import EMPTY, ErasureFile, TableEntry, Upsert
 from embank_server.store.reader import State, Store
 from embank_server.store.tables.mappings import FileWatch
+from embank_server.store.upkeep.compaction import due_bytes
+from embank_server.store.upkeep.pacing import FULL
 
 log = logging.getLogger(__name__)
 
@@ -25,6 +27,7 @@ _WATCH_S = 0.05
 _SLOW_LOOK_S = 1.0  # A look at the store that takes longer counts as lag.
 _SHORTEST_RETRY_S = 0.5
 _WATCH_ROUND_S = 10.0  # The longest that it takes to look at every mapped file.
+_MOST_BACKLOGS = 4  # Of updated rows, in a table whose compacted files cannot be loaded.
 _NO_ROOM = errno.ENOMEM, errno.ENOSPC
 
 Failures = dict[str, Exception]
@@ -149,10 +152,18 @@ class Follower:
                 self._manifest = commit
             else:
                 self._serve_manifest(State(self._store, version, commit))
+            if version < self._head:
+                self._free_memory()
         self._behind_since = None
         if self._unreachable:
             self._unreachable = False
             log.info("the store answers again; serving version %d", self._head)
+
+    def _free_memory(self) -> None:
+        """Between the commits of a long catch-up, which would otherwise pile up all their rows."""
+        if not self._unreachable:
+            self._versions.expire()
+        self._tend_rebuild()
 
     def _serve_change(self, commit: Upsert | State, version: int) -> None:
         newest, failures = self._versions.newest, Failures()
@@ -162,7 +173,7 @@ class Follower:
         else:
             self._versions.publish_upsert(version, changed)
         if self._rebuild is not None:
-            self._rebuild.missed.append(commit)
+            self._rebuild.miss(commit)
 
     def _serve_erasures(self, state: State, version: int) -> None:
         self._versions.forget_earlier_runs()  # Their tables would go on showing the rows.
@@ -211,7 +222,7 @@ class Follower:
         def note(name: str, error: Exception) -> None:
             if isinstance(error, Unreachable):  # It is no fault of this table.
                 raise error
-            if not self._skip_unloadable:
+            if not (self._skip_unloadable or isinstance(error, Outgrown)):
                 self._in_the_way = name
                 raise error
             failures[name] = copy.copy(
@@ -241,9 +252,15 @@ class Follower:
     def _tend_rebuild(self) -> None:
         if self._rebuild is None:
             self._start_rebuild()
-        elif not self._rebuild.is_alive():
+        # If loading is slower than the writers, this server lags and does not grow.
+        elif not self._rebuild.is_alive() or self._rebuild.missed_bytes > self._full_bytes():
             rebuild, self._rebuild = self._rebuild, None
+            rebuild.join()
             self._finish_rebuild(rebuild)
+
+    def _full_bytes(self) -> float:
+        """The most that writers upsert between two compactions."""
+        return FULL * due_bytes(self._manifest)
 
     def _start_rebuild(self) -> None:
         newest, entries = self._versions.newest, self._manifest.tables
@@ -272,6 +289,9 @@ class Follower:
         loaded = {name: table for name, table in rebuild.result().items() if is_wanted(name)}
         failures = {name: error for name, error in rebuild.failures.items() if is_wanted(name)}
         for name in failures.keys() & newest.tables.keys():
+            is_too_large = newest.tables[name].update_bytes > _MOST_BACKLOGS * self._full_bytes()
+            if is_too_large or isinstance(failures[name], Outgrown):
+                continue  # It is left out. Served as it is, it would grow without end.
             self.failures += 1
             self._compacted |= isinstance(failures[name], Unreachable)  # Worth another try.
             log.error("cannot load the compacted table %r: %s", name, failures.pop(name))

@@ -23,6 +23,10 @@ OnFailure = Callable[[str, Exception], None]
 LOAD_ERRORS = StoreError, MemoryError, OSError
 
 
+class Outgrown(MemoryError):
+    """Upserts have made a table too large. No other table may wait for it."""
+
+
 def _fail(table: str, error: Exception) -> None:
     raise error
 
@@ -41,7 +45,7 @@ class Loader:
         self._shard = shard
         self._device = device
         self._globs = globs
-        self._max_bytes = max_table_bytes or device.table_room_bytes
+        self.max_bytes = max_table_bytes or device.table_room_bytes
 
     def selected(self, state: State) -> set[str]:
         globs = self._globs
@@ -101,34 +105,37 @@ class Loader:
     def _with_room(
         self, state: State, names: Collection[str], current: Tables, on_failure: OnFailure
     ) -> list[str]:
-        """Tables that are being served come first, and then the older ones, as on a restart."""
+        """Tables that are being served come first, and then those that have had their size for
+        longer, as on a restart."""
         entries = state.tables
         staying = (current.keys() & entries.keys()) - set(names)
         sizes = {name: self._size_bytes(entries[name]) for name in (*staying, *names)}
         taken, fitting = sum(sizes[name] for name in staying), []
 
         def rank(name: str) -> tuple[bool, int, int, str]:
-            return name not in current, entries[name].generation, sizes[name], name
+            sized_at = max(entries[name].generation, entries[name].grown_at)
+            return name not in current, sized_at, sizes[name], name
 
         for name in sorted(names, key=rank):
             size_bytes = sizes[name]
-            if taken + size_bytes <= self._max_bytes:
+            if taken + size_bytes <= self.max_bytes:
                 taken += size_bytes
                 fitting.append(name)
                 continue
             problem = (
                 f"table {quoted(name)} takes {size_bytes:,} bytes, and other tables take {taken:,} "
-                f"of the {self._max_bytes:,} that there is room for; serve fewer with --tables or "
+                f"of the {self.max_bytes:,} that there is room for; serve fewer with --tables or "
                 "--partition, or raise --max-table-bytes"
             )
-            on_failure(name, MemoryError(problem))
+            has_grown = entries[name].grown_at > entries[name].generation
+            on_failure(name, Outgrown(problem) if has_grown else MemoryError(problem))
         return fitting
 
     def _share(self, entry: TableEntry) -> range:
         return share_of(len(entry.partitions), self._shard)
 
     def _size_bytes(self, entry: TableEntry) -> int:
-        return sum(entry.partitions[number].base.size_bytes for number in self._share(entry))
+        return entry.row_bytes * sum(entry.partitions[at].rows for at in self._share(entry))
 
     def _patched(self, state: State, table: LoadedTable) -> LoadedTable:
         entry, erased = table.entry, state.erased_in_bases(table.entry.name)

@@ -14,13 +14,14 @@ from embank_server.store.reader import State
 class Rebuild(threading.Thread):
     """The thread of one such load.
 
-    Starts at once. The follower adds to `missed` each upsert and erasure after `state`.
+    Starts at once. The follower tells it to `miss` each upsert and erasure after `state`.
     """
 
     def __init__(self, loader: Loader, state: State, names: list[str], current: Tables) -> None:
         super().__init__(name="embank-rebuild", daemon=True)
         self.state = state
-        self.missed: list[Upsert | State] = []
+        self.missed_bytes = 0
+        self._missed: list[Upsert | State] = []
         self.failures: dict[str, Exception] = {}
         self.took_s = 0.0
         self._loader, self._names, self._current = loader, names, current
@@ -37,12 +38,17 @@ class Rebuild(threading.Thread):
         self._current = {}
         self.took_s = time.monotonic() - started
 
+    def miss(self, commit: Upsert | State) -> None:
+        self._missed.append(commit)
+        if isinstance(commit, Upsert):
+            self.missed_bytes += sum(each.size_bytes for each in commit.changes.values())
+
     def result(self) -> Tables:
         """Once the thread has ended: the tables that loaded, with the missed commits applied."""
         for error in self.failures.values():
             if isinstance(error, DeviceError):
                 raise error
-        for commit in self.missed:
+        for commit in self._missed:
             self._tables |= self._loader.apply(commit, self._tables, self._note)
         return self._tables
 

@@ -20,6 +20,7 @@ Metadata = Mapping[str, str]
 
 MAX_PARTITIONS = 4096
 
+_KEY_BYTES = 24  # An index has three slots of 16 bytes for two keys.
 _JSON_TYPES = {int: (int,), float: (int, float), str: (str,), bool: (bool,)}
 
 
@@ -62,6 +63,7 @@ class TableEntry:
     covers: int
     updated_at: float  # Unix time of the last change up to `covers`.
     string_ids: bool | None = None  # Whether the keys are hashes of strings, if that is known.
+    grown_at: int = 0  # The last compaction since `generation` that gave it more rows.
 
     @cached_property
     def rows(self) -> int:
@@ -87,6 +89,11 @@ class TableEntry:
     @property
     def stride(self) -> int:
         return self.format.stride(self.dim)
+
+    @cached_property
+    def row_bytes(self) -> int:
+        """What a row takes in a base, with its share of the key index."""
+        return self.stride + _KEY_BYTES * self.keyed
 
     @property
     def files(self) -> list[StoredFile]:

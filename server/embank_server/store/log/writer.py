@@ -8,6 +8,7 @@ from collections import Counter, defaultdict
 from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import Future
 from contextlib import suppress
+from functools import partial
 from typing import Any
 
 from embank_server.store.erasure.erasing import erase
@@ -123,11 +124,12 @@ class UpsertWriter:
 
     def _run(self) -> None:
         while jobs := self._take_waiting():
-            commit_jobs(self._store, jobs, self._maintenance, self._is_patient, self.dropped)
+            wait, arrivals = self._is_patient, partial(self._take_waiting, timeout_s=0)
+            commit_jobs(self._store, jobs, self._maintenance, wait, self.dropped, arrivals)
 
-    def _take_waiting(self) -> list[Job]:
+    def _take_waiting(self, timeout_s: float | None = None) -> list[Job]:
         with self._changed:
-            self._changed.wait_for(lambda: self._waiting or self._closed_at < math.inf)
+            self._changed.wait_for(lambda: self._waiting or self._closed_at < math.inf, timeout_s)
             jobs, self._waiting = list(self._waiting.values()), {}
         return jobs
 
@@ -141,11 +143,24 @@ def commit_jobs(
     maintenance: Maintenance,
     wait: Callable[[], bool] = forever,
     dropped: Counter[str] | None = None,
+    arrivals: Callable[[], Sequence[Job]] = list,
 ) -> None:
-    """Settles every job. A bad one fails alone, and the rest become one version.
+    """Settles every job, and the `arrivals` that come while some wait for a compaction.
 
     The rows that were dropped as erased are added to `dropped`.
     """
+    for ready in maintenance.pacer.turns(store, jobs, wait, arrivals):
+        _commit_together(store, ready, maintenance, wait, dropped)
+
+
+def _commit_together(
+    store: Store,
+    jobs: Sequence[Job],
+    maintenance: Maintenance,
+    wait: Callable[[], bool],
+    dropped: Counter[str] | None,
+) -> None:
+    """A bad job fails alone, and the rest become one version."""
 
     def is_wanted() -> bool:
         return not all(job.done() for job in jobs)
@@ -174,7 +189,7 @@ def commit_jobs(
             if dropped is not None:
                 dropped.update(job.dropped)
             job.set_result(written[1].version)
-        maintenance.start_if_due(*written)
+        maintenance.pacer.count(*written)
 
 
 def _combine(jobs: Sequence[Job]) -> tuple[dict[str, Change], list[Metadata]]:

@@ -24,8 +24,13 @@ def pressure(manifest: Manifest, head: Header) -> float:
     """How far upserts have piled up at `head`. From 1 on, a compaction is due."""
     return max(
         (head.version - manifest.covers) / BACKLOG_COMMITS,
-        head.backlog_bytes / max(BACKLOG_BYTES, manifest.base_bytes * SHARE_OF_BASE),
+        head.backlog_bytes / due_bytes(manifest),
     )
+
+
+def due_bytes(manifest: Manifest) -> float:
+    """How many upserted bytes make a compaction due."""
+    return max(BACKLOG_BYTES, manifest.base_bytes * SHARE_OF_BASE)
 
 
 def compact(store: Store) -> int | None:
@@ -56,7 +61,9 @@ def compact_locked(
         }
         for name in unraced:
             covers = max(state.version, tables[name].covers)
-            tables[name] = replace(folded.get(name, tables[name]), covers=covers)
+            entry = replace(folded.get(name, tables[name]), covers=covers)
+            has_grown = entry.rows > tables[name].rows
+            tables[name] = replace(entry, grown_at=commit.version) if has_grown else entry
         return commit.commit_manifest(
             "compact",
             unraced & folded.keys(),
@@ -68,7 +75,9 @@ def compact_locked(
 
     with store.backend.draft_folder() as draft:
         folded = run(lambda: fold(state, state.tables, draft, largest_patch, sweep))
-        if not folded and state.manifest.covers == state.version:
+        # The backlog still counts upserts to tables that have been replaced or dropped since.
+        is_due = pressure(state.manifest, head) >= 1
+        if not folded and state.manifest.covers == state.version and not is_due:
             return None
         return transact(store, build)
 

@@ -1,6 +1,7 @@
 """Compaction and pruning that start by themselves."""
 
 import os
+import signal
 import subprocess
 import sys
 import threading
@@ -14,6 +15,7 @@ import pytest
 from embank_server import Table, publish, upsert
 from embank_server.store.files import locked, never
 from embank_server.store.log.history import Retention
+from embank_server.store.log.transaction import transact
 from embank_server.store.reader import Store
 from embank_server.store.upkeep import compaction
 from embank_server.store.upkeep.chores import maintain
@@ -58,7 +60,7 @@ def test_compaction_is_due_by_commits_or_by_bytes(store):
 @pytest.mark.backend("folder")
 def test_endless_upserts_take_bounded_files_and_rewrite_no_large_base(store, monkeypatch):
     monkeypatch.setattr(compaction, "BACKLOG_COMMITS", 10)
-    monkeypatch.setattr(Maintenance, "start_if_due", lambda *_: maintain(store))
+    monkeypatch.setattr(Maintenance, "start", lambda *_, idle: maintain(store))
     publish(store.path, {"large": Table(np.zeros((10_000, 4)))})
     counts = []
     for step in range(150):
@@ -131,21 +133,55 @@ def test_no_idle_thread_is_at_work_while_the_commit_lock_is_held(store, monkeypa
     assert store.backend.listed_versions() == [3]
 
 
-@pytest.mark.backend("folder")
-def test_a_servers_child_takes_idle_time_until_it_is_urgent(store, caplog):
-    due = {times: at_pressure(store, times) for times in (0, 1, 3)}
-    store.layout.commit(1).unlink()
-    os.mkfifo(store.layout.commit(1))  # Holds each child as it reads the head.
-    maintenance = Maintenance(store.backend, give_way=True)
+def pile_up(store, times):
+    """Commits a backlog that no upsert had to be written for."""
 
-    def shares_at(times):
-        maintenance.start_if_due(*due[times])
-        children = psutil.Process().children()
-        with suppress(psutil.NoSuchProcess, ProcessLookupError):
-            ours = [child for child in children if str(store.path) in child.cmdline()]
-            return [child.cmdline()[-1] for child in ours]
+    def build(commit):
+        backlog = times * compaction.BACKLOG_BYTES
+        tables = commit.state.tables
+        return commit.commit_manifest("drop", [], tables, backlog_bytes=backlog, metadata={})
 
-    wait_until(lambda: shares_at(1) == ["idle"])
-    wait_until(lambda: shares_at(3) == ["fair"])
+    header = store.header(transact(store, build))
+    return header, header
+
+
+def child_of(store, share):
+    with suppress(psutil.NoSuchProcess, ProcessLookupError):
+        for child in psutil.Process().children():
+            if child.cmdline()[-2:] == [str(store.path), share]:
+                return child
+    return None
+
+
+@pytest.fixture
+def maintenance(store):
+    yield (maintenance := Maintenance(store.backend, give_way=True))
     maintenance.stop()
-    assert (shares_at(0), caplog.messages) == ([], [])
+
+
+@pytest.mark.backend("folder")
+@pytest.mark.parametrize("told", [True, False])
+def test_an_idle_child_is_replaced_once_it_is_urgent(store, maintenance, caplog, told):
+    """With no further upsert, and also if it is another process that has written."""
+    maintenance.start_if_due(*pile_up(store, 1))
+    wait_until(lambda: child_of(store, "idle")).send_signal(signal.SIGSTOP)
+    urgent = pile_up(store, 3)
+    if told:
+        maintenance.start_if_due(*urgent)
+    wait_until(lambda: child_of(store, "fair"))
+    if told:
+        wait_until(lambda: not store.header(store.head()).backlog_bytes, 120)
+    maintenance.stop()
+    assert not (child_of(store, "idle") or child_of(store, "fair") or caplog.messages)
+
+
+@pytest.mark.backend("folder")
+def test_a_compaction_that_was_killed_or_locked_out_starts_again(store, maintenance, caplog):
+    with store.backend.maintenance_lock():
+        maintenance.start_if_due(*pile_up(store, 3))
+        wait_until(lambda: maintenance._retry_at)
+    wait_until(lambda: child_of(store, "fair")).kill()
+    wait_until(lambda: not maintenance_threads(), 120)
+    assert not store.header(store.head()).backlog_bytes
+    [message] = caplog.messages
+    assert "exit status -9" in message
