@@ -37,7 +37,7 @@ class HostRuntime:
             raise torch.OutOfMemoryError("CUDA out of memory")
         return torch.full((size_bytes,), 0x7B, dtype=torch.uint8)
 
-    def pin(self, size_bytes):
+    def pin(self, size_bytes, in_pieces=False):
         memory = np.full(size_bytes + 4096, 0x7B, np.uint8)
         return memory[-memory.ctypes.data % 4096 :][:size_bytes]
 

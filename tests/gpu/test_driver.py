@@ -1,7 +1,9 @@
 """The calls to NVIDIA's driver, with its real bindings' constants and a stand-in for its work."""
 
 import ctypes
+import gc
 import inspect
+import mmap
 import subprocess
 import sys
 
@@ -19,6 +21,7 @@ from embank_server.engine.devices.device import DeviceError
 class Driver:
     def __init__(self):
         self.gpus, self.error, self.blocks = 1, 0, {}
+        self.pieces_before_error = 0
 
     def __getattr__(self, name):
         assert not name.startswith("cu"), f"the stand-in lacks {name}"
@@ -30,16 +33,16 @@ class Driver:
     def cuDeviceGetCount(self):
         return bindings.CUresult(0), self.gpus
 
-    def cuMemHostAlloc(self, size_bytes, flags):
-        assert flags & bindings.CU_MEMHOSTALLOC_DEVICEMAP, "kernels could not read it"
-        if self.error:
-            return bindings.CUresult(self.error), None
-        block = ctypes.create_string_buffer(size_bytes)
-        self.blocks[ctypes.addressof(block)] = block
-        return bindings.CUresult(0), ctypes.addressof(block)
+    def cuMemHostRegister(self, address, size_bytes, flags):
+        assert flags & bindings.CU_MEMHOSTREGISTER_DEVICEMAP, "kernels could not read it"
+        assert address % mmap.PAGESIZE == 0, "two pieces cannot share a page"
+        if self.error and len(self.blocks) >= self.pieces_before_error:
+            return (bindings.CUresult(self.error),)
+        self.blocks[address] = size_bytes
+        return (bindings.CUresult(0),)
 
-    def cuMemFreeHost(self, address):
-        del self.blocks[address]
+    def cuMemHostUnregister(self, address):
+        ctypes.string_at(address, self.blocks.pop(address))  # It must still be mapped.
         return (bindings.CUresult(0),)
 
 
@@ -47,7 +50,9 @@ class Driver:
 def driver(monkeypatch):
     driver = Driver()
     monkeypatch.setattr(cuda_driver, "_driver", lambda: driver)
-    return driver
+    yield driver
+    gc.collect()
+    cuda_driver.free_unused()
 
 
 @pytest.mark.parametrize("name", [name for name in vars(Driver) if name.startswith("cu")])
@@ -60,9 +65,26 @@ def test_pinned_memory_has_its_exact_size_and_lasts_as_long_as_any_view(driver):
     view = torch.from_numpy(cuda_driver.pin(3000))[1000:].numpy()[1000:]
     view[:] = 7
     cuda_driver.free_unused()
-    assert [block.raw for block in driver.blocks.values()] == [bytes(2000) + b"\7" * 1000]
+    assert [ctypes.string_at(*each) for each in driver.blocks.items()] == [
+        bytes(2000) + b"\7" * 1000
+    ]
     del view
     assert driver.blocks, "the thread that drops the last view must not wait for the GPU"
+    cuda_driver.free_unused()
+    assert not driver.blocks
+
+
+def test_a_table_is_pinned_in_pieces_and_a_failure_gives_them_back(driver, monkeypatch):
+    monkeypatch.setattr(cuda_driver, "PIECE_BYTES", piece := mmap.PAGESIZE)
+    for in_pieces, sizes in (True, [piece, piece, 8]), (False, [2 * piece + 8]):
+        memory = cuda_driver.pin(2 * piece + 8, in_pieces)
+        assert driver.blocks == {memory.ctypes.data + n * piece: s for n, s in enumerate(sizes)}
+        del memory
+        cuda_driver.free_unused()
+    driver.error, driver.pieces_before_error = 2, 2
+    with pytest.raises(MemoryError):
+        cuda_driver.pin(3 * piece, in_pieces=True)
+    assert len(driver.blocks) == 2
     cuda_driver.free_unused()
     assert not driver.blocks
 

@@ -138,7 +138,7 @@ def test_replies_that_wait_in_pinned_memory_are_not_overwritten(both):
     replies = []
     for server in both.server, both.cpu_server:
         with raw.connect(server.address) as stub:
-            calls = [stub.Lookup.future(raw.lookup_request(rows, [id], [1])) for id in range(10)]
+            calls = [stub.Lookup.future(raw.lookup_request(rows, [id], [1])) for id in range(16)]
             replies.append([call.result(120).sequences for call in calls])
     assert replies[0] == replies[1]
 

@@ -186,12 +186,12 @@ def test_replies_are_sent_from_pinned_memory_until_slow_callers_hold_every_spare
     gpu.answers([])
     gpu.reads_replies = False
     try:
-        for id in range(8):
+        for id in range(14):
             body = request_of(features, {"f": [[id, -1]], "fp32": [[id]]})[1]
             same_answers(both, [body], kind=interface.TAGGED)
             lent.append(len(gpu.loans))
-        assert lent == [1, 2, 3, 4, 5, 6, 6, 6]
-        assert len(set(map(id_of_array, gpu.loans))) == 6, "a buffer was reused while it was lent"
+        assert lent == [*range(1, 13), 12, 12]
+        assert len(set(map(id_of_array, gpu.loans))) == 12, "a buffer was reused while it was lent"
     finally:
         gpu.reads_replies = True
     same_answers(both, [body])

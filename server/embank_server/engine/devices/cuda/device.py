@@ -12,7 +12,7 @@ from embank_server.engine.devices.cuda.bases import Bases
 from embank_server.engine.devices.cuda.cache import HotRows
 from embank_server.engine.devices.cuda.memory import TableMemory
 from embank_server.engine.devices.cuda.runtime import CudaRuntime
-from embank_server.engine.devices.cuda.streams import StreamPool, to_host
+from embank_server.engine.devices.cuda.streams import STEPS, StreamPool, to_host
 from embank_server.engine.devices.cuda.updates import Mirror, mirror_updates
 from embank_server.engine.devices.device import DeviceError, Int64s, Region, TakeRoom
 from embank_server.engine.devices.host_memory import memory_bytes
@@ -22,7 +22,7 @@ _BUFFER_BYTES = 32 << 20  # Of each stream. A whole turn fits, with its replies.
 
 
 class CudaDevice:
-    concurrency = 2
+    concurrency = STEPS
 
     def __init__(
         self,

@@ -105,7 +105,7 @@ class TableMemory:
                     f"tables take {taken:,} of the {self._pinnable_bytes:,} that a worker may "
                     "pin; serve fewer with --tables, or add memory"
                 )
-            memory = torch.from_numpy(self._runtime.pin(max(size_bytes, 8)))
+            memory = torch.from_numpy(self._runtime.pin(max(size_bytes, 8), in_pieces=True))
             block = Block(memory.data_ptr(), "pinned_host", memory, self._streams)
             self._pinned.add(block)
         return block

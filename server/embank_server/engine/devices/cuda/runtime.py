@@ -51,8 +51,8 @@ class CudaRuntime:
     def allocate(self, size_bytes: int) -> torch.Tensor:
         return torch.empty(size_bytes, dtype=torch.uint8, device=self.device)
 
-    def pin(self, size_bytes: int) -> NDArray[np.uint8]:
-        return cuda_driver.pin(size_bytes)
+    def pin(self, size_bytes: int, in_pieces: bool = False) -> NDArray[np.uint8]:
+        return cuda_driver.pin(size_bytes, in_pieces)
 
     def release(self, device_memory: bool) -> None:
         """Gives unused pinned memory back to the driver, and on request torch's cached blocks."""

@@ -18,8 +18,9 @@ from embank_server.engine.devices.device import DeviceError
 
 # A batch's copy can wait behind one chunk of an upload: about 0.2 ms over PCIe 4.
 UPLOAD_CHUNK_BYTES = 4 << 20
-_WARM_STREAMS = 4  # For two batches, an upload and a conversion.
-_SPARE_BUFFERS = 6
+STEPS = 3  # That run at once. More only fight over the GIL.
+_WARM_STREAMS = STEPS + 1  # The last is for uploads.
+_SPARE_BUFFERS = 4 * STEPS
 _LOAN_ROWS = 256  # The most requests in a turn.
 
 
