@@ -33,7 +33,7 @@ FORBIDDEN = {
     "server/embank_server/engine": ["embank_server.importers", *RPC, *PROTOBUF],
     "server/embank_server/lookup": ["embank_server.importers", "grpc", *RPC],
     "server/embank_server/transport": [
-        *("embank", "embank_kernels", "google", *RPC),
+        *("embank", "embank_kernels.cpu", "embank_kernels.gpu", "google", *RPC),
         *(f"embank_server.{name}" for name in ("engine", "lookup", "store", "limits")),
     ],
     "server/embank_server/monitoring": [*RPC, *PROTOBUF],

@@ -74,7 +74,11 @@ class Step:
         self._policy = limits.max_queue_wait_ms * 10**6, limits.max_ids, *turn, takes_heavy
         if not takes_heavy:
             work.resize(entries, entries, entries)
-        self.messages, self.requests = work.messages, work.requests
+        self.messages, self.requests = (
+            work.messages.view(interface.Arrival.dtype)[:, 0],
+            work.requests,
+        )
+        self.replies = work.requests[:, :4].view(interface.Reply.dtype)[:, 0]
         self.busy_since_ns: int | None = None
 
     def __call__(

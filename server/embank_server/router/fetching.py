@@ -120,7 +120,8 @@ class Fetch:
         scratch = np.empty((2, most), np.int64), np.empty(2 * most + self._spare_slots, np.int64)
         self._count, self.size_bytes, lost_table, lost_partition = _deal(
             *(request.row, request.tallies, sources.plan.options, sources.tables, sources.features),
-            *(sources.strides, self._spare_slots, *scratch, self._ids, self._cells, self._is_asked),
+            *(sources.strides, self._spare_slots, scratch[0], scratch[1]),
+            *(self._ids, self._cells, self._is_asked),
         )
         if lost_table >= 0:
             table, count = sources.names[lost_table], sources.tables[lost_table, _PARTITIONS]

@@ -26,7 +26,7 @@ class CallerStep:
 
     def __init__(self, step: Step, callers: Callers, usage: Usage, shortens: bool) -> None:
         self.messages = step.messages[:_MAX_MESSAGES] if shortens else step.messages
-        self.requests = step.requests
+        self.requests, self.replies = step.requests, step.replies
         self._step = step
         self._callers = callers
         self._usage = usage

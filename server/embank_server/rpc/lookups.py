@@ -44,7 +44,8 @@ class _Aside(Call):
         self.path, self.call_id, self.read_ns = message.path, message.call_id, message.read_ns
         self.caller = message.caller
         self.connection_id = message.connection_id
-        self.kind, self.tag = (interface.UNARY, 0) if tag is None else (interface.TAGGED, tag)
+        self.kind = interface.Kind.UNARY if tag is None else interface.Kind.TAGGED
+        self.tag = tag or 0
 
     @property
     def is_gone(self) -> bool:

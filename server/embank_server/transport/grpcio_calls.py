@@ -100,7 +100,7 @@ class Message:
         self._reserved = Charge(exchange.pools.bytes, exchange.peer, exchange.caller)
         self.body, self.is_split, self.offset = body, is_split, 0
         self.path, self.call_id, self.caller = exchange.method.path, exchange.id, exchange.caller
-        self.kind = interface.BUNDLE if exchange.method.reads_stream else interface.UNARY
+        self.kind = interface.Kind.BUNDLE if exchange.method.reads_stream else interface.Kind.UNARY
         self.deadline_ns = exchange.deadline_ns
         self.read_ns = self.queued_ns = monotonic_ns()
 
@@ -142,7 +142,7 @@ class Message:
         size_bytes = len(reply) + exchange.hub.rules.overhead_bytes
         charge = Charge(exchange.pools.bytes, exchange.peer, exchange.caller)
         charge.take_from(self._reserved, size_bytes)
-        if self.kind == interface.UNARY or self.is_split:  # A bundle may have more to answer.
+        if self.kind == interface.Kind.UNARY or self.is_split:  # A bundle may have more to answer.
             charge.take_from(self._charge, size_bytes - charge.amount)
         charge.force(size_bytes - charge.amount)
         exchange.hub.on_loop(exchange.send, reply, charge)
@@ -152,7 +152,11 @@ class Message:
 
     def park(self) -> bool:
         exchange = self._exchange
-        if self.kind == interface.UNARY or exchange.is_gone or exchange.has_room(to_read=False):
+        if (
+            self.kind == interface.Kind.UNARY
+            or exchange.is_gone
+            or exchange.has_room(to_read=False)
+        ):
             return False
         exchange.parked.append(self)
         return True

@@ -35,7 +35,7 @@ def address_of(body: Bytes) -> int:
 
 
 class Lookup(Message, Protocol):
-    kind: int
+    kind: interface.Kind
     tag: int
     queued_ns: int
 
@@ -63,26 +63,28 @@ class ObjectBatch:
         self._step(self, len(self._lookups))
 
     def reserve(self, count: int, loan: object = None) -> int:
-        requests, refused = self._step.requests, 0
-        for row, (message, size_bytes, _, reply) in enumerate(requests[:count, :4].tolist()):
-            if size_bytes and not reply:
+        replies, refused = self._step.replies[:count], 0
+        addresses = replies["address"]
+        for row, (message, size_bytes, _, address) in enumerate(replies.tolist()):
+            if size_bytes and not address:
                 lookup = self._lookups[message]
                 if lookup.reserve(size_bytes):
                     self._replies[row] = lookup, (buffer := new_bytes(None, size_bytes))
-                    requests[row, interface.REPLY] = _bytes_address(buffer)
+                    addresses[row] = _bytes_address(buffer)
                 else:
-                    requests[row, interface.REPLY] = interface.REFUSED
+                    addresses[row] = interface.REFUSED
                     refused += 1
         return refused
 
     def settle(self) -> list[Lookup]:
         """Sends the replies. Returns the messages that the step did not come to."""
+        sizes, offsets = self._step.replies["size_bytes"], self._step.messages["next"]
         for row, (lookup, reply) in self._replies.items():
-            if self._step.requests[row, interface.REPLY_BYTES]:
+            if sizes[row]:
                 lookup.send(reply)
         untouched = []
         for row, lookup in enumerate(self._lookups):
-            offset = self._step.messages.item(row, interface.NEXT)
+            offset = offsets.item(row)
             if offset == interface.DONE:
                 lookup.close()
             elif offset == lookup.offset:

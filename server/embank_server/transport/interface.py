@@ -6,40 +6,23 @@ refusals, and enforces them. Times are by `time.monotonic_ns`.
 
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import dataclass
+from enum import IntEnum
 from typing import NamedTuple, Protocol
 
 import numpy as np
 from numpy.typing import NDArray
 
+from embank_kernels.records import Record
 from embank_server.addresses import Address
 
-# The columns of a batch's table of messages, which the transport fills.
-(
-    NEXT,  # In: the first byte not yet handled. Out: the same, DONE or KEPT.
-    ADDRESS,
-    SIZE,
-    KIND,
-    MESSAGE_TAG,  # Of a TAGGED message.
-    IS_GONE,
-    DEADLINE_NS,
-    READ_NS,
-    QUEUED_NS,
-) = range(9)
-MESSAGE_COLUMNS = 9
 DONE, KEPT = -1, -2  # The transport closes the message; or whoever has kept it will.
-# A LookupRequest, a LookupStreamRequest, or a LookupRequest that was split from a stream.
-UNARY, BUNDLE, TAGGED = range(3)
-
-# The first columns of a batch's table of requests, which the step fills.
-(
-    MESSAGE,
-    REPLY_BYTES,  # 0 for no reply, also to take back one that was reserved.
-    ALIGNED_AT,  # The byte of the reply that had best start a cache line.
-    REPLY,  # 0; after `reserve`, the reply's address or REFUSED.
-) = range(4)
 REFUSED = -1
-
 NO_DEADLINE = 2**63 - 1
+
+NEXT, ADDRESS, SIZE, KIND, MESSAGE_TAG, IS_GONE, DEADLINE_NS, READ_NS, QUEUED_NS = range(9)
+MESSAGE_COLUMNS = 9
+UNARY, BUNDLE, TAGGED = range(3)
+MESSAGE, REPLY_BYTES, ALIGNED_AT, REPLY = range(4)
 
 Bytes = bytes | memoryview
 Headers = Sequence[tuple[str, str]]
@@ -48,6 +31,41 @@ Headers = Sequence[tuple[str, str]]
 # numbers are small, and calls that need no token have 0.
 Verdicts = Mapping[bytes, int | str]
 Pems = tuple[bytes, bytes, bytes | None]  # A key, its certificate chain, and the clients' CAs.
+
+
+class Kind(IntEnum):
+    """What a message holds."""
+
+    UNARY = 0  # A LookupRequest.
+    BUNDLE = 1  # A LookupStreamRequest.
+    TAGGED = 2  # A LookupRequest that was split from a stream.
+
+
+class Arrival(Record):
+    """One message of a batch, as the transport describes it to the step. batch.rs has its twin.
+
+    A stream's message of 900 bytes arrives with `next` 0. If the step has room for only the
+    requests in the first 600, it sets `next` to 600, and the message arrives again.
+    """
+
+    next: int  # In: the first byte not yet handled. Out: the same, DONE or KEPT.
+    address: int
+    size_bytes: int
+    kind: Kind
+    tag: int  # Of a TAGGED message.
+    is_gone: bool
+    deadline_ns: int
+    read_ns: int
+    queued_ns: int
+
+
+class Reply(Record):
+    """The memory that the step asks for, to answer one request in. batch.rs has its twin."""
+
+    message: int  # The position of its Arrival.
+    size_bytes: int  # 0 for no reply, also to take back one that was reserved.
+    aligned_at: int  # The byte of the reply that had best start a cache line.
+    address: int  # 0; after `Batch.reserve`, that of the memory or REFUSED.
 
 
 class Status(NamedTuple):
@@ -173,8 +191,8 @@ class Batch(Protocol):
 class Step(Protocol):
     """Answers batches of lookups, on one thread at a time."""
 
-    messages: NDArray[np.int64]
-    requests: NDArray[np.int64]
+    messages: NDArray[np.void]  # Of Arrival.dtype.
+    replies: NDArray[np.void]  # Of Reply.dtype, one for each request of a turn. It has gaps.
 
     def __call__(self, batch: Batch, count: int) -> object: ...
 

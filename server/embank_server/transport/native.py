@@ -16,6 +16,16 @@ from embank_server.transport.interface import Pems, Span, Wiring
 log = logging.getLogger(__name__)
 
 
+def _check_twins() -> None:
+    for record in interface.Arrival, interface.Reply:
+        offsets = {name: field[1] for name, field in (record.dtype.fields or {}).items()}
+        if _native.layouts()[record.__name__] != (record.dtype.itemsize, offsets):
+            raise CannotServe("the native transport was built from other source; install again")
+
+
+_check_twins()
+
+
 class NativeTransport:
     def __init__(self, wiring: Wiring) -> None:
         self._wiring = wiring
@@ -65,7 +75,7 @@ class NativeTransport:
                 address.path.unlink(missing_ok=True)
 
     def _run(self, step: interface.Step, batch_bytes: int) -> None:
-        batch = self._server.batch(step.messages, step.requests)
+        batch = self._server.batch(step.messages, step.replies)
         try:
             while True:
                 step(batch, batch.take(batch_bytes))

@@ -1,13 +1,16 @@
-//! Hands the engine all waiting lookups at once, as rows of two int64 tables that Python owns.
+//! Hands the engine all waiting lookups at once, in two arrays of records that Python owns.
 //!
-//! `interface.py` documents the columns.
+//! `interface.py` documents their fields, and `native.py` checks that the layouts agree.
 
+use std::collections::HashMap;
+use std::marker::PhantomData;
+use std::mem::offset_of;
 use std::sync::Arc;
 use std::sync::atomic::AtomicI64;
 use std::sync::atomic::Ordering::{Relaxed, Release};
 
 use bytes::Bytes;
-use pyo3::buffer::PyBuffer;
+use pyo3::buffer::{PyBuffer, PyUntypedBuffer};
 use pyo3::exceptions::{PyIndexError, PyValueError};
 use pyo3::prelude::*;
 use tokio::runtime::Runtime;
@@ -16,16 +19,31 @@ use crate::exchange::{Hold, Message, Role};
 use crate::hub::{Hub, now_ns};
 use crate::message::{PyMessage, Shared};
 
-const NEXT: usize = 0;
-const MESSAGE_COLUMNS: usize = 9;
 const DONE: i64 = -1;
 const KEPT: i64 = -2;
-
-const MESSAGE: usize = 0;
-const REPLY_BYTES: usize = 1;
-const ALIGNED_AT: usize = 2;
-const REPLY: usize = 3;
 const REFUSED: i64 = -1;
+
+/// The size of a record, and the offset of each field.
+type Layout = (usize, HashMap<&'static str, usize>);
+
+macro_rules! records {
+    ($($name:ident { $($field:ident),* })*) => {
+        $(#[repr(C)] struct $name { $($field: i64),* })*
+
+        #[pyfunction]
+        pub fn layouts() -> HashMap<&'static str, Layout> {
+            HashMap::from([$((
+                stringify!($name),
+                (size_of::<$name>(), [$((stringify!($field), offset_of!($name, $field))),*].into()),
+            )),*])
+        }
+    };
+}
+
+records! {
+    Arrival { next, address, size_bytes, kind, tag, is_gone, deadline_ns, read_ns, queued_ns }
+    Reply { message, size_bytes, aligned_at, address }
+}
 
 const CACHE_LINE: usize = 64;
 
@@ -34,23 +52,30 @@ const CACHE_LINE: usize = 64;
 const LONG_QUEUE: usize = 512;
 const WITHOUT_SOCKETS_NS: i64 = 5_000_000;
 
-/// A two-dimensional array that only the engine's thread touches.
-struct Table(PyBuffer<i64>);
+/// An array of records, perhaps with gaps between them, that one thread touches at a time.
+struct Records<T>(PyUntypedBuffer, PhantomData<T>);
 
-impl Table {
-    fn new(array: PyBuffer<i64>, columns: usize) -> PyResult<Self> {
-        let is_wide = matches!(array.shape(), [_, width] if *width >= columns);
-        if !is_wide || array.readonly() || !array.is_c_contiguous() {
-            return Err(PyValueError::new_err(format!("need a writable [n, {columns}] array")));
+impl<T> Records<T> {
+    fn new(array: &Bound<'_, PyAny>) -> PyResult<Self> {
+        let array = PyUntypedBuffer::get(array)?;
+        let is_apart = matches!(array.strides(), [step] if *step >= size_of::<T>() as isize);
+        let is_aligned = is_apart && (array.buf_ptr() as isize | array.strides()[0]) % 8 == 0;
+        if !is_aligned || array.readonly() || array.item_size() != size_of::<T>() {
+            return Err(PyValueError::new_err(format!("need {}s", std::any::type_name::<T>())));
         }
-        Ok(Self(array))
+        Ok(Self(array, PhantomData))
     }
 
-    fn rows(&mut self) -> std::slice::ChunksExactMut<'_, i64> {
-        // SAFETY: the buffer is contiguous and writable, and lives as long as `self`.
-        let all =
-            unsafe { std::slice::from_raw_parts_mut(self.0.buf_ptr().cast(), self.0.item_count()) };
-        all.chunks_exact_mut(self.0.shape()[1])
+    fn iter_mut(&mut self) -> impl Iterator<Item = &mut T> {
+        let (first, step) = (self.0.buf_ptr(), self.0.strides()[0] as usize);
+        // SAFETY: the records are writable, aligned and apart, and live as long as `self`.
+        (0..self.0.shape()[0]).map(move |at| unsafe { &mut *first.byte_add(at * step).cast() })
+    }
+
+    fn get(&mut self, at: usize) -> Option<&mut T> {
+        let (first, step) = (self.0.buf_ptr(), self.0.strides()[0] as usize);
+        // SAFETY: as above.
+        (at < self.0.shape()[0]).then(|| unsafe { &mut *first.byte_add(at * step).cast() })
     }
 }
 
@@ -95,8 +120,8 @@ struct Reserved {
 pub struct Batch {
     hub: Arc<Hub>,
     runtime: Arc<Runtime>,
-    messages: Table,
-    requests: Table,
+    messages: Records<Arrival>,
+    replies: Records<Reply>,
     slots: Vec<Slot>,
     reserved: Vec<Reserved>,
     #[pyo3(get)]
@@ -110,16 +135,14 @@ impl Batch {
     pub fn new(
         hub: Arc<Hub>,
         runtime: Arc<Runtime>,
-        messages: PyBuffer<i64>,
-        requests: PyBuffer<i64>,
+        messages: &Bound<'_, PyAny>,
+        replies: &Bound<'_, PyAny>,
     ) -> PyResult<Self> {
-        let messages = Table::new(messages, MESSAGE_COLUMNS)?;
-        let requests = Table::new(requests, REPLY + 1)?;
         Ok(Self {
             hub,
             runtime,
-            messages,
-            requests,
+            messages: Records::new(messages)?,
+            replies: Records::new(replies)?,
             slots: Vec::new(),
             reserved: Vec::new(),
             caller: 0,
@@ -136,7 +159,7 @@ impl Batch {
             self.hub.lookups.lock().charge(self.caller, used_ns);
         }
         for Reserved { row, memory, size, hold } in self.reserved.drain(..) {
-            if self.requests.rows().nth(row).is_some_and(|row| row[REPLY_BYTES] == size as i64) {
+            if self.replies.get(row).is_some_and(|reply| reply.size_bytes == size as i64) {
                 let bytes = match memory {
                     Memory::Own(mut memory, start) => {
                         // SAFETY: `reserve` wrote the bytes before `start`, the engine the others.
@@ -153,16 +176,16 @@ impl Batch {
             }
         }
         let mut untouched = Vec::new();
-        for (slot, row) in self.slots.drain(..).zip(self.messages.rows()) {
+        for (slot, arrival) in self.slots.drain(..).zip(self.messages.iter_mut()) {
             let message = match slot {
                 Slot::Own(message) => Some(message),
-                Slot::Shared(shared, _) if row[NEXT] != KEPT => shared.lock().take(),
+                Slot::Shared(shared, _) if arrival.next != KEPT => shared.lock().take(),
                 _ => None,
             };
             match message {
-                Some(message) if row[NEXT] == message.offset as i64 => untouched.push(message),
-                Some(mut message) if row[NEXT] > DONE => {
-                    message.offset = row[NEXT] as usize;
+                Some(message) if arrival.next == message.offset as i64 => untouched.push(message),
+                Some(mut message) if arrival.next > DONE => {
+                    message.offset = arrival.next as usize;
                     self.hub.submit(message);
                 }
                 _ => {}
@@ -182,22 +205,22 @@ impl Batch {
         let Some(caller) = self.hub.lookups.lock().next_caller() else { return false };
         (self.caller, self.taken_ns) = (caller, now_ns());
         let mut bytes = 0;
-        for row in self.messages.rows() {
+        for arrival in self.messages.iter_mut() {
             let next = std::iter::from_fn(|| self.hub.lookups.lock().of(caller).pop_front());
             let Some(message) = next.filter_map(Message::unless_parked).next() else { break };
             let exchange = &message.exchange;
             self.weight = exchange.account.weight();
-            row[..MESSAGE_COLUMNS].copy_from_slice(&[
-                message.offset as i64,
-                message.body.as_ptr() as i64,
-                message.body.len() as i64,
-                exchange.method().reads_stream.into(),
-                0,
-                exchange.is_gone.load(Relaxed).into(),
-                exchange.deadline_ns,
-                message.read_ns,
-                message.queued_ns,
-            ]);
+            *arrival = Arrival {
+                next: message.offset as i64,
+                address: message.body.as_ptr() as i64,
+                size_bytes: message.body.len() as i64,
+                kind: exchange.method().reads_stream.into(),
+                tag: 0,
+                is_gone: exchange.is_gone.load(Relaxed).into(),
+                deadline_ns: exchange.deadline_ns,
+                read_ns: message.read_ns,
+                queued_ns: message.queued_ns,
+            };
             bytes += message.body.len() - message.offset;
             self.slots.push(Slot::Own(message));
             if bytes >= most_bytes {
@@ -258,16 +281,16 @@ impl Batch {
         let loan: Option<&'static [AtomicI64]> = loan
             .map(|loan| unsafe { std::slice::from_raw_parts(loan.buf_ptr().cast(), count + 1) });
         let mut refused = 0;
-        for (row, request) in self.requests.rows().take(count).enumerate() {
-            if request[REPLY_BYTES] <= 0 || request[REPLY] != 0 {
+        for (row, reply) in self.replies.iter_mut().take(count).enumerate() {
+            if reply.size_bytes <= 0 || reply.address != 0 {
                 continue;
             }
-            let size = request[REPLY_BYTES] as usize;
+            let size = reply.size_bytes as usize;
             let hold_for = |message: &Message| {
                 let charge = message.hold.charge.sibling(size + self.hub.rules.overhead_bytes)?;
                 Some(message.exchange.hold(Role::Reply, charge))
             };
-            let hold = match self.slots.get(request[MESSAGE] as usize) {
+            let hold = match self.slots.get(reply.message as usize) {
                 Some(Slot::Own(message)) => hold_for(message),
                 Some(Slot::Shared(shared, _)) => shared.lock().as_ref().and_then(hold_for),
                 _ => None,
@@ -276,21 +299,21 @@ impl Batch {
             let mut memory = Vec::new();
             let room = if lent_at == 0 { size + CACHE_LINE } else { 0 };
             let Some(hold) = hold.filter(|_| memory.try_reserve_exact(room).is_ok()) else {
-                request[REPLY] = REFUSED;
+                reply.address = REFUSED;
                 refused += 1;
                 continue;
             };
             if let Some([held, ..]) = loan.filter(|_| lent_at != 0) {
                 held.fetch_add(1, Relaxed);
-                request[REPLY] = lent_at;
+                reply.address = lent_at;
                 let memory = Memory::Lent(lent_at as usize, Lent { bytes: &[], held });
                 self.reserved.push(Reserved { row, memory, size, hold });
                 continue;
             }
-            let aligned = (memory.as_ptr() as usize).wrapping_add(request[ALIGNED_AT] as usize);
+            let aligned = (memory.as_ptr() as usize).wrapping_add(reply.aligned_at as usize);
             let start = aligned.wrapping_neg() % CACHE_LINE;
             memory.resize(start, 0);
-            request[REPLY] = (memory.as_mut_ptr() as usize + start) as i64;
+            reply.address = (memory.as_mut_ptr() as usize + start) as i64;
             self.reserved.push(Reserved { row, memory: Memory::Own(memory, start), size, hold });
         }
         refused

@@ -26,7 +26,6 @@ use std::sync::atomic::Ordering::Relaxed;
 use std::sync::{Arc, OnceLock};
 use std::time::Duration;
 
-use pyo3::buffer::PyBuffer;
 use pyo3::prelude::*;
 use tokio::runtime::{Builder, Runtime};
 use tokio::sync::watch;
@@ -107,8 +106,8 @@ impl Server {
         Ok(self.acceptor.listen(unsafe { OwnedFd::from_raw_fd(socket) }, is_unix)?)
     }
 
-    fn batch(&self, messages: PyBuffer<i64>, requests: PyBuffer<i64>) -> PyResult<Batch> {
-        Batch::new(self.acceptor.hub.clone(), self.engine_runtime.clone(), messages, requests)
+    fn batch(&self, messages: &Bound<'_, PyAny>, replies: &Bound<'_, PyAny>) -> PyResult<Batch> {
+        Batch::new(self.acceptor.hub.clone(), self.engine_runtime.clone(), messages, replies)
     }
 
     /// Messages that are not for the engine, the ids of calls that have gone, and traced calls.
@@ -173,6 +172,7 @@ impl Server {
 
 #[pymodule]
 fn _native(module: &Bound<'_, PyModule>) -> PyResult<()> {
+    module.add_function(wrap_pyfunction!(batch::layouts, module)?)?;
     module.add_class::<Server>()?;
     module.add_class::<Batch>()?;
     module.add_class::<PyMessage>()?;

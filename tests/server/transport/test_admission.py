@@ -76,9 +76,10 @@ def test_busy_callers_get_turns_in_proportion_to_their_shares(monkeypatch):
 
     def step(batch, count):
         turns.append(batch.caller)
-        step.messages[0, interface.NEXT] = interface.KEPT
+        step.messages["next"][0] = interface.KEPT
 
-    step.messages = np.zeros((1, interface.MESSAGE_COLUMNS), np.int64)
+    step.messages = np.zeros(1, interface.Arrival.dtype)
+    step.replies = np.zeros(1, interface.Reply.dtype)
 
     async def run_backlog():
         fatal = []

@@ -58,7 +58,7 @@ def encode_rows(
     draws = None if seed is None else np.empty(size + SPARE_DRAWS, np.uint16)
     key = (0, 0) if seed is None else generator_key(int(seed))
     source = values, dtype.number, values.itemsize, count, dim, first_row, wide
-    refused = _encode(*source, draws, *key, *scales, format.number, out, out.shape[1])
+    refused = _encode(*source, draws, key[0], key[1], *scales, format.number, out, out.shape[1])
     if refused != ALL_ENCODED:
         raise refusal(values, refused, format, first_row)
 

@@ -50,7 +50,7 @@ def from_fp8(codes: Array, scale: Array, dtype: RowFormat) -> Array:
     format = fp8_format(codes)
     scaled_by = contiguous("scale", scale, "float32"), 4 * (len(scale) > 1), scale.shape[1] > 1
     out = np.empty(codes.shape, DTYPES[dtype.name])
-    source = np.ascontiguousarray(codes), format.number, *codes.shape
+    source = np.ascontiguousarray(codes), format.number, len(codes), codes.shape[1]
     _decode_rows(*source, *scaled_by, out, dtype.number, out.itemsize)
     return out
 

@@ -21,7 +21,7 @@ def quantize_rows(
     dtype, values = plain_format("values", values), np.ascontiguousarray(values)
     out = _empty_table(len(values), format.stride(values.shape[1]))
     if format.kind == "plain":
-        source = values, dtype.number, values.itemsize, *values.shape
+        source = values, dtype.number, values.itemsize, len(values), values.shape[1]
         refused = _cast_rows(*source, out, format.number, format.bits // 8, out.shape[1])
         if refused != ALL_ENCODED:
             raise refusal(values, refused, format, first_row)
