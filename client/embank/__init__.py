@@ -19,9 +19,9 @@ if TYPE_CHECKING:
         Unavailable,
     )
     from embank.features import Feature
-    from embank.ids import hash_id
+    from embank.ids import Hashed, hash_id
     from embank.quantized import Quantized
-    from embank.replies import Reply, TableInfo
+    from embank.replies import Erasure, Reply, TableInfo
     from embank.scoring import Bag, Scores
 
 __all__ = [
@@ -32,8 +32,10 @@ __all__ = [
     "Client",
     "DeadlineExceeded",
     "EmbankError",
+    "Erasure",
     "FailedPrecondition",
     "Feature",
+    "Hashed",
     "InvalidRequest",
     "NotFound",
     "Overloaded",
@@ -52,7 +54,9 @@ _MODULES = {
     "Bag": "scoring",
     "Batch": "batches",
     "Client": "client",
+    "Erasure": "replies",
     "Feature": "features",
+    "Hashed": "ids",
     "Quantized": "quantized",
     "Reply": "replies",
     "Scores": "scoring",

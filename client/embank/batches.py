@@ -13,7 +13,7 @@ from numpy.typing import NDArray
 from embank.arrays import as_array, as_lengths, as_values
 from embank.errors import InvalidRequest
 from embank.features import Schema
-from embank.ids import as_ids, pack_integers
+from embank.ids import ids_and_strings, pack_integers
 
 _READY_DTYPES = frozenset(map(np.dtype, ["<i4", "<i8"]))
 _ID_DTYPES = _READY_DTYPES | {np.dtype("<u8")}
@@ -43,6 +43,7 @@ class Buffers(NamedTuple):
     ids: NDArray[Any]
     lengths: NDArray[Any]
     weights: NDArray[np.float32] | None
+    strings: NDArray[np.bool_] | None = None  # Which of the ids were strings, if any were.
 
 
 class Matrices(NamedTuple):
@@ -67,6 +68,16 @@ def flatten(schema: Schema, inputs: Any, weights: Mapping[str, Any] | None) -> B
     raise InvalidRequest(
         f"inputs must be a dict, a Batch or a KeyedJaggedTensor, not {type(inputs).__name__}"
     )
+
+
+def string_features(schema: Schema, buffers: Buffers) -> frozenset[str]:
+    """The names of those that have a string among their ids."""
+    assert buffers.strings is not None
+    samples = schema.batch_size(len(buffers.lengths))
+    bag_ends = np.cumsum([1 if name in schema.shared else samples for name in schema.names])
+    id_ends = np.concatenate([[0], buffers.lengths.cumsum()])[bag_ends]
+    parts = np.split(buffers.strings, id_ends[:-1])
+    return frozenset(name for name, own in zip(schema.names, parts, strict=True) if own.any())
 
 
 def _flatten_alike(schema: Schema, inputs: Mapping[str, Any]) -> Buffers | Matrices | None:
@@ -116,10 +127,12 @@ def _lengths(bags: Sequence[Any]) -> NDArray[np.int32]:
 
 
 def _buffers(ids: Any, lengths: Any, weights: Any) -> Buffers:
+    numbers, strings = (ids, None) if _is_ready(ids) else ids_and_strings(ids, "ids")
     return Buffers(
-        ids if _is_ready(ids) else as_ids(ids),
+        numbers,
         lengths if _is_ready(lengths) else as_lengths(lengths),
         None if weights is None else _as_weights(weights, "weights"),
+        strings,
     )
 
 
@@ -150,7 +163,7 @@ def _ask(jagged: Any, method: str) -> Any:
 
 def _jagged_buffers(jagged: Any) -> Buffers:
     buffers = _buffers(jagged.values(), jagged.lengths(), _ask(jagged, "weights_or_none"))
-    ids, lengths, weights = buffers
+    ids, lengths, weights, _ = buffers
     # The server sees only the totals, so a fault here could move ids to another feature.
     if lengths.min(initial=0) < 0 or lengths.sum() != len(ids):
         raise InvalidRequest(f"lengths must not be negative, and must add up to the {len(ids)} ids")
@@ -162,7 +175,7 @@ def _jagged_buffers(jagged: Any) -> Buffers:
 def _split_keyed_jagged(jagged: Any) -> dict[str, Buffers]:
     if _ask(jagged, "inverse_indices_or_none") is not None:
         raise InvalidRequest("inverse indices are not supported; mark repeated bags as shared")
-    ids, lengths, weights = _jagged_buffers(jagged)
+    ids, lengths, weights, strings = _jagged_buffers(jagged)
     keys = list(jagged.keys())
     strides = _ask(jagged, "stride_per_key") or [len(lengths) // len(keys) for _ in keys]
     if sum(strides) != len(lengths):
@@ -172,7 +185,12 @@ def _split_keyed_jagged(jagged: Any) -> dict[str, Buffers]:
     for key, stride in zip(keys, strides, strict=True):
         own_lengths = lengths[first_bag : first_bag + stride]
         own = slice(first_id, first_id + int(own_lengths.sum()))
-        features[key] = Buffers(ids[own], own_lengths, None if weights is None else weights[own])
+        features[key] = Buffers(
+            ids[own],
+            own_lengths,
+            None if weights is None else weights[own],
+            None if strings is None else strings[own],
+        )
         first_bag, first_id = first_bag + stride, own.stop
     return features
 
@@ -196,7 +214,8 @@ def _feature(name: str, bags: Any, weights: Any) -> Buffers:
         buffers = _jagged_buffers(bags)
     else:
         ids, lengths = _unnest(bags, what)
-        buffers = Buffers(as_ids(ids, what), lengths, None)
+        numbers, strings = ids_and_strings(ids, what)
+        buffers = Buffers(numbers, lengths, None, strings)
     if weights is None:
         return buffers
     what = f"the weights of feature {name!r}"
@@ -262,8 +281,14 @@ def _join(schema: Schema, features: Mapping[str, Buffers]) -> Buffers:
         # A KeyedJaggedTensor has weights for all its keys or for none, so ones stand for none.
         elif own.weights is not None and (own.weights != 1).any():
             raise InvalidRequest(f"feature {name!r} has weights; give it weighted=True")
+    parts, strings = [features[name] for name in schema.names], None
+    if any(own.strings is not None for own in parts):
+        strings = np.concatenate(
+            [np.zeros(len(own.ids), bool) if own.strings is None else own.strings for own in parts]
+        )
     return Buffers(
-        np.concatenate([features[name].ids for name in schema.names]),
-        np.concatenate([features[name].lengths for name in schema.names]),
+        np.concatenate([own.ids for own in parts]),
+        np.concatenate([own.lengths for own in parts]),
         np.concatenate(weights) if weights else None,
+        strings,
     )

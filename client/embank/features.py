@@ -7,7 +7,7 @@ from functools import cached_property, lru_cache
 from typing import Literal
 
 from embank.errors import InvalidRequest
-from embank.ids import as_id
+from embank.ids import STRING_TYPES, as_id
 from embank.options import choose, unsigned
 from embank.v1 import lookup_pb2 as pb
 from embank.v1 import tensor_pb2
@@ -78,6 +78,7 @@ class Feature:
     @cached_property
     def _encoded(self) -> bytes:
         """This feature's part of a Schema message."""
+        special_ids = self.fallback_id, self.padding_id
         feature = pb.Feature(
             name=self.name,
             table=self.table,
@@ -88,6 +89,7 @@ class Feature:
             keep=None if self.keep is None else choose("keep", self.keep, KEEPS),
             side=None if self.side is None else choose("side", self.side, SIDES),
             quantized=self.quantized,
+            string_ids=any(isinstance(id, STRING_TYPES) for id in special_ids),
         )
         if self.max_length is not None:
             feature.max_length = unsigned("max_length", self.max_length, lowest=1, bits=32)
@@ -126,6 +128,10 @@ class Schema:
             feature.report_missing = True
         return Schema(schema.SerializeToString())
 
+    def with_string_ids(self, names: frozenset[str]) -> "Schema":
+        """Tells the server that these features' ids were strings, which some tables refuse."""
+        return _with_string_ids(self._encoded, names)
+
     def batch_size(self, bags: int) -> int:
         """The number of samples in a request with so many bags."""
         shared = len(self.shared)
@@ -140,6 +146,14 @@ class Schema:
 
 
 _cached_schema = lru_cache(maxsize=256)(Schema)
+
+
+@lru_cache(maxsize=256)
+def _with_string_ids(encoded: bytes, names: frozenset[str]) -> Schema:
+    schema = pb.Schema.FromString(encoded)
+    for feature in schema.features:
+        feature.string_ids |= feature.name in names
+    return Schema(schema.SerializeToString())
 
 
 def schema_of(features: Sequence[Feature]) -> Schema:

@@ -3,9 +3,11 @@
 import operator
 from collections.abc import Sequence
 from contextlib import suppress
+from dataclasses import dataclass
 from struct import Struct
 from struct import error as PackingError
 from typing import Any
+from uuid import UUID
 
 import numpy as np
 import xxhash
@@ -16,6 +18,15 @@ from embank.errors import InvalidRequest
 
 _SIGN_BIT = 2**63
 _BOOLS = {bool, np.bool_}
+
+STRING_TYPES = str, bytes, UUID  # A UUID stands for its usual text.
+
+
+@dataclass(frozen=True, eq=False)
+class Hashed:
+    """Integers that `hash_id` has made of strings, for a write to a table of string ids."""
+
+    ids: Any
 
 
 def hash_id(text: str) -> int:
@@ -28,25 +39,45 @@ def as_ids(ids: Any, what: str = "ids") -> NDArray[np.int64]:
 
     Unsigned ids keep their bit pattern. Floats are refused, as they may have lost bits already.
     """
+    return ids_and_strings(ids, what)[0]
+
+
+def ids_and_strings(ids: Any, what: str) -> tuple[NDArray[np.int64], NDArray[np.bool_] | None]:
+    """`as_ids`, and which of the ids stand for strings; None if they came as plain integers."""
     if isinstance(ids, list | tuple | range):
         return _from_objects(ids, what)
+    if isinstance(ids, Hashed):
+        hashes = as_ids(ids.ids, what)
+        return hashes, np.ones(len(hashes), bool)
     given = as_array(ids, what)
     if given.ndim != 1:
         found = f"shape {list(given.shape)}" if given.ndim else f"a {type(ids).__name__}"
         raise InvalidRequest(f"{what} must be a list or an array with one axis, not {found}")
     if given.dtype.kind in "iu" or not given.size:
-        return np.ascontiguousarray(given, np.int64)
+        return np.ascontiguousarray(given, np.int64), None
     if given.dtype.kind in "OSTU":
         return _from_objects(given.tolist(), what)
     raise InvalidRequest(f"{what} must be integers or strings, not {given.dtype}")
 
 
+def ids_of_one_kind(ids: Any, what: str = "ids") -> tuple[NDArray[np.int64], bool]:
+    """For a write: `as_ids`, and whether they stand for strings. No table has both kinds."""
+    numbers, strings = ids_and_strings(ids, what)
+    if strings is None or strings.all():
+        return numbers, strings is not None
+    if strings.any():
+        raise InvalidRequest(
+            f"{what} mix strings (first at position {strings.argmax()}) and integers (first at "
+            f"position {strings.argmin()}); a table has one kind of ids"
+        )
+    return numbers, False
+
+
 def as_id(value: Any, what: str) -> int:
-    if isinstance(value, str | bytes):
+    if isinstance(value, STRING_TYPES):
         try:
-            return _signed(
-                xxhash.xxh64_intdigest(value.encode() if isinstance(value, str) else value)
-            )
+            text = str(value) if isinstance(value, UUID) else value
+            return _signed(xxhash.xxh64_intdigest(text.encode() if isinstance(text, str) else text))
         except UnicodeEncodeError:
             raise InvalidRequest(f"{what}: {value!r} cannot be written in UTF-8") from None
     try:
@@ -76,10 +107,11 @@ def pack_integers(ids: Sequence[Any]) -> NDArray[np.int64] | None:
     return None
 
 
-def _from_objects(ids: Any, what: str) -> NDArray[np.int64]:
+def _from_objects(ids: Any, what: str) -> tuple[NDArray[np.int64], NDArray[np.bool_] | None]:
     if (packed := pack_integers(ids)) is not None:
-        return packed.copy()  # Writable.
-    return np.array([as_id(each, what) for each in ids], np.int64)
+        return packed.copy(), None  # Writable.
+    strings = np.array([isinstance(each, STRING_TYPES) for each in ids], bool)
+    return np.array([as_id(each, what) for each in ids], np.int64), strings
 
 
 def _signed(number: int) -> int:

@@ -1,10 +1,10 @@
-"""What `lookup` and `tables` return."""
+"""What `lookup`, `tables` and `erase` return."""
 
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 from functools import cached_property
 from itertools import pairwise
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
 from numpy.typing import NDArray
@@ -127,6 +127,7 @@ class TableInfo:
         size_bytes: The memory that its rows, key index and updates take.
         placement: "cpu", "gpu" or "pinned_host".
         sample_ids: Some ids of a keyed table, if they were asked for.
+        string_ids: Whether its ids are hashes of strings. None if the store does not know.
     """
 
     name: str
@@ -138,6 +139,7 @@ class TableInfo:
     size_bytes: int
     placement: str
     sample_ids: NDArray[np.int64] = field(repr=False, compare=False)
+    string_ids: bool | None = None
 
 
 def table_info(table: table_pb2.TableInfo) -> TableInfo:
@@ -151,4 +153,20 @@ def table_info(table: table_pb2.TableInfo) -> TableInfo:
         table.size_bytes,
         _PLACEMENTS.get(table.placement, "unknown"),
         decode_tensor(table.sample_ids, "sample_ids").astype(np.int64),
+        table.string_ids if table.HasField("string_ids") else None,
     )
+
+
+class Erasure(int):
+    """The version that an erasure made.
+
+    Attributes:
+        rows: How many rows it took out of the tables as they were just before.
+    """
+
+    rows: int
+
+    def __new__(cls, version: int, rows: int = 0) -> Self:
+        self = super().__new__(cls, version)
+        self.rows = rows
+        return self

@@ -13,7 +13,7 @@ from embank.calls import Call, CallOptions, Session
 from embank.errors import InvalidRequest
 from embank.features import Feature, Missing
 from embank.fields import field_numbers, tensor_header
-from embank.ids import as_ids
+from embank.ids import ids_and_strings
 from embank.options import choose, unsigned
 from embank.table_calls import versions_to_read
 from embank.v1 import lookup_pb2 as pb
@@ -91,14 +91,15 @@ def score(
         missing: What a candidate that the table lacks stands for. "skip" leaves it out.
     """
     is_single = not _is_nested(candidates)
-    bags = _bags_of_ids(candidates, "candidates")
+    bags, strings = _bags_of_ids(candidates, "candidates")
+    query_strings = False
     query_feature, floats = None, None
     if isinstance(query, Bag):
         query_feature = (
             *(query.table, query.pool, query.weights is not None),
             *(query.missing, query.fallback_id, query.padding_id),
         )
-        query_bags = _bags_of_ids(query.ids, "the ids of the query")
+        query_bags, query_strings = _bags_of_ids(query.ids, "the ids of the query")
         _check_counts(len(bags), is_single, len(query_bags), not _is_nested(query.ids))
         if query.weights is not None:
             floats = _WEIGHTS, _weights(query.weights, query_bags)
@@ -111,7 +112,8 @@ def score(
 
     versions = versions_to_read(self, version, min_version)
     try:
-        head = _head(table, metric, top_k, missing, fallback_id, len(bags), versions, query_feature)
+        own = table, metric, top_k, missing, fallback_id
+        head = _head(*own, len(bags), versions, query_feature, (strings, query_strings))
     except TypeError as error:  # An option that cannot be hashed.
         raise InvalidRequest(f"an option has the wrong type: {error}") from None
     sizes = [len(each) for each in (*bags, *query_bags)]
@@ -136,11 +138,14 @@ def _is_nested(ids: Any) -> bool:
     return getattr(ids, "ndim", 1) > 1
 
 
-def _bags_of_ids(ids: Any, what: str) -> list[NDArray[np.int64]]:
-    if not _is_nested(ids):
-        return [as_ids(ids, what)]
-    bags = ids if isinstance(ids, list | tuple) else as_array(ids, what)
-    return [as_ids(each, what) for each in bags]
+def _bags_of_ids(ids: Any, what: str) -> tuple[list[NDArray[np.int64]], bool]:
+    """And whether any of the ids is a string."""
+    bags = [ids]
+    if _is_nested(ids):
+        bags = list(ids if isinstance(ids, list | tuple) else as_array(ids, what))
+    found = [ids_and_strings(each, what) for each in bags]
+    has_strings = any(strings is not None and strings.any() for _, strings in found)
+    return [numbers for numbers, _ in found], has_strings
 
 
 def _check_counts(bags: int, is_single: bool, queries: int, is_single_query: bool) -> None:
@@ -170,6 +175,7 @@ def _head(
     queries: int,
     versions: tuple[int, int],
     query: tuple[Any, ...] | None,
+    string_ids: tuple[bool, bool],
 ) -> bytes:
     """A request without its tensors."""
     encoded = Feature(
@@ -182,6 +188,8 @@ def _head(
         )
         encoded += Feature("query", _named(query[0]), query[1], **named)._encoded
     schema = pb.Schema.FromString(encoded)
+    for feature, has_strings in zip(schema.features, string_ids, strict=False):
+        feature.string_ids |= has_strings
     first = schema.features[0]
     first.output, first.metric = pb.OUTPUT_SCORES, choose("metric", metric, _METRICS)
     if isinstance(top_k, bool):

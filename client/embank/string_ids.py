@@ -2,12 +2,13 @@
 
 from collections.abc import Iterator, Mapping
 from typing import Any
+from uuid import UUID
 
 from embank.arrays import as_array
 from embank.batches import Batch
 from embank.errors import EmbankError, NotFound
 from embank.features import Feature
-from embank.ids import as_id
+from embank.ids import Hashed, as_id
 
 
 def with_string(error: EmbankError, given: Any) -> EmbankError:
@@ -29,6 +30,8 @@ def _strings(given: Any) -> Iterator[str | bytes]:
             pass
         case str() | bytes():
             yield given
+        case UUID():
+            yield str(given)
         case list() | tuple():
             for each in given:
                 yield from _strings(each)
@@ -36,7 +39,7 @@ def _strings(given: Any) -> Iterator[str | bytes]:
             yield from _strings(list(given.values()))
         case Feature():
             yield from _strings(given.fallback_id)
-        case Batch():
+        case Batch() | Hashed():
             yield from _strings(given.ids)
         case _ if callable(getattr(given, "lengths", None)):
             yield from _strings(given.values())

@@ -8,16 +8,17 @@ import numpy as np
 from numpy.typing import NDArray
 
 from embank.arrays import VALUE_DTYPES, as_values
-from embank.batches import Batch, Buffers, Matrices, flatten
+from embank.batches import Batch, Buffers, Matrices, flatten, string_features
 from embank.calls import Call, CallOptions, Session
 from embank.errors import InvalidRequest
 from embank.features import Feature, Missing, Schema, schema_of
 from embank.fields import field_numbers, tensor_header
-from embank.ids import as_ids
+from embank.ids import Hashed, ids_and_strings, ids_of_one_kind
 from embank.options import choose, unsigned
-from embank.replies import Reply, TableInfo, table_info
+from embank.replies import Erasure, Reply, TableInfo, table_info
 from embank.v1 import table_pb2 as pb
 from embank.v1.lookup_pb2 import LookupRequest
+from embank.v1.tensor_pb2 import Tensor
 from embank.wire import encode_tensor
 
 _IDS, _LENGTHS, _WEIGHTS = field_numbers(LookupRequest, "ids", "lengths", "weights")
@@ -81,6 +82,8 @@ def encode_lookup(
 ) -> bytes:
     """A LookupRequest, with `versions` as its version and min_version."""
     lengths = buffers.lengths
+    if isinstance(buffers, Buffers) and buffers.strings is not None:
+        schema = schema.with_string_ids(string_features(schema, buffers))
     parts: list[Any] = [
         _head(schema, choose("dtype", dtype, VALUE_DTYPES), versions, lengths.dtype, len(lengths)),
         lengths,
@@ -88,7 +91,7 @@ def encode_lookup(
     if isinstance(buffers, Matrices):
         parts += _tensor_header(_IDS, buffers.ids[0].dtype, buffers.size_bytes), *buffers.ids
     else:
-        ids, _, weights = buffers
+        ids, _, weights, _ = buffers
         parts += _tensor_header(_IDS, ids.dtype, ids.nbytes), ids
         if weights is not None:
             parts += _tensor_header(_WEIGHTS, weights.dtype, weights.nbytes), weights
@@ -122,8 +125,10 @@ def rows(
 ) -> Call[NDArray[Any]]:
     """The rows of `ids`: [len(ids), dim]. The options are those of `Feature` and `lookup`."""
     feature = Feature(table, output="jagged", missing=missing, fallback_id=fallback_id)
-    numbers = as_ids(ids)
-    batch = Batch(numbers, [len(numbers)])
+    numbers, strings = ids_and_strings(ids, "ids")
+    batch = Batch(
+        Hashed(numbers) if strings is not None and strings.any() else numbers, [len(numbers)]
+    )
     whole = lookup(self, [feature], batch, dtype=dtype, version=version, min_version=min_version)
 
     def decode(message: memoryview) -> Any:
@@ -165,7 +170,8 @@ def upsert(
     """Writes and deletes rows in one durable commit, and returns its version.
 
     Args:
-        rows: For each table, ids [n] and their vectors [n, dim].
+        rows: For each table, ids [n] and their vectors [n, dim]. The ids must be of the table's
+            kind: integers, or else strings or `Hashed`.
         delete: For each keyed table, the ids to remove.
         if_generation: Write nothing unless each of these tables has this generation.
         metadata: Kept with the commit.
@@ -181,17 +187,21 @@ def upsert(
         )
     request = pb.UpsertRequest(metadata=_checked_metadata(metadata))
     for name in dict.fromkeys([*rows, *delete]):
-        table = request.tables.add(table=name)
+        table, kinds = request.tables.add(table=name), set()
         if name in rows:
             if not isinstance(rows[name], tuple | list) or len(rows[name]) != 2:
                 raise InvalidRequest(f"the rows of table {name!r} must be a pair: (ids, vectors)")
-            ids, vectors = rows[name]
-            table.ids.CopyFrom(encode_tensor(as_ids(ids, f"the ids of table {name!r}")))
-            vectors = as_values(vectors, f"the vectors of table {name!r}")
+            kinds |= _set_ids(table.ids, rows[name][0], f"the ids of table {name!r}")
+            vectors = as_values(rows[name][1], f"the vectors of table {name!r}")
             table.vectors.CopyFrom(encode_tensor(vectors))
         if name in delete:
-            ids = as_ids(delete[name], f"the ids to delete from table {name!r}")
-            table.delete_ids.CopyFrom(encode_tensor(ids))
+            what = f"the ids to delete from table {name!r}"
+            kinds |= _set_ids(table.delete_ids, delete[name], what)
+        if len(kinds) > 1:
+            raise InvalidRequest(
+                f"the ids to write to and delete from {name!r} mix strings and integers"
+            )
+        table.string_ids = True in kinds
         if name in if_generation:
             table.if_generation = unsigned("if_generation", if_generation[name])
 
@@ -201,36 +211,44 @@ def upsert(
     return Call(self, "Upsert", request.SerializeToString(), decode, options)
 
 
+def _set_ids(tensor: Tensor, ids: Any, what: str) -> set[bool]:
+    """Returns whether they are strings, or nothing if there are none."""
+    numbers, strings = ids_of_one_kind(ids, what)
+    tensor.CopyFrom(encode_tensor(numbers))
+    return {strings} if len(numbers) else set()
+
+
 def erase(
     self: Session,
     tables: str,
     ids: Any,
     *,
     lift: bool = False,
+    ahead: bool = False,
     metadata: Mapping[str, str] | None = None,
     **options: Unpack[CallOptions],
-) -> Call[int]:
-    """Erases ids for good in one durable commit, and returns its version.
+) -> Call[Erasure]:
+    """Erases ids for good in one durable commit. Returns its version, with the `rows` that it hit.
 
-    From then on they read as missing (as zeros in a dense table) in every version, and writes of
-    them are dropped.
+    From then on they read as missing in every version, and writes of them are dropped.
 
     Args:
         tables: A glob of table names. It also binds the tables that are imported later.
+        ids: Of the tables' kind: integers, or else strings or `Hashed`.
         lift: Instead, let ids that this very glob erased be written again. No old row comes back.
+        ahead: Erase even if the glob matches no table yet.
         metadata: Kept with the commit.
     """
     if not isinstance(tables, str):
         raise InvalidRequest(f"tables must be one glob as a string, not {type(tables).__name__}")
     request = pb.EraseRequest(
-        tables=tables,
-        ids=encode_tensor(as_ids(ids)),
-        lift=lift,
-        metadata=_checked_metadata(metadata),
+        tables=tables, lift=lift, ahead=ahead, metadata=_checked_metadata(metadata)
     )
+    request.string_ids = True in _set_ids(request.ids, ids, "ids")
 
-    def decode(message: memoryview) -> int:
-        return self._saw(pb.EraseResponse.FromString(bytes(message)).version)
+    def decode(message: memoryview) -> Erasure:
+        response = pb.EraseResponse.FromString(bytes(message))
+        return Erasure(self._saw(response.version), response.rows)
 
     return Call(self, "Erase", request.SerializeToString(), decode, options)
 

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 import trustme
 
-from embank import Client, Tls
+from embank import Client, Hashed, Tls
 from embank_server import Table, publish
 from tests.client.fakes import CLIENTS
 from tests.client.tables import KEYS, QUANTIZED, ROWS, WIDE
@@ -16,8 +16,8 @@ def store(tmp_path_factory):
     path = tmp_path_factory.mktemp("sdk") / "store"
     tables = {format: Table(ROWS, format=format) for format in QUANTIZED}
     tables["dense"] = Table(ROWS)
-    tables["keyed"] = Table(ROWS[: len(KEYS)], keys=KEYS)
-    tables["written"] = Table(ROWS[:1], keys=[0])
+    tables["keyed"] = Table(ROWS[: len(KEYS)], keys=Hashed(KEYS))
+    tables["written"] = Table(ROWS[:1], keys=["first"])
     tables[WIDE] = Table(np.ones((2, 128), np.float32))
     publish(path, tables)
     return path

@@ -18,14 +18,8 @@ OLDEST = ROOT / ".venv-oldest/bin/python"
 def test_the_public_names():
     assert sorted(name for name in dir(embank) if getattr(embank, name).__doc__) == [
         *("AccessDenied", "AsyncClient", "Bag", "Batch", "Client", "DeadlineExceeded"),
-        *(
-            "EmbankError",
-            "FailedPrecondition",
-            "Feature",
-            "InvalidRequest",
-            "NotFound",
-            "Overloaded",
-        ),
+        *("EmbankError", "Erasure", "FailedPrecondition", "Feature", "Hashed", "InvalidRequest"),
+        *("NotFound", "Overloaded"),
         *("Quantized", "Reply", "Scores", "TableInfo", "Tls", "Unavailable", "hash_id"),
     ]
     methods = [

@@ -143,10 +143,11 @@ def test_tables_describes_each_table(any_client):
 
 def test_a_client_reads_its_own_upserts(any_client):
     generation = any_client.tables()["written"].generation
-    first = any_client.upsert({"written": (["a", 2**63], torch.tensor(ROWS[:2]).bfloat16())})
+    hashes = embank.Hashed([embank.hash_id("a"), 2**63])
+    first = any_client.upsert({"written": (hashes, torch.tensor(ROWS[:2]).bfloat16())})
     second = any_client.upsert(
         {"written": (["a"], [ROWS[7].tolist()])},
-        delete={"written": [2**63]},
+        delete={"written": embank.Hashed([2**63])},
         if_generation={"written": generation},
         metadata={"run": "7"},
     )

@@ -52,7 +52,7 @@ MISSING_SKIP: Missing
 MISSING_FALLBACK: Missing
 
 class Feature(_message.Message):
-    __slots__ = ("name", "table", "output", "weighted", "shared", "missing", "fallback_id", "max_length", "keep", "side", "quantized", "padding_id", "report_missing", "metric", "top_k")
+    __slots__ = ("name", "table", "output", "weighted", "shared", "missing", "fallback_id", "max_length", "keep", "side", "quantized", "padding_id", "report_missing", "metric", "top_k", "string_ids")
     NAME_FIELD_NUMBER: _ClassVar[int]
     TABLE_FIELD_NUMBER: _ClassVar[int]
     OUTPUT_FIELD_NUMBER: _ClassVar[int]
@@ -68,6 +68,7 @@ class Feature(_message.Message):
     REPORT_MISSING_FIELD_NUMBER: _ClassVar[int]
     METRIC_FIELD_NUMBER: _ClassVar[int]
     TOP_K_FIELD_NUMBER: _ClassVar[int]
+    STRING_IDS_FIELD_NUMBER: _ClassVar[int]
     name: str
     table: str
     output: Output
@@ -83,7 +84,8 @@ class Feature(_message.Message):
     report_missing: bool
     metric: Metric
     top_k: int
-    def __init__(self, name: _Optional[str] = ..., table: _Optional[str] = ..., output: _Optional[_Union[Output, str]] = ..., weighted: bool = ..., shared: bool = ..., missing: _Optional[_Union[Missing, str]] = ..., fallback_id: _Optional[int] = ..., max_length: _Optional[int] = ..., keep: _Optional[_Union[_tensor_pb2.Keep, str]] = ..., side: _Optional[_Union[_tensor_pb2.Side, str]] = ..., quantized: bool = ..., padding_id: _Optional[int] = ..., report_missing: bool = ..., metric: _Optional[_Union[Metric, str]] = ..., top_k: _Optional[int] = ...) -> None: ...
+    string_ids: bool
+    def __init__(self, name: _Optional[str] = ..., table: _Optional[str] = ..., output: _Optional[_Union[Output, str]] = ..., weighted: bool = ..., shared: bool = ..., missing: _Optional[_Union[Missing, str]] = ..., fallback_id: _Optional[int] = ..., max_length: _Optional[int] = ..., keep: _Optional[_Union[_tensor_pb2.Keep, str]] = ..., side: _Optional[_Union[_tensor_pb2.Side, str]] = ..., quantized: bool = ..., padding_id: _Optional[int] = ..., report_missing: bool = ..., metric: _Optional[_Union[Metric, str]] = ..., top_k: _Optional[int] = ..., string_ids: bool = ...) -> None: ...
 
 class Schema(_message.Message):
     __slots__ = ("features",)
@@ -124,14 +126,16 @@ class Pooled(_message.Message):
     def __init__(self, values: _Optional[_Union[_tensor_pb2.Tensor, _Mapping]] = ..., column_offsets: _Optional[_Iterable[int]] = ...) -> None: ...
 
 class StoredRows(_message.Message):
-    __slots__ = ("format", "dim", "data")
+    __slots__ = ("format", "dim", "data", "dense_rows")
     FORMAT_FIELD_NUMBER: _ClassVar[int]
     DIM_FIELD_NUMBER: _ClassVar[int]
     DATA_FIELD_NUMBER: _ClassVar[int]
+    DENSE_ROWS_FIELD_NUMBER: _ClassVar[int]
     format: _tensor_pb2.RowFormat
     dim: int
     data: bytes
-    def __init__(self, format: _Optional[_Union[_tensor_pb2.RowFormat, str]] = ..., dim: _Optional[int] = ..., data: _Optional[bytes] = ...) -> None: ...
+    dense_rows: int
+    def __init__(self, format: _Optional[_Union[_tensor_pb2.RowFormat, str]] = ..., dim: _Optional[int] = ..., data: _Optional[bytes] = ..., dense_rows: _Optional[int] = ...) -> None: ...
 
 class Sequence(_message.Message):
     __slots__ = ("name", "lengths", "values", "quantized", "stored")

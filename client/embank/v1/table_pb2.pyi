@@ -19,7 +19,7 @@ PLACEMENT_GPU: Placement
 PLACEMENT_PINNED_HOST: Placement
 
 class TableInfo(_message.Message):
-    __slots__ = ("name", "format", "dim", "rows", "keyed", "generation", "size_bytes", "placement", "sample_ids", "partitions")
+    __slots__ = ("name", "format", "dim", "rows", "keyed", "generation", "size_bytes", "placement", "sample_ids", "partitions", "string_ids")
     NAME_FIELD_NUMBER: _ClassVar[int]
     FORMAT_FIELD_NUMBER: _ClassVar[int]
     DIM_FIELD_NUMBER: _ClassVar[int]
@@ -30,6 +30,7 @@ class TableInfo(_message.Message):
     PLACEMENT_FIELD_NUMBER: _ClassVar[int]
     SAMPLE_IDS_FIELD_NUMBER: _ClassVar[int]
     PARTITIONS_FIELD_NUMBER: _ClassVar[int]
+    STRING_IDS_FIELD_NUMBER: _ClassVar[int]
     name: str
     format: _tensor_pb2.RowFormat
     dim: int
@@ -40,7 +41,8 @@ class TableInfo(_message.Message):
     placement: Placement
     sample_ids: _tensor_pb2.Tensor
     partitions: int
-    def __init__(self, name: _Optional[str] = ..., format: _Optional[_Union[_tensor_pb2.RowFormat, str]] = ..., dim: _Optional[int] = ..., rows: _Optional[int] = ..., keyed: bool = ..., generation: _Optional[int] = ..., size_bytes: _Optional[int] = ..., placement: _Optional[_Union[Placement, str]] = ..., sample_ids: _Optional[_Union[_tensor_pb2.Tensor, _Mapping]] = ..., partitions: _Optional[int] = ...) -> None: ...
+    string_ids: bool
+    def __init__(self, name: _Optional[str] = ..., format: _Optional[_Union[_tensor_pb2.RowFormat, str]] = ..., dim: _Optional[int] = ..., rows: _Optional[int] = ..., keyed: bool = ..., generation: _Optional[int] = ..., size_bytes: _Optional[int] = ..., placement: _Optional[_Union[Placement, str]] = ..., sample_ids: _Optional[_Union[_tensor_pb2.Tensor, _Mapping]] = ..., partitions: _Optional[int] = ..., string_ids: bool = ...) -> None: ...
 
 class Share(_message.Message):
     __slots__ = ("index", "count")
@@ -71,18 +73,20 @@ class ListTablesResponse(_message.Message):
     def __init__(self, version: _Optional[int] = ..., tables: _Optional[_Iterable[_Union[TableInfo, _Mapping]]] = ..., is_filtered: bool = ..., share: _Optional[_Union[Share, _Mapping]] = ...) -> None: ...
 
 class TableUpsert(_message.Message):
-    __slots__ = ("table", "ids", "vectors", "delete_ids", "if_generation")
+    __slots__ = ("table", "ids", "vectors", "delete_ids", "if_generation", "string_ids")
     TABLE_FIELD_NUMBER: _ClassVar[int]
     IDS_FIELD_NUMBER: _ClassVar[int]
     VECTORS_FIELD_NUMBER: _ClassVar[int]
     DELETE_IDS_FIELD_NUMBER: _ClassVar[int]
     IF_GENERATION_FIELD_NUMBER: _ClassVar[int]
+    STRING_IDS_FIELD_NUMBER: _ClassVar[int]
     table: str
     ids: _tensor_pb2.Tensor
     vectors: _tensor_pb2.Tensor
     delete_ids: _tensor_pb2.Tensor
     if_generation: int
-    def __init__(self, table: _Optional[str] = ..., ids: _Optional[_Union[_tensor_pb2.Tensor, _Mapping]] = ..., vectors: _Optional[_Union[_tensor_pb2.Tensor, _Mapping]] = ..., delete_ids: _Optional[_Union[_tensor_pb2.Tensor, _Mapping]] = ..., if_generation: _Optional[int] = ...) -> None: ...
+    string_ids: bool
+    def __init__(self, table: _Optional[str] = ..., ids: _Optional[_Union[_tensor_pb2.Tensor, _Mapping]] = ..., vectors: _Optional[_Union[_tensor_pb2.Tensor, _Mapping]] = ..., delete_ids: _Optional[_Union[_tensor_pb2.Tensor, _Mapping]] = ..., if_generation: _Optional[int] = ..., string_ids: bool = ...) -> None: ...
 
 class UpsertRequest(_message.Message):
     __slots__ = ("tables", "metadata")
@@ -106,7 +110,7 @@ class UpsertResponse(_message.Message):
     def __init__(self, version: _Optional[int] = ...) -> None: ...
 
 class EraseRequest(_message.Message):
-    __slots__ = ("tables", "ids", "lift", "metadata")
+    __slots__ = ("tables", "ids", "lift", "metadata", "string_ids", "ahead")
     class MetadataEntry(_message.Message):
         __slots__ = ("key", "value")
         KEY_FIELD_NUMBER: _ClassVar[int]
@@ -118,14 +122,20 @@ class EraseRequest(_message.Message):
     IDS_FIELD_NUMBER: _ClassVar[int]
     LIFT_FIELD_NUMBER: _ClassVar[int]
     METADATA_FIELD_NUMBER: _ClassVar[int]
+    STRING_IDS_FIELD_NUMBER: _ClassVar[int]
+    AHEAD_FIELD_NUMBER: _ClassVar[int]
     tables: str
     ids: _tensor_pb2.Tensor
     lift: bool
     metadata: _containers.ScalarMap[str, str]
-    def __init__(self, tables: _Optional[str] = ..., ids: _Optional[_Union[_tensor_pb2.Tensor, _Mapping]] = ..., lift: bool = ..., metadata: _Optional[_Mapping[str, str]] = ...) -> None: ...
+    string_ids: bool
+    ahead: bool
+    def __init__(self, tables: _Optional[str] = ..., ids: _Optional[_Union[_tensor_pb2.Tensor, _Mapping]] = ..., lift: bool = ..., metadata: _Optional[_Mapping[str, str]] = ..., string_ids: bool = ..., ahead: bool = ...) -> None: ...
 
 class EraseResponse(_message.Message):
-    __slots__ = ("version",)
+    __slots__ = ("version", "rows")
     VERSION_FIELD_NUMBER: _ClassVar[int]
+    ROWS_FIELD_NUMBER: _ClassVar[int]
     version: int
-    def __init__(self, version: _Optional[int] = ...) -> None: ...
+    rows: int
+    def __init__(self, version: _Optional[int] = ..., rows: _Optional[int] = ...) -> None: ...

@@ -49,13 +49,18 @@ def rows(
 
     The exit status is 1 if the table lacks any of the IDS.
     """
+    from embank.ids import as_ids
     from embank_server.store.listing import read_values
-    from embank_server.store.tables.arrays import as_keys
+    from embank_server.store.tables.arrays import check_id_kind, naming_table
 
     typed = [parse_id(text, strings) for text in ids]
     opened = open_store(store)
     state = opened.state(opened.head() if version is None else version)
-    found = read_values(state, table, as_keys(table, typed))
+    if strings:
+        check_id_kind(state.table(table), strings)
+    with naming_table(table):
+        numbers = as_ids(typed)
+    found = read_values(state, table, numbers)
     for id, row in zip(typed, found, strict=True):
         if as_json:
             values = None if row is None else row.tolist()

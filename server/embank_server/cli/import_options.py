@@ -75,6 +75,12 @@ FILE_OPTIONS = [
         "What the ids are. Strings are hashed; with none, rows are numbered from 0.",
         type=click.Choice(["integer", "string", "none"]),
     ),
+    _option(
+        "--hashed",
+        "The integer ids are hashes of strings, as in the export of a table of string ids.",
+        is_flag=True,
+        default=None,
+    ),
     _option("--id-column", "By name or, without a header, by position from 1.", metavar="NAME"),
     _option(
         "--vector-columns",

@@ -36,6 +36,9 @@ class Conversion:
             )
         self.seed = rounding_seed(options.rounding or "nearest", options.seed, self.format)
         self.partitions = options.partitions or (len(replaced.partitions) if replaced else 1)
+        if options.hashed and source.ids != "integer":
+            raise InvalidInput(f"{options.file}: --hashed needs a file with integer ids")
+        self._has_strings = options.hashed or source.ids == "string"
         self.rows = 0
         self.fidelity = None if self.format is source.format else Fidelity()
 
@@ -43,7 +46,7 @@ class Conversion:
         source = self.source
         keyed = source.ids != "none"
         chunks = self._chunks(progress)
-        strings = source.ids == "string" if keyed else None
+        strings = self._has_strings if keyed else None
         return RowSource(
             source.dim, self.format, keyed, chunks, source.rows, strings, self.partitions
         )

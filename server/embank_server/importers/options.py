@@ -28,6 +28,7 @@ _FOR_EVERY_FILE = (
     "seed",
     "partitions",
     "allow_pickle",
+    "hashed",
 )
 
 
@@ -53,6 +54,7 @@ class ImportOptions:
     allow_pickle: bool = False
 
     ids: IdKind | None = None
+    hashed: bool | None = None
     id_column: str | None = None
     vector_columns: str | None = None
 

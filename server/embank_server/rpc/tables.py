@@ -4,6 +4,7 @@ from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from typing import Any, cast
 
+from embank.ids import Hashed, as_ids
 from embank.v1 import table_pb2 as pb
 from embank.wire import FORMAT_NUMBERS, encode_tensor
 from embank_server.access.rights import Rights
@@ -59,7 +60,7 @@ class Tables:
         is_small = len(call.body) <= _INLINE_BYTES
         with call.waiting("writers"):
             edits, metadata = decode() if is_small else await outcome(self._thread.submit(decode))
-            written = {name: edit.ids for name, edit in edits.items()}
+            written = {name: as_ids(edit.ids) for name, edit in edits.items()}
             reach = partial(self._engine.snapshot, 0, timeout_s=call.remaining_s())
             async with self._engine.room.reserve(written, reach) as reserved:
                 job = writer.submit(edits, with_author(metadata, call))
@@ -127,6 +128,7 @@ def _stored_fields(entry: TableEntry) -> dict[str, Any]:
         "format": FORMAT_NUMBERS[entry.format.name],
         "dim": entry.dim,
         "keyed": entry.keyed,
+        "string_ids": entry.has_string_ids,
         "generation": entry.generation,
         "partitions": len(entry.partitions) if len(entry.partitions) > 1 else 0,
     }
@@ -139,18 +141,22 @@ def _decode_upsert(
     if (tables := len(request.tables)) > limits.max_features:
         raise too_large("the upsert has {} tables", tables, "max_features", limits.max_features)
     rights.check_upsert(table.table for table in request.tables)
-    edits = {}
+    edits, count = {}, 0
     for table in request.tables:
         whose = f"table {quoted(table.table)}"
         if table.table in edits:
             raise invalid(f"{whose} is named twice")
+        ids = id_vector(table.ids, f"{whose}: ids", limits)
         has_vectors = table.HasField("vectors")
+        vectors = array(table.vectors, f"{whose}: vectors", VALUE_DTYPES) if has_vectors else None
+        deleted = id_vector(table.delete_ids, f"{whose}: delete_ids", limits)
+        count += len(ids) + len(deleted)
         edits[table.table] = Edit(
-            id_vector(table.ids, f"{whose}: ids", limits),
-            array(table.vectors, f"{whose}: vectors", VALUE_DTYPES) if has_vectors else None,
-            id_vector(table.delete_ids, f"{whose}: delete_ids", limits),
+            Hashed(ids) if table.string_ids else ids,
+            vectors,
+            Hashed(deleted) if table.string_ids else deleted,
             table.if_generation if table.HasField("if_generation") else None,
         )
-    if (ids := sum(len(edit.ids) + len(edit.deleted) for edit in edits.values())) > limits.max_ids:
-        raise too_large("the request has {} ids", ids, "max_ids", limits.max_ids)
+    if count > limits.max_ids:
+        raise too_large("the request has {} ids", count, "max_ids", limits.max_ids)
     return edits, dict(request.metadata)

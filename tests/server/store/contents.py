@@ -3,8 +3,10 @@
 import os
 
 import numpy as np
+from click.testing import CliRunner
 
 from embank_server import upsert
+from embank_server.cli import main
 from embank_server.store.backends.bucket.s3 import S3
 from embank_server.store.layout import Url
 from embank_server.store.upkeep.compaction import compact_locked
@@ -19,6 +21,10 @@ def vectors(*numbers):
 
 def put(store, table, rows, **options):
     return upsert(store.path, {table: (list(rows), vectors(*rows.values()))}, **options)
+
+
+def run(command, store, *arguments, **options):
+    return CliRunner().invoke(main, [command, str(store.path), *map(str, arguments)], **options)
 
 
 def compact_to_patches(store):

@@ -11,13 +11,13 @@ from pathlib import Path
 import pytest
 
 from embank import hash_id
+from embank.ids import as_ids
 from embank_server import upsert
 from embank_server.store.layout import FORMAT
 from embank_server.store.listing import kept_versions, read_values
 from embank_server.store.log.history import Retention, read_retention
 from embank_server.store.log.rollback import rollback
 from embank_server.store.reader import Store
-from embank_server.store.tables.arrays import as_keys
 from embank_server.store.upkeep.compaction import compact
 from embank_server.store.upkeep.verification import verify
 
@@ -35,7 +35,7 @@ IDS = [0, -1, 2**32, 2**63 - 1, hash_id("toy story"), 77]
 
 
 def values(store, version, table, ids):
-    rows = read_values(store.state(version), table, as_keys(table, ids))
+    rows = read_values(store.state(version), table, as_ids(ids))
     return [None if row is None else row.tolist() for row in rows]
 
 

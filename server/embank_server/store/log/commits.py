@@ -65,6 +65,11 @@ class TableEntry:
     string_ids: bool | None = None  # Whether the keys are hashes of strings, if that is known.
     grown_at: int = 0  # The last compaction since `generation` that gave it more rows.
 
+    @property
+    def has_string_ids(self) -> bool | None:
+        """None if that is not known, as for a table that was published without a row."""
+        return self.string_ids if self.keyed else False
+
     @cached_property
     def rows(self) -> int:
         """Of the bases alone."""

@@ -55,8 +55,8 @@ def drop_erased(
 
 def _encode(edit: Edit, entry: TableEntry) -> Change:
     name = entry.name
-    ids = as_keys(name, () if edit.ids is None else edit.ids)
-    deleted = as_keys(name, () if edit.deleted is None else edit.deleted)
+    ids = as_keys(entry, () if edit.ids is None else edit.ids)
+    deleted = as_keys(entry, () if edit.deleted is None else edit.deleted)
     if not entry.keyed:
         _check_dense(entry, ids, deleted)
     if len(deleted) and len(both := np.intersect1d(ids, deleted)):

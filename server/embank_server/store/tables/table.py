@@ -8,11 +8,11 @@ from typing import Any, Literal
 import numpy as np
 from numpy.typing import NDArray
 
+from embank.ids import ids_of_one_kind
 from embank_kernels.formats import RowFormat, row_format
 from embank_server.store.errors import InvalidInput
 from embank_server.store.log.commits import TableEntry
 from embank_server.store.tables.arrays import (
-    as_keys,
     as_matrix,
     encode_rows,
     naming_table,
@@ -30,8 +30,9 @@ class Table:
 
     rows: [n, dim], as a NumPy array (a memory map too) or a torch tensor on any device, or an
         iterable of such chunks. It is read a few megabytes at a time.
-    keys: one distinct id for each row: 64-bit integers, or strings, which are hashed. Without
-        keys the table is dense, and its ids are the row numbers.
+    keys: one distinct id for each row: 64-bit integers, or else strings, which are hashed, or
+        `Hashed`. Writes must then use that kind. Without keys the table is dense, and its ids are
+        the row numbers.
     format: "uint8", "uint4", "uint2", "fp8_e4m3", "fp8_e5m2", "fp16", "bf16" or "fp32". The
         default is that of the table which this one replaces, or else the dtype of `rows`, with fp32
         for fp64 and for integers.
@@ -59,7 +60,7 @@ def to_source(name: str, table: Table, replaced: TableEntry | None = None) -> Ro
     first = next(matrices, None)
     if first is None:
         raise InvalidInput(f"table {name!r} has no chunks; an empty table is an array of [0, dim]")
-    keys = None if table.keys is None else as_keys(name, table.keys)
+    keys, strings = _keys(name, table.keys)
     if keys is not None and not chunked and len(keys) != first.shape[0]:
         raise _wrong_key_count(name, keys, first.shape[0])
 
@@ -73,17 +74,19 @@ def to_source(name: str, table: Table, replaced: TableEntry | None = None) -> Ro
     dim = first.shape[1]
     pieces = _pieces(name, chain([first], matrices), dim, None if chosen else own)
     chunks = _encode(name, pieces, keys, format, seed)
-    strings = _are_strings(table.keys)
     partitions = table.partitions
     if partitions is None:
         partitions = len(replaced.partitions) if replaced else 1
     return RowSource(dim, format, keys is not None, chunks, None, strings, partitions)
 
 
-def _are_strings(keys: Any) -> bool | None:
-    """Unknown if there are none."""
-    first = None if keys is None else next(iter(keys), None)
-    return None if first is None else isinstance(first, str | bytes)
+def _keys(name: str, given: Any) -> tuple[NDArray[np.int64] | None, bool | None]:
+    """And whether they are strings, which an empty list does not tell."""
+    if given is None:
+        return None, None
+    with naming_table(name):
+        keys, strings = ids_of_one_kind(given, "keys")
+    return keys, strings if strings or len(keys) else None
 
 
 def _is_chunked(rows: Any) -> bool:

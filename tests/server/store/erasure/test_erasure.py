@@ -5,10 +5,8 @@ import time
 
 import numpy as np
 import pytest
-from click.testing import CliRunner
 
 from embank_server import StoreError, Table, erase, publish, upsert
-from embank_server.cli import main
 from embank_server.store.erasure import erasing
 from embank_server.store.erasure.pending import status
 from embank_server.store.listing import describe, read_values
@@ -22,11 +20,15 @@ from embank_server.store.upkeep.copying import copy
 from embank_server.store.upkeep.pruning import prune
 from embank_server.store.upkeep.repairing import repair
 from embank_server.store.upkeep.verification import verify
-from tests.server.store.contents import FIRST, compact_to_patches, contents, files, put, vectors
-
-
-def run(command, store, *arguments, **options):
-    return CliRunner().invoke(main, [command, str(store.path), *map(str, arguments)], **options)
+from tests.server.store.contents import (
+    FIRST,
+    compact_to_patches,
+    contents,
+    files,
+    put,
+    run,
+    vectors,
+)
 
 
 def on_disk(store, numbers):

@@ -10,7 +10,6 @@ import numpy as np
 import pytest
 import torch
 
-from embank import hash_id
 from embank_kernels import reference
 from embank_kernels.formats import FORMATS
 from embank_server import StoreError, Table, publish, upsert
@@ -46,7 +45,7 @@ def writer(store):
 def test_one_commit_changes_several_tables(store):
     version = upsert(
         store.path,
-        {"dense": ([2, 0, 2], vectors(5, 6, 7)), "keyed": (["new", 10], vectors(8, 9))},
+        {"dense": ([2, 0, 2], vectors(5, 6, 7)), "keyed": ([-7, 10], vectors(8, 9))},
         delete={"keyed": [20, 20, 999]},
         if_generation={"dense": 1},
         metadata={"step": "7"},
@@ -54,7 +53,7 @@ def test_one_commit_changes_several_tables(store):
     assert version == 2
     assert contents(store) == {
         "dense": {0: 6, 1: 1, 2: 7},
-        "keyed": {10: 9, 30: 30, hash_id("new"): 8},
+        "keyed": {10: 9, 30: 30, -7: 8},
     }
     assert contents(store, 1) == FIRST
     assert store.commit(2).metadata == [{"step": "7"}]
