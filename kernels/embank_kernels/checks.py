@@ -132,6 +132,11 @@ def check_lengths(shape: Shape) -> None:
         raise ValueError(f"lengths must have one axis, not shape {list(shape)}")
 
 
+def check_total_length(total_length: int | None, actual: int) -> None:
+    if total_length is not None and total_length != actual:
+        raise ValueError(f"total_length is {total_length}, but the result has {actual} entries")
+
+
 def unsupported_dtype(name: str, dtype: object, supported: Sequence[str]) -> ValueError:
     return ValueError(f"the dtype of {name} must be one of {', '.join(supported)}, not {dtype}")
 

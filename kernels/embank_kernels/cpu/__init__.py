@@ -14,7 +14,7 @@ from embank_kernels.cpu.ops.gathering import (
     gather_to,
 )
 from embank_kernels.cpu.ops.jagged import pad, rebatch, unpad
-from embank_kernels.cpu.ops.pooling import pool, pool_to
+from embank_kernels.cpu.ops.pooling import pool, pool_ids, pool_to
 from embank_kernels.cpu.ops.quantizing import quantize_rows
 from embank_kernels.cpu.ops.scoring import score, score_to
 
@@ -28,6 +28,7 @@ __all__ = [
     "lengths_to_offsets",
     "pad",
     "pool",
+    "pool_ids",
     "pool_to",
     "quantize_rows",
     "rebatch",

@@ -16,7 +16,11 @@ from embank_kernels.cpu.vectors.copying import clear_bytes, copy_bytes
 
 
 def rebatch(
-    values: Array, lengths: Array, batch_sizes: Sequence[int], broadcast: bool = False
+    values: Array,
+    lengths: Array,
+    batch_sizes: Sequence[int],
+    broadcast: bool = False,
+    total_length: int | None = None,
 ) -> tuple[Array, Array]:
     batch_sizes = list(map(operator.index, batch_sizes))  # The sum of NumPy integers can wrap.
     features = checks.check_rebatch(values.shape, lengths.shape, batch_sizes, broadcast)
@@ -28,6 +32,7 @@ def rebatch(
     new_lengths = np.empty(features * sum(batch_sizes), lengths.dtype)
     _reorder(np.ascontiguousarray(lengths), None, lengths.itemsize, *order, new_lengths)
     total = sum_lengths(new_lengths)[1] if broadcast else len(values)
+    checks.check_total_length(total_length, total)
     out = np.empty((total, *values.shape[1:]), values.dtype)
     _reorder(np.ascontiguousarray(values), offsets, _entry_bytes(values, 1), *order, out)
     return out, new_lengths
@@ -54,13 +59,16 @@ def pad(
     return out
 
 
-def unpad(dense: Array, lengths: Array, side: Side = "right") -> Array:
+def unpad(
+    dense: Array, lengths: Array, side: Side = "right", total_length: int | None = None
+) -> Array:
     checks.check_unpad(dense.shape, lengths.shape, side)
     offsets, total = sum_lengths(lengths)
     bags, max_length = dense.shape[:2]
     if bags and int(lengths.max()) > max_length:
         bag = int(np.argmax(lengths > max_length))
         raise checks.length_over_max(bag, int(lengths[bag]), max_length)
+    checks.check_total_length(total_length, total)
     out = np.empty((total, *dense.shape[2:]), dense.dtype)
     source = np.ascontiguousarray(dense), offsets, bags, _entry_bytes(dense, 2)
     _unpad(*source, max_length, side == "left", out)

@@ -6,6 +6,7 @@ from embank_kernels.backend import ZERO_ROW
 from embank_kernels.cpu.arrays import Array, plain_format
 from embank_kernels.cpu.entry import Address, EntryPoint, Int64s
 from embank_kernels.cpu.memory import CACHE_LINE, load_int64
+from embank_kernels.cpu.ops.bags import row_addresses
 from embank_kernels.cpu.ops.blocks import Block, block_width, for_block
 from embank_kernels.cpu.ops.maximum import pool_maxima
 from embank_kernels.cpu.ops.prefetching import FAR, FAR_LEVEL, NEAR, prefetch_rows
@@ -31,6 +32,13 @@ def pool(
     _pool(addresses, offsets, weights, _ONE, *where)
     if layout.has_maximum:
         pool_maxima(addresses, offsets, *where)
+
+
+def pool_ids(
+    ids: Array, lengths: Array, weights: Array | None, tables: Array, layout: PoolLayout, out: Array
+) -> None:
+    addresses, offsets = row_addresses(ids, lengths, tables)
+    pool(addresses, offsets, weights, layout, out)
 
 
 def pool_to(
