@@ -7,6 +7,7 @@ from typing import Any, Literal, Unpack
 import numpy as np
 from numpy.typing import NDArray
 
+from embank import pieces
 from embank.arrays import VALUE_DTYPES, as_array, as_lengths, as_values
 from embank.calls import Call, CallOptions, Session
 from embank.errors import InvalidRequest
@@ -17,7 +18,7 @@ from embank.options import choose, unsigned
 from embank.quantized import Quantized, read_quantized
 from embank.v1 import tensor_pb2
 from embank.v1 import transform_pb2 as pb
-from embank.wire import FORMAT_NUMBERS, encode_tensor
+from embank.wire import FORMAT_NUMBERS, dtype_number, encode_tensor
 
 ROUNDINGS = {"nearest": tensor_pb2.ROUNDING_NEAREST, "stochastic": tensor_pb2.ROUNDING_STOCHASTIC}
 SCALINGS = {"row": pb.SCALING_ROW, "column": pb.SCALING_COLUMN, "tensor": pb.SCALING_TENSOR}
@@ -51,19 +52,22 @@ def convert(
                 "rounding, seed, scaling, scale and max_abs do not apply to dequantizing"
             )
         dtype = choose("format", format, VALUE_DTYPES)
-        request = pb.ConvertRequest(dequantize=pb.Dequantize(quantized=_codes(values), dtype=dtype))
+        rest = pb.Dequantize(dtype=dtype).SerializeToString()
+        request = pieces.nested(pb.ConvertRequest.DEQUANTIZE_FIELD_NUMBER, *_codes(values), rest)
     else:
-        quantize = pb.Quantize(
-            values=encode_tensor(as_values(values, "values")),
+        tensor = pieces.tensor(
+            pb.Quantize.VALUES_FIELD_NUMBER, _sendable(as_values(values, "values"))
+        )
+        rest = pb.Quantize(
             format=choose("format", format, FORMAT_NUMBERS),
             rounding=None if rounding is None else choose("rounding", rounding, ROUNDINGS),
             seed=None if seed is None else unsigned("seed", seed),
             scaling=None if scaling is None else choose("scaling", scaling, SCALINGS),
-            scale=_fp32(scale, "scale"),
+            scale=None if scale is None else encode_tensor(_fp32(scale, "scale")),
             max_abs=max_abs,
-        )
-        request = pb.ConvertRequest(quantize=quantize)
-    return Call(self, "Convert", request.SerializeToString(), _read_converted, options)
+        ).SerializeToString()
+        request = pieces.nested(pb.ConvertRequest.QUANTIZE_FIELD_NUMBER, *tensor, rest)
+    return Call(self, "Convert", b"".join(request), _read_converted, options)
 
 
 def rebatch(
@@ -84,8 +88,6 @@ def rebatch(
     """
     sizes = as_lengths(batch_sizes, "batch_sizes").tolist()
     request = pb.RebatchRequest(
-        values=_tensor(_entries(values)),
-        lengths=encode_tensor(as_lengths(lengths)),
         batch_sizes=[unsigned("a batch size", size, bits=32) for size in sizes],
         broadcast=broadcast,
     )
@@ -97,7 +99,9 @@ def rebatch(
             read_tensor(fields[pb.RebatchResponse.LENGTHS_FIELD_NUMBER][-1]),
         )
 
-    return Call(self, "Rebatch", request.SerializeToString(), decode, options)
+    return Call(
+        self, "Rebatch", _with_bags(request, _sendable(_entries(values)), lengths), decode, options
+    )
 
 
 def pad(
@@ -118,10 +122,8 @@ def pad(
         keep: Which end of a longer bag is kept.
         side: Where a shorter bag is filled with `pad_value`.
     """
-    entries = _entries(values)
+    entries = _sendable(_entries(values))
     request = pb.PadRequest(
-        values=_tensor(entries),
-        lengths=encode_tensor(as_lengths(lengths)),
         max_length=unsigned("max_length", max_length, bits=32),
         pad_value=encode_tensor(_pad_element(pad_value, entries.dtype)),
         keep=choose("keep", keep, KEEPS),
@@ -131,7 +133,7 @@ def pad(
     def decode(message: memoryview) -> NDArray[Any]:
         return read_tensor(read_fields(message)[pb.PadResponse.VALUES_FIELD_NUMBER][-1])
 
-    return Call(self, "Pad", request.SerializeToString(), decode, options)
+    return Call(self, "Pad", _with_bags(request, entries, lengths), decode, options)
 
 
 def _read_converted(message: memoryview) -> Quantized | NDArray[Any]:
@@ -142,25 +144,35 @@ def _read_converted(message: memoryview) -> Quantized | NDArray[Any]:
     return read_quantized(fields[pb.ConvertResponse.QUANTIZED_FIELD_NUMBER][-1], seed)
 
 
-def _codes(quantized: Quantized) -> tensor_pb2.QuantizedTensor:
-    return tensor_pb2.QuantizedTensor(
-        format=choose("format", quantized.format, FORMAT_NUMBERS),
-        dim=unsigned("dim", quantized.dim, bits=32),
-        codes=_tensor(as_array(quantized.codes, "codes")),
-        scales=_fp32(quantized.scales, "scales"),
-        biases=_fp32(quantized.biases, "biases"),
-    )
+def _with_bags(
+    request: pb.RebatchRequest | pb.PadRequest, entries: NDArray[Any], lengths: Any
+) -> bytes:
+    bags = pieces.tensor(request.VALUES_FIELD_NUMBER, entries)
+    bags += pieces.tensor(request.LENGTHS_FIELD_NUMBER, _sendable(as_lengths(lengths)))
+    return b"".join([*bags, request.SerializeToString()])
 
 
-def _fp32(values: Any, what: str) -> tensor_pb2.Tensor | None:
-    return None if values is None else encode_tensor(as_values(values, what).astype(np.float32))
+def _codes(quantized: Quantized) -> pieces.Pieces:
+    choose("format", quantized.format, FORMAT_NUMBERS)
+    parts = [
+        _sendable(as_array(quantized.codes, "codes")),
+        None if quantized.scales is None else _fp32(quantized.scales, "scales"),
+        None if quantized.biases is None else _fp32(quantized.biases, "biases"),
+    ]
+    dim = unsigned("dim", quantized.dim, bits=32)
+    return pieces.quantized(pb.Dequantize.QUANTIZED_FIELD_NUMBER, quantized.format, dim, parts)
 
 
-def _tensor(array: NDArray[Any]) -> tensor_pb2.Tensor:
+def _fp32(values: Any, what: str) -> NDArray[np.float32]:
+    return np.ascontiguousarray(as_values(values, what), np.float32)
+
+
+def _sendable(array: NDArray[Any]) -> NDArray[Any]:
     try:
-        return encode_tensor(array)
+        dtype_number(array.dtype)
     except ValueError as error:
         raise InvalidRequest(str(error)) from None
+    return np.ascontiguousarray(array)
 
 
 def _entries(values: Any) -> NDArray[Any]:

@@ -37,16 +37,26 @@ FORMAT_NUMBERS: dict[str, Any] = {
 FORMAT_NAMES: dict[int, str] = {number: name for name, number in FORMAT_NUMBERS.items()}
 
 
+def dtype_number(dtype: np.dtype[Any]) -> Any:
+    if dtype not in DTYPE_NUMBERS:
+        raise ValueError(f"cannot send dtype {dtype}; use one of {_names(DTYPES)}")
+    return DTYPE_NUMBERS[dtype]
+
+
 def encode_tensor(array: NDArray[Any]) -> pb.Tensor:
-    if array.dtype not in DTYPE_NUMBERS:
-        raise ValueError(f"cannot send dtype {array.dtype}; use one of {_names(DTYPES)}")
-    return pb.Tensor(dtype=DTYPE_NUMBERS[array.dtype], shape=array.shape, data=array.tobytes())
+    return pb.Tensor(dtype=dtype_number(array.dtype), shape=array.shape, data=array.tobytes())
 
 
-def decode_tensor(tensor: pb.Tensor, what: str, dtypes: Collection[int] = DTYPES) -> NDArray[Any]:
+def decode_tensor(
+    tensor: pb.Tensor,
+    what: str,
+    dtypes: Collection[int] = DTYPES,
+    data: bytes | memoryview | None = None,
+) -> NDArray[Any]:
     """Returns the elements, possibly read-only; raises ValueError, naming `what`, if they do not
-    fit the shape or are not of one of `dtypes`. An absent tensor is empty, of the first of them."""
-    data, ints, floats = tensor.data, tensor.ints, tensor.floats
+    fit the shape or are not of one of `dtypes`. An absent tensor is empty, of the first of them.
+    `data` stands in for the tensor's own."""
+    data, ints, floats = data or tensor.data, tensor.ints, tensor.floats
     if bool(data) + bool(ints) + bool(floats) > 1:
         raise ValueError(f"{what} sets more than one of data, ints and floats")
     if data and not tensor.dtype:
@@ -66,7 +76,7 @@ def decode_tensor(tensor: pb.Tensor, what: str, dtypes: Collection[int] = DTYPES
         return elements
     if len(tensor.shape) > MAX_AXES:
         raise ValueError(f"{what} has {len(tensor.shape)} axes; the most is {MAX_AXES}")
-    shape = list(tensor.shape)
+    shape = tensor.shape[:]
     if min(shape) < 0 or math.prod(shape) != elements.size:
         raise ValueError(f"{what} has shape {shape} but {elements.size} elements")
     if math.prod(filter(None, shape)) >= 2**48:

@@ -14,7 +14,11 @@ class Taken(TypedDict):
 
 class Sender:
     def __init__(
-        self, server: Server, requests: list[bytes], sampling: Sampling, envelope: Envelope | None
+        self,
+        server: Server,
+        requests: list[bytes],
+        sampling: Sampling | None,
+        envelope: Envelope | None,
     ) -> None: ...
     def reach(self) -> None: ...
     def run(self, load: Schedule) -> tuple[float, float]: ...

@@ -92,13 +92,14 @@ def obstacle(target: Target) -> str | None:
 
 
 class NativeSender:
-    """Goes round and round through serialized LookupRequests, on a thread that needs no GIL."""
+    """Goes round and round through serialized requests of `rpc`, on a thread without the GIL."""
 
-    def __init__(self, target: Target, requests: Sequence[bytes]) -> None:
+    def __init__(self, target: Target, requests: Sequence[bytes], rpc: str = "Lookup") -> None:
         from embank.bench._sender import Sender
 
         envelope = Envelope() if target.stream else None
-        self._sender = Sender(_server(target), list(requests), Sampling(), envelope)
+        sampling = Sampling() if rpc == "Lookup" else None
+        self._sender = Sender(_server(target, rpc), list(requests), sampling, envelope)
 
     def reach(self) -> None:
         self._sender.reach()
@@ -160,7 +161,7 @@ def _error(code: int | None, details: bytes) -> EmbankError:
     return call_error(grpc.aio.AioRpcError(status, grpc.aio.Metadata(), trailers))
 
 
-def _server(target: Target) -> Server:
+def _server(target: Target, rpc: str) -> Server:
     authority, addresses = _resolve(target.address)
     headers = [("content-type", "application/grpc"), ("te", "trailers")]
     headers += Endpoint(target.address, target.tls, target.token).headers
@@ -171,7 +172,7 @@ def _server(target: Target) -> Server:
     return Server(
         addresses=addresses * target.connections,
         tls=None if target.tls is None else _tls_files(target.tls, urlsplit(origin).hostname or ""),
-        uri=origin + SERVICE + ("LookupStream" if target.stream else "Lookup"),
+        uri=origin + SERVICE + ("LookupStream" if target.stream else rpc),
         headers=headers,
         timeout_s=timeout_ms / 1e3,
     )

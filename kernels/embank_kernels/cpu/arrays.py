@@ -4,7 +4,7 @@ from typing import Any
 
 import ml_dtypes
 import numpy as np
-from numpy.typing import NDArray
+from numpy.typing import DTypeLike, NDArray
 
 from embank_kernels import checks
 from embank_kernels.formats import FORMATS, RowFormat
@@ -36,6 +36,19 @@ def index_bytes(name: str, indices: Array) -> int:
     if size := _INDEX_BYTES.get(indices.dtype):
         return size
     raise checks.unsupported_dtype(name, indices.dtype, checks.INDEX_DTYPES)
+
+
+def output(out: Array | None, shape: tuple[int, ...], dtype: DTypeLike) -> Array:
+    """A new array, or `out` if a kernel can write such a result to it. Any alignment will do."""
+    if out is None:
+        return np.empty(shape, dtype)
+    if (
+        out.shape != shape
+        or out.dtype != dtype
+        or not (out.flags.c_contiguous and out.flags.writeable)
+    ):
+        raise ValueError(f"out must be a writable, contiguous {np.dtype(dtype)} {list(shape)}")
+    return out
 
 
 def contiguous(name: str, array: Array, dtype: str) -> Array:

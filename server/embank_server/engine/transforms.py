@@ -1,44 +1,64 @@
-"""Convert, Rebatch and Pad on a device. Each says how large its result is before making it."""
+"""Convert, Rebatch and Pad. Each describes its results first, and then writes them in place.
+
+They run on the host's kernels on a GPU server too: the data arrives and leaves in host memory, and
+the bytes are the same.
+"""
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
-from numpy.typing import NDArray
 
-from embank_kernels import cpu
+from embank_kernels import checks, cpu
 from embank_kernels.backend import Keep, Scaling, Side
+from embank_kernels.cpu.arrays import DTYPES, Array
+from embank_kernels.cpu.ops.bags import offsets_into
 from embank_kernels.formats import FORMATS, RowFormat
-from embank_server.engine.devices.device import Device, Kernels
 
-Array = NDArray[Any]
+_FP32 = DTYPES["fp32"]
+_PLAIN = {DTYPES[name]: each for name, each in FORMATS.items() if each.kind == "plain"}
+# Kernels take rows with their headers, and messages hold the parts apart. Rows change form this
+# many bytes at a time, so that they are still in the cache.
+_BLOCK_BYTES = 2**18
+
+
+class Result(NamedTuple):
+    """An array that is yet to be made."""
+
+    shape: tuple[int, ...]
+    dtype: np.dtype[Any]
+    nbytes: int
 
 
 class Transform(NamedTuple):
-    """One operation with its inputs, and the size that its result will have.
+    """One operation with its inputs. `write` takes an array for each result, and fills them.
 
-    Making one, or running it, raises ValueError for inputs that do not fit together.
+    Making one, or writing it, raises ValueError for inputs that do not fit together.
     """
 
-    result_bytes: int
-    run: Callable[[Device], Sequence[Array]]
+    results: tuple[Result, ...]
+    write: Callable[..., object]
 
 
 def quantize(values: Array, format: RowFormat, seed: int | None) -> Transform:
     """To the codes of any format but FP8, and the scales and biases that it has."""
     rows, axes, dim = _as_rows(values)
+    dtype, code_bytes = DTYPES[format.name], format.code_bytes(dim)
 
-    def run(device: Device) -> list[Array]:
-        [packed] = device.apply(lambda kernels, x: [kernels.quantize_rows(x, format, seed)], rows)
-        codes = packed[:, format.header_bytes : format.header_bytes + format.code_bytes(dim)]
-        parts = [np.ascontiguousarray(codes).view(format.dtype)]
-        parts += [
-            packed[:, 4 * i : 4 * i + 4].copy().view("f4") for i in range(format.header_values)
-        ]
-        return [part.reshape(*axes, part.shape[1]) for part in parts]
+    def write(codes: Array, *header: Array) -> None:
+        codes = codes.view(np.uint8).reshape(-1, code_bytes)
+        for block in _blocks(len(rows), format.stride(dim)):
+            packed = cpu.quantize_rows(rows[block], format, seed, block.start)
+            codes[block] = packed[:, format.header_bytes : format.header_bytes + code_bytes]
+            for position, column in enumerate(header):
+                column.reshape(-1)[block] = packed.view(_FP32)[:, position]
 
-    return Transform(len(rows) * format.stride(dim), run)
+    codes, column = (
+        _result((*axes, code_bytes // dtype.itemsize), dtype),
+        _result((*axes, 1), _FP32),
+    )
+    return Transform((codes, *[column] * format.header_values), write)
 
 
 def to_fp8(
@@ -56,14 +76,12 @@ def to_fp8(
     ones = (1,) * len(axes)
     scale_shape = {"row": (*axes, 1), "column": (*ones, dim), "tensor": (*ones, 1)}[scaling]
 
-    def call(kernels: Kernels, x: Any, given: Any) -> Sequence[Any]:
-        return kernels.to_fp8(x, format, scaling, given, max_abs, seed)
+    def write(codes: Array, scales: Array) -> None:
+        out = codes.reshape(-1, dim), scales.reshape(-1, scale_shape[-1])
+        cpu.to_fp8(rows, format, scaling, scale, max_abs, seed, out)
 
-    def run(device: Device) -> list[Array]:
-        codes, scales = device.apply(call, rows, scale)
-        return [codes.reshape(values.shape), scales.reshape(scale_shape)]
-
-    return Transform(values.size + 4 * math.prod(scale_shape), run)
+    codes = _result(values.shape, DTYPES[format.name])
+    return Transform((codes, _result(scale_shape, _FP32)), write)
 
 
 def dequantize(
@@ -83,58 +101,59 @@ def dequantize(
         if not np.isfinite(column).all():
             raise ValueError(f"{name} holds {column[~np.isfinite(column)][0]}")
         columns.append(column)
-    [plain] = [each for each in FORMATS.values() if each.dtype == dtype.name]
 
-    def run(device: Device) -> list[Array]:
+    def write(values: Array) -> None:
+        values = values.reshape(-1, dim)
         if format.kind == "fp8":
-            [values] = device.apply(lambda k, *x: [k.from_fp8(*x, plain)], rows, *columns)
-        else:
-            packed = np.zeros((len(rows), format.stride(dim)), np.uint8)
-            for i, column in enumerate(columns):
-                packed[:, 4 * i : 4 * i + 4] = column.view(np.uint8)
-            packed[:, format.header_bytes :][:, : format.code_bytes(dim)] = rows.view(np.uint8)
-            [values] = device.apply(lambda k, x: [k.dequantize_rows(x, format, dim, plain)], packed)
-        return [values.reshape(*axes, dim)]
+            cpu.from_fp8(rows, columns[0], _PLAIN[dtype], values)
+            return
+        for block in _blocks(len(rows), format.stride(dim)):
+            codes = rows[block].view(np.uint8)
+            packed = np.zeros((len(codes), format.stride(dim)), np.uint8)
+            packed[:, format.header_bytes : format.header_bytes + codes.shape[1]] = codes
+            for position, column in enumerate(columns):
+                packed.view(_FP32)[:, position] = (
+                    column[block, 0] if len(column) > 1 else column[:, 0]
+                )
+            cpu.dequantize_rows(packed, format, dim, _PLAIN[dtype], values[block])
 
-    return Transform(len(rows) * dim * dtype.itemsize, run)
+    return Transform((_result((*axes, dim), dtype),), write)
 
 
 def rebatch(values: Array, lengths: Array, batch_sizes: list[int], broadcast: bool) -> Transform:
-    result_bytes = values.nbytes + lengths.nbytes
-    offsets = _checked_offsets(values, lengths)
-    if broadcast and len(lengths) and batch_sizes and len(lengths) % len(batch_sizes) == 0:
-        features = len(lengths) // len(batch_sizes)
-        entries = np.diff(offsets[::features]).astype(np.float64)
-        request_bytes = entries * _entry_bytes(values) + features * lengths.itemsize
-        result_bytes = int(request_bytes @ np.array(batch_sizes, np.float64))
+    features = checks.check_rebatch(values.shape, lengths.shape, batch_sizes, broadcast)
+    entries = len(values)
+    if broadcast and features:
+        own_entries = np.diff(offsets_into("values", values, lengths)[::features])
+        # Floats cannot wrap, and are exact far beyond the largest reply.
+        entries = int(own_entries.astype(np.float64) @ np.array(batch_sizes, np.float64))
 
-    def call(kernels: Kernels, *arrays: Any) -> Sequence[Any]:
-        return kernels.rebatch(arrays[0], arrays[1], batch_sizes, broadcast)
+    def write(moved: Array, new_lengths: Array) -> None:
+        cpu.rebatch(values, lengths, batch_sizes, broadcast, out=(moved, new_lengths))
 
-    return Transform(result_bytes, lambda device: device.apply(call, values, lengths))
+    moved = _result((entries, *values.shape[1:]), values.dtype)
+    return Transform((moved, _result((features * sum(batch_sizes),), lengths.dtype)), write)
 
 
 def pad(
     values: Array, lengths: Array, max_length: int, pad_bytes: bytes, keep: Keep, side: Side
 ) -> Transform:
-    _checked_offsets(values, lengths)
+    checks.check_pad(values.shape, lengths.shape, max_length, keep, side)
 
-    def call(kernels: Kernels, *arrays: Any) -> Sequence[Any]:
-        return [kernels.pad(arrays[0], arrays[1], max_length, pad_bytes, keep, side)]
+    def write(padded: Array) -> None:
+        cpu.pad(values, lengths, max_length, pad_bytes, keep, side, padded)
 
-    result_bytes = len(lengths) * max_length * _entry_bytes(values)
-    return Transform(result_bytes, lambda device: device.apply(call, values, lengths))
-
-
-def _checked_offsets(values: Array, lengths: Array) -> Array:
-    offsets = cpu.lengths_to_offsets(lengths)
-    if offsets[-1] != len(values):
-        raise ValueError(f"lengths add up to {offsets[-1]}, but values has {len(values)} entries")
-    return offsets
+    return Transform((_result((len(lengths), max_length, *values.shape[1:]), values.dtype),), write)
 
 
-def _entry_bytes(values: Array) -> int:
-    return math.prod(values.shape[1:]) * values.itemsize
+def _result(shape: tuple[int, ...], dtype: np.dtype[Any]) -> Result:
+    return Result(shape, dtype, math.prod(shape) * dtype.itemsize)
+
+
+def _blocks(rows: int, stride: int) -> Iterator[slice]:
+    """At least one, so that the kernel checks its options even without rows."""
+    step = max(_BLOCK_BYTES // stride, 1)
+    return (slice(start, start + step) for start in range(0, rows or 1, step))
 
 
 def _as_rows(values: Array, what: str = "values") -> tuple[Array, tuple[int, ...], int]:

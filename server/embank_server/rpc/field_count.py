@@ -24,8 +24,8 @@ _FIELD_BYTES, _NUMBER_BYTES = 128, 24  # Of memory, once parsed and converted.
 _DEFAULTS = Limits()
 
 # What a field is, unless it is the row of a message type.
-_OTHER, _VARINTS, _FLOATS = -1, -2, -3
-_FIELD_NUMBERS, _DEPTH = 32, 16
+TENSOR_DATA, OTHER, _VARINTS, _FLOATS = -1, -2, -3, -4
+FIELD_NUMBERS, DEPTH = 32, 16
 
 
 def parsed_bytes(data: Bytes, message_type: Any, limits: Limits) -> int:
@@ -35,11 +35,11 @@ def parsed_bytes(data: Bytes, message_type: Any, limits: Limits) -> int:
         return 0
     most_fields = _FIELDS_PER_FEATURE * max(limits.max_features, _DEFAULTS.max_features)
     most_numbers = max(limits.max_ids, _DEFAULTS.max_ids)
-    stack = np.empty(2 * _DEPTH, np.int64)
+    stack = np.empty(2 * DEPTH, np.int64)
     fields, numbers, longest = count_fields(
         address_of(data),
         len(data),
-        _table(message_type.DESCRIPTOR),
+        field_kinds(message_type.DESCRIPTOR),
         stack,
         most_fields,
         most_numbers,
@@ -56,15 +56,17 @@ def parsed_bytes(data: Bytes, message_type: Any, limits: Limits) -> int:
 
 
 @functools.cache
-def _table(root: Any) -> Any:
+def field_kinds(root: Any) -> Any:
     """What each field number is, in each message type that `root` can hold."""
     types, rows = [root], []
     for message_type in types:
-        rows.append([_OTHER] * _FIELD_NUMBERS)
+        rows.append([OTHER] * FIELD_NUMBERS)
         for field in message_type.fields:
             if field.message_type is not None:
                 types += [field.message_type] * (field.message_type not in types)
                 rows[-1][field.number] = types.index(field.message_type)
+            elif field.full_name == "embank.v1.Tensor.data":
+                rows[-1][field.number] = TENSOR_DATA
             elif field.is_packed:
                 is_float = field.type == FieldDescriptor.TYPE_FLOAT
                 rows[-1][field.number] = _FLOATS if is_float else _VARINTS
@@ -89,8 +91,8 @@ def count_fields(
         key, value, after = read_field(at, end)
         if key == MALFORMED:
             break
-        kind = table[row, key >> 3] if key >> 3 < _FIELD_NUMBERS else _OTHER
-        is_sized, count = key & 7 == SIZED, int(kind < _OTHER)
+        kind = table[row, key >> 3] if key >> 3 < FIELD_NUMBERS else OTHER
+        is_sized, count = key & 7 == SIZED, int(kind < OTHER)
         fields += is_sized or not count
         at = after
         if is_sized and kind >= 0:

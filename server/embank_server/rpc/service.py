@@ -22,7 +22,7 @@ class TableService:
         self.metrics = ServerMetrics()
         device = open_device(settings, worker)
         self._engine = Engine(settings, device, self.metrics)
-        self._transforms = transforms.Transforms(device)
+        self._transforms = transforms.Transforms(device.concurrency)
         self._tables = tables.Tables(self._engine)
 
     def lookups(self, calls: Calls) -> interface.Engine:

@@ -27,6 +27,8 @@ from embank_server.errors import Refusal
 from embank_server.limits import Limits
 from embank_server.rpc import decoding, tables, transforms
 from embank_server.rpc.decoding import parse_lookup
+from embank_server.rpc.hosting.methods import REQUEST_TYPES
+from embank_server.rpc.in_place import Request
 from embank_server.store.errors import GenerationMismatch, InvalidInput, TableNotFound
 from embank_server.store.log.edits import encode_edits
 from embank_server.store.reader import Store
@@ -74,9 +76,9 @@ class Requests:
                     encode_edits(tables._decode_upsert(data, LIMITS)[0], self._state)
                 case rpc:
                     with contextlib.suppress(ValueError):  # How a transform refuses.
-                        transform, encode = TRANSFORMS[rpc](data)
-                        if transform.result_bytes <= LIMITS.max_reply_bytes:
-                            encode(transform.run(self._device))
+                        job = TRANSFORMS[rpc](Request(data, REQUEST_TYPES[rpc], len))
+                        if job.result_bytes <= LIMITS.max_reply_bytes:
+                            job.run()
 
     def _look_up(self, data):
         [[alone]] = self._stepper.outcomes(self._snapshot, [data])

@@ -3,11 +3,14 @@ import numpy as np
 import pytest
 import torch
 
+from embank import InvalidRequest
 from embank.v1 import transform_pb2 as pb
 from embank.v1.tensor_pb2 import Tensor
 from embank.wire import DTYPES, decode_tensor, encode_tensor
 from embank_kernels import reference
 from embank_kernels.formats import FORMATS
+from embank_server.engine.transforms import Result, Transform
+from embank_server.rpc.transforms import Job
 from tests.support.raw import failure
 
 X = np.random.default_rng(0).standard_normal((2, 3, 7), np.float32)
@@ -61,10 +64,15 @@ def test_no_rows_convert_to_no_rows(client, format):
     assert client.convert(client.convert(X[:0], format), "fp32").shape == (0, 3, 7)
 
 
-def test_a_large_conversion_is_right(client):
-    values = np.random.default_rng(1).standard_normal((8192, 160), np.float32)
-    quantized = client.convert(values, "uint8")
-    np.testing.assert_array_equal(client.convert(quantized, "fp32"), through_rows(values, "uint8"))
+@pytest.mark.parametrize(("format", "seed"), [("uint8", None), ("uint4", 7), ("fp16", None)])
+def test_a_large_conversion_is_right(client, format, seed):
+    values = np.random.default_rng(1).standard_normal((161, 8192), np.float32).T
+    rounding = None if seed is None else "stochastic"
+    back = client.convert(client.convert(values, format, rounding=rounding, seed=seed), "fp32")
+    np.testing.assert_array_equal(back, through_rows(values, format, seed))
+    values[8000, 3] = np.nan
+    with pytest.raises(InvalidRequest, match="row 8000 "):
+        client.convert(values, format)
 
 
 @pytest.mark.parametrize("dtype", DTYPES.values(), ids=str)
@@ -87,6 +95,14 @@ def test_a_typed_pad_value_takes_the_dtype_of_the_values(stub):
         values=values, lengths={"ints": [1]}, max_length=2, pad_value={"floats": [-2]}
     )
     assert decode_tensor(stub.Pad(request).values, "values").tolist() == [[1, -2]]
+
+
+def test_the_kernels_write_into_the_very_bytes_that_are_sent():
+    written_at = []
+    result = Result((1000,), np.dtype(np.uint8), 1000)
+    transform = Transform((result,), lambda gap: written_at.append(gap.ctypes.data))
+    reply = Job(transform, (b"head", result)).run()
+    assert written_at == [np.frombuffer(reply, np.uint8).ctypes.data + 4]
 
 
 def quantize(format="ROW_FORMAT_UINT8", values=X, **fields):

@@ -4,7 +4,7 @@ import numpy as np
 
 from embank_kernels import checks
 from embank_kernels.backend import Scaling
-from embank_kernels.cpu.arrays import DTYPES, Array, contiguous, fp8_format, plain_format
+from embank_kernels.cpu.arrays import DTYPES, Array, contiguous, fp8_format, output, plain_format
 from embank_kernels.cpu.codecs import for_codec, load_values, store_values
 from embank_kernels.cpu.codecs.fp8 import Fp8Codec
 from embank_kernels.cpu.entry import Address, EntryPoint
@@ -21,35 +21,35 @@ def to_fp8(
     scale: Array | None = None,
     max_abs: float | None = None,
     seed: int | None = None,
+    out: tuple[Array | None, Array | None] = (None, None),
 ) -> tuple[Array, Array]:
     given_shape = None if scale is None else scale.shape
     shape = checks.check_to_fp8(values.shape, format, scaling, given_shape, max_abs, seed)
     dtype, values = plain_format("values", values), np.ascontiguousarray(values)
     bound = FP32.largest if max_abs is None else max_abs
+    codes = output(out[0], values.shape, DTYPES[format.name])
+    scales = output(out[1], shape, np.float32)
     if scale is not None:
-        scales = contiguous("scale", scale, "float32").copy()
+        scales[:] = contiguous("scale", scale, "float32")
         if not (usable := np.isfinite(scales) & (scales > 0)).all():
             raise checks.bad_scale(float(scales.flat[np.argmin(usable)]))
-    elif scaling == "row":
-        scales = np.empty(shape, np.float32)
-    else:
-        scales, width = np.empty(shape, np.float32), shape[1]
+    elif scaling != "row":
+        width = shape[1]
         source = values, dtype.number, values.itemsize, values.size
         peaks = np.zeros(width + LANES, np.float32)
         _fit_columns(*source, width, bound, format.number, peaks, scales)
 
-    codes = np.empty(values.shape, DTYPES[format.name])
     by_row = scaling == "row"
     scaled_by = Scales(scales, 4 * by_row, scaling == "column", by_row and scale is None, bound)
     encode_rows(values, format, seed, 0, codes, scaled_by)
     return codes, scales
 
 
-def from_fp8(codes: Array, scale: Array, dtype: RowFormat) -> Array:
+def from_fp8(codes: Array, scale: Array, dtype: RowFormat, out: Array | None = None) -> Array:
     checks.check_from_fp8(codes.shape, scale.shape, dtype)
     format = fp8_format(codes)
     scaled_by = contiguous("scale", scale, "float32"), 4 * (len(scale) > 1), scale.shape[1] > 1
-    out = np.empty(codes.shape, DTYPES[dtype.name])
+    out = output(out, codes.shape, DTYPES[dtype.name])
     source = np.ascontiguousarray(codes), format.number, len(codes), codes.shape[1]
     _decode_rows(*source, *scaled_by, out, dtype.number, out.itemsize)
     return out

@@ -4,7 +4,7 @@ import numpy as np
 
 from embank_kernels import checks
 from embank_kernels.backend import ZERO_ROW
-from embank_kernels.cpu.arrays import DTYPES, Array, contiguous, plain_format
+from embank_kernels.cpu.arrays import DTYPES, Array, contiguous, output, plain_format
 from embank_kernels.cpu.entry import Address, EntryPoint, subroutine
 from embank_kernels.cpu.memory import load_float, load_int64, store_float
 from embank_kernels.cpu.ops.blocks import Block, block_width, for_block
@@ -51,10 +51,12 @@ def gather_codes_to(
     _split_rows(addresses, size, len(targets), bounds, targets, 0, None, None, None)
 
 
-def dequantize_rows(rows: Array, format: RowFormat, dim: int, dtype: RowFormat) -> Array:
+def dequantize_rows(
+    rows: Array, format: RowFormat, dim: int, dtype: RowFormat, out: Array | None = None
+) -> Array:
     checks.check_dequantize_rows(rows.shape, format, dim, dtype)
     rows = contiguous("rows", rows, "uint8")
-    out = np.empty((len(rows), dim), DTYPES[dtype.name])
+    out = output(out, (len(rows), dim), DTYPES[dtype.name])
     start = rows.ctypes.data
     gather(np.arange(start, start + rows.size, rows.shape[1], dtype=np.int64), format, out)
     return out

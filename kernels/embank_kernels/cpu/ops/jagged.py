@@ -8,7 +8,7 @@ import numpy as np
 
 from embank_kernels import checks
 from embank_kernels.backend import Keep, Side
-from embank_kernels.cpu.arrays import Array
+from embank_kernels.cpu.arrays import Array, output
 from embank_kernels.cpu.entry import Address, EntryPoint, Int64s, subroutine
 from embank_kernels.cpu.memory import load_int64
 from embank_kernels.cpu.ops.bags import offsets_into, sum_lengths
@@ -21,6 +21,7 @@ def rebatch(
     batch_sizes: Sequence[int],
     broadcast: bool = False,
     total_length: int | None = None,
+    out: tuple[Array | None, Array | None] = (None, None),
 ) -> tuple[Array, Array]:
     batch_sizes = list(map(operator.index, batch_sizes))  # The sum of NumPy integers can wrap.
     features = checks.check_rebatch(values.shape, lengths.shape, batch_sizes, broadcast)
@@ -29,13 +30,13 @@ def rebatch(
     sizes = np.array(batch_sizes if broadcast else list(filter(None, batch_sizes)), np.int64)
     order = sizes, len(sizes), features, broadcast
 
-    new_lengths = np.empty(features * sum(batch_sizes), lengths.dtype)
+    new_lengths = output(out[1], (features * sum(batch_sizes),), lengths.dtype)
     _reorder(np.ascontiguousarray(lengths), None, lengths.itemsize, *order, new_lengths)
     total = sum_lengths(new_lengths)[1] if broadcast else len(values)
     checks.check_total_length(total_length, total)
-    out = np.empty((total, *values.shape[1:]), values.dtype)
-    _reorder(np.ascontiguousarray(values), offsets, _entry_bytes(values, 1), *order, out)
-    return out, new_lengths
+    moved = output(out[0], (total, *values.shape[1:]), values.dtype)
+    _reorder(np.ascontiguousarray(values), offsets, _entry_bytes(values, 1), *order, moved)
+    return moved, new_lengths
 
 
 def pad(
@@ -45,6 +46,7 @@ def pad(
     pad_bytes: bytes,
     keep: Keep = "first",
     side: Side = "right",
+    out: Array | None = None,
 ) -> Array:
     checks.check_pad(values.shape, lengths.shape, max_length, keep, side)
     if len(pad_bytes) != values.itemsize:
@@ -52,7 +54,7 @@ def pad(
             f"a pad value of {values.dtype} has {values.itemsize} bytes, not {len(pad_bytes)}"
         )
     offsets, bags = offsets_into("values", values, lengths), len(lengths)
-    out = np.empty((bags, max_length, *values.shape[1:]), values.dtype)
+    out = output(out, (bags, max_length, *values.shape[1:]), values.dtype)
     pattern = np.frombuffer(pad_bytes, np.uint8) if any(pad_bytes) else None
     source = np.ascontiguousarray(values), offsets, bags, _entry_bytes(values, 1)
     _pad(*source, max_length, pattern, len(pad_bytes), keep == "last", side == "left", out)

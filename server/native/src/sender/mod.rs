@@ -80,7 +80,7 @@ struct Job {
     /// Each with its prefix.
     requests: Vec<Bytes>,
     sent: AtomicUsize,
-    sampling: Sampling,
+    sampling: Option<Sampling>,
     /// Requests travel in streams if this is set.
     envelope: Option<Envelope>,
     counts: Mutex<Counts>,
@@ -95,7 +95,7 @@ impl Sender {
     fn new(
         server: Server,
         requests: Vec<PyBackedBytes>,
-        sampling: Sampling,
+        sampling: Option<Sampling>,
         envelope: Option<Envelope>,
     ) -> PyResult<Self> {
         let route = Route::new(server).map_err(|error| PyValueError::new_err(error.to_string()))?;

@@ -14,7 +14,7 @@ use tokio::time::timeout;
 use super::links::Links;
 use super::pieces::Value;
 use super::stream::Streams;
-use super::{Failure, Job, PREFIX_BYTES, framed, unary};
+use super::{Failure, Job, PREFIX_BYTES, Sampling, framed, unary};
 
 /// An open loop that is behind lets answers in after this many requests.
 const DUE_A_TURN: usize = 256;
@@ -136,8 +136,9 @@ impl Run {
         let Job { requests, sent, sampling, .. } = &*self.job;
         let number = sent.fetch_add(1, Relaxed);
         let mut request = requests[number % requests.len()].clone();
-        let is_sampled = number % sampling.every == 0 && due >= self.next_sample.get();
-        if is_sampled {
+        let is_turn = |it: &&Sampling| number % it.every == 0 && due >= self.next_sample.get();
+        let sampling = sampling.as_ref().filter(is_turn);
+        if let Some(sampling) = sampling {
             self.next_sample.set(due + sampling.gap_s);
             request = framed(&[&request[PREFIX_BYTES..], &sampling.suffix]);
         }
@@ -146,7 +147,7 @@ impl Run {
             None => unary::ask(&self.links, request).await?,
         };
         let mut samples = Vec::new();
-        if is_sampled {
+        if let Some(sampling) = sampling {
             while let Some((field, value)) = reply.field()? {
                 if let (true, Value::Bytes(sample)) = (field == sampling.field, value) {
                     samples.push(sample.into_vec());
