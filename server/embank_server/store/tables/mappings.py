@@ -3,6 +3,9 @@
 Writing to a mapped file changes the rows under a reader, and truncating it, as `cp` does, kills the
 reader with SIGBUS. So a server takes a Linux lease on each file if it may. The kernel then holds a
 writer back until the mapping is gone, for up to /proc/sys/fs/lease-break-time seconds.
+
+Linux lets a process have only vm.max_map_count mappings. Past a share of those, files are read into
+anonymous memory instead, whose neighbouring mappings count as one.
 """
 
 import ctypes
@@ -15,6 +18,9 @@ import sys
 import threading
 import weakref
 from collections import deque
+from contextlib import suppress
+from functools import cache
+from io import BufferedReader
 from pathlib import Path
 
 import numpy as np
@@ -31,6 +37,9 @@ _NO_LEASES = None, 0x6969, 0xFF534D42, 0xFE534D42
 # There a mapping does not keep its lease, so some files are held open instead.
 _OVERLAYFS, _SPARE_DESCRIPTORS = 0x794C7630, threading.Semaphore(64)
 _BEING_WRITTEN = "is being written to"
+# The shares of vm.max_map_count up to which a file is mapped. Large files gain the most by it.
+_SHARE_FOR_SMALL, _SHARE_FOR_LARGE, _LARGE_BYTES = 0.25, 0.5, 1 << 20
+_MAPPED: "weakref.WeakSet[MappedFile]" = weakref.WeakSet()
 
 _LIBC = ctypes.CDLL(None, use_errno=True)
 _LIBC.mmap.restype = ctypes.c_void_p
@@ -53,22 +62,44 @@ class MappedFile:
         self.path, self._stored = folder / stored.name, stored
         size = stored.size_bytes
         check_size(self.path, local_size(self.path), size)
+        share = _SHARE_FOR_LARGE if size >= _LARGE_BYTES else _SHARE_FOR_SMALL
+        self.is_mapped = len(_MAPPED) < share * _max_mappings()
         with self.path.open("rb") as file:
-            kind = _file_system(file.fileno()) if lease else None
-            granted = None if kind in _NO_LEASES else _take_lease(file.fileno())
-            if granted and kind == _OVERLAYFS and _SPARE_DESCRIPTORS.acquire(blocking=False):
-                weakref.finalize(self, _close_spare, os.dup(file.fileno()))
-            self._leased, self._status = bool(granted), os.fstat(file.fileno())
-            if (wary and granted is False) or self._status.st_size != size:
-                raise Damaged(self.path, _BEING_WRITTEN)
-            address = _LIBC.mmap(None, size, mmap.PROT_READ, mmap.MAP_SHARED, file.fileno(), 0)
+            if self.is_mapped:
+                self._map(file, lease, wary)
+            else:
+                self._read(file)
+
+    def _map(self, file: BufferedReader, lease: bool, wary: bool) -> None:
+        kind = _file_system(file.fileno()) if lease else None
+        granted = None if kind in _NO_LEASES else _take_lease(file.fileno())
+        if granted and kind == _OVERLAYFS and _SPARE_DESCRIPTORS.acquire(blocking=False):
+            weakref.finalize(self, _close_spare, os.dup(file.fileno()))
+        self._leased, self._status = bool(granted), os.fstat(file.fileno())
+        if (wary and granted is False) or self._status.st_size != self._stored.size_bytes:
+            raise Damaged(self.path, _BEING_WRITTEN)
+        self._take_memory(mmap.PROT_READ, mmap.MAP_SHARED, file.fileno())
+        _MAPPED.add(self)
+        self._advise(_MADV_HUGEPAGE)  # For what is yet to be read from the disk.
+        self._check_bytes()
+        self._advise(_MADV_COLLAPSE)  # For what a copy left in the cache as small pages.
+
+    def _read(self, file: BufferedReader) -> None:
+        """Any advice or protection would keep the memory from joining its neighbours."""
+        flags = mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS
+        address = self._take_memory(mmap.PROT_READ | mmap.PROT_WRITE, flags, -1)
+        memory = (ctypes.c_char * self._stored.size_bytes).from_address(address)
+        file.readinto(memory)
+        self._check_bytes()
+
+    def _take_memory(self, protection: int, flags: int, descriptor: int) -> int:
+        size = self._stored.size_bytes
+        address: int = _LIBC.mmap(None, size, protection, flags, descriptor, 0)
         if address == ctypes.c_void_p(-1).value:
             raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()), str(self.path))
         weakref.finalize(self, _LIBC.munmap, address, size).atexit = False
         self.__array_interface__ = {"data": (address, True), "shape": (size,), "typestr": "u1"}
-        self._advise(_MADV_HUGEPAGE)  # For what is yet to be read from the disk.
-        self._check_bytes()
-        self._advise(_MADV_COLLAPSE)  # For what a copy left in the cache as small pages.
+        return address
 
     @property
     def data(self) -> NDArray[np.uint8]:
@@ -79,6 +110,8 @@ class MappedFile:
 
         A file that is deleted, or has another renamed over it, is unchanged.
         """
+        if not self.is_mapped:
+            return
         try:
             with self.path.open("rb", buffering=0) as file:
                 now = os.fstat(file.fileno())
@@ -116,7 +149,8 @@ class FileWatch:
     def map(self, folder: Path, stored: StoredFile) -> MappedFile:
         # A child that a trainer forked in mid-import has the file open, and will never write.
         file = MappedFile(folder, stored, lease=True, wary=stored.name in self._once_changed)
-        self._files.append(weakref.ref(file))
+        if file.is_mapped:
+            self._files.append(weakref.ref(file))
         return file
 
     def find_changed(self, share: float) -> dict[str, Damaged]:
@@ -134,6 +168,13 @@ class FileWatch:
                         changed[file.path.name] = Damaged(error.path, error.problem)
         self._once_changed.update(changed)
         return changed
+
+
+@cache
+def _max_mappings() -> float:
+    with suppress(OSError, ValueError):
+        return int(Path("/proc/sys/vm/max_map_count").read_text())
+    return math.inf
 
 
 def _close_spare(descriptor: int) -> None:

@@ -19,6 +19,8 @@ from embank_server.store.upkeep.compaction import BACKLOG_COMMITS, due_bytes, pr
 # From SLOW on, a process may write only ALLOWANCE more to each table. So a table that is flooded
 # waits, and the others do not notice. From FULL on, every upsert waits.
 SLOW, ALLOWANCE, FULL = 3.0, 0.25, 5.0
+# Servers keep superseded versions for this long, so a flood gets no more than one backlog in it.
+RENEW_S = 5.0
 
 
 class _Job(Protocol):
@@ -42,6 +44,7 @@ class Pacer:
         self._compact_if_due = compact_if_due
         self._pressure = FULL  # When the store was last seen.
         self._spent: dict[str, float] = defaultdict(float)  # By table, of its allowance.
+        self._renew_at = 0.0
         self._lock = threading.Lock()
 
     def turns(
@@ -57,7 +60,7 @@ class Pacer:
         """
         try:
             while True:
-                if self._pressure >= SLOW:
+                if self._pressure >= SLOW or self._spent:
                     self._look(store)
                 ready, jobs = self._split(jobs)
                 if ready:
@@ -80,11 +83,11 @@ class Pacer:
 
     def count(self, manifest: Manifest, commit: UpsertHeader) -> None:
         """For each commit of what `turns` gave."""
+        self._see(manifest, commit)
         with self._lock:
-            for name, size in commit.sizes.items():
+            for name, size in commit.sizes.items() if self._pressure >= SLOW else ():
                 size_bytes = size.written * size.stride + 8 * (size.written + size.deleted)
                 self._spent[name] += max(1 / BACKLOG_COMMITS, size_bytes / due_bytes(manifest))
-        self._see(manifest, commit)
 
     def _look(self, store: Store) -> None:
         with suppress(VersionPruned):  # The head has moved on.
@@ -94,8 +97,9 @@ class Pacer:
     def _see(self, manifest: Manifest, head: Header) -> None:
         with self._lock:
             self._pressure = pressure(manifest, head)
-            if self._pressure < SLOW:
+            if self._spent and self._pressure < SLOW and time.monotonic() >= self._renew_at:
                 self._spent.clear()
+                self._renew_at = time.monotonic() + RENEW_S
             if self._pressure < 1:
                 self.compaction_fails = None
         self._compact_if_due(manifest, head)
