@@ -11,7 +11,15 @@ os.environ["EMBANK_MAX_QUEUE_WAIT_MS"] = "600000"
 # No test may reach a cloud, or ask a metadata service for credentials. Nothing listens at port 9.
 for name in [name for name in os.environ if name.startswith("AWS_")]:
     del os.environ[name]
-os.environ["AWS_ENDPOINT_URL"] = os.environ["AWS_METADATA_ENDPOINT"] = "http://127.0.0.1:9"
+for name in (
+    "ENDPOINT_URL",
+    "ENDPOINT_URL_STS",
+    "METADATA_ENDPOINT",
+    "EC2_METADATA_SERVICE_ENDPOINT",
+):
+    os.environ[f"AWS_{name}"] = "http://127.0.0.1:9"
+for name in "AWS_CONFIG_FILE", "AWS_SHARED_CREDENTIALS_FILE", "BOTO_CONFIG":
+    os.environ[name] = os.devnull
 os.environ["AWS_ACCESS_KEY_ID"], os.environ["AWS_SECRET_ACCESS_KEY"] = "embank", "embank-secret"
 os.environ["no_proxy"] = os.environ["NO_PROXY"] = "127.0.0.1,localhost," + os.getenv("no_proxy", "")
 

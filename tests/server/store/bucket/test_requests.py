@@ -15,6 +15,7 @@ from embank_server.cli import main
 from embank_server.store.backends.bucket import s3 as requests
 from embank_server.store.backends.opening import locate
 from embank_server.store.errors import InvalidInput, NoStore, OutcomeUnknown, Unreachable
+from embank_server.store.layout import Url
 from embank_server.store.reader import Store
 from embank_server.store.upkeep.verification import verify
 from tests.server.store.contents import contents, encoded, put, vectors
@@ -77,6 +78,91 @@ def test_a_commit_is_made_once_whatever_becomes_of_its_first_try(store, proxy):
     proxy.once(lambda request: request.is_commit, another_wins_and_our_reply_is_lost)
     assert put(store, "t", {0: 8}) == 9
     assert contents(store) == {"t": {0: 8, 1: 9}}
+
+
+@pytest.mark.parametrize(
+    "name",
+    ["redirect", "status code: 412", 'status: 404,", kind: Connect,', "<Code>SlowDown</Code>"],
+)
+def test_no_word_in_a_prefix_changes_what_a_failure_means(bucket, proxy, name):
+    publish(place := bucket / name, {"t": Table(vectors(0))})
+    store = Store(place)
+    for version, reply in enumerate([None, refusal(500, "InternalError")], 2):
+        proxy.once(lambda each: each.is_commit, lambda each: proxy.forward(each) and reply)  # noqa: B023
+        assert put(store, "t", {0: version}) == version == store.head()
+    with pytest.raises(FileNotFoundError):
+        requests.S3(bucket.bucket).read(place / "absent")
+
+
+def test_a_commit_too_large_for_one_request_is_refused_and_other_objects_go_in_parts(
+    store, proxy, monkeypatch
+):
+    monkeypatch.setattr(requests, "MAX_PUT_BYTES", 100)
+    with pytest.raises(InvalidInput, match="fewer rows at a time"):
+        put(store, "t", {0: 5})
+    assert store.head() == 1
+    store.backend.replace(store.path / "large", content := bytes(range(200)))
+    assert "uploadId" in proxy.requests[-1].path
+    assert store.backend.read(store.path / "large") == content
+
+
+def test_a_part_is_sent_again_alone_and_a_failed_upload_leaves_none(bucket, proxy, tmp_path):
+    def is_second(request):
+        return "partNumber=2" in request.path
+
+    s3, path = requests.S3(bucket.bucket), tmp_path / "file"
+    path.write_bytes(content := np.random.default_rng(0).bytes(requests.PART_BYTES + 10))
+    proxy.once(is_second, lambda request: refusal(400, "RequestTimeout"))
+    s3.upload(path, bucket / "late")
+    parts = [is_second(each) for each in proxy.requests if "partNumber" in each.path]
+    assert sorted(parts) == [False, True, True]
+
+    proxy.once(lambda each: b"<Part>" in each.body, lambda each: proxy.forward(each) and None)
+    s3.upload(path, bucket / "unanswered")
+    assert s3.read(bucket / "late")[0] == s3.read(bucket / "unanswered")[0] == content
+
+    proxy.once(is_second, lambda request: refusal(403, "AccessDenied"))
+    with pytest.raises(Unreachable, match="is refused"):
+        s3.upload(path, denied := bucket / "denied")
+    assert not s3.ask(denied, "list_multipart_uploads", Prefix=denied.key).get("Uploads")
+
+
+def answer(xml):
+    return Reply(200, {"content-length": str(len(xml))}, xml.encode())
+
+
+def test_a_delete_is_tried_again_only_if_that_can_help(bucket, proxy):
+    def fail_with(code):
+        error = f"<Error><Key>k</Key><Code>{code}</Code><Message>no</Message></Error>"
+        proxy.once(lambda _: True, lambda _: answer(f"<DeleteResult>{error}</DeleteResult>"))
+        requests.S3(bucket.bucket).delete([Url("s3", bucket.bucket, "k")])
+
+    with pytest.raises(Unreachable, match=r"is refused.*AccessDenied"):
+        fail_with("AccessDenied")
+    assert len(proxy.requests) == 1
+    fail_with("InternalError")
+    assert len(proxy.requests) == 3
+
+
+def test_a_directory_bucket_loses_no_key_when_its_listing_is_cut(proxy):
+    def page(keys, more):
+        rest = "<Size>1</Size><LastModified>2027-01-01T00:00:00Z</LastModified>"
+        found = "".join(f"<Contents><Key>p/{key}</Key>{rest}</Contents>" for key in keys)
+        return answer(f"<ListBucketResult>{found}{more}</ListBucketResult>")
+
+    def list_out_of_order(request):
+        if "start-after" in request.path:
+            return refusal(501, "NotImplemented")
+        if "continuation-token" not in request.path:
+            keys = [f"z{number:02}" for number in range(60)]
+            return page(keys, "<NextContinuationToken>2</NextContinuationToken>")
+        return page("cab", "") if len(proxy.requests) > 2 else None
+
+    proxy.handle = list_out_of_order
+    s3, prefix = requests.S3("b--usw2-az1--x-s3"), Url("s3", "b--usw2-az1--x-s3", "p")
+    names = [each.name for each in s3.entries(prefix)]
+    assert (names[:4], len(names)) == (["a", "b", "c", "z00"], 63)
+    assert [each.name for each in s3.entries(prefix, after="a")] == names[1:]
 
 
 def test_a_writer_that_gives_up_says_whether_it_may_have_written(store, proxy, monkeypatch):

@@ -4,6 +4,7 @@ import errno
 import logging
 import os
 import shutil
+import time
 import weakref
 from collections.abc import Collection, Iterator
 from contextlib import contextmanager, suppress
@@ -21,6 +22,8 @@ from embank_server.store.tables.mappings import FileWatch, MappedFile
 logger = logging.getLogger(__name__)
 
 FOLDER_VARIABLE = "EMBANK_STORE_CACHE_DIR"
+# After a look at the room that is left, a process may fill its part of that, for this long.
+_SHARERS, _SPARE_S = 64, 10.0
 
 
 def default_folder() -> Path:
@@ -28,16 +31,16 @@ def default_folder() -> Path:
     return Path(os.environ.get(FOLDER_VARIABLE) or caches / "embank/stores").expanduser().absolute()
 
 
-def _drafts_in(root: Path) -> Drafts:
+def _drafts_in(root: Path, name: str) -> Drafts:
     root.mkdir(0o700, parents=True, exist_ok=True)
-    return Drafts(root / "drafts", root / "drafts.lock")
+    return Drafts(root / name, root / f"{name}.lock")
 
 
 @contextmanager
 def scratch_folder(root: Path) -> Iterator[Path]:
-    """For files on their way to a bucket or from it."""
+    """For files on their way to a bucket or from it. `root/scratch` may be another disk."""
     try:
-        with _drafts_in(root).new() as folder:
+        with _drafts_in(root, "scratch").new() as folder:
             yield folder
     except OSError as error:
         if error.errno not in (errno.ENOSPC, errno.EDQUOT):
@@ -68,13 +71,14 @@ class Cache:
         self._fills, self._max_bytes = fills, max_bytes
         self._folder = root / checksum(f"{s3.endpoint} {tables}".encode())
         self._mapped: weakref.WeakSet[MappedFile] = weakref.WeakSet()
+        self._spare_bytes, self._spare_until = 0, 0.0
 
     def map(self, stored: StoredFile, watch: FileWatch | None) -> MappedFile:
         if file := self._map_copy(stored, watch):
             return file
         if not self._fills:
             return self.map_download(stored)
-        drafts, lock = _drafts_in(self.root), self._folder / f"{stored.name}.lock"
+        drafts, lock = _drafts_in(self.root, "drafts"), self._folder / f"{stored.name}.lock"
         self._folder.mkdir(0o700, exist_ok=True)
         with locked(lock), drafts.new() as draft:  # Of several workers, one downloads it.
             try:
@@ -128,6 +132,9 @@ class Cache:
 
     def _make_room(self, stored: StoredFile) -> None:
         """Deletes the copies that this process has not mapped, oldest first, as far as needed."""
+        self._spare_bytes -= stored.size_bytes
+        if self._spare_bytes >= 0 and time.monotonic() < self._spare_until:
+            return
         in_use = {file.path: len(file.data) for file in list(self._mapped)}
         unused = [copy for copy in self._copies() if copy.path not in in_use]
         needed = stored.size_bytes + sum(in_use.values())
@@ -146,6 +153,8 @@ class Cache:
                 f"no room in {self.root} for {self._tables / stored.name}, which has "
                 f"{stored.size_bytes:,} bytes; choose another --cache-dir",
             )
+        # Looking at every copy for each of many small files would take quadratic time.
+        self._spare_bytes, self._spare_until = -short // _SHARERS, time.monotonic() + _SPARE_S
         for copy in sorted(unused, key=lambda each: each.written_at):
             if short > 0:
                 copy.path.unlink(missing_ok=True)

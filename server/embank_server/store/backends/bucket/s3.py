@@ -1,4 +1,4 @@
-"""Requests to S3 through obstore, with their retries and their error messages.
+"""Requests to S3, with their retries.
 
 The retries are ours, since a conditional write must know whether a failed attempt took effect.
 """
@@ -6,21 +6,22 @@ The retries are ours, since a conditional write must know whether a failed attem
 import itertools
 import os
 import random
-import re
 import time
 from collections.abc import Callable, Iterable
-from datetime import timedelta
-from functools import cached_property
+from contextlib import suppress
+from functools import partial
 from pathlib import Path
-from typing import NamedTuple, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
-from embank_server.store.errors import OutcomeUnknown, StoreError, Unreachable
+from embank_server.store.errors import InvalidInput, OutcomeUnknown, StoreError, Unreachable
 from embank_server.store.layout import Url
-from embank_server.store.parallel import WIDTH, in_parallel
+from embank_server.store.parallel import in_parallel
 
 try:
-    from obstore.exceptions import BaseError
     from obstore.store import S3Store
+
+    from embank_server.store.backends.bucket.clients import Clients
+    from embank_server.store.backends.bucket.failures import ERRORS, failure_of
 except ImportError:
     raise StoreError('s3:// needs the s3 extra: pip install "embank[s3]"') from None
 
@@ -28,7 +29,7 @@ T = TypeVar("T")
 
 PATIENCE_S = 20.0  # For how long a request that keeps failing is tried again.
 PART_BYTES = 8 << 20
-_MAX_PARTS = 10_000  # S3's limit.
+MAX_PUT_BYTES, _MAX_PARTS, _MAX_DELETES = 5 * 10**9, 10_000, 1000  # S3's limits.
 _PAUSES_S = 0.02, 1.0  # The first and the longest.
 _SMALL_BYTES = 1 << 20
 _IMPORTED_IN = os.getpid()
@@ -40,96 +41,22 @@ class Entry(NamedTuple):
     time: float  # Of its last write, by the bucket's clock.
 
 
-class _Failure:
-    """An error of obstore, classified by its text, since most of them have one class."""
-
-    def __init__(self, error: Exception) -> None:
-        text, _, debug = str(error).partition("\n\nDebug source")
-        self.status = int(_find(r"status code: (\d{3})", text) or 0)
-        self.code = _find(r"<Code>(\w+)</Code>", text)
-        self.is_redirect = "redirect" in text.lower() and not self.status
-        self.is_missing = isinstance(error, FileNotFoundError) and self.code != "NoSuchBucket"
-        # Whether a write can have been carried out all the same.
-        turned_away = self.code == "SlowDown" or self.status == 501 or "kind: Connect," in debug
-        self.is_doubtful = not (turned_away or self.is_redirect or 300 <= self.status < 500)
-        self.text = " ".join(text.partition("<?xml")[0].split())[:400].rstrip(":")
-        if self.status:
-            message = _find(r"<Message>(.*?)</Message>", text)[:300]
-            self.text = f"HTTP {self.status} {self.code} {message}".strip()
-
-    @property
-    def may_pass(self) -> bool:
-        if self.is_redirect or self.is_missing or self.status == 501:
-            return False
-        passing = self.status in (0, 408, 409, 429) or self.code == "RequestTimeout"
-        return passing or self.status >= 500
-
-    def explain(self, url: Url) -> str:
-        if self.code == "NoSuchBucket":
-            return f"there is no bucket {url.bucket!r}; make it first, or check AWS_ENDPOINT_URL"
-        if self.is_redirect or self.status == 301 or self.code == "AuthorizationHeaderMalformed":
-            return f"bucket {url.bucket!r} is in another region ({self.text}); set AWS_REGION"
-        if self.status in (401, 403) or self.code in ("ExpiredToken", "InvalidToken"):
-            return (
-                f"access to {url} is refused ({self.text}); check the credentials, such as "
-                "AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY, and what their policy allows"
-            )
-        if self.status == 501:
-            return f"the server of {url} lacks something, such as conditional writes ({self.text})"
-        if self.status in (429, 503):
-            return f"the server of {url} has been too busy for {PATIENCE_S:g} s ({self.text})"
-        return f"a request for {url} failed ({self.text})"
-
-
-def _find(pattern: str, text: str) -> str:
-    return match[1] if (match := re.search(pattern, text)) else ""
-
-
 class S3:
     """One bucket, at the endpoint and with the credentials that the AWS_* variables give."""
 
     def __init__(self, bucket: str) -> None:
-        self._bucket = bucket
-        names = "AWS_ENDPOINT_URL_S3", "AWS_ENDPOINT_URL", "AWS_ENDPOINT"
-        self.endpoint = next(filter(None, map(os.environ.get, names)), "")
-        self._quick = self._connect(timeout_s=10, retries=0)
-
-    @cached_property
-    def _patient(self) -> S3Store:
-        return self._connect(timeout_s=300, retries=0)
-
-    @cached_property
-    def _in_parts(self) -> S3Store:
-        """Only obstore can send a single part again."""
-        return self._connect(timeout_s=300, retries=10)
-
-    def _connect(self, timeout_s: float, retries: int) -> S3Store:
-        first, longest = (timedelta(seconds=each) for each in _PAUSES_S)
-        try:
-            return S3Store(
-                self._bucket,
-                client_options={
-                    "allow_http": self.endpoint.startswith("http://"),
-                    "timeout": timedelta(seconds=timeout_s),
-                },
-                retry_config={
-                    "max_retries": retries,
-                    "retry_timeout": timedelta(minutes=4),
-                    "backoff": {"init_backoff": first, "max_backoff": longest, "base": 2},
-                },
-            )
-        except (BaseError, ValueError) as error:
-            raise StoreError(f"the AWS_* variables are wrong: {_Failure(error).text}") from None
+        self._clients = Clients(bucket)
+        self._quick, self.endpoint = self._clients.quick, self._clients.endpoint
 
     def read(self, url: Url, start: int = 0, end: int | None = None) -> tuple[bytes, int]:
         """Those bytes, and the size of the whole. Raises FileNotFoundError."""
 
         def get() -> tuple[bytes, int]:
-            client = self._patient if end and end - start > _SMALL_BYTES else self._quick
+            client = self._for((end or 0) - start)
             try:
                 got = client.get(url.key, options={"range": (start, end)} if end else None)
-            except BaseError as error:
-                if _Failure(error).status == 416:  # It ends before `start`.
+            except ERRORS as error:
+                if failure_of(error).status == 416:  # It ends before `start`.
                     return b"", 0
                 raise
             size_bytes = got.meta["size"]
@@ -146,38 +73,42 @@ class S3:
 
     def entries(self, prefix: Url, after: str = "") -> list[Entry]:
         """All below the prefix, however many pages that takes, by name."""
-        found: list[Entry] = []
         skip = len(prefix.key) + bool(prefix.key)
-
-        def go_on() -> None:
-            last = found[-1].name if found else after
-            offset = (prefix / last).key if last else None
-            for chunk in self._quick.list(prefix.key, offset=offset):
-                found.extend(
-                    Entry(each["path"][skip:], each["size"], each["last_modified"].timestamp())
-                    for each in chunk
-                )
-
-        self._retry(prefix, go_on)
-        return found
+        # A directory bucket lists in no order, so a listing cannot start or go on at a name.
+        offset = (prefix / after).key if after and not self._clients.is_directory_bucket else None
+        listed = self._retry(prefix, lambda: self._quick.list(prefix.key, offset=offset).collect())
+        found = (
+            Entry(each["path"][skip:], each["size"], each["last_modified"].timestamp())
+            for each in listed
+        )
+        return sorted(each for each in found if each.name > after)
 
     def write(self, url: Url, content: bytes) -> None:
-        self._retry(url, lambda: self._for(content).put(url.key, content, use_multipart=False))
+        if len(content) > MAX_PUT_BYTES:
+            self._send_in_parts(url, len(content), lambda size, at: content[at : at + size])
+        else:
+            client = self._for(len(content))
+            self._retry(url, lambda: client.put(url.key, content, use_multipart=False))
 
     def create(self, url: Url, content: bytes) -> bool:
         """Writes the object if it is absent. No other writer may have the same `content`.
 
         If a reply is lost, the next try finds the object there, and its content tells whose it is.
         """
+        if len(content) > MAX_PUT_BYTES:  # Not every S3 server can end a multipart upload so.
+            raise InvalidInput(
+                f"this commit has {len(content):,} bytes, and one in a bucket can have "
+                f"{MAX_PUT_BYTES:,}; upsert fewer rows at a time; nothing was written"
+            )
         doubtful = False
 
         def put() -> bool:
             nonlocal doubtful
             try:
-                self._for(content).put(url.key, content, mode="create")
+                self._for(len(content)).put(url.key, content, mode="create")
                 return True
-            except (BaseError, OSError) as error:
-                if (failure := _Failure(error)).status not in (304, 412):
+            except ERRORS as error:
+                if (failure := failure_of(error)).status not in (304, 412):
                     doubtful |= failure.is_doubtful
                     raise
                 return False
@@ -195,16 +126,62 @@ class S3:
         raise OutcomeUnknown(url, cause)
 
     def delete(self, urls: Iterable[Url]) -> None:
-        if listed := list(urls):
-            self._retry(listed[0], lambda: self._quick.delete([url.key for url in listed]))
+        def delete_all(keys: list[str]) -> None:
+            try:
+                self._quick.delete(keys)
+            except ERRORS as error:  # obstore takes a key with "SlowDown" in it for an error.
+                if failure_of(error).status != 200:
+                    raise
+
+        listed = list(urls)
+        for start in range(0, len(listed), _MAX_DELETES):
+            keys = [url.key for url in listed[start : start + _MAX_DELETES]]
+            self._retry(listed[start], partial(delete_all, keys))
 
     def upload(self, path: Path, url: Url) -> None:
         """In parallel parts, of which only those under way are in memory."""
-        part_bytes = max(PART_BYTES, -(-path.stat().st_size // _MAX_PARTS))
-        self._retry(
-            url,
-            lambda: self._in_parts.put(url.key, path, chunk_size=part_bytes, max_concurrency=WIDTH),
-        )
+        with path.open("rb") as file:
+            if (size_bytes := os.fstat(file.fileno()).st_size) <= PART_BYTES:
+                self.write(url, file.read())
+            else:
+                self._send_in_parts(url, size_bytes, partial(os.pread, file.fileno()))
+
+    def ask(self, url: Url, operation: str, **arguments: Any) -> dict[str, Any]:
+        """Makes a request about multipart uploads by its name in botocore. `url` is for errors.
+
+        Raises FileNotFoundError if there is no such upload.
+        """
+
+        def request() -> dict[str, Any]:
+            return dict(getattr(self._clients.multipart, operation)(Bucket=url.bucket, **arguments))
+
+        return self._retry(url, request)
+
+    def _send_in_parts(self, url: Url, size_bytes: int, read: Callable[[int, int], bytes]) -> None:
+        """`read` takes a size and an offset. A part that fails is sent again alone."""
+        part_bytes = max(PART_BYTES, -(-size_bytes // _MAX_PARTS))
+        ask = partial(self.ask, url, Key=url.key)
+        begun = ask("create_multipart_upload", **self._clients.encryption)
+        ask, parts = partial(ask, UploadId=begun["UploadId"]), []
+
+        def send(number: int) -> None:
+            body = read(part_bytes, (number - 1) * part_bytes)
+            sent = ask("upload_part", PartNumber=number, Body=body)
+            parts.append({"PartNumber": number, "ETag": sent["ETag"]})
+
+        try:
+            with suppress(FileNotFoundError):  # Aborted, or completed by a try that got no reply.
+                in_parallel(send, range(1, -(-size_bytes // part_bytes) + 1))
+                parts.sort(key=lambda each: each["PartNumber"])
+                ask("complete_multipart_upload", MultipartUpload={"Parts": parts})
+                return
+        except BaseException:
+            with suppress(*ERRORS):  # One try: the bucket may be out of reach.
+                abort = self._clients.multipart.abort_multipart_upload
+                abort(Bucket=url.bucket, Key=url.key, UploadId=begun["UploadId"])
+            raise
+        if not ((found := self.entry(url)) and found.size_bytes == size_bytes):
+            raise Unreachable(f"something aborted the upload of {url}; try again")
 
     def download(self, url: Url, path: Path) -> None:
         """Into a new, read-only file, as `upload` sends it. Raises FileNotFoundError."""
@@ -215,7 +192,7 @@ class S3:
             data = memoryview(
                 self._retry(
                     url,
-                    lambda: self._patient.get(
+                    lambda: self._clients.patient.get(
                         url.key, options={"range": span, "if_match": meta["e_tag"]}
                     ).bytes(),
                 )
@@ -230,8 +207,8 @@ class S3:
         finally:
             os.close(descriptor)
 
-    def _for(self, content: bytes) -> S3Store:
-        return self._patient if len(content) > _SMALL_BYTES else self._quick
+    def _for(self, size_bytes: int) -> S3Store:
+        return self._clients.patient if size_bytes > _SMALL_BYTES else self._quick
 
     def _retry(self, url: Url, request: Callable[[], T]) -> T:
         if os.getpid() != _IMPORTED_IN:  # It would hang.
@@ -242,9 +219,10 @@ class S3:
         give_up_at = None
         for tries in itertools.count():
             try:
+                self._clients.find_credentials()
                 return request()
-            except (BaseError, OSError) as error:
-                failure = _Failure(error)
+            except ERRORS as error:
+                failure = failure_of(error)
             if failure.is_missing:
                 raise FileNotFoundError(str(url))
             give_up_at = give_up_at or time.monotonic() + PATIENCE_S
@@ -252,4 +230,4 @@ class S3:
                 break
             first_s, longest_s = _PAUSES_S
             time.sleep(random.uniform(0.5, 1) * min(first_s * (2**tries - 1), longest_s))
-        raise Unreachable(failure.explain(url))
+        raise Unreachable(failure.explain(url, PATIENCE_S))
