@@ -28,8 +28,13 @@ class Limits:
 
     @property
     def backlog_s(self) -> float:
-        """While a lookup has waited this long, its caller's next ones are refused at once."""
+        """A lookup that is expected to wait for longer than this is refused at once."""
         return self.max_queue_wait_ms / 2000
+
+    @property
+    def plan_bytes(self) -> int:
+        """The memory for compiled schemas."""
+        return self.max_queued_bytes // 4
 
     @property
     def stream_bytes(self) -> int:

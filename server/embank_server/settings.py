@@ -53,6 +53,7 @@ class ServeSettings:
     partition: tuple[int, int] = (0, 1)  # Which of how many shares of a partitioned table.
     cache_dir: Path | None = None
     max_cache_bytes: int | None = None
+    threads: int = 1  # Of each worker.
 
 
 @dataclass(frozen=True)

@@ -51,8 +51,8 @@ _OPTIONS = [
     ),
     _option(
         "--io-threads",
-        "Threads for the sockets of the native transport. With 0, the engine's thread serves them "
-        "between batches.  [default: 0 on the CPU, otherwise 1]",
+        "Threads that only serve sockets, on the native transport. With 0, a server's --threads "
+        "serve them between batches.  [default: 0, and 1 in a router]",
         type=click.IntRange(0, 256),
         metavar="N",
     ),

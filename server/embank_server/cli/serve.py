@@ -18,6 +18,7 @@ if TYPE_CHECKING:
 
 log = logging.getLogger(__name__)
 
+_MOST_THREADS = 16  # By default. More of them mostly wait for the GIL.
 _DEFAULT = click.core.ParameterSource.DEFAULT
 
 
@@ -39,6 +40,13 @@ def _place(text: str) -> tuple[int, int]:
     default="auto",
     show_default=True,
     help="auto, cpu, cuda:N, or cuda:N,cuda:M for a worker on each.",
+)
+@click.option(
+    "--threads",
+    type=click.IntRange(1, 64),
+    metavar="N",
+    help="Threads of each worker that answer lookups.  [default: the cores that the process may "
+    f"use, divided among its workers, and at most {_MOST_THREADS}]",
 )
 @click.option("--tables", multiple=True, metavar="GLOB", help="Serve only these; may be repeated.")
 @click.option(
@@ -92,6 +100,7 @@ def _place(text: str) -> tuple[int, int]:
 def serve(
     store: Path,
     device: str,
+    threads: int | None,
     tables: tuple[str, ...],
     partition: tuple[int, int] | None,
     host_tables: tuple[str, ...],
@@ -107,6 +116,7 @@ def serve(
     """Serve the tables of STORE over gRPC, and follow its commits."""
     from embank_server.engine.devices.choice import device_names
     from embank_server.engine.devices.device import DeviceError
+    from embank_server.engine.devices.host_memory import usable_cores
     from embank_server.processes.launch import launch
     from embank_server.store.backends.opening import open_backend
 
@@ -143,6 +153,7 @@ def serve(
         cache_dir=cache_dir,
         max_cache_bytes=max_cache_bytes,
         partition=partition or (0, 1),
+        threads=threads or min(max(usable_cores() // host.workers, 1), _MOST_THREADS),
     )
     launch(host, partial(_service, settings))
 
@@ -160,7 +171,7 @@ def _service(settings: ServeSettings, worker: int) -> "Service":
     if name != "cpu" and sharing > 1 and settings.devices.index(name) == worker:
         log.warning(
             "%d workers share %s, each with its own tables in an equal part of its memory; "
-            "one worker with more --io-threads needs only one copy",
+            "one worker with as many --threads needs only one copy",
             sharing,
             name,
         )

@@ -1,6 +1,7 @@
 """One process that answers RPCs."""
 
 import ctypes
+import gc
 import logging
 import os
 import platform
@@ -44,6 +45,8 @@ def run_worker(
 
     _keep_freed_memory(min(settings.limits.max_queued_bytes // 8, 128 << 20))
     sys.setswitchinterval(0.001)  # How long another thread may keep the event loop from the GIL.
+    # A full collection walks every cached plan while it holds the GIL, and new plans bring it on.
+    gc.set_threshold(*gc.get_threshold()[:2], 1000)
     try:
         uvloop.new_event_loop().run_until_complete(serve())
     except (CannotServe, DeviceError, StoreError, MemoryError, OSError) as error:

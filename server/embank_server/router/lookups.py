@@ -8,12 +8,13 @@ import asyncio
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
-from typing import TypeVar
+from time import monotonic_ns
+from typing import Any, TypeVar
 
 import numpy as np
 
 from embank.v1.lookup_pb2 import LookupRequest
-from embank_server.errors import Refusal, quoted, too_large
+from embank_server.errors import Refusal, no_room, quoted, too_large
 from embank_server.lookup import workspace as ws
 from embank_server.lookup.errors import bad_weight, explain, reply_too_large
 from embank_server.lookup.plan import Plan
@@ -29,6 +30,7 @@ from embank_server.router.shards.channels import Headers, forwarded
 from embank_server.router.shards.directory import Directory
 from embank_server.router.shards.table_map import TableMap
 from embank_server.router.splitting import split
+from embank_server.router.turns import MOST_AHEAD
 from embank_server.rpc.calls import Call, Calls, Reply, outcome
 from embank_server.rpc.decoding import (
     check_schema_size,
@@ -50,7 +52,6 @@ Result = TypeVar("Result")
 _INLINE_BYTES = 8 << 20  # Work on more could hold up the event loop for a millisecond or two.
 _THREADS = 4
 _MAX_ATTEMPTS = 3  # Besides one for each shard, since shards may stop one after another.
-_REQUESTS_PER_TURN = 64  # Of one stream. Then they are charged for their replies.
 # What a fresher map of the tables may mend, or which must not be said to a stranger.
 _DOUBTFUL = {"TABLE_NOT_FOUND", "NOT_SERVING", "INVALID_REQUEST", "TOO_LARGE", "WRONG_SHARD"}
 
@@ -61,33 +62,38 @@ class RoutedLookups:
         self._calls = calls
         self._limits = calls.limits
         self._fan_out = FanOut(metrics)
-        self._ways: SchemaCache[Joiner | Sources] = SchemaCache()
-        self._local_plans: SchemaCache[LocalPlan] = SchemaCache()
+        self._ways: SchemaCache[Joiner | Sources] = SchemaCache(self._limits.plan_bytes // 2, _size)
+        self._local_plans: SchemaCache[LocalPlan] = SchemaCache(self._limits.plan_bytes // 2, _size)
         self._local_steps = LocalSteps(calls.limits)
         self._threads = ThreadPoolExecutor(_THREADS, "embank-route")
         self._messages = np.zeros((1, interface.MESSAGE_COLUMNS), np.int64)
         self._messages[0, interface.KIND] = interface.BUNDLE
-        self._requests = np.zeros((_REQUESTS_PER_TURN, ws.REQUEST_COLUMNS), np.int64)
+        self._requests = np.zeros((MOST_AHEAD, ws.REQUEST_COLUMNS), np.int64)
 
-    def take(self, message: Message) -> None:
-        if not METHODS[message.path].reads_stream:
-            call = Call(self._calls, message, message.body)
-            call.run(self._answer(call))
-            return
+    def start(self, message: Message, most: int) -> list["asyncio.Task[Any]"]:
+        """Starts up to `most` of a message's lookups. The others go back into the queue."""
+        waited_ns = monotonic_ns() - message.queued_ns
+        is_late = waited_ns > self._limits.max_queue_wait_ms * 10**6
+        is_stream = METHODS[message.path].reads_stream
+        calls = self._split(message, most) if is_stream else [Call(self._calls, message)]
+        return [call.run(_shed() if is_late else self._answer(call)) for call in calls]
+
+    def _split(self, message: Message, most: int) -> list[Call]:
+        calls, requests = [], self._requests[:most]
         row, body = self._messages[0], message.body
         row[: interface.KIND] = message.offset, address_of(body), len(body)
         row[interface.IS_GONE], row[interface.READ_NS] = message.is_gone, message.read_ns
-        for request in self._requests[: split_messages(self._messages, 1, self._requests)].tolist():
+        for request in requests[: split_messages(self._messages, 1, requests)].tolist():
             if request[ws.STATE] != ws.OK:
                 tag = None if request[ws.STATE] >= ws.BROKEN_BUNDLE else request[ws.TAG]
                 self._calls.refuse(message, tag, explain(request, None, self._limits))
-            elif own := self._calls.split(message, request):
-                call = Call(self._calls, *own, request[ws.TAG], request[ws.DEADLINE_NS])
-                call.run(self._answer(call))
+            elif call := self._calls.split(message, request):
+                calls.append(call)
         if (offset := int(row[interface.NEXT])) == interface.DONE:
             message.close()
         else:
             asyncio.get_running_loop().call_soon(message.resume, offset)
+        return calls
 
     async def _answer(self, call: Call) -> Reply:
         headers, request, parsed = forwarded(call.message.headers()), Request(call.body), None
@@ -103,11 +109,11 @@ class RoutedLookups:
             visible = tables.seen_with(rights)
             try:
                 if parsed is not None:  # As on a server, the schema is checked first.
-                    self._way(schema_bytes(parsed, self._limits), parsed.dtype, visible)
+                    await self._way(call, schema_bytes(parsed, self._limits), parsed.dtype, visible)
                     request, parsed = Request(usual_form(parsed, self._limits)), None
                 reply = await self._look_up(request, call, visible, headers)
                 if (now := call.rights()) is not rights:  # They may have been narrowed meanwhile.
-                    self._way(request.schema(), request.dtype, tables.seen_with(now))
+                    await self._way(call, request.schema(), request.dtype, tables.seen_with(now))
                 self._calls.usage.ids[call.message.caller] += request.id_count
                 return reply
             except Refusal as error:
@@ -137,7 +143,7 @@ class RoutedLookups:
         self, request: Request, call: Call, tables: TableMap, headers: Headers
     ) -> Reply:
         check_schema_size(request.schema_size_bytes, self._limits)  # Before it is copied.
-        way = self._way(request.schema(), request.dtype, tables)
+        way = await self._way(call, request.schema(), request.dtype, tables)
         if isinstance(way, Sources):
             return await self._fetch_and_pool(way, request, call, headers)
         route, max_bytes = way.route, self._limits.max_reply_bytes
@@ -167,7 +173,9 @@ class RoutedLookups:
         call.reserve_reply(reply_bytes)
         answers = await self._ask(fetch.questions(), sources.plan, request, call, headers)
         key = request.schema(), sources, fetch.read(answers)
-        plan = self._local_plans.get(key) or self._local_plans.put(key, LocalPlan(sources, fetch))
+        plan = await self._local_plans.compiled(
+            key, partial(LocalPlan, sources, fetch), call.message
+        )
         version = answers[0].version
         pool = partial(self._local_steps.answer, request, call.stream_tag, plan, fetch, version)
         read_bytes = request.id_count * int(plan.strides.max())
@@ -188,16 +196,30 @@ class RoutedLookups:
     async def _run(self, work: Callable[[], Result], size_bytes: int) -> Result:
         return work() if size_bytes <= _INLINE_BYTES else await outcome(self._threads.submit(work))
 
-    def _way(self, schema: bytes, dtype: int, tables: TableMap) -> Joiner | Sources:
+    async def _way(
+        self, call: Call, schema: bytes, dtype: int, tables: TableMap
+    ) -> Joiner | Sources:
         """How the requests of a schema are answered."""
-        if way := self._ways.get(key := (schema, dtype, tables)):
-            return way
+        key = schema, dtype, tables
+        return await self._ways.compiled(key, partial(self._new_way, *key), call.message)
+
+    def _new_way(self, schema: bytes, dtype: int, tables: TableMap) -> Joiner | Sources:
         plan = Plan(decode_schema(schema, self._limits), tables.catalog, value_dtype(dtype))
         if all(tables.whole_holders(name) for name in {each.table for each in plan.features}):
             route = Route(schema, plan, tables)
             if len(route.parts) == 1 or not plan.has_scores:
-                return self._ways.put(key, Joiner(route))
-        return self._ways.put(key, Sources(plan, tables))
+                return Joiner(route)
+        return Sources(plan, tables)
+
+
+async def _shed() -> Reply:
+    raise no_room("backlog")
+
+
+def _size(compiled: Joiner | Sources | LocalPlan) -> int:
+    """What a router adds to a plan is smaller than the plan."""
+    plan = compiled.route.plan if isinstance(compiled, Joiner) else compiled.plan
+    return 2 * 1024 * len(plan.features)
 
 
 def _as_told(refusal: Refusal, tables: TableMap, told: set[str]) -> TableMap | None:

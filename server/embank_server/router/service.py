@@ -17,13 +17,14 @@ from embank_server.router.shards.channels import Dialer, Headers, forwarded
 from embank_server.router.shards.directory import Directory
 from embank_server.router.shards.listing import merged_tables
 from embank_server.router.shards.shard import Reply, Shard
+from embank_server.router.turns import Turns
 from embank_server.rpc.authors import CALLER_HEADER
 from embank_server.rpc.calls import Call, Calls
 from embank_server.rpc.field_count import parsed_bytes
 from embank_server.rpc.hosting.host import Rpc
 from embank_server.rpc.hosting.methods import REQUEST_TYPES
 from embank_server.settings import RouteSettings
-from embank_server.transport.interface import Message
+from embank_server.transport.interface import OnLookups
 
 log = logging.getLogger(__name__)
 
@@ -45,8 +46,8 @@ class RouterService:
         self._turn = 0
         self._export_gauges()
 
-    def lookups(self, calls: Calls) -> Callable[[Message], None]:
-        return RoutedLookups(self._directory, calls, self.metrics).take
+    def lookups(self, calls: Calls) -> OnLookups:
+        return Turns(RoutedLookups(self._directory, calls, self.metrics).start).on_lookups
 
     def busy(self) -> Mapping[Hashable, int]:
         return {}

@@ -1,5 +1,6 @@
 """The step of a server with --access: each turn belongs to one caller, and sees only its tables."""
 
+from dataclasses import dataclass, field
 from time import monotonic_ns
 
 from embank_kernels.cpu.entry import EntryPoint
@@ -18,32 +19,42 @@ _SHARED_FOR_NS = 10 * 10**9
 _MAX_MESSAGES = 64  # Those that a short turn does not come to are handed back, which takes time.
 
 
+@dataclass
+class Traffic:
+    """What the steps of a process have seen of its callers."""
+
+    last_caller: int = -1
+    shared_until_ns: int = 0
+    # By caller, how many of its requests fill a short turn.
+    fitting: dict[int, int] = field(default_factory=dict)
+
+
 class CallerStep:
     """Runs a step with the rights of the batch's caller, and counts that caller's usage.
 
-    Without `shortens`, turns keep their length, as a GPU needs large batches.
+    Without `traffic`, turns keep their length, as a GPU needs large batches.
     """
 
-    def __init__(self, step: Step, callers: Callers, usage: Usage, shortens: bool) -> None:
-        self.messages = step.messages[:_MAX_MESSAGES] if shortens else step.messages
+    def __init__(self, step: Step, callers: Callers, usage: Usage, traffic: Traffic | None) -> None:
+        self.messages = step.messages[:_MAX_MESSAGES] if traffic else step.messages
         self.requests, self.replies = step.requests, step.replies
         self._step = step
         self._callers = callers
         self._usage = usage
-        self._shortens = shortens
+        self._traffic = traffic or Traffic()
+        self._shortens = traffic is not None
         self._caller = -1
-        self._shared_until_ns = 0
-        self._fitting: dict[int, int] = {}  # By caller, how many of its requests fill a short turn.
 
     def __call__(self, batch: Batch, count: int) -> None:
         caller, started, most = batch.caller, monotonic_ns(), ws.MAX_REQUESTS
-        if self._shortens and self._caller not in (caller, -1):
-            self._shared_until_ns = started + _SHARED_FOR_NS
-        if started < self._shared_until_ns:
-            most = self._fitting.get(caller, 1)
-        self._caller = caller
+        traffic = self._traffic
+        if self._shortens and traffic.last_caller not in (caller, -1):
+            traffic.shared_until_ns = started + _SHARED_FOR_NS
+        if started < traffic.shared_until_ns:
+            most = traffic.fitting.get(caller, 1)
+        self._caller = traffic.last_caller = caller
         if rows := self._step(batch, count, most, self._visible):
-            self._fitting[caller] = max(rows * _SHORT_TURN_NS // (monotonic_ns() - started), 1)
+            traffic.fitting[caller] = max(rows * _SHORT_TURN_NS // (monotonic_ns() - started), 1)
             answered, ids = count_answered.compiled(self.requests, rows)
             self._usage.requests[caller] += answered
             self._usage.ids[caller] += ids

@@ -6,7 +6,7 @@ import math
 from collections.abc import Callable, Coroutine, Iterator, Sequence
 from concurrent.futures import Future
 from time import monotonic, monotonic_ns
-from typing import Any, Literal, TypeVar
+from typing import Any, TypeVar
 
 from embank.v1.lookup_pb2 import LookupStreamResponse, TaggedResponse
 from embank.wire import field_header
@@ -21,8 +21,7 @@ from embank_server.monitoring.metrics import CallMetrics
 from embank_server.rpc.status import CODES, as_refusal, error_message, status_of
 from embank_server.transport import interface
 from embank_server.transport.inbox import address_of
-from embank_server.transport.interface import Bytes, Message
-from embank_server.transport.ledger import Charge, Pool
+from embank_server.transport.interface import Message, Part, Wait
 
 Result = TypeVar("Result")
 Reply = Sequence[Any]  # The buffers of a reply, or the whole message as bytes.
@@ -48,12 +47,6 @@ class Calls:
         self.on_fatal = on_fatal
         self.running: dict[int, set[asyncio.Task[Any]]] = {}  # By the transport's id of a call.
         self._metrics = metrics
-        # Calls that can wait for long get a third each, so that the others are still answered.
-        requests, size_bytes = max(limits.max_queued_requests // 3, 1), limits.max_queued_bytes // 3
-        self.waiting = {
-            kind: (Pool(requests, callers.shares), Pool(size_bytes, callers.shares, lone_fits=True))
-            for kind in ("waiters", "writers")
-        }
 
     def on_gone(self, call_id: int) -> None:
         for task in self.running.get(call_id, ()):
@@ -82,20 +75,16 @@ class Calls:
             responses = LookupStreamResponse(responses=[response])
             message.send(responses.SerializeToString(deterministic=True))
 
-    def split(
-        self, bundle: Message, request: Sequence[int], reply_bytes: int = 0
-    ) -> tuple[Message, Bytes] | None:
-        """One row of a stream's message as a message of its own, and its body. Without room for it
-        and for `reply_bytes`, it is refused."""
-        size_bytes, body = request[ws.BODY_BYTES], memoryview(bundle.body)
-        split = bundle.split(size_bytes + reply_bytes)
+    def split(self, bundle: Message, request: Sequence[int], reply_bytes: int = 0) -> "Call | None":
+        """One row of a stream's message as a call of its own. Without room for it and for
+        `reply_bytes`, it is refused."""
+        size_bytes, tag = request[ws.BODY_BYTES], request[ws.TAG]
+        start = request[ws.BODY] - address_of(bundle.body) if size_bytes else 0
+        split = bundle.split(Part(start, size_bytes, tag, request[ws.DEADLINE_NS], reply_bytes))
         if isinstance(split, str):
-            self.refuse(bundle, request[ws.TAG], no_room(split))
+            self.refuse(bundle, tag, no_room(split))
             return None
-        start = request[ws.BODY] - address_of(body) if size_bytes else 0
-        own = body[start : start + size_bytes]
-        # A view keeps the whole message, of which only this part stays charged.
-        return split, own if 8 * size_bytes > 7 * len(body) else bytes(own)
+        return Call(self, split)
 
 
 class Call:
@@ -104,24 +93,15 @@ class Call:
     Its bytes stay charged until its work has ended, even if its caller has gone.
     """
 
-    def __init__(
-        self,
-        calls: Calls,
-        message: Message,
-        body: Bytes,
-        tag: int | None = None,
-        deadline_ns: int | None = None,
-    ) -> None:
+    def __init__(self, calls: Calls, message: Message) -> None:
         self.calls = calls
         self.message = message
-        self.body = body
-        self.stream_tag = tag
+        self.body = message.body
+        self.stream_tag = message.tag
         self.reply_bytes = 0  # Reserved so far.
-        self._charged_bytes = len(body)
-        self.deadline_ns = message.deadline_ns if deadline_ns is None else deadline_ns
-        self.deadline = (
-            math.inf if self.deadline_ns == interface.NO_DEADLINE else self.deadline_ns / 1e9
-        )
+        self._charged_bytes = len(self.body)
+        deadline_ns = message.deadline_ns
+        self.deadline = math.inf if deadline_ns == interface.NO_DEADLINE else deadline_ns / 1e9
 
     def rights(self) -> Rights:
         """The caller's rights now, so ask again after a wait. Raises if its token is revoked."""
@@ -137,21 +117,14 @@ class Call:
         self._charged_bytes += size_bytes
 
     @contextlib.contextmanager
-    def waiting(self, among: Literal["waiters", "writers"]) -> Iterator[None]:
+    def waiting(self, among: Wait) -> Iterator[None]:
         """For a call that waits for a version, or for the store's lock."""
-        slot, size = (
-            Charge(pool, self.message.connection_id, self.message.caller)
-            for pool in self.calls.waiting[among]
-        )
+        if refusal := self.message.begin_wait(among, self._charged_bytes):
+            raise no_room(refusal)
         try:
-            if not slot.grow(1):
-                raise no_room(among)
-            if not size.grow(self._charged_bytes):
-                raise no_room(f"{among}' bytes")
             yield
         finally:
-            slot.release()
-            size.release()
+            self.message.end_wait()
 
     def reserve_reply(self, size_bytes: int) -> None:
         if size_bytes > self.calls.limits.max_reply_bytes:
@@ -159,7 +132,7 @@ class Call:
         self.charge(max(size_bytes - self.reply_bytes, 0))
         self.reply_bytes = max(size_bytes, self.reply_bytes)
 
-    def run(self, work: Coroutine[Any, Any, Sequence[Any] | None]) -> None:
+    def run(self, work: Coroutine[Any, Any, Sequence[Any] | None]) -> "asyncio.Task[Any]":
         """Answers with what `work` raises, or with the buffers that it returns, joined. If it
         returns None, it has handed the call on."""
         task = asyncio.create_task(work)
@@ -167,6 +140,7 @@ class Call:
         task.add_done_callback(self._answer)
         if self.message.is_gone:
             task.cancel()
+        return task
 
     def close(self) -> None:
         self.body = b""

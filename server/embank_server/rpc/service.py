@@ -20,13 +20,14 @@ _HEAVY_PATIENCE = 10  # The largest lookup that the limits allow can take a minu
 class TableService:
     def __init__(self, settings: ServeSettings, worker: int) -> None:
         self.metrics = ServerMetrics()
+        self._threads = settings.threads
         device = open_device(settings, worker)
         self._engine = Engine(settings, device, self.metrics)
-        self._transforms = transforms.Transforms(device.concurrency)
+        self._transforms = transforms.Transforms(settings.threads)
         self._tables = tables.Tables(self._engine)
 
     def lookups(self, calls: Calls) -> interface.Engine:
-        self._lookups = Lookups(self._engine, calls, self.metrics)
+        self._lookups = Lookups(self._engine, calls, self.metrics, self._threads)
         return self._lookups.for_transport
 
     async def start(self, on_fatal: Callable[[Exception], object]) -> None:

@@ -4,7 +4,7 @@ import asyncio
 import itertools
 import threading
 from collections import Counter, deque
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from time import monotonic, monotonic_ns
 from typing import Any, NamedTuple
 
@@ -12,7 +12,8 @@ import grpc
 
 from embank_server.transport import interface
 from embank_server.transport.bearer import token_digest
-from embank_server.transport.inbox import Inbox
+from embank_server.transport.fair_queue import FairQueue
+from embank_server.transport.inbox import Inbox, Lookup
 from embank_server.transport.interface import Headers, Held, Method, Status, Verdicts, Wiring
 from embank_server.transport.ledger import Charge, Pool
 
@@ -31,11 +32,14 @@ class _Pools(NamedTuple):
     bytes: Pool
     requests: Pool
     streams: Pool
+    waiters: Pool
+    waiters_bytes: Pool
+    writers: Pool
+    writers_bytes: Pool
 
     @classmethod
     def of(cls, most: Held, shares: Mapping[int, float]) -> "_Pools":
-        size_bytes = Pool(most.bytes, shares, lone_fits=True)
-        return cls(size_bytes, Pool(most.requests, shares), Pool(most.streams, shares))
+        return cls(*(Pool(getattr(most, each), shares, "bytes" in each) for each in cls._fields))
 
 
 class Hub:
@@ -47,9 +51,12 @@ class Hub:
         self.shares: dict[int, float] = {}
         self.pools = _Pools.of(self.rules.held, self.shares)
         self.health_pools = _Pools.of(self.rules.held_by_health, {})
-        self.inbox = wiring.engine and Inbox(
-            wiring.engine, self.shares, wiring.on_fatal, _QUIET_TURNS
-        )
+        self.waiting: FairQueue[Lookup] = FairQueue()
+        if isinstance(engine := wiring.engine, interface.Engine):
+            self.usual = Inbox(engine.usual, self.shares, wiring.on_fatal, _QUIET_TURNS)
+            self.heavy = Inbox(engine.heavy, self.shares, wiring.on_fatal)
+            self.waiting = self.usual.waiting
+        self._is_announced = False
         self.tokens: Mapping[str, Verdicts] = {}
         self.closed: str | None = None
         self.refused: Counter[tuple[str, str, int]] = Counter()
@@ -62,6 +69,33 @@ class Hub:
             function(*arguments)
         else:
             self.loop.call_soon_threadsafe(function, *arguments)
+
+    def submit(self, lookup: "Message") -> None:
+        if isinstance(self.wiring.engine, interface.Engine):
+            self.usual.submit(lookup)
+            return
+        self.waiting.push(lookup)
+        if not self._is_announced:
+            self._is_announced = True
+            self.loop.call_soon(self._announce, self.wiring.engine)
+
+    def has_backlog(self, queue: FairQueue[Lookup], lookup: "Message") -> bool:
+        """See `Rules.backlog_s`."""
+        most_ns = min(int(self.rules.backlog_s * 1e9), (lookup.deadline_ns - monotonic_ns()) // 4)
+        return queue.would_wait(lookup, most_ns)
+
+    def _announce(self, on_lookups: interface.OnLookups) -> None:
+        self._is_announced = False
+        on_lookups(self._next_lookup)
+
+    def _next_lookup(self, skipped: Sequence[int]) -> Lookup | None:
+        while (caller := self.waiting.next_caller(skipped)) is not None:
+            lookup = self.waiting.pop(caller)
+            size_bytes = lookup.turn_bytes if lookup else 0
+            self.waiting.charge(caller, size_bytes / self.shares.get(caller, 1), size_bytes)
+            if lookup:
+                return lookup
+        return None
 
     def refuse(self, path: str, name: str, caller: int) -> Status:
         self.refused[path, name, caller] += 1
@@ -88,17 +122,20 @@ class Message:
     """See `interface.Message`."""
 
     __slots__ = (
-        *("_charge", "_exchange", "_reserved", "_slot", "body", "call_id", "deadline_ns"),
-        *("caller", "is_split", "kind", "offset", "path", "queued_ns", "read_ns"),
+        *("_charge", "_exchange", "_prepaid_bytes", "_reserved", "_slot", "_wait", "body"),
+        *("call_id", "caller", "deadline_ns", "kind", "offset", "path", "place", "queued_ns"),
+        *("read_ns", "tag", "_is_requeued"),
     )
-    tag = 0
 
-    def __init__(self, exchange: "Exchange", body: bytes, is_split: bool = False) -> None:
+    def __init__(self, exchange: "Exchange", body: interface.Bytes) -> None:
         self._exchange = exchange
         self._slot = Charge(exchange.pools.requests, exchange.peer, exchange.caller)
         self._charge = Charge(exchange.pools.bytes, exchange.peer, exchange.caller)
         self._reserved = Charge(exchange.pools.bytes, exchange.peer, exchange.caller)
-        self.body, self.is_split, self.offset = body, is_split, 0
+        self._wait: list[Charge] = []
+        self._prepaid_bytes, self._is_requeued = 0, False
+        self.body, self.offset, self.place = body, 0, (0, 0)
+        self.tag: int | None = None
         self.path, self.call_id, self.caller = exchange.method.path, exchange.id, exchange.caller
         self.kind = interface.Kind.BUNDLE if exchange.method.reads_stream else interface.Kind.UNARY
         self.deadline_ns = exchange.deadline_ns
@@ -111,6 +148,12 @@ class Message:
     @property
     def is_gone(self) -> bool:
         return self._exchange.is_gone
+
+    @property
+    def turn_bytes(self) -> int:
+        """Only part of a long bundle gets a turn."""
+        rules = self._exchange.hub.rules
+        return min(len(self.body) - self.offset, rules.bundle_bytes) + rules.overhead_bytes
 
     @property
     def held_bytes(self) -> int:
@@ -130,19 +173,38 @@ class Message:
         return Exchange.text_headers(self._exchange.context)
 
     def reserve(self, size_bytes: int) -> bool:
-        return self._reserved.grow(size_bytes, self._charge.counted)
+        credit_bytes = self._prepaid_bytes if self._is_requeued else 0
+        return self._reserved.grow(max(size_bytes - credit_bytes, 0), self._charge.counted)
 
-    def split(self, size_bytes: int) -> "Message | str":
-        split = Message(self._exchange, b"", is_split=True)
-        split.read_ns = self.read_ns
-        return split.admit(size_bytes, self._charge.counted) or split
+    def begin_wait(self, among: interface.Wait, size_bytes: int) -> str | None:
+        pools = (getattr(self._exchange.pools, each) for each in (among, f"{among}_bytes"))
+        slot, size = self._wait = [Charge(pool, self.connection_id, self.caller) for pool in pools]
+        if not slot.grow(1):
+            return among
+        if not size.grow(size_bytes):
+            slot.release()
+            return f"{among}' bytes"
+        return None
+
+    def end_wait(self) -> None:
+        while self._wait:
+            self._wait.pop().release()
+
+    def split(self, part: interface.Part) -> "Message | str":
+        own = memoryview(self.body)[part.start : part.start + part.size_bytes]
+        # A view keeps the whole message, of which only this part stays charged.
+        split = Message(self._exchange, own if 8 * len(own) > 7 * len(self.body) else bytes(own))
+        split.kind, split.tag = interface.Kind.TAGGED, part.tag
+        split.read_ns, split.deadline_ns = self.read_ns, part.deadline_ns
+        split._prepaid_bytes = part.reply_bytes
+        return split.admit(part.size_bytes + part.reply_bytes, self._charge.counted) or split
 
     def send(self, reply: bytes) -> None:
         exchange = self._exchange
         size_bytes = len(reply) + exchange.hub.rules.overhead_bytes
         charge = Charge(exchange.pools.bytes, exchange.peer, exchange.caller)
         charge.take_from(self._reserved, size_bytes)
-        if self.kind == interface.Kind.UNARY or self.is_split:  # A bundle may have more to answer.
+        if self.kind != interface.Kind.BUNDLE:  # A bundle may have more to answer.
             charge.take_from(self._charge, size_bytes - charge.amount)
         charge.force(size_bytes - charge.amount)
         exchange.hub.on_loop(exchange.send, reply, charge)
@@ -153,7 +215,7 @@ class Message:
     def park(self) -> bool:
         exchange = self._exchange
         if (
-            self.kind == interface.Kind.UNARY
+            self.kind != interface.Kind.BUNDLE
             or exchange.is_gone
             or exchange.has_room(to_read=False)
         ):
@@ -165,6 +227,14 @@ class Message:
         self.offset = offset
         self._reserved.release()
         self._exchange.hub.on_loop(self._exchange.submit, self)
+
+    def requeue(self, body: bytes | None = None, is_heavy: bool = False) -> bool:
+        hub = self._exchange.hub
+        if is_heavy and hub.has_backlog(hub.heavy.waiting, self):
+            return False
+        self.body, self._is_requeued = self.body if body is None else body, True
+        (hub.heavy if is_heavy else hub.usual).submit(self)
+        return True
 
     def close(self) -> None:
         self.body = b""
@@ -233,7 +303,7 @@ class Exchange:
         return self._failure
 
     def has_room(self, to_read: bool) -> bool:
-        held = [each.held_bytes for each in self.open.copy() if to_read or each.is_split]
+        held = [each.held_bytes for each in self.open.copy() if to_read or each.tag is not None]
         count, rules = len(held) + len(self.outbox) + len(self.writing), self.hub.rules
         return (
             count < rules.stream_messages
@@ -243,8 +313,8 @@ class Exchange:
         )
 
     def submit(self, message: Message) -> None:
-        if self.hub.inbox and self.method.is_lookup:
-            self.hub.inbox.submit(message)
+        if self.method.is_lookup:
+            self.hub.submit(message)
         else:
             self.hub.loop.call_soon(self._deliver, message)
 
@@ -298,9 +368,9 @@ class Exchange:
         if request is None:
             return _NO_MESSAGE
         refusal = None if method.is_health else hub.closed
-        if hub.inbox and method.is_lookup and hub.inbox.waited_s(self.caller) > hub.rules.backlog_s:
-            refusal = refusal or "backlog"
         message = Message(self, request)
+        if method.is_lookup and hub.has_backlog(hub.waiting, message):
+            refusal = refusal or "backlog"
         if refusal := refusal or message.admit(len(request)):
             return self._refuse(refusal)
         self.submit(message)

@@ -1,17 +1,18 @@
-"""Batches the lookups that are Python objects (grpcio's, and those set aside) for the step."""
+"""Batches grpcio's lookups, which are Python objects, for the step."""
 
 import asyncio
 import ctypes
 from collections.abc import Callable, Mapping
 from concurrent.futures import Future, ThreadPoolExecutor
+from functools import partial
 from time import monotonic_ns
 from typing import Protocol
 
 import numpy as np
 
 from embank_server.transport import interface
-from embank_server.transport.fair_queue import FairQueue
-from embank_server.transport.interface import Bytes, Engine, Message, Step
+from embank_server.transport.fair_queue import FairQueue, Queued
+from embank_server.transport.interface import Bytes, Lane, Message, Step
 
 # A step that takes longer than this goes to a thread next time. The event loop then keeps reading,
 # which lets batches form and brings a backlog to where it can be shed.
@@ -34,13 +35,8 @@ def address_of(body: Bytes) -> int:
     return int(np.frombuffer(body, np.uint8).ctypes.data)
 
 
-class Lookup(Message, Protocol):
+class Lookup(Queued, Message, Protocol):
     kind: interface.Kind
-    tag: int
-    queued_ns: int
-
-    def park(self) -> bool:
-        """True if its stream has no room for answers, and will submit it again when it has."""
 
 
 class ObjectBatch:
@@ -55,8 +51,8 @@ class ObjectBatch:
     def run(self) -> None:
         self._step.messages[: len(self._lookups)] = [
             (
-                *(each.offset, address_of(body := each.body), len(body), each.kind, each.tag),
-                *(each.is_gone, each.deadline_ns, each.read_ns, each.queued_ns),
+                *(each.offset, address_of(body := each.body), len(body), each.kind),
+                *(each.tag or 0, each.is_gone, each.deadline_ns, each.read_ns, each.queued_ns),
             )
             for each in self._lookups
         ]
@@ -106,38 +102,33 @@ class Inbox:
 
     def __init__(
         self,
-        engine: Engine,
+        lane: Lane,
         shares: Mapping[int, float],
         on_fatal: Callable[[Exception], object],
         quiet_turns: int = 0,
     ) -> None:
         self._quiet_turns = quiet_turns
         self._turns_left = self._ended_ns = self._linger_until_ns = 0
-        self._engine = engine
+        self._lane = lane
         self._shares = shares
         self._on_fatal = on_fatal
         self._loop = asyncio.get_running_loop()
-        self._threads = ThreadPoolExecutor(engine.threads, "embank-step")
-        self._free = [engine.new_step() for _ in range(engine.threads)]
-        self._waiting: FairQueue[Lookup] = FairQueue()
+        self._threads = ThreadPoolExecutor(lane.permits, "embank-step")
+        self._free = [lane.new_step() for _ in range(lane.permits)]
+        self.waiting: FairQueue[Lookup] = FairQueue()
         self._is_scheduled = False
         self._was_slow = False
 
     def submit(self, lookup: Lookup) -> None:
-        lookup.queued_ns = now_ns = monotonic_ns()
+        self.waiting.push(lookup)
+        now_ns = lookup.queued_ns
         if not self._is_scheduled and now_ns - self._ended_ns < _LOADED_NS:
             self._linger_until_ns = now_ns + _MAX_LINGER_NS
         self._turns_left = self._quiet_turns if now_ns < self._linger_until_ns else 0
-        self._waiting.of(lookup.caller).append(lookup)
         self._schedule()
 
-    def waited_s(self, caller: int) -> float:
-        """From any thread."""
-        oldest = self._waiting.oldest(caller)
-        return (monotonic_ns() - oldest.queued_ns) / 1e9 if oldest else 0.0
-
     def _schedule(self) -> None:
-        if not self._is_scheduled and self._free and self._waiting:
+        if not self._is_scheduled and self._free and self.waiting:
             self._is_scheduled = True
             self._loop.call_soon(self._turn)
 
@@ -148,24 +139,27 @@ class Inbox:
             return
         self._is_scheduled, self._linger_until_ns = False, 0
         step, lookups, size_bytes = self._free.pop(), list[Lookup](), 0
-        waiting = self._waiting.of(self._waiting.next_caller())
-        most_bytes = self._engine.batch_bytes
-        while waiting and len(lookups) < len(step.messages) and size_bytes < most_bytes:
-            if not (lookup := waiting.popleft()).park():
-                lookups.append(lookup)
-                size_bytes += len(lookup.body) - lookup.offset
+        caller = self.waiting.next_caller()
+        assert caller is not None
+        while len(lookups) < len(step.messages) and size_bytes < self._lane.batch_bytes:
+            if (lookup := self.waiting.pop(caller)) is None:
+                break
+            lookups.append(lookup)
+            size_bytes += len(lookup.body) - lookup.offset
         batch = ObjectBatch(step, lookups)
+        batch.caller, turn_bytes = caller, sum(each.turn_bytes for each in lookups)
+        finish = partial(self._finish, step, batch, turn_bytes)
         if not lookups:
-            self._finish(step, batch, True)
-        elif self._engine.blocks or self._was_slow:
+            finish(True)
+        elif self._lane.blocks or self._was_slow:
 
             def done(running: Future[bool]) -> None:
-                self._loop.call_soon_threadsafe(self._finish, step, batch, running.result())
+                self._loop.call_soon_threadsafe(finish, running.result())
 
             self._threads.submit(self._run, batch).add_done_callback(done)
             self._schedule()
         else:
-            self._finish(step, batch, self._run(batch))
+            finish(self._run(batch))
 
     def _run(self, batch: ObjectBatch) -> bool:
         started = monotonic_ns()
@@ -178,10 +172,13 @@ class Inbox:
         self._was_slow = batch.took_ns > _INLINE_NS
         return True
 
-    def _finish(self, step: Step, batch: ObjectBatch, has_run: bool) -> None:
+    def _finish(self, step: Step, batch: ObjectBatch, turn_bytes: int, has_run: bool) -> None:
         if has_run:
-            self._waiting.charge(batch.caller, batch.took_ns / self._shares.get(batch.caller, 1))
-            self._waiting.of(batch.caller).extendleft(reversed(batch.settle()))
+            for lookup in batch.settle():
+                self.waiting.put_back(lookup)
+                turn_bytes -= lookup.turn_bytes
+            share = self._shares.get(batch.caller, 1)
+            self.waiting.charge(batch.caller, batch.took_ns / share, turn_bytes)
             self._free.append(step)
             self._ended_ns = monotonic_ns()
             self._schedule()

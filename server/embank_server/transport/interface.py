@@ -7,7 +7,7 @@ refusals, and enforces them. Times are by `time.monotonic_ns`.
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import dataclass
 from enum import IntEnum
-from typing import NamedTuple, Protocol
+from typing import Literal, NamedTuple, Protocol
 
 import numpy as np
 from numpy.typing import NDArray
@@ -25,6 +25,7 @@ UNARY, BUNDLE, TAGGED = range(3)
 MESSAGE, REPLY_BYTES, ALIGNED_AT, REPLY = range(4)
 
 Bytes = bytes | memoryview
+Wait = Literal["waiters", "writers"]
 Headers = Sequence[tuple[str, str]]
 # For one method, what each SHA-256 of a token gets: its caller's number, or a refusal's name. The
 # empty digest stands for no token, and one that is not listed gets "unknown_token". Callers'
@@ -83,11 +84,16 @@ class Method(NamedTuple):
 
 
 class Held(NamedTuple):
-    """Amounts of the three things that admission limits."""
+    """Amounts of the things that admission limits."""
 
     bytes: int
     requests: int
     streams: int
+    # Calls that wait for a version, and for the store's lock. See `Message.begin_wait`.
+    waiters: int = 0
+    waiters_bytes: int = 0
+    writers: int = 0
+    writers_bytes: int = 0
 
 
 @dataclass(frozen=True)
@@ -106,7 +112,9 @@ class Rules:
     window_bytes: int  # What a call may send before it is read.
     connections: int
     stall_s: float
-    backlog_s: float  # While a lookup has waited this long, its caller's next are refused unread.
+    # A lookup is refused unread if it is expected to wait for longer than this, or than a quarter
+    # of the time to its deadline.
+    backlog_s: float
     ping_after_s: float
     ping_timeout_s: float
     frozen_s: float  # See `Transport.heartbeat`.
@@ -123,8 +131,18 @@ class Span(NamedTuple):
     message: str
 
 
+class Part(NamedTuple):
+    """One request within a stream's message."""
+
+    start: int
+    size_bytes: int
+    tag: int
+    deadline_ns: int
+    reply_bytes: int = 0  # Charged at once, for the reply that a step will reserve.
+
+
 class Message(Protocol):
-    """One message of a call. It is charged, and keeps its call open, until `close` or `resume`.
+    """One message of a call. It is charged, and keeps its call open, until it is closed.
 
     Any thread may use it, but only one at a time.
     """
@@ -146,16 +164,26 @@ class Message(Protocol):
     @property
     def read_ns(self) -> int: ...
     @property
+    def queued_ns(self) -> int: ...
+    @property
     def is_gone(self) -> bool: ...
+    @property
+    def tag(self) -> int | None:
+        """That of a request which was split from a stream."""
 
     def headers(self) -> Headers: ...
 
     def reserve(self, size_bytes: int) -> bool:
         """Charges this much more, if there is room."""
 
-    def split(self, size_bytes: int) -> "Message | str":
-        """An empty message of the same stream, charged for one request of this size. Without room,
-        the name of the refusal."""
+    def begin_wait(self, among: Wait, size_bytes: int) -> str | None:
+        """Also charges the call to the limits of those that wait, until `end_wait`. Without room,
+        returns the name of the refusal."""
+
+    def end_wait(self) -> None: ...
+
+    def split(self, part: Part) -> "Message | str":
+        """The part as a message of its own. Without room, the name of the refusal."""
 
     def send(self, reply: bytes) -> None:
         """The reply takes over what was reserved, and is charged until it has been written."""
@@ -165,6 +193,12 @@ class Message(Protocol):
 
     def resume(self, offset: int) -> None:
         """Has a stream's message delivered again, when its caller has read enough replies."""
+
+    def requeue(self, body: bytes | None = None, is_heavy: bool = False) -> bool:
+        """Gives back a lookup that was kept from a batch, perhaps rewritten. From the event loop.
+
+        False if it is heavy and would wait too long. It is then still open.
+        """
 
     def close(self) -> None: ...
 
@@ -197,13 +231,26 @@ class Step(Protocol):
     def __call__(self, batch: Batch, count: int) -> object: ...
 
 
-class Engine(NamedTuple):
-    """How a transport makes steps, and on which threads it runs them."""
+class Lane(NamedTuple):
+    """A queue of lookups, and what answers them. Each permit has a step of its own, which any of
+    the threads may run."""
 
     new_step: Callable[[], Step]
-    threads: int  # How many steps can usefully run at once.
-    blocks: bool  # Whether a step waits for a device, so that sockets need another thread.
+    threads: int
+    permits: int
+    blocks: bool  # Whether a step takes long, or waits for a device.
     batch_bytes: int = 1 << 20  # A turn takes waiting messages until they have this many bytes.
+
+
+class Engine(NamedTuple):
+    usual: Lane  # Its threads also serve the sockets, unless there are `io_threads`.
+    heavy: Lane  # For those that `Message.requeue` sends there.
+
+
+# Takes the message whose turn it is, but none of these callers'. None if there is no other.
+NextLookup = Callable[[Sequence[int]], Message | None]
+# In the place of an engine: is called on the event loop when lookups have come.
+OnLookups = Callable[[NextLookup], None]
 
 
 @dataclass(frozen=True)
@@ -218,8 +265,8 @@ class Wiring:
     # "streams", "backlog", "stall" and "age".
     refusals: Mapping[str, Status]
     pems: Callable[[], Pems] | None  # Asked before each handshake.
-    engine: Engine | None  # Without one, lookups go to `on_message` too.
-    on_message: Callable[[Message], None]
+    engine: Engine | OnLookups
+    on_message: Callable[[Message], None]  # Of any call but a lookup.
     on_gone: Callable[[int], None]  # A call has ended while one of its messages is open.
     on_span: Callable[[Span], None]
     on_fatal: Callable[[Exception], object]
@@ -245,7 +292,7 @@ class Transport(Protocol):
         calls stop for `frozen_s`."""
 
     def held(self) -> tuple[int, int, int]:
-        """Like `Held`. Replies that are yet to be written count as requests."""
+        """Bytes, requests and streams. Replies that are yet to be written count as requests."""
 
     def refused(self) -> Mapping[tuple[str, str, int], int]:
         """How many of each refusal there have been, by path, name and caller."""

@@ -7,7 +7,7 @@ whatever its size, and counts for half at most, so that it does not lock others 
 A caller that has a share may never hold more than that many times what is left free, over all its
 connections. So callers that all want more hold in proportion to their shares.
 
-The native transport counts in the same way, in `ledger.rs`.
+This is grpcio's. The native transport counts in the same way, in `ledger.rs`.
 """
 
 import threading

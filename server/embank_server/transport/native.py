@@ -29,10 +29,8 @@ _check_twins()
 class NativeTransport:
     def __init__(self, wiring: Wiring) -> None:
         self._wiring = wiring
-        engine, io_threads = wiring.engine, wiring.io_threads
-        if io_threads is None:
-            io_threads = 0 if engine and not engine.blocks else 1
-        elif io_threads == 0 and not engine:
+        engine = wiring.engine if isinstance(wiring.engine, interface.Engine) else None
+        if wiring.io_threads == 0 and not engine:
             raise CannotServe("--io-threads must be at least 1: a router has no engine's thread")
         self._bell, doorbell = socket.socketpair()
         self._bell.setblocking(False)
@@ -42,8 +40,8 @@ class NativeTransport:
             dict(wiring.refusals),
             wiring.pems and _Certificates(wiring.pems).current,
             doorbell.detach(),
-            io_threads,
-            engine is not None,
+            wiring.io_threads or (0 if engine else 1),
+            engine,
         )
         self.set_tokens = self._server.set_tokens
         self.set_shares = self._server.set_shares
@@ -59,10 +57,9 @@ class NativeTransport:
                 listener.setblocking(False)
                 self._server.listen(listener.detach(), isinstance(address, UnixAddress))
         asyncio.get_running_loop().add_reader(self._bell, self._deliver)
-        if engine := wiring.engine:
-            for _ in range(engine.threads):
-                steps = [engine.new_step(), engine.batch_bytes]
-                threading.Thread(None, self._run, "embank-engine", steps, daemon=True).start()
+        if isinstance(wiring.engine, interface.Engine):
+            self._start_lane(wiring.engine.usual, is_heavy=False)
+            self._start_lane(wiring.engine.heavy, is_heavy=True)
 
     async def stop(self, grace_s: float) -> None:
         self._server.stop()
@@ -74,19 +71,30 @@ class NativeTransport:
             if isinstance(address, UnixAddress):
                 address.path.unlink(missing_ok=True)
 
-    def _run(self, step: interface.Step, batch_bytes: int) -> None:
-        batch = self._server.batch(step.messages, step.replies)
+    def _start_lane(self, lane: interface.Lane, is_heavy: bool) -> None:
+        steps = [lane.new_step() for _ in range(lane.permits)]
+        batches = [self._server.batch(is_heavy, step.messages, step.replies) for step in steps]
+        for runner in self._server.runners(is_heavy):
+            work = functools.partial(self._run, runner, steps, batches)
+            threading.Thread(target=work, name="embank-engine", daemon=True).start()
+
+    def _run(
+        self, runner: _native.Runner, steps: list[interface.Step], batches: list[_native.Batch]
+    ) -> None:
         try:
             while True:
-                step(batch, batch.take(batch_bytes))
+                permit, count = runner.take()
+                steps[permit](batches[permit], count)
         except Exception as error:  # The step answers for each request, so this is a bug.
             self._wiring.on_fatal(error)
 
     def _deliver(self) -> None:
         self._bell.recv(64)
-        messages, gone, spans = self._server.events()
+        messages, gone, spans, has_lookups = self._server.events()
         for message in messages:
             self._wiring.on_message(message)
+        if has_lookups and not isinstance(on_lookups := self._wiring.engine, interface.Engine):
+            on_lookups(self._server.next_lookup)
         for call_id in gone:
             self._wiring.on_gone(call_id)
         for span in spans:

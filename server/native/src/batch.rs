@@ -1,4 +1,4 @@
-//! Hands the engine all waiting lookups at once, in two arrays of records that Python owns.
+//! Hands a step many waiting lookups at once, in two arrays of records that Python owns.
 //!
 //! `interface.py` documents their fields, and `native.py` checks that the layouts agree.
 
@@ -10,15 +10,18 @@ use std::sync::atomic::AtomicI64;
 use std::sync::atomic::Ordering::{Relaxed, Release};
 
 use bytes::Bytes;
+use parking_lot::Mutex;
 use pyo3::buffer::{PyBuffer, PyUntypedBuffer};
 use pyo3::exceptions::{PyIndexError, PyValueError};
 use pyo3::prelude::*;
-use tokio::runtime::Runtime;
 
-use crate::exchange::{Hold, Message, Role};
-use crate::hub::{Hub, now_ns};
+use crate::exchange::{Hold, Message};
+use crate::hub::now_ns;
+use crate::lane::Thread;
 use crate::message::{PyMessage, Shared};
+use crate::queue::FairQueue;
 
+const TAGGED: i64 = 2;
 const DONE: i64 = -1;
 const KEPT: i64 = -2;
 const REFUSED: i64 = -1;
@@ -46,11 +49,6 @@ records! {
 }
 
 const CACHE_LINE: usize = 64;
-
-/// While more lookups than this wait, the engine may go on without its sockets for so long. A tiny
-/// request costs about as much to refuse as to answer, so a flood is better left unread.
-const LONG_QUEUE: usize = 512;
-const WITHOUT_SOCKETS_NS: i64 = 5_000_000;
 
 /// An array of records, perhaps with gaps between them, that one thread touches at a time.
 struct Records<T>(PyUntypedBuffer, PhantomData<T>);
@@ -116,48 +114,98 @@ struct Reserved {
     hold: Hold,
 }
 
-#[pyclass]
-pub struct Batch {
-    hub: Arc<Hub>,
-    runtime: Arc<Runtime>,
-    messages: Records<Arrival>,
-    replies: Records<Reply>,
-    slots: Vec<Slot>,
-    reserved: Vec<Reserved>,
-    #[pyo3(get)]
-    caller: usize,
-    weight: f64,
-    taken_ns: i64,
-    sockets_served_ns: i64,
+/// What goes back to the thread that has the sockets, in one piece so that it is woken once.
+struct Parcel {
+    thread: Arc<Thread>,
+    replies: Vec<(Bytes, Hold)>,
+    done: Vec<Message>,
 }
 
-impl Batch {
-    pub fn new(
-        hub: Arc<Hub>,
-        runtime: Arc<Runtime>,
-        messages: &Bound<'_, PyAny>,
-        replies: &Bound<'_, PyAny>,
-    ) -> PyResult<Self> {
-        Ok(Self {
-            hub,
-            runtime,
-            messages: Records::new(messages)?,
-            replies: Records::new(replies)?,
-            slots: Vec::new(),
-            reserved: Vec::new(),
-            caller: 0,
-            weight: 1.0,
-            taken_ns: 0,
-            sockets_served_ns: 0,
-        })
+impl Parcel {
+    fn among<'a>(parcels: &'a mut Vec<Self>, thread: &Arc<Thread>) -> &'a mut Self {
+        let found = parcels.iter().position(|parcel| Arc::ptr_eq(&parcel.thread, thread));
+        let at = found.unwrap_or_else(|| {
+            parcels.push(Self { thread: thread.clone(), replies: Vec::new(), done: Vec::new() });
+            parcels.len() - 1
+        });
+        &mut parcels[at]
     }
 
-    /// Sends the replies, and closes each message or hands it back.
-    fn settle(&mut self) {
-        if !self.slots.is_empty() {
-            let used_ns = (now_ns() - self.taken_ns) as f64 / self.weight;
-            self.hub.lookups.lock().charge(self.caller, used_ns);
+    fn deliver(self) {
+        for (bytes, hold) in self.replies {
+            hold.exchange.clone().send(bytes, hold);
         }
+    }
+}
+
+/// What a turn of the step has done.
+pub struct Turn {
+    pub caller: usize,
+    pub share: f64,
+    pub took_ns: i64,
+    pub handled: usize,
+    pub handled_bytes: u64,
+    pub untouched: Vec<Message>,
+}
+
+/// The messages and replies of one permit.
+pub struct Contents {
+    messages: Records<Arrival>,
+    replies: Records<Reply>,
+    /// Each with its `turn_bytes`.
+    slots: Vec<(Slot, u64)>,
+    reserved: Vec<Reserved>,
+    caller: usize,
+    share: f64,
+    taken_ns: i64,
+}
+
+impl Contents {
+    pub fn len(&self) -> usize {
+        self.slots.len()
+    }
+
+    /// Takes messages of the caller whose turn it is. False if none can be answered now.
+    pub fn fill(&mut self, queue: &mut FairQueue, most: usize, most_bytes: usize) -> bool {
+        while self.slots.is_empty() {
+            let Some(caller) = queue.next_caller(&[]) else { return false };
+            (self.caller, self.taken_ns) = (caller, now_ns());
+            let mut bytes = 0;
+            for arrival in self.messages.iter_mut().take(most) {
+                let Some(message) = queue.pop(caller) else { break };
+                let exchange = &message.exchange;
+                self.share = exchange.account.weight();
+                *arrival = Arrival {
+                    next: message.offset as i64,
+                    address: message.body.as_ptr() as i64,
+                    size_bytes: message.body.len() as i64,
+                    kind: message.tag.map_or(exchange.method().reads_stream.into(), |_| TAGGED),
+                    tag: message.tag.unwrap_or(0),
+                    is_gone: exchange.is_gone.load(Relaxed).into(),
+                    deadline_ns: message.deadline_ns,
+                    read_ns: message.read_ns,
+                    queued_ns: message.queued_ns,
+                };
+                bytes += message.body.len() - message.offset;
+                let turn_bytes = message.turn_bytes();
+                self.slots.push((Slot::Own(message), turn_bytes));
+                if bytes >= most_bytes {
+                    break;
+                }
+            }
+            if self.slots.is_empty() {
+                queue.charge(caller, 0.0, 0); // All were parked.
+            }
+        }
+        true
+    }
+
+    /// Sends the replies, and closes each message or hands it back. `here` is the calling thread.
+    pub fn settle(&mut self, here: &Thread) -> Turn {
+        let (caller, share, took_ns) = (self.caller, self.share, now_ns() - self.taken_ns);
+        let mut turn =
+            Turn { caller, share, took_ns, handled: 0, handled_bytes: 0, untouched: Vec::new() };
+        let mut parcels = Vec::new();
         for Reserved { row, memory, size, hold } in self.reserved.drain(..) {
             if self.replies.get(row).is_some_and(|reply| reply.size_bytes == size as i64) {
                 let bytes = match memory {
@@ -172,96 +220,45 @@ impl Batch {
                         Bytes::from_owner(lent)
                     }
                 };
-                hold.exchange.clone().send(bytes, hold);
+                Parcel::among(&mut parcels, &hold.exchange.peer.thread).replies.push((bytes, hold));
             }
         }
-        let mut untouched = Vec::new();
-        for (slot, arrival) in self.slots.drain(..).zip(self.messages.iter_mut()) {
+        for ((slot, turn_bytes), arrival) in self.slots.drain(..).zip(self.messages.iter_mut()) {
             let message = match slot {
                 Slot::Own(message) => Some(message),
                 Slot::Shared(shared, _) if arrival.next != KEPT => shared.lock().take(),
                 _ => None,
             };
             match message {
-                Some(message) if arrival.next == message.offset as i64 => untouched.push(message),
+                Some(message) if arrival.next == message.offset as i64 => {
+                    turn.untouched.push(message);
+                    continue;
+                }
                 Some(mut message) if arrival.next > DONE => {
                     message.offset = arrival.next as usize;
-                    self.hub.submit(message);
+                    message.exchange.hub.clone().submit(message);
                 }
-                _ => {}
+                Some(mut message) => {
+                    message.load = None;
+                    Parcel::among(&mut parcels, &message.exchange.peer.thread).done.push(message);
+                }
+                None => {}
+            }
+            turn.handled += 1;
+            turn.handled_bytes += turn_bytes;
+        }
+        for parcel in parcels {
+            if std::ptr::eq(&*parcel.thread, here) {
+                parcel.deliver();
+            } else {
+                parcel.thread.clone().runtime.spawn(async { parcel.deliver() });
             }
         }
-        if !untouched.is_empty() {
-            let mut lookups = self.hub.lookups.lock();
-            untouched
-                .into_iter()
-                .rev()
-                .for_each(|message| lookups.of(self.caller).push_front(message));
-        }
-    }
-
-    /// False if nothing was waiting. Parked messages may leave the batch empty.
-    fn fill(&mut self, most_bytes: usize) -> bool {
-        let Some(caller) = self.hub.lookups.lock().next_caller() else { return false };
-        (self.caller, self.taken_ns) = (caller, now_ns());
-        let mut bytes = 0;
-        for arrival in self.messages.iter_mut() {
-            let next = std::iter::from_fn(|| self.hub.lookups.lock().of(caller).pop_front());
-            let Some(message) = next.filter_map(Message::unless_parked).next() else { break };
-            let exchange = &message.exchange;
-            self.weight = exchange.account.weight();
-            *arrival = Arrival {
-                next: message.offset as i64,
-                address: message.body.as_ptr() as i64,
-                size_bytes: message.body.len() as i64,
-                kind: exchange.method().reads_stream.into(),
-                tag: 0,
-                is_gone: exchange.is_gone.load(Relaxed).into(),
-                deadline_ns: exchange.deadline_ns,
-                read_ns: message.read_ns,
-                queued_ns: message.queued_ns,
-            };
-            bytes += message.body.len() - message.offset;
-            self.slots.push(Slot::Own(message));
-            if bytes >= most_bytes {
-                break;
-            }
-        }
-        if !self.hub.lookups.lock().is_empty() {
-            self.hub.lookups_waiting.notify_one(); // Another engine thread may take the rest.
-        }
-        true
-    }
-}
-
-#[pymethods]
-impl Batch {
-    /// Settles the last batch, and waits for the next. Meanwhile this thread serves its sockets.
-    fn take(&mut self, py: Python<'_>, most_bytes: usize) -> usize {
-        let (runtime, hub) = (self.runtime.clone(), self.hub.clone());
-        py.detach(|| {
-            runtime.block_on(async {
-                self.settle();
-                let is_flooded = hub.lookups.lock().of(self.caller).len() > LONG_QUEUE
-                    && now_ns() - self.sockets_served_ns < WITHOUT_SOCKETS_NS;
-                if !is_flooded && !hub.lookups.lock().is_empty() {
-                    // The first turn writes the replies, and the second reads what has come since.
-                    tokio::task::yield_now().await;
-                    tokio::task::yield_now().await;
-                    self.sockets_served_ns = now_ns();
-                }
-                while self.slots.is_empty() {
-                    if !self.fill(most_bytes) {
-                        hub.lookups_waiting.notified().await;
-                    }
-                }
-                self.slots.len()
-            })
-        })
+        turn
     }
 
     fn message(&mut self, py: Python<'_>, row: usize) -> PyResult<Py<PyMessage>> {
-        let slot = self.slots.get_mut(row).ok_or_else(|| PyIndexError::new_err(row))?;
+        let (slot, _) = self.slots.get_mut(row).ok_or_else(|| PyIndexError::new_err(row))?;
         let (shared, object) = match std::mem::replace(slot, Slot::Empty) {
             Slot::Own(message) => {
                 let message = PyMessage::new(message);
@@ -274,7 +271,6 @@ impl Batch {
         Ok(object)
     }
 
-    #[pyo3(signature = (count, loan = None))]
     fn reserve(&mut self, count: usize, loan: Option<PyBuffer<i64>>) -> usize {
         let loan = loan.filter(|loan| loan.is_c_contiguous() && loan.item_count() > count);
         // SAFETY: Python keeps the array alive for as long as its first number is above zero.
@@ -286,13 +282,11 @@ impl Batch {
                 continue;
             }
             let size = reply.size_bytes as usize;
-            let hold_for = |message: &Message| {
-                let charge = message.hold.charge.sibling(size + self.hub.rules.overhead_bytes)?;
-                Some(message.exchange.hold(Role::Reply, charge))
-            };
-            let hold = match self.slots.get(reply.message as usize) {
-                Some(Slot::Own(message)) => hold_for(message),
-                Some(Slot::Shared(shared, _)) => shared.lock().as_ref().and_then(hold_for),
+            let hold = match self.slots.get_mut(reply.message as usize) {
+                Some((Slot::Own(message), _)) => message.hold_reply(size),
+                Some((Slot::Shared(shared, _), _)) => {
+                    shared.lock().as_mut().and_then(|message| message.hold_reply(size))
+                }
                 _ => None,
             };
             let lent_at = loan.map_or(0, |loan| loan[1 + row].load(Relaxed));
@@ -317,5 +311,40 @@ impl Batch {
             self.reserved.push(Reserved { row, memory: Memory::Own(memory, start), size, hold });
         }
         refused
+    }
+}
+
+/// See `interface.Batch`.
+#[pyclass(frozen)]
+pub struct Batch(pub Arc<Mutex<Contents>>);
+
+impl Batch {
+    pub fn new(messages: &Bound<'_, PyAny>, replies: &Bound<'_, PyAny>) -> PyResult<Self> {
+        Ok(Self(Arc::new(Mutex::new(Contents {
+            messages: Records::new(messages)?,
+            replies: Records::new(replies)?,
+            slots: Vec::new(),
+            reserved: Vec::new(),
+            caller: 0,
+            share: 1.0,
+            taken_ns: 0,
+        }))))
+    }
+}
+
+#[pymethods]
+impl Batch {
+    #[getter]
+    fn caller(&self) -> usize {
+        self.0.lock().caller
+    }
+
+    fn message(&self, py: Python<'_>, row: usize) -> PyResult<Py<PyMessage>> {
+        self.0.lock().message(py, row)
+    }
+
+    #[pyo3(signature = (count, loan = None))]
+    fn reserve(&self, count: usize, loan: Option<PyBuffer<i64>>) -> usize {
+        self.0.lock().reserve(count, loan)
     }
 }

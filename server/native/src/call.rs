@@ -48,7 +48,8 @@ pub async fn serve(
         Some(share) => peer.account.with_caller(share.clone()),
         None => peer.account.clone(),
     };
-    let exchange = Exchange::new(hub.clone(), account, method, caller, head.headers, deadline_ns);
+    let exchange =
+        Exchange::new(hub.clone(), peer, account, method, caller, head.headers, deadline_ns);
 
     let status = select! {
         biased;
@@ -115,9 +116,6 @@ async fn converse(
     }
     let mut reader = Reader::new(exchange.clone(), stream);
     if !method.reads_stream {
-        if method.is_lookup && hub.has_backlog(exchange.caller) {
-            return exchange.refuse("backlog");
-        }
         match reader.only_message().await {
             Ok(message) => hub.submit(message),
             Err(status) => return status,

@@ -13,7 +13,6 @@ use parking_lot::Mutex;
 use pyo3::prelude::*;
 use tokio::io::{AsyncRead, AsyncWrite};
 use tokio::net::{TcpListener, TcpStream, UnixListener, UnixStream};
-use tokio::runtime::Handle;
 use tokio::select;
 use tokio::sync::Notify;
 use tokio::time::{sleep, timeout};
@@ -21,11 +20,16 @@ use tokio::time::{sleep, timeout};
 use crate::call::{self, sleep_for};
 use crate::cork::Cork;
 use crate::hub::{Hub, now_ns};
+use crate::lane::Thread;
 use crate::ledger::Account;
+use crate::ledger::Resource::{Requests, Streams};
 use crate::tls::Tls;
+use crate::window::Window;
 
 const HANDSHAKE_TIMEOUT: Duration = Duration::from_secs(10);
 const ACCEPT_RETRY: Duration = Duration::from_millis(20);
+/// How often a connection whose window is narrow looks whether it may widen.
+const WINDOW_CHECK: Duration = Duration::from_millis(100);
 const MAX_FRAME_BYTES: u32 = 256 << 10;
 const MAX_HEADER_BYTES: u32 = 16 << 10;
 /// A caller whose deadlines all pass at once resets this many calls in good faith.
@@ -35,6 +39,9 @@ const WINDOWS_A_CONNECTION: u32 = 16;
 
 /// The far end of one connection. Each of its open calls holds a reference.
 pub struct Peer {
+    /// The one that serves its socket.
+    pub thread: Arc<Thread>,
+    pub window: Window,
     pub account: Arc<Account>,
     pub health_account: Arc<Account>,
     /// When it connected, or last began a call.
@@ -46,7 +53,7 @@ pub struct Acceptor {
     pub hub: Arc<Hub>,
     /// Returns the `Tls` for a new connection.
     pub tls: Option<Py<PyAny>>,
-    pub threads: Vec<Handle>,
+    pub threads: Vec<Arc<Thread>>,
     pub peers: Mutex<BTreeMap<u64, Arc<Peer>>>,
     pub accepted: AtomicU64,
 }
@@ -54,7 +61,7 @@ pub struct Acceptor {
 impl Acceptor {
     /// Takes over a socket that is listening, and does not block.
     pub fn listen(self: &Arc<Self>, socket: OwnedFd, is_unix: bool) -> io::Result<()> {
-        let _context = self.threads[0].enter();
+        let _context = self.threads[0].runtime.enter();
         // A socket moves to the thread that serves it by way of its standard form.
         if is_unix {
             let listener = Arc::new(UnixListener::from_std(socket.into())?);
@@ -97,7 +104,7 @@ impl Acceptor {
             };
             let Some((id, peer)) = self.admit() else { continue };
             let acceptor = self.clone();
-            self.threads[id as usize % self.threads.len()].spawn(async move {
+            peer.thread.clone().runtime.spawn(async move {
                 if let Ok(socket) = register(socket) {
                     select! {
                         biased;
@@ -119,7 +126,11 @@ impl Acceptor {
             let (&idle, _) = idle.min_by_key(|(_, peer)| peer.active_ns.load(Relaxed))?;
             peers.remove(&idle)?.evicted.notify_one();
         }
+        // Each connection holds a reference, so this is the thread that has the fewest.
+        let thread = self.threads.iter().min_by_key(|thread| Arc::strong_count(thread))?.clone();
         let peer = Arc::new(Peer {
+            thread,
+            window: Window::default(),
             account: self.hub.ledger.open_account(),
             health_account: self.hub.health_ledger.open_account(),
             active_ns: now_ns().into(),
@@ -162,7 +173,10 @@ where
         .max_frame_size(MAX_FRAME_BYTES.min(rules.window_bytes))
         .max_header_list_size(MAX_HEADER_BYTES)
         // More than the ledger lets one connection have, so that callers are told, not held up.
-        .max_concurrent_streams((rules.held.1 + rules.held.2).clamp(1024, 1 << 20) as u32)
+        .max_concurrent_streams(
+            (rules.held[Requests as usize] + rules.held[Streams as usize]).clamp(1024, 1 << 20)
+                as u32,
+        )
         .max_pending_accept_reset_streams(MAX_UNSEEN_RESETS)
         .handshake(socket);
     let mut connection =
@@ -179,7 +193,7 @@ where
         }
     };
     tokio::pin!(silent, retired);
-    let mut is_retired = false;
+    let (mut is_retired, mut window) = (false, rules.window_bytes);
     let work = async move {
         loop {
             select! {
@@ -194,6 +208,12 @@ where
                     connection.graceful_shutdown();
                 }
                 () = &mut silent => return Some(()),
+                () = sleep_for((window < rules.window_bytes).then_some(WINDOW_CHECK)) => {}
+            }
+            // This fails while the caller has yet to acknowledge the last change.
+            let wanted = peer.window.bytes(rules.window_bytes, now_ns());
+            if wanted != window && connection.set_initial_window_size(wanted).is_ok() {
+                window = wanted;
             }
         }
     };

@@ -12,14 +12,15 @@ use std::time::Duration;
 
 use parking_lot::Mutex;
 use tokio::io::{AsyncRead, AsyncReadExt, AsyncWrite, ReadBuf, copy, sink};
+use tokio::task::{JoinHandle, yield_now};
 use tokio::time::timeout;
 
 use crate::authority::AuthorityFilter;
 
 const CAPACITY: usize = 64 << 10;
 /// `h2` reads all that it can, and a call takes memory before it is admitted or refused. So after
-/// this many, reading waits until they have had their turn.
-const CALLS_A_TURN: usize = 1024;
+/// this many, reading waits until the thread has had a chance to answer them.
+const CALLS_A_TURN: usize = 64;
 /// Tokio lets a task do 128 things in a turn. Under a flood, reads would leave none for writes.
 const READS_A_TURN: usize = 32;
 const LINGER: Duration = Duration::from_secs(10);
@@ -32,6 +33,8 @@ struct Corked<T> {
     pending: Vec<u8>,
     filter: AuthorityFilter,
     reads: usize,
+    /// Ends when the thread's runtime has run out of other tasks.
+    pause: Option<JoinHandle<()>>,
 }
 
 impl<T: AsyncWrite + Unpin> Cork<T> {
@@ -42,6 +45,7 @@ impl<T: AsyncWrite + Unpin> Cork<T> {
             pending: Vec::new(),
             filter: AuthorityFilter::new(),
             reads: 0,
+            pause: None,
         }));
         (Self(shared.clone()), Self(shared))
     }
@@ -50,7 +54,7 @@ impl<T: AsyncWrite + Unpin> Cork<T> {
     pub async fn drive<F: Future>(&self, work: F) -> io::Result<F::Output> {
         let mut work = pin!(work);
         poll_fn(|context| {
-            self.0.lock().begin_turn();
+            self.0.lock().reads = 0;
             let outcome = work.as_mut().poll(context);
             match (outcome, self.0.lock().poll_flush(context)) {
                 (Poll::Ready(output), _) => Poll::Ready(Ok(output)),
@@ -72,10 +76,6 @@ impl<T: AsyncRead + AsyncWrite + Unpin> Cork<T> {
 }
 
 impl<T: AsyncWrite + Unpin> Corked<T> {
-    fn begin_turn(&mut self) {
-        (self.reads, self.filter.calls) = (0, 0);
-    }
-
     /// Writes what is pending and `more`. Returns how much of `more` went out.
     fn poll_write(&mut self, context: &mut Context<'_>, more: &[u8]) -> Poll<io::Result<usize>> {
         let slices = [IoSlice::new(&self.pending), IoSlice::new(more)];
@@ -103,11 +103,19 @@ impl<T: AsyncRead + Unpin> AsyncRead for Cork<T> {
         buffer: &mut ReadBuf<'_>,
     ) -> Poll<io::Result<()>> {
         let (mut corked, before) = (self.0.lock(), buffer.filled().len());
-        if corked.filter.calls >= CALLS_A_TURN || corked.reads >= READS_A_TURN {
+        if corked.filter.calls >= CALLS_A_TURN {
+            let pause = corked.pause.get_or_insert_with(|| tokio::spawn(yield_now()));
+            let _ = ready!(Pin::new(pause).poll(context));
+            (corked.pause, corked.filter.calls) = (None, 0);
+        }
+        if corked.reads >= READS_A_TURN {
             context.waker().wake_by_ref();
             return Poll::Pending;
         }
-        ready!(Pin::new(&mut corked.io).poll_read(context, buffer))?;
+        if Pin::new(&mut corked.io).poll_read(context, buffer)?.is_pending() {
+            corked.filter.calls = 0;
+            return Poll::Pending;
+        }
         corked.reads += 1;
         corked.filter.apply(&mut buffer.filled_mut()[before..]);
         Poll::Ready(Ok(()))

@@ -8,15 +8,19 @@ use std::sync::atomic::{AtomicBool, AtomicU64, AtomicUsize};
 use bytes::{Buf, Bytes};
 use http::HeaderMap;
 use parking_lot::Mutex;
+use pyo3::prelude::*;
 use tokio::sync::Notify;
 
+use crate::connection::Peer;
 use crate::hub::{Hub, Method, now_ns};
 use crate::ledger::{Account, Charge, Resource};
+use crate::queue::Place;
 use crate::status::Status;
 
 pub struct Exchange {
     pub id: u64,
     pub hub: Arc<Hub>,
+    pub peer: Arc<Peer>,
     pub account: Arc<Account>,
     pub method: usize,
     pub caller: usize,
@@ -64,8 +68,26 @@ pub struct Message {
     pub queued_ns: i64,
     /// Where Python goes on with a stream's message.
     pub offset: usize,
+    /// That of a request which was split from a stream.
+    pub tag: Option<i64>,
+    pub deadline_ns: i64,
+    pub place: Place,
+    /// See `Thread::load`.
+    pub load: Option<Arc<()>>,
+    /// What `hold` has charged in advance for the reply.
+    prepaid_bytes: usize,
     _slot: Charge,
     pub hold: Hold,
+}
+
+/// See `interface.Part`.
+#[derive(FromPyObject)]
+pub struct Part {
+    pub start: usize,
+    pub size_bytes: usize,
+    tag: i64,
+    deadline_ns: i64,
+    reply_bytes: usize,
 }
 
 pub struct Reply {
@@ -76,6 +98,7 @@ pub struct Reply {
 impl Exchange {
     pub fn new(
         hub: Arc<Hub>,
+        peer: Arc<Peer>,
         account: Arc<Account>,
         method: usize,
         caller: usize,
@@ -86,6 +109,7 @@ impl Exchange {
         Arc::new(Self {
             id: IDS.fetch_add(1, Relaxed),
             hub,
+            peer,
             account,
             method,
             caller,
@@ -211,22 +235,60 @@ impl Drop for Hold {
 impl Message {
     pub fn new(body: Bytes, slot: Charge, hold: Hold) -> Self {
         let (exchange, now) = (hold.exchange.clone(), now_ns());
-        Self { body, exchange, read_ns: now, queued_ns: now, offset: 0, _slot: slot, hold }
+        Self {
+            body,
+            deadline_ns: exchange.deadline_ns,
+            exchange,
+            read_ns: now,
+            queued_ns: now,
+            offset: 0,
+            tag: None,
+            place: (0, 0),
+            load: None,
+            prepaid_bytes: 0,
+            _slot: slot,
+            hold,
+        }
+    }
+
+    pub fn connection_id(&self) -> usize {
+        self.exchange.account.connection_id()
+    }
+
+    pub fn turn_bytes(&self) -> u64 {
+        self.exchange.hub.turn_bytes(self.body.len() - self.offset)
     }
 
     /// Gives the name of the refusal if there is no room.
-    pub fn split(&self, bytes: usize) -> Result<Self, &'static str> {
+    pub fn split(&self, part: &Part) -> Result<Self, &'static str> {
         let slot = self.exchange.account.charge(Resource::Requests, 1).ok_or("requests")?;
-        let bytes = bytes + self.exchange.hub.rules.overhead_bytes;
+        let bytes = part.size_bytes + part.reply_bytes + self.exchange.hub.rules.overhead_bytes;
         let charge = self.hold.charge.sibling(bytes).ok_or("bytes")?;
-        let mut split = Self::new(Bytes::new(), slot, self.exchange.hold(Role::Split, charge));
-        split.read_ns = self.read_ns;
+        let mut body = self.body.slice(part.start..part.start + part.size_bytes);
+        if 8 * body.len() <= 7 * self.body.len() {
+            // A slice keeps the whole message, of which only this part stays charged.
+            body = Bytes::copy_from_slice(&body);
+        }
+        let mut split = Self::new(body, slot, self.exchange.hold(Role::Split, charge));
+        (split.read_ns, split.deadline_ns) = (self.read_ns, part.deadline_ns);
+        (split.tag, split.prepaid_bytes) = (Some(part.tag), part.reply_bytes);
         Ok(split)
     }
 
+    /// Charges a reply of this size, if there is room.
+    pub fn hold_reply(&mut self, size: usize) -> Option<Hold> {
+        let bytes = size + self.exchange.hub.rules.overhead_bytes;
+        let charge = match std::mem::take(&mut self.prepaid_bytes) {
+            0 => self.hold.charge.sibling(bytes)?,
+            prepaid if self.hold.grow(size.saturating_sub(prepaid)) => self.hold.hand_over(bytes),
+            _ => return None,
+        };
+        Some(self.exchange.hold(Role::Reply, charge))
+    }
+
     /// Parks the message, unless its stream has room for more answers.
-    pub fn unless_parked(self) -> Option<Self> {
-        if !self.exchange.method().reads_stream {
+    pub fn unless_parked(mut self) -> Option<Self> {
+        if !self.exchange.method().reads_stream || self.tag.is_some() {
             return Some(self);
         }
         let exchange = self.exchange.clone();
@@ -234,6 +296,7 @@ impl Message {
         if exchange.is_gone.load(Relaxed) || exchange.may_answer(&state) {
             return Some(self);
         }
+        self.load = None;
         state.parked.push(self);
         None
     }

@@ -1,4 +1,4 @@
-//! What all connections share: Python's rules, the ledgers, and the two queues toward Python.
+//! What all connections share: Python's rules, the ledgers, and the queues toward Python.
 
 use std::collections::{HashMap, VecDeque};
 use std::io::Write;
@@ -9,11 +9,11 @@ use std::time::Duration;
 
 use parking_lot::{Mutex, RwLock};
 use pyo3::prelude::*;
-use tokio::sync::{Notify, watch};
+use tokio::sync::watch;
 
-use crate::exchange::Message;
-use crate::ledger::{Ledger, Share};
-use crate::queue::FairQueue;
+use crate::exchange::{Exchange, Message};
+use crate::lane::Lane;
+use crate::ledger::{Held, Ledger, Share};
 use crate::status::Status;
 
 /// Past this, spans are dropped: Python records them far more slowly than calls can be refused.
@@ -35,8 +35,8 @@ pub struct Method {
 pub struct Rules {
     pub methods: Vec<Method>,
     pub request_bytes: usize,
-    pub held: (usize, usize, usize),
-    pub held_by_health: (usize, usize, usize),
+    pub held: Held,
+    pub held_by_health: Held,
     pub overhead_bytes: usize,
     pub stream_bytes: usize,
     pub stream_messages: usize,
@@ -69,6 +69,8 @@ pub struct Events {
     pub messages: VecDeque<Message>,
     pub gone: Vec<u64>,
     pub spans: Vec<Span>,
+    /// Whether lookups have come that the event loop is to take.
+    pub has_lookups: bool,
     pub is_announced: bool,
 }
 
@@ -84,16 +86,19 @@ pub struct Hub {
     pub ledger: Arc<Ledger>,
     pub health_ledger: Arc<Ledger>,
     pub unsent_replies: AtomicUsize,
-    /// Whether an engine takes `lookups`, or the event loop does.
-    pub has_engine: bool,
-    pub lookups: Mutex<FairQueue>,
-    pub lookups_waiting: Notify,
+    /// If it has no threads, the event loop takes them.
+    pub lookups: Arc<Lane>,
+    pub heavy: Arc<Lane>,
     pub events: Mutex<Events>,
     /// The event loop watches its other end.
     pub doorbell: UnixStream,
 }
 
 impl Hub {
+    pub fn lane(&self, is_heavy: bool) -> &Arc<Lane> {
+        if is_heavy { &self.heavy } else { &self.lookups }
+    }
+
     /// Counts one of the refusals that Python has worded.
     pub fn refuse(&self, method: usize, name: &str, caller: usize) -> Arc<Status> {
         *self.refused.lock().entry((method, name.to_owned(), caller)).or_default() += 1;
@@ -111,20 +116,40 @@ impl Hub {
         }
     }
 
-    pub fn has_backlog(&self, caller: usize) -> bool {
-        let oldest = self.lookups.lock().of(caller).front().map(|message| message.queued_ns);
-        oldest.is_some_and(|queued| (now_ns() - queued) as f64 > self.rules.backlog_s * 1e9)
+    /// What a message of this size counts for in a queue. Only part of a long bundle gets a turn.
+    pub fn turn_bytes(&self, size: usize) -> u64 {
+        (size.min(self.rules.bundle_bytes) + self.rules.overhead_bytes) as u64
     }
 
-    pub fn submit(&self, mut message: Message) {
-        message.queued_ns = now_ns();
+    /// See `interface.Rules.backlog_s`.
+    pub fn has_backlog(&self, lane: &Lane, call: &Exchange, size: usize, deadline_ns: i64) -> bool {
+        let most_ns = ((self.rules.backlog_s * 1e9) as i64).min((deadline_ns - now_ns()) / 4);
+        let (connection, bytes) = (call.account.connection_id(), self.turn_bytes(size));
+        lane.waiting.lock().queue.would_wait(call.caller, connection, bytes, most_ns)
+    }
+
+    pub fn submit(&self, message: Message) {
         if !message.exchange.method().is_lookup {
             return self.announce(|events| events.messages.push_back(message));
         }
-        self.lookups.lock().of(message.exchange.caller).push_back(message);
-        match self.has_engine {
-            true => self.lookups_waiting.notify_one(),
-            false => self.announce(|_| {}),
+        self.lookups.submit(message);
+        if self.lookups.threads.is_empty() {
+            self.announce(|events| events.has_lookups = true);
+        }
+    }
+
+    /// See `interface.NextLookup`.
+    pub fn next_lookup(&self, skipped: &[usize]) -> Option<Message> {
+        let queue = &mut self.lookups.waiting.lock().queue;
+        loop {
+            let caller = queue.next_caller(skipped)?;
+            let Some(message) = queue.pop(caller) else {
+                queue.charge(caller, 0.0, 0); // All were parked.
+                continue;
+            };
+            let bytes = message.turn_bytes();
+            queue.charge(caller, bytes as f64 / message.exchange.account.weight(), bytes);
+            return Some(message);
         }
     }
 
@@ -136,18 +161,8 @@ impl Hub {
             std::mem::swap(&mut events.messages, &mut waiting.messages);
             events.messages.extend(waiting.messages.drain(..MESSAGES_A_TURN));
         }
-        let mut has_more = !waiting.messages.is_empty();
+        let has_more = !waiting.messages.is_empty();
         drop(waiting);
-        if !self.has_engine {
-            let mut lookups = self.lookups.lock();
-            for _ in 0..MESSAGES_A_TURN {
-                let Some(caller) = lookups.next_caller() else { break };
-                let message = lookups.of(caller).pop_front().expect("that caller has one");
-                lookups.charge(caller, 1.0 / message.exchange.account.weight());
-                events.messages.push_back(message);
-            }
-            has_more |= !lookups.is_empty();
-        }
         if has_more {
             self.announce(|_| {});
         }

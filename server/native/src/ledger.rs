@@ -5,25 +5,34 @@ use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 
 use parking_lot::Mutex;
 
-/// Something that there is a limited amount of.
+/// Something that there is a limited amount of. These are the fields of `interface.Held`.
 #[derive(Clone, Copy)]
 pub enum Resource {
     Bytes,
     Requests,
     Streams,
+    Waiters,
+    WaitersBytes,
+    Writers,
+    WritersBytes,
 }
 
+const RESOURCES: usize = 7;
+
+/// An amount of each `Resource`.
+pub type Held = [usize; RESOURCES];
+
 pub struct Ledger {
-    limits: [usize; 3],
-    held: Mutex<[usize; 3]>,
+    limits: Held,
+    held: Mutex<Held>,
     /// Bytes past their connection's share, which `held` leaves out.
-    overdraft: AtomicUsize,
+    overdraft: [AtomicUsize; RESOURCES],
 }
 
 /// One connection's part of a ledger. `held` changes only under the ledger's lock.
 pub struct Account {
     ledger: Arc<Ledger>,
-    held: Arc<[AtomicUsize; 3]>,
+    held: Arc<[AtomicUsize; RESOURCES]>,
     /// Is charged as well.
     caller: Option<Arc<Share>>,
 }
@@ -32,7 +41,7 @@ pub struct Account {
 #[derive(Default)]
 pub struct Share {
     pub weight: Mutex<f64>,
-    held: [AtomicUsize; 3],
+    held: [AtomicUsize; RESOURCES],
 }
 
 /// An amount that is given back when this is dropped.
@@ -43,10 +52,15 @@ pub struct Charge {
     overdraft: usize,
 }
 
+impl Resource {
+    fn is_bytes(self) -> bool {
+        matches!(self, Self::Bytes | Self::WaitersBytes | Self::WritersBytes)
+    }
+}
+
 impl Ledger {
-    pub fn new(bytes: usize, requests: usize, streams: usize) -> Arc<Self> {
-        let limits = [bytes, requests, streams];
-        Arc::new(Self { limits, held: Mutex::default(), overdraft: 0.into() })
+    pub fn new(limits: Held) -> Arc<Self> {
+        Arc::new(Self { limits, held: Mutex::default(), overdraft: Default::default() })
     }
 
     pub fn open_account(self: &Arc<Self>) -> Arc<Account> {
@@ -55,8 +69,8 @@ impl Ledger {
 
     /// Bytes, requests and streams.
     pub fn totals(&self) -> [usize; 3] {
-        let [bytes, requests, streams] = *self.held.lock();
-        [bytes + self.overdraft.load(Relaxed), requests, streams]
+        let [bytes, requests, streams, ..] = *self.held.lock();
+        [bytes + self.overdraft[Resource::Bytes as usize].load(Relaxed), requests, streams]
     }
 }
 
@@ -70,7 +84,7 @@ impl Account {
     }
 
     /// The most that it can take, and still hold no more than its share of what stays free.
-    fn room(&self, held: &[usize; 3], resource: Resource) -> usize {
+    fn room(&self, held: &Held, resource: Resource) -> usize {
         let index = resource as usize;
         let free = (self.ledger.limits[index] + 1).saturating_sub(held[index]);
         let room = free.saturating_sub(self.held[index].load(Relaxed)) / 2;
@@ -141,7 +155,7 @@ impl Charge {
         let (limit, total) = (account.ledger.limits[index], held[index]);
         let counted = if amount <= account.room(&held, self.resource) {
             amount
-        } else if total == own && matches!(self.resource, Resource::Bytes) {
+        } else if total == own && self.resource.is_bytes() {
             (limit / 2).saturating_sub(total).min(amount)
         } else {
             return false;
@@ -150,12 +164,12 @@ impl Charge {
         true
     }
 
-    fn add(&mut self, held: &mut [usize; 3], amount: usize, counted: usize) {
+    fn add(&mut self, held: &mut Held, amount: usize, counted: usize) {
         held[self.resource as usize] += counted;
         for counter in self.account.counters(self.resource) {
             counter.fetch_add(counted, Relaxed);
         }
-        self.account.ledger.overdraft.fetch_add(amount - counted, Relaxed);
+        self.account.ledger.overdraft[self.resource as usize].fetch_add(amount - counted, Relaxed);
         self.counted += counted;
         self.overdraft += amount - counted;
     }
@@ -168,7 +182,7 @@ impl Drop for Charge {
         for counter in self.account.counters(self.resource) {
             counter.fetch_sub(self.counted, Relaxed);
         }
-        self.account.ledger.overdraft.fetch_sub(self.overdraft, Relaxed);
+        self.account.ledger.overdraft[self.resource as usize].fetch_sub(self.overdraft, Relaxed);
     }
 }
 
@@ -179,7 +193,7 @@ mod tests {
 
     #[test]
     fn a_connection_never_holds_more_than_is_left_for_others() {
-        let ledger = Ledger::new(1000, 40, 0);
+        let ledger = Ledger::new([1000, 40, 0, 0, 0, 0, 0]);
         let (greedy, other) = (ledger.open_account(), ledger.open_account());
         let held: Vec<_> = (0..40).map_while(|_| greedy.charge(Requests, 1)).collect();
         assert_eq!(held.len(), 20);
@@ -190,7 +204,7 @@ mod tests {
 
     #[test]
     fn a_lone_request_fits_whatever_its_size_and_leaves_half() {
-        let ledger = Ledger::new(1000, 0, 0);
+        let ledger = Ledger::new([1000; RESOURCES]);
         let (first, second) = (ledger.open_account(), ledger.open_account());
         let request = first.charge(Bytes, 10).unwrap();
         let reply = request.sibling(5000).unwrap();
@@ -204,7 +218,7 @@ mod tests {
 
     #[test]
     fn forced_bytes_fill_their_own_share_and_no_more() {
-        let ledger = Ledger::new(1000, 0, 0);
+        let ledger = Ledger::new([1000; RESOURCES]);
         let (deaf, other) = (ledger.open_account(), ledger.open_account());
         let mut request = deaf.charge(Bytes, 400).unwrap();
         let mut reply = request.split_off(300);

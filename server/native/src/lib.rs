@@ -12,6 +12,7 @@ mod exchange;
 mod heartbeat;
 mod hub;
 mod inflate;
+mod lane;
 mod ledger;
 mod message;
 mod queue;
@@ -19,15 +20,15 @@ mod reader;
 mod sender;
 mod status;
 mod tls;
+mod window;
 
 use std::collections::HashMap;
 use std::os::fd::{FromRawFd, OwnedFd, RawFd};
 use std::sync::atomic::Ordering::Relaxed;
 use std::sync::{Arc, OnceLock};
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use pyo3::prelude::*;
-use tokio::runtime::{Builder, Runtime};
 use tokio::sync::watch;
 
 use crate::batch::Batch;
@@ -35,18 +36,17 @@ use crate::connection::Acceptor;
 use crate::exchange::Message;
 use crate::heartbeat::Heartbeat;
 use crate::hub::{Hub, Rules, Span, Verdicts};
+use crate::lane::{Lane, Runner, Size, Thread};
 use crate::ledger::Ledger;
 use crate::message::PyMessage;
 use crate::status::Status;
 
-/// Tasks that a thread runs before the engine gets its turn, if they share one.
-const TASKS_A_TURN: u32 = 1024;
+/// How long the watchdog serves one thread's sockets before it turns to the next.
+const STAND_IN: Duration = Duration::from_millis(5);
 
 #[pyclass(frozen)]
 struct Server {
     acceptor: Arc<Acceptor>,
-    /// Runs inside `Batch.take`. It has the sockets if there are no I/O threads.
-    engine_runtime: Arc<Runtime>,
     heartbeat: OnceLock<Heartbeat>,
 }
 
@@ -60,10 +60,10 @@ impl Server {
         tls: Option<Py<PyAny>>,
         doorbell: RawFd,
         io_threads: usize,
-        has_engine: bool,
+        lanes: Option<(Size, Size)>,
     ) -> PyResult<Self> {
         let statuses = refusals.into_iter().map(|(name, it)| Ok((name, Status::from_python(&it)?)));
-        let ledger = |(bytes, requests, streams)| Ledger::new(bytes, requests, streams);
+        let (usual, heavy) = lanes.unwrap_or_default();
         let hub = Arc::new(Hub {
             refusals: statuses.collect::<PyResult<_>>()?,
             refused: Default::default(),
@@ -71,33 +71,29 @@ impl Server {
             shares: Default::default(),
             closed: watch::Sender::new(None),
             stopping: watch::Sender::new(false),
-            ledger: ledger(rules.held),
-            health_ledger: ledger(rules.held_by_health),
+            ledger: Ledger::new(rules.held),
+            health_ledger: Ledger::new(rules.held_by_health),
             unsent_replies: 0.into(),
-            has_engine,
-            lookups: Default::default(),
-            lookups_waiting: Default::default(),
+            lookups: Lane::new(usual)?,
+            heavy: Lane::new(heavy)?,
             events: Default::default(),
             // SAFETY: the caller gives up the descriptor.
             doorbell: unsafe { OwnedFd::from_raw_fd(doorbell) }.into(),
             rules,
         });
-        let runtime =
-            || Builder::new_current_thread().enable_all().event_interval(TASKS_A_TURN).build();
-        let engine_runtime = Arc::new(runtime()?);
         let mut threads = Vec::new();
         for _ in 0..io_threads {
-            let runtime = runtime()?;
-            threads.push(runtime.handle().clone());
-            let run = move || runtime.block_on(std::future::pending::<()>());
+            let thread = Thread::new()?;
+            threads.push(thread.clone());
+            let run = move || thread.runtime.block_on(std::future::pending::<()>());
             std::thread::Builder::new().name("embank-io".into()).spawn(run)?;
         }
         if threads.is_empty() {
-            threads.push(engine_runtime.handle().clone());
+            threads = hub.lookups.threads.clone();
         }
         let acceptor =
             Acceptor { hub, tls, threads, peers: Default::default(), accepted: 0.into() };
-        Ok(Self { acceptor: Arc::new(acceptor), engine_runtime, heartbeat: OnceLock::new() })
+        Ok(Self { acceptor: Arc::new(acceptor), heartbeat: OnceLock::new() })
     }
 
     /// Takes over a listening socket that does not block.
@@ -106,15 +102,34 @@ impl Server {
         Ok(self.acceptor.listen(unsafe { OwnedFd::from_raw_fd(socket) }, is_unix)?)
     }
 
-    fn batch(&self, messages: &Bound<'_, PyAny>, replies: &Bound<'_, PyAny>) -> PyResult<Batch> {
-        Batch::new(self.acceptor.hub.clone(), self.engine_runtime.clone(), messages, replies)
+    /// Adds a permit to a lane, for the step that has these arrays.
+    fn batch(
+        &self,
+        is_heavy: bool,
+        messages: &Bound<'_, PyAny>,
+        replies: &Bound<'_, PyAny>,
+    ) -> PyResult<Batch> {
+        let batch = Batch::new(messages, replies)?;
+        self.acceptor.hub.lane(is_heavy).add_permit(batch.0.clone());
+        Ok(batch)
     }
 
-    /// Messages that are not for the engine, the ids of calls that have gone, and traced calls.
-    fn events(&self) -> (Vec<PyMessage>, Vec<u64>, Vec<Span>) {
+    /// One for each thread of a lane.
+    fn runners(&self, is_heavy: bool) -> Vec<Runner> {
+        let lane = self.acceptor.hub.lane(is_heavy);
+        lane.threads.iter().map(|thread| Runner::new(lane, thread)).collect()
+    }
+
+    /// Messages that are no lookups, the ids of calls that have gone, traced calls, and whether
+    /// there is news for `next_lookup`.
+    fn events(&self) -> (Vec<PyMessage>, Vec<u64>, Vec<Span>, bool) {
         let events = self.acceptor.hub.take_events();
         let messages = events.messages.into_iter().filter_map(Message::unless_parked);
-        (messages.map(PyMessage::new).collect(), events.gone, events.spans)
+        (messages.map(PyMessage::new).collect(), events.gone, events.spans, events.has_lookups)
+    }
+
+    fn next_lookup(&self, skipped: Vec<usize>) -> Option<PyMessage> {
+        self.acceptor.hub.next_lookup(&skipped).map(PyMessage::new)
     }
 
     fn set_tokens(&self, tokens: HashMap<String, Verdicts>) {
@@ -137,9 +152,13 @@ impl Server {
         let wait = Duration::from_secs_f64(wait_s);
         let patience = Duration::from_secs_f64(self.acceptor.hub.rules.frozen_s);
         self.heartbeat.get_or_init(|| Heartbeat::expect_every(wait, patience)).beat();
-        py.detach(|| match is_stuck {
-            true => self.engine_runtime.block_on(async { tokio::time::sleep(wait).await }),
-            false => std::thread::sleep(wait),
+        let (threads, until) = (&self.acceptor.hub.lookups.threads, Instant::now() + wait);
+        py.detach(|| {
+            for thread in threads.iter().cycle().take_while(|_| is_stuck && Instant::now() < until)
+            {
+                thread.runtime.block_on(async { tokio::time::sleep(STAND_IN).await });
+            }
+            std::thread::sleep(until.saturating_duration_since(Instant::now()));
         });
     }
 
@@ -175,6 +194,7 @@ fn _native(module: &Bound<'_, PyModule>) -> PyResult<()> {
     module.add_function(wrap_pyfunction!(batch::layouts, module)?)?;
     module.add_class::<Server>()?;
     module.add_class::<Batch>()?;
+    module.add_class::<Runner>()?;
     module.add_class::<PyMessage>()?;
     module.add_class::<tls::Tls>()
 }

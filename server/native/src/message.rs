@@ -6,13 +6,14 @@ use std::sync::atomic::Ordering::SeqCst;
 
 use bytes::Bytes;
 use parking_lot::Mutex;
+use pyo3::exceptions::PyIndexError;
 use pyo3::prelude::*;
 use pyo3::pybacked::PyBackedBytes;
 use pyo3::types::PyMemoryView;
 use pyo3::{IntoPyObjectExt, ffi};
 
-use crate::exchange::{Exchange, Message, Role};
-use crate::ledger::Resource;
+use crate::exchange::{Exchange, Message, Part, Role};
+use crate::ledger::{Charge, Resource};
 use crate::status::Status;
 
 pub type Shared = Arc<Mutex<Option<Message>>>;
@@ -28,16 +29,25 @@ pub struct PyMessage {
     queued_ns: i64,
     #[pyo3(get)]
     offset: usize,
+    #[pyo3(get)]
+    tag: Option<i64>,
+    #[pyo3(get)]
+    deadline_ns: i64,
+    wait: Mutex<Option<[Charge; 2]>>,
 }
 
 impl PyMessage {
-    pub fn new(message: Message) -> Self {
+    pub fn new(mut message: Message) -> Self {
+        message.load = None;
         message.exchange.is_watched.store(true, SeqCst);
         Self {
             exchange: message.exchange.clone(),
             read_ns: message.read_ns,
             queued_ns: message.queued_ns,
             offset: message.offset,
+            tag: message.tag,
+            deadline_ns: message.deadline_ns,
+            wait: Mutex::default(),
             message: Arc::new(Mutex::new(Some(message))),
         }
     }
@@ -70,11 +80,6 @@ impl PyMessage {
     }
 
     #[getter]
-    fn deadline_ns(&self) -> i64 {
-        self.exchange.deadline_ns
-    }
-
-    #[getter]
     fn is_gone(&self) -> bool {
         self.exchange.is_gone.load(SeqCst)
     }
@@ -93,8 +98,31 @@ impl PyMessage {
         self.message.lock().as_mut().is_some_and(|message| message.hold.grow(size_bytes))
     }
 
-    fn split<'py>(&self, py: Python<'py>, size_bytes: usize) -> PyResult<Bound<'py, PyAny>> {
-        let split = self.message.lock().as_ref().map_or(Err("bytes"), |it| it.split(size_bytes));
+    fn begin_wait(&self, among: &str, size_bytes: usize) -> Option<String> {
+        let (calls, bytes) = match among {
+            "writers" => (Resource::Writers, Resource::WritersBytes),
+            _ => (Resource::Waiters, Resource::WaitersBytes),
+        };
+        let account = &self.exchange.account;
+        let Some(slot) = account.charge(calls, 1) else { return Some(among.into()) };
+        let Some(size) = account.charge(bytes, size_bytes) else {
+            return Some(format!("{among}' bytes"));
+        };
+        *self.wait.lock() = Some([slot, size]);
+        None
+    }
+
+    fn end_wait(&self) {
+        *self.wait.lock() = None;
+    }
+
+    fn split<'py>(&self, py: Python<'py>, part: Part) -> PyResult<Bound<'py, PyAny>> {
+        let split = match self.message.lock().as_ref() {
+            Some(message) if part.start + part.size_bytes <= message.body.len() => {
+                message.split(&part)
+            }
+            _ => return Err(PyIndexError::new_err("the part is not within the message")),
+        };
         match split {
             Ok(message) => Self::new(message).into_bound_py_any(py),
             Err(refusal) => refusal.into_bound_py_any(py),
@@ -122,6 +150,24 @@ impl PyMessage {
             message.offset = offset;
             self.exchange.hub.submit(message);
         }
+    }
+
+    #[pyo3(signature = (body = None, is_heavy = false))]
+    fn requeue(&self, body: Option<PyBackedBytes>, is_heavy: bool) -> bool {
+        let hub = &self.exchange.hub;
+        let mut own = self.message.lock();
+        let is_late = |message: &Message| {
+            hub.has_backlog(&hub.heavy, &self.exchange, message.body.len(), message.deadline_ns)
+        };
+        let Some(mut message) = own.take_if(|message| !(is_heavy && is_late(message))) else {
+            return false;
+        };
+        drop(own);
+        if let Some(body) = body {
+            message.body = Bytes::from_owner(body);
+        }
+        hub.lane(is_heavy).submit(message);
+        true
     }
 
     fn close(&self) {

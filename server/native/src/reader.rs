@@ -69,6 +69,11 @@ impl Reader {
             return Err(wrong());
         }
         let (is_compressed, size) = self.prefix().await?;
+        let (call, hub) = (&self.exchange, &self.exchange.hub);
+        if call.method().is_lookup && hub.has_backlog(&hub.lookups, call, size, call.deadline_ns) {
+            call.peer.window.note_refusal(size);
+            return Err(self.refuse("backlog"));
+        }
         let headers = self.exchange.headers.iter();
         let sizes = headers.map(|(name, value)| name.as_str().len() + value.len() + BYTES_A_HEADER);
         let header_bytes = sizes.sum::<usize>().saturating_sub(FREE_HEADER_BYTES);
@@ -108,7 +113,9 @@ impl Reader {
         if prefix[0] > 1 {
             return Err(Status::new(status::INTERNAL, "a message's compressed flag is not 0 or 1"));
         }
-        Ok((prefix[0] == 1, self.within_limit((&prefix[1..]).get_u32() as usize)?))
+        let size = self.within_limit((&prefix[1..]).get_u32() as usize)?;
+        self.exchange.peer.window.note_message(size);
+        Ok((prefix[0] == 1, size))
     }
 
     async fn body(

@@ -6,10 +6,7 @@ import pytest
 
 from benchmarks.serving import hogs
 from benchmarks.serving.meters import peak_mib, reset_peak
-from embank.v1 import lookup_pb2 as pb
 from embank_server import publish
-from tests.support.frames import Connection, prefixed
-from tests.support.raw import bundle
 from tests.support.servers import launch, serve, wait_until
 
 MIB = 1 << 20
@@ -92,12 +89,3 @@ def test_nor_does_it_through_a_router(case, router, store, transport):
 @pytest.mark.parametrize("transport", ["native"], indirect=True)
 def test_a_flood_of_resets_ends_its_connection(server, store, transport):
     assert run(hogs.a_flood_of_resets, server, store, transport) == {"ENHANCE_YOUR_CALM"}
-
-
-def test_a_turn_compiles_few_long_schemas(server):
-    """All of a turn's replies leave together, so these come in several messages."""
-    with Connection(server.address) as connection:
-        call = connection.call("LookupStream", prefixed(bundle(*hogs.long_schemas(4))))
-    messages = list(map(pb.LookupStreamResponse.FromString, call.replies))
-    assert sorted(each.tag for message in messages for each in message.responses) == [0, 1, 2, 3]
-    assert max(len(message.responses) for message in messages) <= 2

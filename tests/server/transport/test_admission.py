@@ -5,15 +5,10 @@ from collections import Counter
 from concurrent.futures import Future
 from types import SimpleNamespace
 
-import numpy as np
 import pytest
 
-from embank_server.access.callers import Callers
-from embank_server.errors import Refusal
-from embank_server.limits import Limits
-from embank_server.monitoring.metrics import CallMetrics
-from embank_server.rpc.calls import Call, Calls, outcome
-from embank_server.transport import inbox, interface
+from embank_server.rpc.calls import outcome
+from embank_server.transport import fair_queue
 from embank_server.transport.ledger import Charge, Pool
 
 
@@ -39,18 +34,6 @@ def test_forced_bytes_fill_their_own_share_and_leave_no_trace():
     assert (pool.total, pool.counted, pool.by_connection) == (0, 0, {})
 
 
-@pytest.mark.parametrize("among", ["waiters", "writers"])
-def test_a_wait_gives_back_its_room_however_it_ends(among):
-    calls = Calls(Limits(max_queued_bytes=3000), CallMetrics(), Callers(None), on_fatal=None)
-    message = SimpleNamespace(connection_id=1, caller=0, deadline_ns=interface.NO_DEADLINE)
-    call = Call(calls, message, bytes(400))
-    with call.waiting(among), pytest.raises(Refusal, match="bytes"), call.waiting(among):
-        pass
-    with pytest.raises(TimeoutError), call.waiting(among):
-        raise TimeoutError
-    assert [pool.total for pool in calls.waiting[among]] == [0, 0]
-
-
 def test_a_cancelled_call_lasts_until_the_work_on_its_thread_has_ended():
     """Its bytes are given back when it ends, and the thread is still using them."""
 
@@ -70,26 +53,54 @@ def test_a_cancelled_call_lasts_until_the_work_on_its_thread_has_ended():
     asyncio.run(cancel_while_running())
 
 
-def test_busy_callers_get_turns_in_proportion_to_their_shares(monkeypatch):
-    turns = []
-    monkeypatch.setattr(inbox, "monotonic_ns", lambda: 3000 * len(turns))
+class Waiter:
+    def __init__(self, caller=0, connection_id="a", turn_bytes=100):
+        self.caller, self.connection_id, self.turn_bytes = caller, connection_id, turn_bytes
 
-    def step(batch, count):
-        turns.append(batch.caller)
-        step.messages["next"][0] = interface.KEPT
+    def park(self):
+        return False
 
-    step.messages = np.zeros(1, interface.Arrival.dtype)
-    step.replies = np.zeros(1, interface.Reply.dtype)
 
-    async def run_backlog():
-        fatal = []
-        waiting = inbox.Inbox(interface.Engine(lambda: step, 1, False), {1: 1, 2: 3}, fatal.append)
-        numbers = dict.fromkeys(["offset", "kind", "tag", "is_gone", "deadline_ns", "read_ns"], 0)
-        for caller in [1, 2] * 40:
-            waiting.submit(SimpleNamespace(caller=caller, body=b"x", park=lambda: False, **numbers))
-        while len(turns) < 80:
-            assert not fatal
-            await asyncio.sleep(0)
+@pytest.fixture
+def clock(monkeypatch):
+    clock = SimpleNamespace(now_ns=0)
+    monkeypatch.setattr(fair_queue, "monotonic_ns", lambda: clock.now_ns)
+    return clock
 
-    asyncio.run(run_backlog())
-    assert Counter(turns[:40]) == {1: 10, 2: 30}
+
+def queue_of(*waiters):
+    queue = fair_queue.FairQueue()
+    for each in waiters:
+        queue.push(each)
+    return queue
+
+
+def test_busy_callers_get_turns_in_proportion_to_their_shares():
+    queue, shares, turns = queue_of(*map(Waiter, [1, 2] * 40)), {1: 1, 2: 3}, []
+    for _ in range(40):
+        turns.append(caller := queue.pop(queue.next_caller()).caller)
+        queue.charge(caller, 3000 / shares[caller], 100)
+    assert Counter(turns) == {1: 10, 2: 30}
+
+
+def test_connections_take_turns_by_bytes_and_what_is_put_back_keeps_its_place():
+    a1, a2, a3, b = Waiter(), Waiter(), Waiter(), Waiter(0, "b", 150)
+    queue = queue_of(a1, a2, a3, b)
+    assert [queue.pop(0) for _ in range(5)] == [a1, b, a2, a3, None]
+    queue.put_back(a3)
+    queue.put_back(a2)
+    queue.push(a4 := Waiter())
+    queue.push(c := Waiter(0, "c", 10))
+    assert [queue.pop(0) for _ in range(4)] == [a2, c, a3, a4] and not queue
+
+
+def test_the_expected_wait_is_the_bytes_ahead_at_the_pace_of_the_queue(clock):
+    queue = queue_of(*(Waiter() for _ in range(50)))
+    assert not queue.would_wait(Waiter(), 100)  # Nothing has waited yet.
+    for _ in range(10):
+        clock.now_ns += 100
+        queue.charge(0, 100, queue.pop(0).turn_bytes)
+    assert queue.would_wait(Waiter(), 3999) and not queue.would_wait(Waiter(), 4000)
+    newcomer = Waiter(0, "b", 300)
+    assert queue.would_wait(newcomer, 299) and not queue.would_wait(newcomer, 300)
+    assert not queue.would_wait(Waiter(caller=1), 1)

@@ -41,7 +41,7 @@ class Service(Protocol):
     @property
     def metrics(self) -> CallMetrics: ...
 
-    def lookups(self, calls: Calls) -> interface.Engine | Callable[[Message], None]:
+    def lookups(self, calls: Calls) -> interface.Engine | interface.OnLookups:
         """What takes the messages of lookups: in batches, or one by one on the event loop."""
 
     async def start(self, on_fatal: Callable[[Exception], object]) -> None:
@@ -64,7 +64,6 @@ class Host:
         self._stopping: asyncio.Future[Exception | None] = self._loop.create_future()
         self._callers = Callers(settings.access)
         self._calls = Calls(settings.limits, service.metrics, self._callers, self.stop)
-        self._lookups = service.lookups(self._calls)
         self._health = standard.Health()
         self._is_ready = False
         self._watchdog = Watchdog(service.busy, self._update)
@@ -77,7 +76,7 @@ class Host:
             rules=rules_of(settings),
             refusals={name: status_of(refusal) for name, refusal in REFUSALS.items()},
             pems=Certificates(settings.tls).current if settings.tls else None,
-            engine=self._lookups if isinstance(self._lookups, interface.Engine) else None,
+            engine=service.lookups(self._calls),
             on_message=self._on_message,
             on_gone=self._on_gone,
             on_span=self._tracing.record if self._tracing else lambda _: None,
@@ -142,11 +141,8 @@ class Host:
             self._health.answer(message)
         elif method.path == REFLECTION:
             standard.reflect(message)
-        elif method.is_lookup:
-            assert not isinstance(self._lookups, interface.Engine)
-            self._lookups(message)
         else:
-            call = Call(self._calls, message, message.body)
+            call = Call(self._calls, message)
             call.run(self._service.answer(cast(Rpc, rpc_name(method.path)), call))
 
     def _on_gone(self, call_id: int) -> None:
