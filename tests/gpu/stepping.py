@@ -7,11 +7,10 @@ import numpy as np
 from embank.features import schema_of
 from embank.v1 import lookup_pb2 as pb
 from embank.wire import encode_tensor
-from embank_server.engine.following.loader import Loader
+from embank_server.engine.following.loader import Loader, NewErasures
 from embank_server.engine.tables.snapshot import Snapshot
 from embank_server.errors import Refusal
 from embank_server.limits import Limits
-from embank_server.store.log.commits import Upsert
 from embank_server.store.reader import Store
 from embank_server.transport import interface
 from embank_server.transport.inbox import ObjectBatch
@@ -65,7 +64,9 @@ class Served:
     def follow(self, version):
         """Takes an upsert or an erasure."""
         commit = self._store.commit(version)
-        change = commit if isinstance(commit, Upsert) else self._store.state(version)
+        change = (
+            NewErasures.of(self._store.state(version), version - 1) if commit.erasure else commit
+        )
         changed = self._loader.apply(change, self.snapshot.tables)
         self.snapshot = self.snapshot.upserted(version, changed)
 

@@ -29,7 +29,14 @@ from embank_server.cli.arguments import (
     help="A UTF-8 file with an id on each line, or - for standard input.",
 )
 @click.option("--strings", is_flag=True, help="The ids are strings, to be hashed.")
+@click.option("--hashed", is_flag=True, help="The ids are hashes of strings already.")
+@click.option("--ahead", is_flag=True, help="Erase even if TABLE_GLOB matches no table yet.")
 @click.option("--lift", is_flag=True, help="Let these ids be written again. No old row comes back.")
+@click.option(
+    "--mend",
+    is_flag=True,
+    help="Replace the glob's damaged lists of ids: from their spare copies, or else with IDS.",
+)
 @metadata_option
 def erase(
     store: Path,
@@ -37,7 +44,10 @@ def erase(
     ids: list[str],
     ids_file: TextIO | None,
     strings: bool,
+    hashed: bool,
+    ahead: bool,
     lift: bool,
+    mend: bool,
     metadata: dict[str, str],
 ) -> None:
     """Erase IDS for good from every table that TABLE_GLOB matches, now or later.
@@ -45,24 +55,30 @@ def erase(
     They read as missing in every version, and writes of them are dropped. `erasures` tells when
     their rows have left the disk.
     """
+    from embank import Hashed
     from embank_server.store import api
-    from embank_server.store.names import matches
+    from embank_server.store.erasure import erasing
 
+    if strings and hashed:
+        raise click.UsageError("--strings and --hashed exclude each other")
+    if mend and (lift or ahead):
+        raise click.UsageError("--mend goes with neither --lift nor --ahead")
     typed = [parse_id(text, strings) for text in ids]
     if ids_file:
         typed += _read_ids(ids_file, strings)
-    opened = open_store(store)
-    tables = [
-        each for n, each in opened.state(opened.head()).tables.items() if matches(n, table_glob)
-    ]
-    announce(opened, api.erase(store, table_glob, typed, lift=lift, metadata=metadata))
-    warnings = [] if tables else [f"no table matches {table_glob!r} now"]
-    for table in tables:
-        if (table.string_ids if table.keyed else False) not in (None, strings):
-            kind, way = ("integer", "without") if strings else ("string", "with")
-            warnings.append(f"table {table.name!r} has {kind} ids, which are given {way} --strings")
-    for warning in warnings:
-        click.echo(printable(f"warning: {warning}"), err=True)
+    opened, given = open_store(store), Hashed(typed) if hashed else typed
+    if not mend:
+        version = api.erase(store, table_glob, given, lift=lift, ahead=ahead, metadata=metadata)
+        announce(opened, version)
+        return
+    mended, lost = erasing.mend(opened, table_glob, given, metadata)
+    announce(opened, mended)
+    if lost:
+        click.echo(
+            f"the list of {lost:,} ids is lost: nothing keeps them from being written again, and a "
+            "table that may still hold their rows is closed until it is imported again or dropped; "
+            "to undo that, repeat this command with all ids that the glob has erased"
+        )
 
 
 def _read_ids(file: TextIO, strings: bool) -> Iterator[int | str]:
@@ -104,7 +120,8 @@ def erasures(store: Path, as_json: bool) -> int:
         since, due = (
             None if each.since is None else listing.time_text(each.since + s) for s in (0, keep_s)
         )
-        line = f"{each.glob}: {each.erased:,} erased, {each.lifted:,} lifted; "
+        line = f"{each.glob}: {each.erased:,} erased, {each.lifted:,} lifted"
+        line += f", {each.lost:,} lost; " if each.lost else "; "
         if as_json:
             line = json.dumps(each._asdict() | {"since": since, "due": due, "stray_files": strays})
         elif each.waiting:

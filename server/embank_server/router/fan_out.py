@@ -68,8 +68,10 @@ class FanOut:
         deadline: float,
     ) -> list[Answer | Refusal]:
         """Sends the questions. If no result is a Refusal, all are of one version."""
-        if version:
+        if version and (min_version or len(questions) == 1):
             return await _ask_all(questions, version, min_version, headers, deadline)
+        if version:
+            return await _ask_at_version(questions, version, headers, deadline)
         # A replica that lags then waits, and is overtaken by a hedge.
         least = max(min_version, *(shard.version for shard, _ in questions))
         if len(questions) == 1:
@@ -102,7 +104,7 @@ class FanOut:
         if last.version < max(min_version, 1):
             return None
         self._metrics.shard_holdbacks.values[last.address,] += 1
-        answers = await _ask_all(questions, last.version, 0, headers, deadline)
+        answers = await _ask_all(questions, last.version, last.version, headers, deadline)
         return None if _newest_of_expired(answers) else answers
 
     async def _ask_at_highest(
@@ -117,7 +119,7 @@ class FanOut:
         while True:
             exact = max(least, self._pin) if pinned else 0
             async with patience(exact or least):
-                answers = await _ask_all(questions, exact, 0 if exact else least, headers, deadline)
+                answers = await _ask_all(questions, exact, exact or least, headers, deadline)
             versions = [each.version for each in answers if isinstance(each, Answer)]
             if len(versions) == len(answers) and min(versions) < (highest := max(versions)):
                 self._pin, self._pinned_until = highest, perf_counter() + _PIN_S
@@ -126,13 +128,25 @@ class FanOut:
                     self._metrics.shard_reasks.values[questions[at].shard.address,] += 1
                 async with patience(highest):
                     asked = [questions[at] for at in laggards]
-                    again = await _ask_all(asked, highest, 0, headers, deadline)
+                    again = await _ask_all(asked, highest, highest, headers, deadline)
                 for at, answer in zip(laggards, again, strict=True):
                     answers[at] = answer
             # A replica that has just started has no version but its newest.
             if not (newest := _newest_of_expired(answers)):
                 return answers
             least, pinned = max(least, newest), False
+
+
+async def _ask_at_version(
+    questions: Sequence[Question], version: int, headers: Headers, deadline: float
+) -> list[Answer | Refusal]:
+    """Once one shard has taken a later erasure, all must have it. See `Versions.find`."""
+    erased_at = version
+    while True:
+        answers = await _ask_all(questions, version, erased_at, headers, deadline)
+        refusals = (each.metadata for each in answers if isinstance(each, Refusal))
+        if not (erased_at := max([0, *(int(str(each.get("erased_at", 0))) for each in refusals)])):
+            return answers
 
 
 def _newest_of_expired(answers: Sequence[Answer | Refusal]) -> int:

@@ -4,7 +4,8 @@ from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from typing import Any, cast
 
-from embank.ids import Hashed, as_ids
+from embank import Erasure, Hashed
+from embank.ids import as_ids
 from embank.v1 import table_pb2 as pb
 from embank.wire import FORMAT_NUMBERS, encode_tensor
 from embank_server.access.rights import Rights
@@ -16,6 +17,7 @@ from embank_server.rpc.authors import with_author
 from embank_server.rpc.calls import Call, outcome
 from embank_server.rpc.decoding import VALUE_DTYPES, array, id_vector
 from embank_server.rpc.field_count import parsed_bytes
+from embank_server.store.erasure.erasing import Asked
 from embank_server.store.log.commits import TableEntry
 from embank_server.store.log.edits import Edit
 from embank_server.store.log.writer import UpsertWriter
@@ -76,19 +78,23 @@ class Tables:
         def is_wanted() -> bool:
             return not call.message.is_gone
 
-        def commit() -> int:
+        def commit() -> Erasure:
             request = pb.EraseRequest.FromString(bytes(call.body))
             call.rights().check_erasure(request.tables)
-            ids, metadata = (
-                id_vector(request.ids, "ids", limits),
-                with_author(request.metadata, call),
+            ids = id_vector(request.ids, "ids", limits)
+            asked = Asked(
+                request.tables,
+                Hashed(ids) if request.string_ids else ids,
+                lift=request.lift,
+                ahead=request.ahead,
+                metadata=with_author(request.metadata, call),
             )
-            return writer.erase(request.tables, ids, metadata, request.lift, is_wanted)
+            return writer.erase(asked, self._engine.versions.newest.held_ids, is_wanted)
 
         with call.waiting("writers"):
             version = await outcome(self._erasing.submit(commit))
         self._engine.follower.wake()
-        return pb.EraseResponse(version=version).SerializeToString()
+        return pb.EraseResponse(version=version, rows=version.rows).SerializeToString()
 
     def _writer(self) -> UpsertWriter:
         if (writer := self._engine.writer) is None:

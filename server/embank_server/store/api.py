@@ -4,6 +4,7 @@ import functools
 from collections.abc import Mapping
 from typing import Any
 
+from embank import Erasure
 from embank_server.store.backends.opening import locate, open_backend
 from embank_server.store.erasure import erasing
 from embank_server.store.errors import InvalidInput, Replaced
@@ -73,17 +74,19 @@ def erase(
     ids: Any,
     *,
     lift: bool = False,
+    ahead: bool = False,
     metadata: Mapping[str, str] | None = None,
-) -> int:
-    """Erases ids from every table whose name matches the glob `tables`, and returns the version.
+) -> Erasure:
+    """Erases ids from every table whose name matches the glob `tables`.
 
-    From then on they read as missing (as zeros in a dense table): in old versions, after a rollback
-    and in tables imported later. Writes of them are dropped. Compaction and pruning remove their
-    rows from the disk. With `lift`, ids that the same glob erased may be written again, and no old
-    row comes back.
+    Returns the version, with the number of `rows` that it hit. From then on the ids read as
+    missing: in old versions, after a rollback and in tables imported later. Writes of them are
+    dropped. Compaction and pruning remove their rows from the disk. The glob must match a table,
+    unless `ahead`. With `lift`, ids that the same glob erased may be written again, and no old row
+    comes back.
     """
-    path = locate(store)
-    version = erasing.erase(opened := _current_store(path), tables, ids, metadata, lift)
+    path, asked = locate(store), erasing.Asked(tables, ids, lift, ahead, metadata)
+    version = erasing.erase(opened := _current_store(path), asked)
     _maintenance_of(path).start_after(opened, version)
     return version
 

@@ -1,5 +1,6 @@
 """What can go wrong with a store. A write that fails has changed nothing, unless it says so."""
 
+import shlex
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
@@ -117,6 +118,32 @@ class Damaged(StoreError):
         elif suffix == "commit" and (before := int(stem) - 1):
             way_out += f", or give up what followed: `embank-server rollback STORE --to {before}`"
         return f"the store is damaged: {self.path} {self.problem}; {way_out}"
+
+
+class DamagedList(Damaged):
+    """A file of erased ids."""
+
+    def __init__(self, path: "Place", problem: str, glob: str = "") -> None:
+        super().__init__(path, problem)
+        self.glob = glob
+
+    def __str__(self) -> str:
+        return (
+            f"the store is damaged: {self.path}, a list of erased ids, {self.problem}; put it back "
+            "with `embank-server repair STORE --from BACKUP`, or replace it with "
+            f"`embank-server erase STORE {shlex.quote(self.glob)} --mend`"
+        )
+
+
+class LostList(Damaged):
+    """Rows are asked for that a lost list of erased ids may have named."""
+
+    def __str__(self) -> str:
+        return (
+            f"the store at {self.path} has lost {self.problem}, so it cannot show the rows that "
+            "were written before; import those tables again, drop them, or give the ids to "
+            "`embank-server erase --mend`"
+        )
 
 
 class OutOfSpace(StoreError):

@@ -60,6 +60,7 @@ class Layout(Generic[P]):
         self.history: P = root / "history"
         self.commits: P = root / "commits"
         self.tables: P = root / "tables"
+        self.erasures: P = root / "erasures"
         self.drafts: P = root / "drafts"
         self.head: P = root / "head"
         self.commit_lock: P = root / "commit.lock"

@@ -1,6 +1,7 @@
 """Looking into a store's past: its versions, and single rows."""
 
 from collections.abc import Iterable, Iterator
+from dataclasses import asdict
 from datetime import UTC, datetime
 from itertools import chain, groupby
 
@@ -48,12 +49,14 @@ def describe(header: Header) -> Record:
     record: Record = {"version": header.version, "time": time_text(header.time)}
     if header.dropped:
         record["dropped"] = header.dropped
+    if erasure := header.erasure:
+        record |= {name: value for name, value in asdict(erasure).items() if value is not None}
+        notes = [header.metadata] if isinstance(header, Manifest) else header.metadata
+        return record | _notes(notes)
     if isinstance(header, Manifest):
         record |= {"action": header.action, "tables": header.changed}
         if header.restored is not None:
             record["to"] = header.restored
-        if header.glob is not None:
-            record |= {"glob": header.glob, "ids": header.ids}
         return record | _notes([header.metadata])
     return record | {
         "action": "upsert",
@@ -81,15 +84,19 @@ def summary(record: Record) -> str:
     if "written" in record:
         words.append(f"({record['written']:,} written, {record['deleted']:,} deleted)")
     if "glob" in record:
-        words.append(
-            f"({record['ids']:,} {'id' if record['ids'] == 1 else 'ids'} under {record['glob']})"
-        )
+        counts = f"{_counted(record['ids'], 'id')} under {record['glob']}"
+        rows = f", {_counted(record['rows'], 'row')}" if "rows" in record else ""
+        words.append(f"({counts}{rows})")
     if "dropped" in record:
         words.append(f"({record['dropped']:,} dropped as erased)")
     if "callers" in record:
         words.append(f"by {', '.join(record['callers'])}")
     words += [f"{key}={value}" for each in record["metadata"] for key, value in each.items()]
     return " ".join(filter(None, words))
+
+
+def _counted(count: int, noun: str) -> str:
+    return f"{count:,} {noun}{'' if count == 1 else 's'}"
 
 
 def text_lines(records: Iterable[Record], everything: bool) -> Iterator[str]:

@@ -1,6 +1,7 @@
-"""Reading a store. It takes no lock and writes nothing, so a read-only mount will do."""
+"""Reading a store, which takes no lock and writes nothing, so a read-only mount will do."""
 
-from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+import logging
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, replace
 from typing import Any, BinaryIO
@@ -9,10 +10,13 @@ import numpy as np
 
 from embank_server.store.backends.backend import Backend
 from embank_server.store.backends.opening import open_backend
+from embank_server.store.erasure import spares
 from embank_server.store.erasure.erased import Erased, IdList, Int64s, read_list
 from embank_server.store.errors import (
     Damaged,
+    DamagedList,
     InvalidInput,
+    LostList,
     TableNotFound,
     VersionPruned,
     VersionTaken,
@@ -22,11 +26,13 @@ from embank_server.store.layout import Layout, Place, StorePath
 from embank_server.store.log.changes import Change, last_wins, merge, no_change
 from embank_server.store.log.commits import (
     EMPTY,
-    ErasureFile,
+    ErasureList,
     Header,
     Manifest,
+    StoredFile,
     TableEntry,
     Upsert,
+    UpsertHeader,
     from_payload,
     from_record,
 )
@@ -38,6 +44,8 @@ from embank_server.store.tables.contents import Contents
 from embank_server.store.tables.mappings import FileWatch
 from embank_server.store.tables.partitions import split_change, split_ids
 from embank_server.store.tables.sources import RowSource
+
+logger = logging.getLogger(__name__)
 
 
 class Store:
@@ -57,7 +65,9 @@ class Store:
         self._damaged: set[int] = set()
         # The last manifest that an upsert led to, with its seal. Most upserts lead to the same.
         self._manifest = b"", EMPTY
-        self._id_lists: dict[ErasureFile, IdList] = {}
+        # Likewise the last erasure, by its seal, and all the lists that it leaves the store with.
+        self._erasures: tuple[bytes, Sequence[ErasureList]] = b"", ()
+        self._id_lists: dict[ErasureList, IdList] = {}
 
     def head(self) -> int:
         """The newest version; 0 in an empty store."""
@@ -89,7 +99,7 @@ class Store:
             raise Damaged(path, MISMATCH)
         with parsing(path):
             changes = from_payload(header.sizes, payload)
-        return Upsert(version, header.time, header.metadata, changes, path)
+        return Upsert(version, header.time, header.metadata, changes, path, header.erasure)
 
     def state(self, version: int) -> "State":
         """The tables as they were at `version`, less all that has been erased since."""
@@ -101,25 +111,54 @@ class Store:
         self.check_kept(version)
         return replace(self.state_at(self.header(version)), later=self.newest_erasures(head))
 
-    def newest_erasures(self, head: int) -> Sequence[ErasureFile]:
+    def newest_erasures(self, head: int) -> Sequence[ErasureList]:
         """Looks past damaged commits, as a rollback has to."""
         with suppress(Damaged, VersionPruned):
             return self.state_at(self.header(head)).erasures
+        sound = State(self, 0, EMPTY)
         for version in reversed(self.backend.listed_versions()):
             with suppress(Damaged, VersionPruned):
-                if isinstance(header := self.header(version), Manifest):
-                    return header.erasures
-        return ()
+                sound = self.state_at(self.header(version))
+                break
+        if sound.version < head and self.backend.read_identity().format == 2:
+            logger.warning(
+                "the commits after version %d are damaged, and release 0.2 kept no spare of an "
+                "erasure; repeat any that were made since",
+                sound.version,
+            )
+        later = spares.read(self.backend, self.id, range(sound.version + 1, head + 1))
+        return spares.overlay(sound.erasures, later)
 
-    def id_list(self, entry: ErasureFile, among: Sequence[ErasureFile]) -> IdList:
+    def refresh_spares(self, head: int) -> None:
+        """For the holder of the maintenance lock. A full disk must not make pruning fail."""
+        with suppress(OSError):
+            spares.refresh(self.backend, self.id, head, self.state_at(self.header(head)).erasures)
+
+    def id_list(self, entry: ErasureList, among: Sequence[ErasureList]) -> IdList:
         """Kept in memory for as long as it is `among` those in use."""
+        if entry.inline:
+            return IdList._make(np.array(entry.inline, np.int64))
+        if entry.is_lost:
+            raise LostList(self.path, f"a list of {entry.ids:,} ids erased with {entry.glob!r}")
         if (listed := self._id_lists.get(entry)) is None:
-            listed = read_list(self.backend.map_file(entry.file), entry)
-            known = self._id_lists
-            self._id_lists = {each: known[each] for each in among if each in known} | {
-                entry: listed
-            }
+            listed, known = self._read_any_copy(entry), self._id_lists
+            kept = {each: known[each] for each in among if each.files and each in known}
+            self._id_lists = kept | {entry: listed}
         return listed
+
+    def _read_any_copy(self, entry: ErasureList) -> IdList:
+        for file in entry.files[:-1]:
+            try:
+                return self.read_copy(entry, file)
+            except Damaged as error:
+                logger.warning("%s; reading its spare copy meanwhile", error)
+        return self.read_copy(entry, entry.files[-1])
+
+    def read_copy(self, entry: ErasureList, file: StoredFile) -> IdList:
+        try:
+            return read_list(self.backend.map_original(file), entry)
+        except Damaged as error:
+            raise DamagedList(error.path, error.problem, entry.glob) from None
 
     def state_at(self, header: Header) -> "State":
         """The state as it was then, with no later erasure applied."""
@@ -132,7 +171,20 @@ class Store:
             if not isinstance(named, Manifest):
                 raise Damaged(self.layout.commit(header.version), "names no manifest")
             _, manifest = self._manifest = seal, named
-        return State(self, header.version, manifest)
+        return State(self, header.version, manifest, self._erasures_at(header, manifest))
+
+    def _erasures_at(self, header: UpsertHeader, manifest: Manifest) -> Sequence[ErasureList]:
+        """Nothing if they are the manifest's."""
+        if not (version := header.erasures_version):
+            return ()
+        seal, (known, erasures) = self.backend.seal(version), self._erasures
+        if seal != known or not seal:
+            with self.needed_by(header.version):
+                named = header if version == header.version else self.header(version)
+            if not named.erasure or named.manifest_version != manifest.version:
+                raise Damaged(self.layout.commit(header.version), "names no erasure")
+            _, erasures = self._erasures = seal, spares.overlay(manifest.erasures, named.erasures)
+        return erasures
 
     def open_base(self, entry: TableEntry, partition: int = 0) -> Base:
         """Maps the base, and checks all of it without the GIL and without a copy."""
@@ -195,22 +247,26 @@ class State:
     store: Store
     version: int
     manifest: Manifest
-    later: Sequence[ErasureFile] = ()  # The erasures of a later version, which apply here too.
+    later: Sequence[ErasureList] = ()  # All erasures, if there are later ones than the manifest's.
 
     @property
-    def erasures(self) -> Sequence[ErasureFile]:
+    def erasures(self) -> Sequence[ErasureList]:
         return self.later or self.manifest.erasures
 
-    def erasure_lists(
-        self, wanted: Callable[[ErasureFile], bool]
-    ) -> list[tuple[ErasureFile, IdList]]:
-        entries = self.erasures
-        with self.store.needed_by(self.version):
-            return [(each, self.store.id_list(each, entries)) for each in entries if wanted(each)]
+    @property
+    def files(self) -> list[StoredFile]:
+        return self.manifest.files + [file for each in self.erasures for file in each.files]
 
     def erased(self, name: str) -> Erased:
         """What is erased from a table of this name, whether or not there is one."""
-        return Erased(self.erasure_lists(lambda entry: matches(name, entry.glob)))
+        return self.erased_by([each for each in self.erasures if matches(name, each.glob)])
+
+    def erased_by(self, lists: Sequence[ErasureList]) -> Erased:
+        return Erased(lists, self.id_list)
+
+    def id_list(self, entry: ErasureList) -> IdList:
+        with self.store.needed_by(self.version):
+            return self.store.id_list(entry, self.erasures)
 
     @property
     def tables(self) -> Mapping[str, TableEntry]:
@@ -224,14 +280,20 @@ class State:
     def patch(self, name: str, partition: int = 0) -> Change:
         """What is to be applied to a base, after `erased_in_bases` and before `upserts`."""
         entry = self.table(name)
-        own = entry.partitions[partition]
-        if not own.patch:
-            return no_change(entry.stride)
-        place = self.store.layout.tables / own.patch.name
+        own, change = entry.partitions[partition], no_change(entry.stride)
         with self.store.needed_by(self.version):
-            patch = {name: read_patch(self.store.backend.map_file(own.patch), entry.stride)}
-        as_upsert = Upsert(entry.covers, entry.updated_at, [], patch, place)
-        return self.erased(name).hide_in(as_upsert.change_to(entry), own.patch_swept, entry.keyed)
+            if own.patch:
+                place = self.store.layout.tables / own.patch.name
+                patch = {name: read_patch(self.store.backend.map_file(own.patch), entry.stride)}
+                change = Upsert(entry.covers, entry.updated_at, [], patch, place).change_to(entry)
+                change = self.erased(name).hide_in(change, own.patch_swept)
+            if own.only_zeroed and not entry.keyed and len(ids := self.erased(name).listed().ids):
+                base = self.store.open_base(entry, partition)
+                held = base.removal(ids).deleted
+                zeroed = base.removal(held[~base.rows[base.find(held)].any(axis=1)])
+                change = change.deleting(np.isin(change.ids, ids) & ~change.rows.any(axis=1))
+                change = last_wins([zeroed, change])
+        return change
 
     def erased_in_bases(self, name: str) -> list[Int64s]:
         """For each partition, the ascending ids whose rows its base may hold and must not show."""
@@ -257,9 +319,7 @@ class State:
                     commit = self.store.commit(version)
                     assert isinstance(commit, Upsert)
                     changes = {
-                        each.name: erased[each.name].hide_in(
-                            commit.change_to(each), version, each.keyed
-                        )
+                        each.name: erased[each.name].hide_in(commit.change_to(each), version)
                         for each in map(self.table, wanted)
                     }
                     yield replace(commit, changes=changes)

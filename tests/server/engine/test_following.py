@@ -168,7 +168,7 @@ def test_upserts_to_other_tables_leave_no_copy_of_what_describes_them_all(store)
     versions.publish(Snapshot(version, loader.load(state, state.tables, {})))
     for number in range(20):
         commit = state.store.commit(upsert(store, {f"many/{number}": ([0], [[1.0, 1.0]])}))
-        versions.publish_upsert(commit.version, loader.apply(commit, versions.newest.tables))
+        versions.publish_upsert(commit.version, loader.apply(commit, versions.newest.tables), 0)
     readable = [versions.find(each, 0) for each in range(version, version + 21)]
     assert [each.version for each in readable] == list(range(version, version + 21))
     assert len({(id(each.tables), id(each.descriptors)) for each in readable}) == 1

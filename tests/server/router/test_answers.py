@@ -155,7 +155,7 @@ def padded(max_length):
         (padded(2**31 - 1), {}, "TOO_LARGE"),
         (TWO_SHARDS, {"version": 1}, None),
         (TWO_SHARDS, {"min_version": 1}, None),
-        (TWO_SHARDS, {"version": 1, "min_version": 1}, "INVALID_REQUEST"),
+        (TWO_SHARDS, {"version": 2, "min_version": 1}, "INVALID_REQUEST"),
         (TWO_SHARDS, {"dtype": tensor_pb2.D_TYPE_INT8}, "INVALID_REQUEST"),
         ([], {}, "INVALID_REQUEST"),
     ],

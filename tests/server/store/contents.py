@@ -41,7 +41,9 @@ def encoded(store, name, version=None):
     assert len(rows) == source.rows
     if source.keyed:
         return [id for chunk in chunks for id in chunk.keys.tolist()], rows
-    return list(range(len(rows))), rows
+    assert not rows[source.erased].any()
+    ids = np.setdiff1d(np.arange(len(rows)), source.erased)
+    return ids.tolist(), rows[ids]
 
 
 def contents(store, version=None):

@@ -15,7 +15,7 @@ from itertools import count
 from pathlib import Path
 
 from embank_server import StoreError, Table, publish
-from embank_server.store.erasure.erasing import erase
+from embank_server.store.erasure.erasing import Asked, erase
 from embank_server.store.errors import OutOfSpace
 from embank_server.store.log.history import Retention
 from embank_server.store.log.publishing import drop
@@ -33,7 +33,7 @@ WRITES = {
     "compact": lambda path: compact(Store(path)),
     "rollback": lambda path: rollback(Store(path), 2),
     "drop": lambda path: drop(Store(path), ["keyed"]),
-    "erase": lambda path: erase(Store(path), "*", [1, 10, 50]),
+    "erase": lambda path: erase(Store(path), Asked("*", [1, 10, *range(50, 70)])),
     "prune": lambda path: prune(Store(path), Retention(compactions=1)),
 }
 SPACE_TAKING = {"write", "writelines", "flush", "fsync", "rename", "link", "mkdir"}

@@ -59,14 +59,13 @@ def test_versions_shortens_long_runs_and_escapes_what_a_terminal_acts_on(store, 
 
 
 def test_rows_reads_any_kept_version(store, run):
-    upsert(store.path, {"keyed": ([-5, "12", 10], vectors(0.1, 2, 3))}, delete={"keyed": [20]})
+    upsert(store.path, {"keyed": ([-5, 12, 10], vectors(0.1, 2, 3))}, delete={"keyed": [20]})
     assert run("rows", "keyed", "10", "-5", str(2**64 - 5), "20", status=1) == [
         "10: 3.0 3.0 3.0 3.0",
         "-5: 0.1 0.1 0.1 0.1",
         f"{2**64 - 5}: 0.1 0.1 0.1 0.1",
         "20: missing",
     ]
-    assert run("rows", "keyed", "12", "--strings") == ["12: 2.0 2.0 2.0 2.0"]
     assert run("rows", "dense", "3", "-1", status=1) == ["3: missing", "-1: missing"]
     [line] = run("rows", "keyed", "20", "--version", "1", "--json")
     assert json.loads(line) == {"version": 1, "id": 20, "values": [20.0] * 4}

@@ -47,7 +47,7 @@ def check_what_is_left(path, write, allowed):
     assert not list(store.layout.drafts.iterdir())
     prune(store, Retention(days=0))
     state = store.state(store.head())
-    needed = {f"tables/{file.name}" for file in state.manifest.files}
+    needed = {f"tables/{file.name}" for file in state.files}
     left = {name for name in files(path) if not name.startswith("commits/")}
     assert left == needed | {"embank-store.json"}
     assert contents(store) in [each | {"next": {0: 1}} for each in allowed]

@@ -53,7 +53,7 @@ def test_its_erasures_hold_in_every_version():
     store = Store(FIXTURE)
     assert values(store, 1, "users", USERS) == [[1], None, None, [4], None]
     assert values(store, 12, "users", USERS) == [[1], None, [30], [4], [5]]
-    assert values(store, 1, "dense", [2]) == values(store, 12, "dense", [2]) == [[0]]
+    assert values(store, 1, "dense", [2]) == values(store, 12, "dense", [2]) == [None]
 
 
 def test_the_history_is_whole():

@@ -9,13 +9,13 @@ from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 
 from embank_server.engine.devices.device import DeviceError
-from embank_server.engine.following.loader import LOAD_ERRORS, Loader, Outgrown, Tables
+from embank_server.engine.following.loader import LOAD_ERRORS, Loader, NewErasures, Outgrown, Tables
 from embank_server.engine.following.rebuild import Rebuild
 from embank_server.engine.tables.catalog import Unloadable
 from embank_server.engine.tables.snapshot import Snapshot
 from embank_server.engine.tables.versions import Obstacle, Versions
 from embank_server.store.errors import Replaced, StoreError, Unreachable
-from embank_server.store.log.commits import EMPTY, ErasureFile, TableEntry, Upsert
+from embank_server.store.log.commits import EMPTY, ErasureList, TableEntry, Upsert
 from embank_server.store.reader import State, Store
 from embank_server.store.tables.mappings import FileWatch
 from embank_server.store.upkeep.compaction import due_bytes
@@ -58,7 +58,8 @@ class Follower:
         self._versions = versions
         self._skip_unloadable = skip_unloadable
         self._manifest = EMPTY  # Of the newest version that is served.
-        self._erasures: Sequence[ErasureFile] = ()  # The newest that have been applied.
+        self._erasures: Sequence[ErasureList] = ()  # The newest that have been applied,
+        self._erased_at = 0  # and the version of the last.
         self._rebuild: Rebuild | None = None
         self._compacted = False
         self._in_the_way: str | None = None
@@ -84,8 +85,16 @@ class Follower:
         return now - looking if looking is not None and now - looking > _SLOW_LOOK_S else 0.0
 
     def load_head(self) -> None:
+        """At start-up. Loading can take minutes, so it ends with what was erased meanwhile."""
+        self._load_head()
+        self._follow()
+        if self._versions.obstacle is not None:
+            self._erase_ahead()
+
+    def _load_head(self) -> None:
+        # With no later erasure applied: the upserts before that would bring its rows back.
         self._head = self._store.head()
-        state = self._store.state(self._head)
+        state = self._store.state_at(self._store.header(self._head))
         self._store.lineage.witness(state.version)
         self._serve_state(state, {}, {})
         self._rebuild = None
@@ -101,30 +110,36 @@ class Follower:
     def run(self, on_dead_device: Callable[[DeviceError], object]) -> None:
         while not self._stopping.is_set():
             self._woken.clear()
-            if not self._unreachable:  # Other shards may be left at one of these versions.
-                self._versions.expire()
-            started = time.monotonic()
             try:
-                self._withdraw_changed_files()
-                self._look()
-                self._tend_rebuild()
-                if started >= self._catch_up_at:
-                    self._catch_up()
+                self._follow()
             except DeviceError as error:
                 on_dead_device(error)
                 return
-            except Unreachable as error:  # What is loaded is sound, so we go on from there.
-                self.failures += 1
-                if not self._unreachable:
-                    log.error("%s; still serving version %d", error, self._versions.newest.version)
-                self._unreachable = True
-                self._stopping.wait(_SHORTEST_RETRY_S)
-            except Exception as error:
-                self._looking_since = None
-                if started >= self._catch_up_at:
-                    self._catch_up_at = _retry_at(time.monotonic() - started)
-                    self._hold(error)
             self._woken.wait(self._store.backend.poll_s)
+
+    def _follow(self) -> None:
+        if not self._unreachable:  # Other shards may be left at one of these versions.
+            self._versions.expire()
+        started = time.monotonic()
+        try:
+            self._withdraw_changed_files()
+            self._look()
+            self._tend_rebuild()
+            if started >= self._catch_up_at:
+                self._catch_up()
+        except DeviceError:
+            raise
+        except Unreachable as error:  # What is loaded is sound, so we go on from there.
+            self.failures += 1
+            if not self._unreachable:
+                log.error("%s; still serving version %d", error, self._versions.newest.version)
+            self._unreachable = True
+            self._stopping.wait(_SHORTEST_RETRY_S)
+        except Exception as error:
+            self._looking_since = None
+            if started >= self._catch_up_at:
+                self._catch_up_at = _retry_at(time.monotonic() - started)
+                self._hold(error)
 
     def _look(self) -> None:
         since = self._looking_since = self._looking_since or time.monotonic()
@@ -136,7 +151,7 @@ class Follower:
     def _catch_up(self) -> None:
         if self._versions.obstacle is not None:
             self._erase_ahead()
-            self.load_head()
+            self._load_head()
             self._versions.obstacle = None
             log.info("recovered; serving version %d", self._head)
         for version in range(self._versions.newest.version + 1, self._head + 1):
@@ -145,11 +160,11 @@ class Follower:
             self._withdraw_changed_files()
             commit = self._store.commit(version)
             self._store.lineage.witness(version, self._store.backend.recheck_s)
-            if isinstance(commit, Upsert):
-                self._serve_change(commit, version)
-            elif commit.action in ("erase", "lift"):
-                self._serve_erasures(State(self._store, version, commit), version)
-                self._manifest = commit
+            if commit.erasure:
+                self._serve_erasures(self._store.state_at(self._store.header(version)), version)
+                self._manifest = self._manifest if isinstance(commit, Upsert) else commit
+            elif isinstance(commit, Upsert):
+                self._serve_change(commit, version, self._erased_at)
             else:
                 self._serve_manifest(State(self._store, version, commit))
             if version < self._head:
@@ -165,20 +180,25 @@ class Follower:
             self._versions.expire()
         self._tend_rebuild()
 
-    def _serve_change(self, commit: Upsert | State, version: int) -> None:
+    def _serve_change(self, commit: Upsert | NewErasures, version: int, erased_at: int) -> None:
+        """A table that cannot take an erasure is left out, as it would go on showing the rows."""
         newest, failures = self._versions.newest, Failures()
-        changed = self._loader.apply(commit, newest.tables, self._noting(failures))
+        on_failure = self._noting(failures, may_hold_back=isinstance(commit, Upsert))
+        changed = self._loader.apply(commit, newest.tables, on_failure)
+        self._erased_at = erased_at
         if failures:
             self._publish(version, {**newest.tables, **changed}, failures)
         else:
-            self._versions.publish_upsert(version, changed)
+            self._versions.publish_upsert(version, changed, erased_at)
         if self._rebuild is not None:
             self._rebuild.miss(commit)
 
     def _serve_erasures(self, state: State, version: int) -> None:
-        self._versions.forget_earlier_runs()  # Their tables would go on showing the rows.
-        self._serve_change(state, version)
-        self._versions.forget_earlier_runs()  # A table that failed has ended this run too.
+        if (new := NewErasures.of(state, self._erased_at)).lists:
+            self._versions.forget_earlier_runs()  # Their tables would go on showing the rows.
+        self._serve_change(new, version, _last_erasure(state))
+        if new.lists:
+            self._versions.forget_earlier_runs()  # A table that failed has ended this run too.
         self._erasures = state.erasures
 
     def _erase_ahead(self) -> None:
@@ -211,18 +231,21 @@ class Follower:
         current = self._versions.newest.tables
         loaded = self._loader.load(state, names, current, self._noting(failures))
         self._store.lineage.check()
-        missed_erasures = state.erasures != self._erasures
+        missed_erasures = _last_erasure(state) != self._erased_at
+        self._erased_at = _last_erasure(state)
         self._manifest, self._erasures = state.manifest, state.erasures
         self._store.backend.keep_local_copies(state.manifest.files)
         self._publish(state.version, {**kept, **loaded}, failures, unloadable)
         if missed_erasures:
             self._versions.forget_earlier_runs()
 
-    def _noting(self, failures: Failures) -> Callable[[str, Exception], None]:
+    def _noting(
+        self, failures: Failures, may_hold_back: bool = True
+    ) -> Callable[[str, Exception], None]:
         def note(name: str, error: Exception) -> None:
             if isinstance(error, Unreachable):  # It is no fault of this table.
                 raise error
-            if not (self._skip_unloadable or isinstance(error, Outgrown)):
+            if may_hold_back and not (self._skip_unloadable or isinstance(error, Outgrown)):
                 self._in_the_way = name
                 raise error
             failures[name] = copy.copy(
@@ -321,7 +344,9 @@ class Follower:
         tables = {name: table for name, table in tables.items() if name not in failures}
         same = tables.keys() == newest.tables.keys() and still == before
         if version != newest.version or not same or _any_replaced(tables, newest.tables):
-            self._versions.publish(Snapshot(version, tables, newest, still))
+            snapshot = Snapshot(version, tables, newest, still)
+            snapshot.erased_at = self._erased_at
+            self._versions.publish(snapshot)
 
     def _hold(self, error: Exception) -> None:
         """Stays on the version that is served, and tells why."""
@@ -337,6 +362,10 @@ class Follower:
                 exc_info=not isinstance(error, LOAD_ERRORS),
             )
         self._versions.obstacle, self._in_the_way = obstacle, None
+
+
+def _last_erasure(state: State) -> int:
+    return max((each.version for each in state.erasures), default=0)
 
 
 def _any_replaced(tables: Tables, before: Tables) -> bool:

@@ -1,16 +1,16 @@
 """Brings tables from the store into a device's memory."""
 
 from collections.abc import Callable, Collection, Mapping, Sequence
-from dataclasses import replace
+from typing import NamedTuple
 
 import numpy as np
 
 from embank_server.engine.devices.device import Device
 from embank_server.engine.tables.partitions import MappedPartitions, merge_bases
-from embank_server.engine.tables.table import COUNTER_FIELDS, LoadedTable
+from embank_server.engine.tables.table import COUNTER_FIELDS, Int64s, LoadedTable
 from embank_server.errors import quoted
 from embank_server.store.errors import Damaged, StoreError
-from embank_server.store.log.commits import TableEntry, Upsert
+from embank_server.store.log.commits import ErasureList, TableEntry, Upsert
 from embank_server.store.names import matches
 from embank_server.store.reader import State
 from embank_server.store.tables.bases import Base
@@ -25,6 +25,22 @@ LOAD_ERRORS = StoreError, MemoryError, OSError
 
 class Outgrown(MemoryError):
     """Upserts have made a table too large. No other table may wait for it."""
+
+
+class NewErasures(NamedTuple):
+    """Those of a state that came after version `since`."""
+
+    state: State
+    since: int
+    lists: Sequence[ErasureList]
+
+    @classmethod
+    def of(cls, state: State, since: int) -> "NewErasures":
+        return cls(state, since, [each for each in state.erasures if each.version > since])
+
+    def ids(self, table: str) -> Int64s | None:
+        own = [each for each in self.lists if matches(table, each.glob)]
+        return self.state.erased_by(own).after(self.since) if own else None
 
 
 def _fail(table: str, error: Exception) -> None:
@@ -75,10 +91,9 @@ class Loader:
         return tables
 
     def apply(
-        self, commit: Upsert | State, tables: Tables, on_failure: OnFailure = _fail
+        self, commit: Upsert | NewErasures, tables: Tables, on_failure: OnFailure = _fail
     ) -> dict[str, LoadedTable]:
-        """The tables that an upsert changes, or that the erasures of a later state do. As they are
-        in `tables`, they take no more changes."""
+        """The tables that change. As they are in `tables`, they take no more changes."""
         changed = {}
         for name in commit.changes if isinstance(commit, Upsert) else list(tables):
             if table := tables.get(name):
@@ -87,9 +102,13 @@ class Loader:
                         changed[name] = later
                 except (MemoryError, OSError) as error:
                     on_failure(name, error)
+                except Damaged as error:
+                    if isinstance(commit, Upsert):
+                        raise
+                    on_failure(name, error)
         return changed
 
-    def _after(self, commit: Upsert | State, table: LoadedTable) -> LoadedTable:
+    def _after(self, commit: Upsert | NewErasures, table: LoadedTable) -> LoadedTable:
         if isinstance(commit, Upsert):
             entry = table.entry
             count = len(entry.partitions)
@@ -97,10 +116,8 @@ class Loader:
             if table.is_partial and not change.size_bytes:
                 return table
             return table.changed(change, commit.version, commit.time, self._device)
-        if not len(ids := commit.erased(table.entry.name).after(table.erased_up_to)):
-            return table
-        newest = max(each.version for each in commit.erasures)
-        return replace(table.without(ids, self._device), erased_up_to=newest)
+        ids = commit.ids(table.entry.name)
+        return table if ids is None else table.without(ids, self._device)
 
     def _with_room(
         self, state: State, names: Collection[str], current: Tables, on_failure: OnFailure
@@ -141,11 +158,8 @@ class Loader:
         entry, erased = table.entry, state.erased_in_bases(table.entry.name)
         if parts := [erased[number] for number in table.share if len(erased[number])]:
             table = table.without(np.sort(np.concatenate(parts)), self._device)
-        newest = max((each.version for each in state.erasures), default=0)
-        table = replace(table, erased_up_to=newest)
         for number in table.share:
-            if entry.partitions[number].patch:
-                patch = state.patch(entry.name, number)
+            if (patch := state.patch(entry.name, number)).size_bytes:
                 table = table.changed(patch, entry.covers, entry.updated_at, self._device)
         return table
 

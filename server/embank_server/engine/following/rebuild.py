@@ -5,7 +5,7 @@ import threading
 import time
 
 from embank_server.engine.devices.device import DeviceError
-from embank_server.engine.following.loader import Loader, Tables
+from embank_server.engine.following.loader import Loader, NewErasures, Tables
 from embank_server.engine.tables.table import LoadedTable
 from embank_server.store.log.commits import Upsert
 from embank_server.store.reader import State
@@ -21,7 +21,7 @@ class Rebuild(threading.Thread):
         super().__init__(name="embank-rebuild", daemon=True)
         self.state = state
         self.missed_bytes = 0
-        self._missed: list[Upsert | State] = []
+        self._missed: list[Upsert | NewErasures] = []
         self.failures: dict[str, Exception] = {}
         self.took_s = 0.0
         self._loader, self._names, self._current = loader, names, current
@@ -38,7 +38,7 @@ class Rebuild(threading.Thread):
         self._current = {}
         self.took_s = time.monotonic() - started
 
-    def miss(self, commit: Upsert | State) -> None:
+    def miss(self, commit: Upsert | NewErasures) -> None:
         self._missed.append(commit)
         if isinstance(commit, Upsert):
             self.missed_bytes += sum(each.size_bytes for each in commit.changes.values())

@@ -8,7 +8,8 @@ import numpy as np
 
 from embank_server.engine.tables.addressing import DESCRIPTOR_FIELDS
 from embank_server.engine.tables.catalog import Catalog, Share, Unloadable
-from embank_server.engine.tables.table import LoadedTable
+from embank_server.engine.tables.table import Int64s, LoadedTable
+from embank_server.store.log.commits import TableEntry
 
 
 class Snapshot:
@@ -25,6 +26,7 @@ class Snapshot:
         unloadable: Mapping[str, Unloadable] | None = None,
     ) -> None:
         self.version = version
+        self.erased_at = 0  # The version of the last erasure that the tables have taken.
         self.tables = dict(sorted(tables.items()))
         shapes = {name: (each.entry.format, each.entry.dim) for name, each in self.tables.items()}
         shares = {
@@ -61,6 +63,13 @@ class Snapshot:
         if version == self.version:
             return self
         return self._earlier.get(version) or self._earlier.setdefault(version, self._copy(version))
+
+    def held_ids(self, entry: TableEntry, ids: Int64s) -> tuple[int, Int64s] | None:
+        """This version, and the ids that the table has in it. None unless all of it is here."""
+        table = self.tables.get(entry.name)
+        if table is None or table.is_partial or table.entry.generation != entry.generation:
+            return None
+        return self.version, ids[table.holds(ids, self.version)]
 
     def _copy(self, version: int) -> Self:
         other = copy.copy(self)

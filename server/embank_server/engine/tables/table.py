@@ -69,7 +69,6 @@ class LoadedTable:
     updated_at: float
     updates: _UpdateArea | None = None
     update_slots: Int64s | None = None  # Replaced as it grows; older versions keep their own.
-    erased_up_to: int = 0  # The version of the last erasure that it has taken.
     mirror: UpdateMirror | None = None
 
     @property
@@ -129,20 +128,29 @@ class LoadedTable:
             table.descriptor(), ids, entries, np.empty_like(ids)
         )
         updates.slots_taken += taken
-        return replace(table, rows=self.rows + gained)
+        return replace(table, rows=self.rows + gained * self.entry.keyed)
 
     def without(self, ids: Int64s, device: Device) -> "LoadedTable":
         """The table with these ascending ids erased, at all versions so far. As with `changed`,
-        this one takes no more changes. Ids that it never had take no memory and no time."""
-        addresses = np.empty_like(ids)
-        addressing.find_ids(self.descriptor(), 0, ids, addresses)
-        held = addresses != MISSING
-        if self.update_slots is not None and self.entry.keyed:
-            held[locate(ids, self.update_slots[self.update_slots[:, 1] != 0, 0])[1]] = True
+        this one reads as before and takes no more changes. Ids that it never had cost nothing."""
+        held, slots = self.holds(ids, 0), self.update_slots
+        if slots is not None:
+            held[locate(ids, slots[slots[:, 1] != 0, 0])[1]] = True
         if not held.any():
             return self
-        change = removal(ids[held], self.entry.stride, self.entry.keyed)
-        return self.changed(change, 0, self.updated_at, device)  # No reader skips version 0.
+        table = self
+        if self.updates is not None and slots is not None:
+            # A batch that is reading this table must not find the erasure halfway through, so it
+            # goes into a copy of the index. Another size tells a GPU to make its own copy anew.
+            size = _index_size(self.updates.slots_taken + int(held.sum()))
+            table = replace(self, update_slots=self._copy_slots(size + (size == len(slots))))
+        change = removal(ids[held], self.entry.stride)
+        return table.changed(change, 0, self.updated_at, device)  # No reader skips version 0.
+
+    def holds(self, ids: Int64s, version: int) -> NDArray[np.bool_]:
+        addresses = np.empty_like(ids)
+        addressing.find_ids(self.descriptor(), version, ids, addresses)
+        return np.not_equal(addresses, MISSING)
 
     def sample_ids(self, count: int, version: int) -> Int64s:
         """Up to `count` ids of a keyed table, in hash order, which is as good as random."""
@@ -155,9 +163,7 @@ class LoadedTable:
                     break
                 some = np.concatenate([slots[start : start + step] for slots in indexes])
                 ids = np.setdiff1d(some[some[:, 1] != free, 0], found)
-                addresses = np.empty(len(ids), np.int64)
-                addressing.find_ids(self.descriptor(), version, ids, addresses)
-                found = np.concatenate([found, ids[addresses != MISSING]])
+                found = np.concatenate([found, ids[self.holds(ids, version)]])
         return found[:count]
 
     def _key_indexes(self) -> list[Int64s]:
@@ -169,7 +175,14 @@ class LoadedTable:
         """An update index that this many ids fill to less than half."""
         if self.update_slots is not None and 2 * ids < len(self.update_slots):
             return self.update_slots
-        slots = slabs.zeros((4 * ids + 64, 2), np.int64)
+        return self._copy_slots(_index_size(ids))
+
+    def _copy_slots(self, size: int) -> Int64s:
+        slots = slabs.zeros((size, 2), np.int64)
         if self.update_slots is not None:
             addressing.copy_slots(self.update_slots, slots)
         return slots
+
+
+def _index_size(ids: int) -> int:
+    return 4 * ids + 64

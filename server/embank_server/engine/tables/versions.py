@@ -54,14 +54,18 @@ class Versions:
         self._run = _Run(self.newest)
         self._readable: dict[int, _Run] = {}
         self._superseded: deque[tuple[float, int]] = deque()
-        self._waiting: dict[asyncio.Future[None], int] = {}
+        self._waiting: dict[asyncio.Future[None], tuple[int, int]] = {}
 
     def publish(self, snapshot: Snapshot) -> None:
         self._run = _Run(snapshot)
         self._advance()
 
-    def publish_upsert(self, version: int, changed: Mapping[str, LoadedTable]) -> None:
-        self._run.last = self.newest.upserted(version, changed)
+    def publish_upsert(
+        self, version: int, changed: Mapping[str, LoadedTable], erased_at: int
+    ) -> None:
+        snapshot = self.newest.upserted(version, changed)
+        snapshot.erased_at = erased_at
+        self._run.last = snapshot
         self._advance()
 
     def _advance(self) -> None:
@@ -100,16 +104,28 @@ class Versions:
         self._read_at.pop(version, None)
 
     def find(self, version: int, min_version: int) -> Snapshot | None:
-        """None if the version is yet to come."""
+        """None if the version is yet to come.
+
+        An erasure changes earlier versions too. So that its shards agree, a router gives both
+        numbers, and gets `version` with just the erasures up to `min_version`.
+        """
         newest = self.newest
         if not version:
             return newest if newest.version >= min_version else None
-        if min_version:
+        if 0 < min_version < version:
             raise invalid("version and min_version exclude each other")
         if run := self._readable.get(version):
             if self._holds:
                 self._read_at[version] = time.monotonic()
-            return run.last.as_of(version)
+            last = run.last
+            if 0 < min_version < last.erased_at:
+                message = (
+                    f"version {version} has lost the rows that version {last.erased_at} erased"
+                )
+                raise Refusal(
+                    "VERSION_EXPIRED", message, version=newest.version, erased_at=last.erased_at
+                )
+            return last.as_of(version) if min_version <= _reach(newest) else None
         if version < newest.version:
             message = (
                 f"version {version} is no longer readable: the newest is {newest.version}, and a "
@@ -121,7 +137,7 @@ class Versions:
     async def wait_for(self, version: int, min_version: int, timeout_s: float | None) -> Snapshot:
         """Gives up a little before the caller would, so that the caller learns why."""
         reached = self._loop.create_future()
-        self._waiting[reached] = version or min_version  # Before looking, or a wake-up is lost.
+        self._waiting[reached] = version, min_version  # Before looking, or a wake-up is lost.
         try:
             if self.find(version, min_version) is None:
                 patience_s = LONGEST_WAIT_S if timeout_s is None else timeout_s
@@ -132,7 +148,7 @@ class Versions:
             return snapshot
         newest = self.newest.version
         message = (
-            f"version {version or min_version} was not reached in time; the newest is {newest}"
+            f"version {max(version, min_version)} was not reached in time; the newest is {newest}"
         )
         details: dict[str, object] = {"version": newest}
         if obstacle := self.obstacle:
@@ -142,6 +158,13 @@ class Versions:
         raise Refusal("VERSION_NOT_REACHED", message, **details)
 
     def _wake(self) -> None:
-        for reached, version in self._waiting.items():
-            if version <= self.newest.version and not reached.done():
+        newest = self.newest
+        for reached, (version, min_version) in self._waiting.items():
+            least = _reach(newest) if version else newest.version
+            if version <= newest.version and min_version <= least and not reached.done():
                 reached.set_result(None)
+
+
+def _reach(snapshot: Snapshot) -> int:
+    """It has every erasure up to this version. A server that is held back takes them ahead."""
+    return max(snapshot.version, snapshot.erased_at)

@@ -63,6 +63,10 @@ class Backend(ABC, Generic[P]):
         """The first bytes as they are now. Empty if the file is missing."""
 
     @abstractmethod
+    def read_part(self, place: P, start: int, size_bytes: int) -> bytes:
+        """Up to so many bytes, which nothing has checked. Raises FileNotFoundError."""
+
+    @abstractmethod
     def size(self, place: P) -> int | None:
         """None if the file is missing."""
 

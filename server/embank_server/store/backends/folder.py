@@ -54,6 +54,11 @@ class Folder(Backend[Path]):
         except (FileNotFoundError, NotADirectoryError):
             return b""
 
+    def read_part(self, place: Path, start: int, size_bytes: int) -> bytes:
+        with self.open(place) as file:
+            file.seek(start)
+            return file.read(size_bytes)
+
     def size(self, place: Path) -> int | None:
         return local_size(place)
 

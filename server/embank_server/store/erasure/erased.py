@@ -1,12 +1,12 @@
-"""The ids that have been erased from a store, and the files that list them.
+"""The ids that have been erased from a store, and the lists that hold them.
 
 An erased id has a version. Any row for it that was written before that version is hidden for ever,
 whichever version is read. Until the id is lifted, no new row for it is written either.
 """
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
-from functools import reduce
+from functools import cache, reduce
 from pathlib import Path
 from typing import NamedTuple
 
@@ -15,16 +15,18 @@ from numpy.typing import NDArray
 
 from embank_server.store.files import parsing
 from embank_server.store.log.changes import Change
-from embank_server.store.log.commits import ErasureFile, StoredFile
+from embank_server.store.log.commits import ErasureList, StoredFile
 from embank_server.store.tables.files import Tensor, read_tensors, write_tensors
 from embank_server.store.tables.mappings import MappedFile
 from embank_server.store.tables.sources import Chunk, RowSource
 
 Int64s = NDArray[np.int64]
 
+_NO_IDS = np.empty(0, np.int64)
+
 
 class IdList(NamedTuple):
-    """What one erasure file holds: four columns of the same length."""
+    """What an `ErasureList` holds: four columns of the same length."""
 
     ids: Int64s  # Ascending.
     versions: Int64s  # That erased them.
@@ -55,7 +57,7 @@ def write_list(folder: Path, listed: IdList) -> StoredFile:
     return write_tensors(folder, columns, {})
 
 
-def read_list(file: MappedFile, entry: ErasureFile) -> IdList:
+def read_list(file: MappedFile, entry: ErasureList) -> IdList:
     """A copy, since no lease guards the file."""
     tensors = read_tensors(file)
     with parsing(file.path):
@@ -70,24 +72,37 @@ def read_list(file: MappedFile, entry: ErasureFile) -> IdList:
 
 
 class Erased:
-    """The erasures that apply to one table, or that were made with one glob. False if none do."""
+    """The erasures that apply to one table, or that were made with one glob. False if none do.
 
-    def __init__(self, lists: Sequence[tuple[ErasureFile, IdList]]) -> None:
-        """Oldest first."""
-        self._lists = lists
+    It reads a list only once an answer depends on it. An answer about old rows that depends on a
+    lost list is an error.
+    """
+
+    def __init__(self, lists: Sequence[ErasureList], read: Callable[[ErasureList], IdList]) -> None:
+        """Each glob's oldest come first."""
+        self.lists, self._read = lists, cache(read)
+        self._known = [each for each in lists if not each.is_lost]
 
     def __bool__(self) -> bool:
-        return bool(self._lists)
+        return bool(self.lists)
 
     def after(self, version: int) -> Int64s:
         """The ids whose rows are hidden if they were written by `version`, ascending."""
         parts = [each.ids[each.versions > version] for each in self._newer_than(version)]
-        return np.unique(np.concatenate([np.empty(0, np.int64), *parts]))
+        return np.unique(np.concatenate([_NO_IDS, *parts]))
+
+    def listed(self) -> IdList:
+        """The last word on every id that is known."""
+        return newest_wins([IdList._make([_NO_IDS] * 4), *map(self._read, self._known)])
 
     def first_time_after(self, version: int) -> float | None:
         """When the first erasure after `version` was made, if any was."""
-        times = (each.times_ms[each.versions > version] for each in self._newer_than(version))
-        return min((int(each.min()) / 1000 for each in times if len(each)), default=None)
+        newer = [each for each in self.lists if each.version > version]
+        times = [each.time for each in newer if each.is_lost]
+        for listed in (self._read(each) for each in newer if not each.is_lost):
+            if len(later := listed.times_ms[listed.versions > version]):
+                times.append(int(later.min()) / 1000)
+        return min(times, default=None)
 
     def newest_shared_with(self, other: "Erased") -> int:
         """The version of the last erasure that a copy of the store has too, or 0."""
@@ -96,7 +111,7 @@ class Erased:
     def _commits(self) -> set[tuple[int, int]]:
         """Each erasure's version, and its time, which tells it from that of a diverged copy."""
         commits: set[tuple[int, int]] = set()
-        for _, each in self._lists:
+        for each in map(self._read, self._known):
             versions, first = np.unique(each.versions, return_index=True)
             commits.update(zip(versions.tolist(), each.times_ms[first].tolist(), strict=True))
         return commits
@@ -111,55 +126,58 @@ class Erased:
     def bans(self, ids: Int64s) -> NDArray[np.bool_]:
         """Which of the ids may not be written."""
         by_glob: dict[str, NDArray[np.bool_]] = {}
-        for entry, each in self._lists:
-            found, places = locate(each.ids, ids)
+        for entry in self._known:
+            found, places = locate((each := self._read(entry)).ids, ids)
             banned = by_glob.setdefault(entry.glob, np.zeros(len(ids), bool))
             banned[found] = each.lifted[places] == 0
         return reduce(np.logical_or, by_glob.values(), np.zeros(len(ids), bool))
 
-    def hide_in(self, change: Change, written_by: int, keyed: bool) -> Change:
-        """What is left of an upsert or a patch. In a dense table the row becomes zeros."""
-        if not self or not (hidden := self.hides(change.ids, written_by)).any():
-            return change
-        if not keyed:
-            return change._replace(rows=change.rows * ~hidden[:, None])
-        deleted = np.concatenate([change.deleted, change.ids[hidden]])
-        return Change(change.ids[~hidden], change.rows[~hidden], deleted)
+    def hide_in(self, change: Change, written_by: int) -> Change:
+        """What is left of an upsert or a patch."""
+        return change.deleting(self.hides(change.ids, written_by)) if self else change
 
     def _newer_than(self, version: int) -> list[IdList]:
-        return [each for entry, each in self._lists if entry.version > version]
+        return [self._read(each) for each in self.lists if each.version > version]
 
 
 class ErasureFilter:
     """Takes the banned ids' rows out of a table on its way into the store."""
 
-    def __init__(self, erased: Erased, written_by: int | None = None) -> None:
+    def __init__(self, erased: Erased | None, written_by: int | None = None) -> None:
         """Rows that the store itself held at `written_by` also lose the ids lifted since."""
         self._erased, self._written_by = erased, written_by
         self._removed: list[NDArray[np.intp]] = [np.empty(0, np.intp)]
+        self._zeroed = [_NO_IDS]
         self.dropped = 0
+        if erased:
+            erased.bans(_NO_IDS)  # Reads the lists now. In hours, they may have been pruned.
 
     def apply(self, source: RowSource) -> RowSource:
         if not self._erased:
             return source
-        return replace(source, chunks=self._chunks(source), rows=None)
+        return replace(source, chunks=self._chunks(self._erased, source), rows=None)
+
+    def zeroed(self, source: RowSource) -> Int64s:
+        """Once a dense table has been read: the ids whose rows are zeros as they are erased."""
+        return np.unique(np.concatenate([source.erased, *self._zeroed]))
 
     def row_in_source(self, row: int) -> int:
         """The number that a row which got through had before."""
         removed = np.concatenate(self._removed)
         return row + int(np.searchsorted(removed - np.arange(len(removed)), row, side="right"))
 
-    def _chunks(self, source: RowSource) -> Iterator[Chunk]:
+    def _chunks(self, erased: Erased, source: RowSource) -> Iterator[Chunk]:
         start = 0
         for rows, keys in source.chunks:
             ids = np.arange(start, start + len(rows)) if keys is None else keys
-            gone = self._erased.bans(ids)
+            gone = erased.bans(ids)
             if self._written_by is not None:
-                gone |= self._erased.hides(ids, self._written_by)
+                gone |= erased.hides(ids, self._written_by)
             self.dropped += int(gone.sum())
             if not gone.any():
                 yield Chunk(rows, keys)
             elif keys is None:
+                self._zeroed.append(ids[gone])
                 yield Chunk(rows * ~gone[:, None])
             else:
                 self._removed.append(start + np.flatnonzero(gone))

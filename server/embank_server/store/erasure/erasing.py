@@ -1,11 +1,17 @@
 """Erasing ids from every table that a glob matches, and letting them be written again."""
 
-from collections.abc import Callable
-from typing import Any
+import logging
+from collections.abc import Callable, Sequence
+from contextlib import ExitStack, suppress
+from dataclasses import replace
+from pathlib import Path
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from embank.ids import as_ids
+import embank
+from embank.ids import ids_of_one_kind
+from embank_server.store.erasure import spares
 from embank_server.store.erasure.erased import (
     Erased,
     IdList,
@@ -14,84 +20,229 @@ from embank_server.store.erasure.erased import (
     newest_wins,
     write_list,
 )
-from embank_server.store.errors import InvalidInput
+from embank_server.store.erasure.hits import InMemory, count_rows
+from embank_server.store.errors import Damaged, InvalidInput, StoreError, VersionPruned
 from embank_server.store.files import forever
-from embank_server.store.log.commits import ErasureFile, Metadata
+from embank_server.store.log.commits import Erasure, ErasureList, Metadata, TableEntry
 from embank_server.store.log.transaction import Transaction, transact
-from embank_server.store.names import check_glob, check_metadata, matches
-from embank_server.store.reader import Store
+from embank_server.store.names import CALLER_KEY, check_glob, check_metadata, matches
+from embank_server.store.reader import State, Store
+from embank_server.store.tables.arrays import check_id_kind
 
-MAX_GLOBS = 4096  # Every manifest lists them, and every table is matched against each.
+logger = logging.getLogger(__name__)
+
+# For each caller, besides the names of tables. Every table is matched against each glob.
+MAX_GLOBS = 4096
+INLINE_IDS = 16  # A list of so many stands in the commit, which saves writing a file.
+
+
+class Asked(NamedTuple):
+    """The arguments of `embank_server.erase`, as a caller gave them."""
+
+    glob: str
+    ids: Any
+    lift: bool = False
+    ahead: bool = False
+    metadata: Metadata | None = None
 
 
 def erase(
     store: Store,
-    glob: str,
-    ids: Any,
-    metadata: Metadata | None = None,
-    lift: bool = False,
+    asked: Asked,
+    in_memory: InMemory | None = None,
     wait: Callable[[], bool] = forever,
-) -> int:
-    """Returns the new version. `wait` is as in `locked`."""
-    notes = check_metadata(metadata)
+) -> embank.Erasure:
+    """`wait` is as in `locked`."""
+    glob, notes = asked.glob, check_metadata(asked.metadata)
+    ids, strings = _checked(glob, asked.ids)
+    if not len(ids):
+        raise InvalidInput(f"there are no ids to {'lift' if asked.lift else 'erase'}")
+    if asked.lift and asked.ahead:
+        raise InvalidInput("--ahead (ahead=True) does not apply to a lift")
+
+    def check(state: State) -> list[TableEntry]:
+        tables = _matching(state, glob, strings)
+        if not (tables or asked.ahead or asked.lift):
+            raise InvalidInput(
+                f"no table matches {glob!r}; to erase from tables that are yet to come, or that "
+                "only old versions have, pass --ahead (ahead=True in Python)"
+            )
+        if all(each.glob != glob for each in state.erasures):
+            _check_new_glob(state, glob, asked.lift, notes.get(CALLER_KEY))
+        return tables
+
+    def change(lists: _Lists) -> tuple[Erasure, int]:
+        if lists.state.manifest.version != before.manifest.version:
+            check(lists.state)
+        banned = (erased := lists.erased()).bans(ids)
+        if asked.lift:
+            listed = erased.listed()
+            listed = listed.pick(locate(listed.ids, ids[banned])[1])
+            lists.add(listed._replace(lifted=np.ones_like(listed.ids)))
+            return Erasure("lift", glob, len(listed.ids), []), 0
+        # An id that is erased already keeps its time, so that a repeat puts off no deadline.
+        lists.erase(new := ids[~banned])
+        hidden_bytes = sum(count * before.tables[name].stride for name, count in hits.items())
+        return Erasure("erase", glob, len(new), sorted(hits), sum(hits.values())), hidden_bytes
+
+    tables = check(before := _newest(store))
+    hits = {} if asked.lift else count_rows(before, tables, ids, in_memory)
+    return embank.Erasure(_commit(store, glob, change, notes, wait), sum(hits.values()))
+
+
+def mend(store: Store, glob: str, given: Any, metadata: Metadata | None = None) -> tuple[int, int]:
+    """Replaces the glob's damaged lists. Returns the version, and the number of ids that are lost.
+
+    A list with a sound copy is written again. The others give way to the `given` ids, if as many of
+    those are new. If not, they stay as lost, which closes the rows that they may have named.
+    """
+    notes, lost_ids = check_metadata(metadata), 0
+    ids, strings = _checked(glob, given)
+
+    def change(lists: _Lists) -> tuple[Erasure, int]:
+        nonlocal lost_ids
+        if len(ids):
+            _matching(lists.state, glob, strings)
+        found, lists.own = lists.own, []
+        for entry in found:
+            copies = _sound_copies(store, entry)
+            if len(copies) == len(entry.files):
+                lists.own.append(entry)
+            elif copies:
+                lists.own.append(lists.written(copies[0]))
+            else:
+                lists.own.append(replace(entry, files=(), **lists.stamp))
+        lost = [each for each in lists.own if each.is_lost]
+        if lists.own == found and not (lost and len(ids)):
+            raise InvalidInput(f"no list of ids erased with the glob {glob!r} is damaged")
+        new = ids[~lists.erased().bans(ids)]
+        if len(new) >= (lost_ids := sum(each.ids for each in lost)):
+            lists.own, lost_ids = [each for each in lists.own if not each.is_lost], 0
+        else:  # What is given now need not be given again.
+            for entry in lost:
+                fewer = max(1, entry.ids - len(new) * entry.ids // lost_ids)
+                lists.own[lists.own.index(entry)] = replace(entry, ids=fewer)
+            lost_ids -= len(new)
+        lists.erase(new)
+        return Erasure("mend", glob, len(new), []), 0
+
+    return _commit(store, glob, change, notes, forever), lost_ids
+
+
+def _sound_copies(store: Store, entry: ErasureList) -> list[IdList]:
+    copies = []
+    for file in entry.files:
+        with suppress(Damaged):
+            copies.append(store.read_copy(entry, file))
+    return copies
+
+
+def _checked(glob: str, given: Any) -> tuple[Int64s, bool]:
     check_glob(glob)
     try:
-        asked = np.unique(as_ids(ids))
+        ids, strings = ids_of_one_kind(given)
     except ValueError as error:
         raise InvalidInput(str(error)) from None
-    if not len(asked):
-        raise InvalidInput(f"there are no ids to {'lift' if lift else 'erase'}")
-
-    def build(commit: Transaction) -> int:
-        state = commit.state
-        erasures = list(state.manifest.erasures)
-        own = state.erasure_lists(lambda entry: entry.glob == glob)
-        if not own:
-            _check_new_glob(glob, lift, {entry.glob for entry in erasures})
-        banned = Erased(own).bans(asked)
-        # An id that is erased already keeps its time, so that a repeat puts off no deadline.
-        new = _lifted(own, asked[banned]) if lift else _erased(commit, asked[~banned])
-        if count := len(new.ids):
-            # Each file is over twice the next, so there are few, and an id is seldom rewritten.
-            while own and own[-1][0].ids <= 2 * len(new.ids):
-                entry, listed = own.pop()
-                erasures.remove(entry)
-                new = newest_wins([listed, new])
-            file = write_list(draft, new)
-            erasures.append(ErasureFile(glob, file, len(new.ids), int(new.versions.max())))
-        tables = [entry for name, entry in state.tables.items() if matches(name, glob)]
-        hidden_bytes = 0 if lift else sum(min(count, each.rows) * each.stride for each in tables)
-        return commit.commit_manifest(
-            "lift" if lift else "erase",
-            [entry.name for entry in tables],
-            state.tables,
-            backlog_bytes=commit.head.backlog_bytes + hidden_bytes,
-            metadata=notes,
-            draft=draft,
-            erasures=erasures,
-            glob=glob,
-            ids=count,
-        )
-
-    with store.backend.draft_folder(wait) as draft:
-        return transact(store, build, wait)
+    return np.unique(ids), strings
 
 
-def _check_new_glob(glob: str, lift: bool, globs: set[str]) -> None:
+def _newest(store: Store) -> State:
+    while True:
+        with suppress(VersionPruned):  # By others, since we read the head.
+            return store.state_at(store.header(store.lineage.checked_head(store.backend.recheck_s)))
+
+
+def _matching(state: State, glob: str, strings: bool) -> list[TableEntry]:
+    tables = [entry for name, entry in state.tables.items() if matches(name, glob)]
+    for entry in tables:
+        check_id_kind(entry, strings)
+    return tables
+
+
+def _check_new_glob(state: State, glob: str, lift: bool, caller: str | None) -> None:
     if lift:
         raise InvalidInput(
             f"nothing was erased with the glob {glob!r}; ids are lifted with the very glob that "
             "erased them, which `embank-server erasures` lists"
         )
-    if len(globs) >= MAX_GLOBS:
-        raise InvalidInput(f"the store has erasures under {MAX_GLOBS:,} globs; use one of those")
+    own = {each.glob for each in state.erasures if each.caller == caller}
+    if glob not in state.tables and len(own - state.tables.keys()) >= MAX_GLOBS:
+        raise InvalidInput(
+            f"this caller has erasures under {MAX_GLOBS:,} globs; use one of those, or the name of "
+            "a table"
+        )
 
 
-def _erased(commit: Transaction, ids: Int64s) -> IdList:
-    columns = commit.version, int(commit.time * 1000), 0
-    return IdList(ids, *(np.full_like(ids, value) for value in columns))
+class _NeedsDraft(Exception):
+    """A list is too long for the commit. Its folder cannot be made under the commit lock."""
 
 
-def _lifted(own: list[tuple[ErasureFile, IdList]], ids: Int64s) -> IdList:
-    listed = newest_wins([each.pick(locate(each.ids, ids)[1]) for _, each in own])
-    return listed._replace(lifted=np.ones_like(listed.ids))
+class _Lists:
+    """The lists of one glob, as a commit changes them."""
+
+    def __init__(
+        self, commit: Transaction, glob: str, caller: str | None, draft: Path | None
+    ) -> None:
+        self.state = commit.state
+        self.own = [each for each in self.state.erasures if each.glob == glob]
+        self.stamp: dict[str, Any] = {"written": commit.version, "time": commit.time}
+        self._commit, self._glob, self._draft = commit, glob, draft
+        self._caller = self.own[0].caller if self.own else caller
+        self._drafted: dict[ErasureList, IdList] = {}
+
+    def erased(self) -> Erased:
+        return Erased(self.own, self._read)
+
+    def _read(self, entry: ErasureList) -> IdList:
+        return self._drafted.get(entry) or self.state.id_list(entry)
+
+    def erase(self, ids: Int64s) -> None:
+        columns = self._commit.version, int(self._commit.time * 1000), 0
+        self.add(IdList(ids, *(np.full_like(ids, value) for value in columns)))
+
+    def add(self, new: IdList) -> None:
+        """Each list is over twice the next, so there are few, and an id is seldom rewritten."""
+        own = self.own
+        if len(new.ids):
+            while own and not own[-1].is_lost and own[-1].ids <= 2 * len(new.ids):
+                new = newest_wins([self._read(own.pop()), new])
+            own.append(self.written(new))
+
+    def written(self, listed: IdList) -> ErasureList:
+        count, newest = len(listed.ids), int(listed.versions.max())
+        entry = ErasureList(self._glob, count, newest, **self.stamp, caller=self._caller)
+        if count <= INLINE_IDS:
+            return replace(entry, inline=tuple(tuple(column.tolist()) for column in listed))
+        if self._draft is None:
+            raise _NeedsDraft
+        entry = replace(entry, files=tuple(write_list(self._draft, listed) for _ in range(2)))
+        self._drafted[entry] = listed
+        return entry
+
+
+def _commit(
+    store: Store,
+    glob: str,
+    change: Callable[[_Lists], tuple[Erasure, int]],
+    notes: Metadata,
+    wait: Callable[[], bool],
+) -> int:
+    """`change` returns what it has done, and the bytes of the rows that it has hidden."""
+
+    def build(commit: Transaction) -> tuple[int, Sequence[ErasureList]]:
+        erasure, hidden_bytes = change(lists := _Lists(commit, glob, notes.get(CALLER_KEY), draft))
+        commit.commit_erasure(erasure, lists.own, hidden_bytes, notes, draft)
+        return commit.version, lists.own
+
+    with ExitStack() as stack:
+        draft: Path | None = None
+        try:
+            version, lists = transact(store, build, wait)
+        except _NeedsDraft:
+            draft = stack.enter_context(store.backend.draft_folder(wait))
+            version, lists = transact(store, build, wait)
+    try:
+        spares.write(store.backend, store.id, lists)
+    except (StoreError, OSError) as error:  # The commit stands.
+        logger.warning("the erasure has no spare copy until the next pruning: %s", error)
+    return version

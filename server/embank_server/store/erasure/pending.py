@@ -1,9 +1,10 @@
 """Finds the erasures whose rows may still be on the disk, and when those are due to go."""
 
+from collections import defaultdict
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from embank_server.store.erasure.erased import Erased, newest_wins
+from embank_server.store.erasure.erased import Erased
 from embank_server.store.layout import TABLE_FILE_NAME
 from embank_server.store.log.commits import Manifest
 from embank_server.store.log.history import DAY_S, Retention, read_history
@@ -20,6 +21,7 @@ class GlobStatus(NamedTuple):
     glob: str
     erased: int
     lifted: int
+    lost: int  # Ids that a lost list had.
     waiting: int  # Ids whose rows a kept version may hold.
     since: float | None  # When the first of those was erased.
     in_newest: bool  # Whether the newest version is one of those.
@@ -42,8 +44,11 @@ def waiting_since(state: State) -> float | None:
 
 
 def _by_glob(state: State) -> Iterator[tuple[str, Erased]]:
-    for glob in sorted({entry.glob for entry in state.erasures}):
-        yield glob, Erased(state.erasure_lists(lambda entry: entry.glob == glob))  # noqa: B023
+    lists = defaultdict(list)
+    for each in state.erasures:
+        lists[each.glob].append(each)
+    for glob in sorted(lists):
+        yield glob, state.erased_by(lists[glob])
 
 
 def _swept(manifest: Manifest, glob: str) -> int:
@@ -68,14 +73,17 @@ def status(store: Store) -> tuple[list[GlobStatus], int]:
     found = []
     for glob, erased in _by_glob(newest):
         swept = min(_swept(manifest, glob) for manifest in manifests.values())
-        lists = newest.erasure_lists(lambda entry: entry.glob == glob)  # noqa: B023
-        lifted = newest_wins([each for _, each in lists]).lifted
+        listed, lost = erased.listed(), [each for each in erased.lists if each.is_lost]
+        lifted = listed.lifted
+        waiting = int((listed.versions > swept).sum())
+        waiting += sum(each.ids for each in lost if each.version > swept)
         found.append(
             GlobStatus(
                 glob,
                 erased=int((lifted == 0).sum()),
                 lifted=int(lifted.sum()),
-                waiting=len(erased.after(swept)),
+                lost=sum(each.ids for each in lost),
+                waiting=waiting,
                 since=erased.first_time_after(swept),
                 in_newest=erased.first_time_after(_swept(newest.manifest, glob)) is not None,
             )

@@ -31,7 +31,7 @@ class Sweeper(threading.Thread):
         self._store, self._maintenance = store, maintenance
         self._stopping = threading.Event()
         self._state = State(store, 0, EMPTY)
-        self._manifest_version = 0
+        self._looked_at: object = None  # What `_waiting_since` follows from.
         self._waiting_since: float | None = None
         self._sweep_at, self._started_at = math.inf, -math.inf
 
@@ -59,14 +59,14 @@ class Sweeper(threading.Thread):
             self._state = store.state_at(store.header(head))
         if not (state := self._state).erasures:
             return
-        if state.manifest.version != self._manifest_version:
-            self._waiting_since = waiting_since(state)
-            self._manifest_version = state.manifest.version
+        if (seen := (state.manifest.version, state.erasures)) != self._looked_at:
+            self._waiting_since, self._looked_at = waiting_since(state), seen
         keep, since = read_retention(store.backend), self._waiting_since
         self._sweep_at = math.inf if since is None else sweep_due_at(since, keep)
         pause_s = min(keep.days * DAY_S / _PRUNINGS_PER_RETENTION or math.inf, _LONGEST_PAUSE_S)
         # With no days to keep, a pruning is due after every erasure, swept or not.
-        fresh = not keep.days and state.manifest.time > self._started_at
+        changed_at = max(state.manifest.time, *(each.time for each in state.erasures))
+        fresh = not keep.days and changed_at > self._started_at
         due = self.overdue_s or fresh or time.time() >= self._started_at + pause_s
         may_start = due and store.backend.is_writable() and not self._stopping.is_set()
         if may_start and self._maintenance.start(idle=False):

@@ -15,6 +15,7 @@ class Change(NamedTuple):
     """The rows written to one table, and the ids deleted from it.
 
     No id occurs twice, within or across `ids` and `deleted`. The arrays may be read-only.
+    Only an erasure deletes from a dense table.
     """
 
     ids: NDArray[np.int64]
@@ -24,6 +25,13 @@ class Change(NamedTuple):
     @property
     def size_bytes(self) -> int:
         return self.ids.nbytes + self.rows.nbytes + self.deleted.nbytes
+
+    def deleting(self, written: NDArray[np.bool_]) -> "Change":
+        """The change that deletes these of its `ids` instead."""
+        if not written.any():
+            return self
+        deleted = np.concatenate([self.deleted, self.ids[written]])
+        return Change(self.ids[~written], self.rows[~written], deleted)
 
 
 def merge(commits: Iterable[Mapping[str, Change]]) -> dict[str, Change]:
@@ -49,11 +57,8 @@ def no_change(stride: int) -> Change:
     return Change(np.empty(0, np.int64), np.empty((0, stride), np.uint8), np.empty(0, np.int64))
 
 
-def removal(ids: NDArray[np.int64], stride: int, keyed: bool) -> Change:
-    """A dense table cannot lose a row, so it gets zero bytes, which every format reads as zeros."""
-    if keyed:
-        return no_change(stride)._replace(deleted=ids)
-    return Change(ids, np.zeros((len(ids), stride), np.uint8), ids[:0])
+def removal(ids: NDArray[np.int64], stride: int) -> Change:
+    return no_change(stride)._replace(deleted=ids)
 
 
 def last_wins(changes: Sequence[Change]) -> Change:

@@ -1,4 +1,7 @@
-"""The two kinds of commit, manifests and upserts, and their form on disk."""
+"""The two kinds of commit, manifests and upserts, and their form on disk.
+
+An erasure is an upsert without rows, so that its cost does not grow with the number of tables.
+"""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import MISSING, asdict, dataclass, fields, is_dataclass
@@ -41,6 +44,8 @@ class Partition:
     # The erasures up to these versions left no row in the file. Later ones hide its rows.
     base_swept: int = 0
     patch_swept: int = 0
+    # A dense table's patch lists its erased ids as deleted. Format 2 only zeroed their rows.
+    only_zeroed: bool = False
 
     @property
     def swept(self) -> int:
@@ -106,13 +111,36 @@ class TableEntry:
 
 
 @dataclass(frozen=True)
-class ErasureFile:
-    """Ids that were erased with one glob. Of two files that list an id, the later one counts."""
+class ErasureList:
+    """Ids that were erased with one glob. Of two lists that have an id, the later one counts.
+
+    A short list is `inline`, and a long one is in `files`. With neither, it is lost: it was
+    damaged, and the user could not give its ids again.
+    """
 
     glob: str
-    file: StoredFile
     ids: int
     version: int  # The newest that erased one of them.
+    written: int  # The version that wrote this list,
+    time: float  # and its time.
+    files: tuple[StoredFile, ...] = ()  # Copies of each other.
+    inline: tuple[tuple[int, ...], ...] = ()  # The columns of an `IdList`.
+    caller: str | None = None  # Who first used the glob.
+
+    @property
+    def is_lost(self) -> bool:
+        return not (self.files or self.inline)
+
+
+@dataclass(frozen=True)
+class Erasure:
+    """What a commit that changed the lists of one glob did."""
+
+    action: Literal["erase", "lift", "mend"]
+    glob: str
+    ids: int  # That it made a difference to.
+    tables: list[str]  # That lost rows,
+    rows: int | None = None  # and how many. Format 2 did not count them.
 
 
 @dataclass(frozen=True)
@@ -127,9 +155,8 @@ class Manifest:
     restored: int | None  # The version that a rollback or a restore went back to.
     backlog_bytes: int  # Upserted since the last compaction.
     tables: Mapping[str, TableEntry]
-    erasures: Sequence[ErasureFile] = ()  # All that were ever made, oldest first.
-    glob: str | None = None  # Of an erase or a lift,
-    ids: int = 0  # and the number of ids that it made a difference to.
+    erasures: Sequence[ErasureList] = ()  # All that were ever made, each glob's oldest first.
+    erasure: Erasure | None = None
     dropped: int = 0  # Rows of erased ids that were left out.
 
     @property
@@ -137,9 +164,13 @@ class Manifest:
         return self.version
 
     @property
+    def erasures_version(self) -> int:
+        return 0
+
+    @property
     def files(self) -> list[StoredFile]:
-        of_tables = [file for entry in self.tables.values() for file in entry.files]
-        return of_tables + [each.file for each in self.erasures]
+        """Those of its tables."""
+        return [file for entry in self.tables.values() for file in entry.files]
 
     @cached_property
     def base_bytes(self) -> int:
@@ -163,14 +194,15 @@ class Upsert:
     metadata: list[Metadata]  # Of each of the upserts that shared this commit, without repeats.
     changes: Mapping[str, Change]
     path: Place  # Where it was read from.
+    erasure: Erasure | None = None
 
     def change_to(self, entry: TableEntry) -> Change:
         """Checked against the table, since kernels read its rows by their addresses."""
         change = self.changes[entry.name]
         fits = change.rows.shape[1] == entry.stride
-        if not entry.keyed and len(change.ids):
-            fits &= int(change.ids.view(np.uint64).max()) < entry.rows
-        if not fits or (len(change.deleted) and not entry.keyed):
+        for ids in () if entry.keyed else (change.ids, change.deleted):
+            fits &= not len(ids) or int(ids.view(np.uint64).max()) < entry.rows
+        if not fits:
             raise Damaged(self.path, f"has rows or ids that do not fit table {entry.name!r}")
         return change
 
@@ -193,6 +225,10 @@ class UpsertHeader:
     sizes: Mapping[str, ChangeSize]
     payload_checksum: str
     dropped: int = 0  # Rows of erased ids that were left out.
+    erasures_version: int = 0  # Of the newest erasure since the manifest, which may be this one.
+    # Only in an erasure: the lists of every glob that has changed since the manifest.
+    erasures: Sequence[ErasureList] = ()
+    erasure: Erasure | None = None
 
 
 Header = Manifest | UpsertHeader
@@ -200,35 +236,61 @@ Header = Manifest | UpsertHeader
 
 def to_record(header: Header) -> Record:
     record = {field.name: getattr(header, field.name) for field in fields(header)}
+    record["erasures"] = [asdict(each) for each in header.erasures]
+    record["erasure"] = header.erasure and asdict(header.erasure)
     if isinstance(header, UpsertHeader):
         sizes = {name: size._asdict() for name, size in header.sizes.items()}
         return {"action": "upsert", **record, "sizes": sizes}
     tables = [{**asdict(each), "format": each.format.name} for each in header.tables.values()]
-    return {**record, "tables": tables, "erasures": [asdict(each) for each in header.erasures]}
+    return {**record, "tables": tables}
 
 
 def from_record(record: Record) -> Header:
     """Reads every format. A field that an older one lacks gets its default."""
+    erasures = {"erasures": lists_from(record), "erasure": _erasure_from(record)}
     if record["action"] == "upsert":
         sizes = {name: _build(ChangeSize, size) for name, size in record["sizes"].items()}
         if not 0 <= record["manifest_version"] < record["version"]:
             raise ValueError(f"manifest_version is {record['manifest_version']}")
-        return _build(UpsertHeader, record, sizes=sizes)
+        header = _build(UpsertHeader, record, sizes=sizes, **erasures)
+        if (
+            newest := header.erasures_version
+        ) and not header.manifest_version < newest <= header.version:
+            raise ValueError(f"erasures_version is {newest}")
+        return header
     tables = {table["name"]: _entry_from(table, record["version"]) for table in record["tables"]}
-    erasures = tuple(_erasure_from(each, record["version"]) for each in record.get("erasures", ()))
-    return _build(Manifest, record, tables=tables, erasures=erasures)
+    return _build(Manifest, record, tables=tables, **erasures)
 
 
-def _erasure_from(record: Record, version: int) -> ErasureFile:
-    entry = _build(ErasureFile, record, file=_build(StoredFile, record["file"]))
-    if not (0 < entry.version <= version and TABLE_FILE_NAME.fullmatch(entry.file.name)):
-        raise ValueError(f"an erasure with {entry.glob!r} has an impossible version or file name")
+def _erasure_from(commit: Record) -> Erasure | None:
+    if commit.get("glob"):  # Format 2.
+        return _build(Erasure, commit | {"tables": commit["changed"]})
+    return _build(Erasure, commit["erasure"]) if commit.get("erasure") else None
+
+
+def lists_from(commit: Record) -> tuple[ErasureList, ...]:
+    return tuple(_list_from(each, commit) for each in commit.get("erasures", ()))
+
+
+def _list_from(record: Record, commit: Record) -> ErasureList:
+    if "file" in record:  # Format 2.
+        written = {"written": record["version"], "time": 0.0}
+        record = record | written | {"files": [record["file"]], "inline": ()}
+    files = tuple(_build(StoredFile, each) for each in record["files"])
+    entry = _build(ErasureList, record, files=files, inline=tuple(map(tuple, record["inline"])))
+    if not (
+        0 < entry.version <= entry.written <= commit["version"]
+        and all(TABLE_FILE_NAME.fullmatch(file.name) for file in files)
+        and (not entry.inline or np.array(entry.inline, np.int64).shape == (4, entry.ids))
+    ):
+        raise ValueError(f"an erasure with {entry.glob!r} has an impossible version, file or id")
     return entry
 
 
 def _partition_from(record: Record) -> Partition:
     patch = None if record["patch"] is None else _build(StoredFile, record["patch"])
-    return _build(Partition, record, base=_build(StoredFile, record["base"]), patch=patch)
+    base = _build(StoredFile, record["base"])
+    return _build(Partition, {"only_zeroed": True} | record, base=base, patch=patch)
 
 
 def _entry_from(record: Record, version: int) -> TableEntry:

@@ -7,7 +7,7 @@ from contextlib import suppress
 from pathlib import Path
 
 from embank_server.store.backends.opening import open_backend
-from embank_server.store.erasure.erased import Erased, ErasureFilter
+from embank_server.store.erasure.erased import ErasureFilter
 from embank_server.store.errors import Damaged, DuplicateKey, InvalidInput, VersionPruned
 from embank_server.store.files import naming_full_disk
 from embank_server.store.layout import StorePath
@@ -21,7 +21,7 @@ from embank_server.store.reader import State, Store
 from embank_server.store.tables.bases import read_base
 from embank_server.store.tables.contents import Contents
 from embank_server.store.tables.mappings import MappedFile
-from embank_server.store.tables.partitioning import write_partitions
+from embank_server.store.tables.partitioning import with_erased, write_partitions
 from embank_server.store.tables.sources import RowSource
 from embank_server.store.tables.table import Table, to_source
 from embank_server.store.upkeep.pruning import prune_after_rollout
@@ -80,9 +80,7 @@ def publish_rows(
     backend = open_backend(path)
     store = Store(backend) if backend.exists() else None
     before = store.state(store.head()) if store else None
-    filters = {
-        name: ErasureFilter(before.erased(name) if before else Erased([])) for name in sources
-    }
+    filters = {name: ErasureFilter(before.erased(name) if before else None) for name in sources}
     compared: dict[str, int] = {}  # The generation that each table was found fit to replace.
 
     def check(state: State) -> None:
@@ -149,7 +147,9 @@ def _entry(name: str, source: RowSource, partitions: Iterable[Partition], swept:
         dim=source.dim,
         keyed=source.keyed,
         generation=0,
-        partitions=tuple(dataclasses.replace(each, base_swept=swept) for each in partitions),
+        partitions=tuple(
+            dataclasses.replace(each, base_swept=swept, patch_swept=swept) for each in partitions
+        ),
         covers=0,
         updated_at=0.0,
         string_ids=source.string_ids,
@@ -189,7 +189,9 @@ def write_filtered(
     rows = sum(each.rows for each in partitions)
     if source.rows not in (None, given := row_filter.row_in_source(rows)):
         raise InvalidInput(f"table {table!r} should have {source.rows} rows and has {given}")
-    return partitions
+    return with_erased(
+        folder, partitions, row_filter.zeroed(source), source.format.stride(source.dim)
+    )
 
 
 def _refuse_existing(state: State, names: Iterable[str]) -> None:

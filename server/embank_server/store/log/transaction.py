@@ -15,6 +15,7 @@ from typing import Any, TypeVar
 from numpy.typing import NDArray
 
 from embank_server.store.backends.backend import Attempt
+from embank_server.store.erasure import spares
 from embank_server.store.errors import (
     Damaged,
     DraftRemoved,
@@ -25,7 +26,8 @@ from embank_server.store.files import checksum, encode_record, forever, naming_f
 from embank_server.store.log.changes import Change
 from embank_server.store.log.commits import (
     Action,
-    ErasureFile,
+    Erasure,
+    ErasureList,
     Header,
     Manifest,
     Metadata,
@@ -38,6 +40,10 @@ from embank_server.store.log.history import read_history
 from embank_server.store.reader import State, Store
 
 T = TypeVar("T")
+
+_MOST_RECENT_GLOBS = (
+    32  # That an erasure lists. Past that it writes a manifest, which has them all.
+)
 
 
 def transact(
@@ -99,9 +105,50 @@ class Transaction:
             sizes=sizes,
             payload_checksum=checksum(*payload),
             dropped=dropped,
+            erasures_version=self.head.erasures_version,
         )
         self._write(header, payload, self.state.manifest, changes)
         return header
+
+    def commit_erasure(
+        self,
+        erasure: Erasure,
+        lists: Sequence[ErasureList],
+        hidden_bytes: int,
+        metadata: Metadata,
+        draft: Path | None,
+    ) -> None:
+        """Makes `lists` those of the erasure's glob. Moves in those that are in `draft`."""
+        manifest = (state := self.state).manifest
+        erasures = spares.overlay(state.erasures, lists)
+        recent = {each.glob for each in erasures if each.written > manifest.version}
+        backlog_bytes = self.head.backlog_bytes + hidden_bytes
+        if draft:
+            self._attempt.move_in(draft, [file.name for each in lists for file in each.files])
+        if len(recent) > _MOST_RECENT_GLOBS:
+            self.commit_manifest(
+                "erase",
+                [],
+                state.tables,
+                backlog_bytes=backlog_bytes,
+                metadata=metadata,
+                erasures=erasures,
+                erasure=erasure,
+            )
+            return
+        header = UpsertHeader(
+            version=self.version,
+            time=self.time,
+            metadata=[metadata] if metadata else [],
+            manifest_version=manifest.version,
+            backlog_bytes=backlog_bytes,
+            sizes={},
+            payload_checksum=checksum(),
+            erasures_version=self.version,
+            erasures=tuple(each for each in erasures if each.glob in recent),
+            erasure=erasure,
+        )
+        self._write(header, [], manifest, [])
 
     def commit_manifest(
         self,
@@ -113,9 +160,8 @@ class Transaction:
         metadata: Metadata,
         restored: int | None = None,
         draft: Path | None = None,
-        erasures: Sequence[ErasureFile] | None = None,
-        glob: str | None = None,
-        ids: int = 0,
+        erasures: Sequence[ErasureList] | None = None,
+        erasure: Erasure | None = None,
         dropped: int = 0,
     ) -> int:
         """Moves in those of the changed tables' files that are in `draft`. Returns the version.
@@ -139,15 +185,12 @@ class Transaction:
             backlog_bytes=backlog_bytes,
             tables=tables,
             erasures=tuple(erasures),
-            glob=glob,
-            ids=ids,
+            erasure=erasure,
             dropped=dropped,
         )
-        # An erasure writes no table, and must get through even if one's file is missing.
-        written = set() if glob else tables.keys() & manifest.changed
+        written = tables.keys() & manifest.changed
         if draft:
             files = [file for name in written for file in tables[name].files]
-            files += [each.file for each in erasures]
             self._attempt.move_in(draft, [file.name for file in files])
         self._write(manifest, [], manifest, written)
         return self.version

@@ -9,9 +9,10 @@ from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import Future
 from contextlib import suppress
 from functools import partial
-from typing import Any
 
-from embank_server.store.erasure.erasing import erase
+from embank import Erasure
+from embank_server.store.erasure.erasing import Asked, erase
+from embank_server.store.erasure.hits import InMemory
 from embank_server.store.errors import VersionPruned, WriterClosed
 from embank_server.store.files import forever
 from embank_server.store.log.changes import Change, last_wins
@@ -35,17 +36,18 @@ class Job(Future[int]):
         self.edits, self.metadata = edits, metadata
         self.changes: Mapping[str, Change] = {}
         self.dropped: Mapping[str, int] = {}  # By table, the rows of erased ids.
-        self._encoded_for: int | None = None
+        self._encoded_for: object = None
         self.add_done_callback(_let_go)
 
     def encode(self, state: State) -> None:
         """Checks and quantizes the rows, unless that is done for these tables. It may `fail`."""
-        if self.done() or self._encoded_for == state.manifest.version:
+        tables = state.manifest.version, state.erasures
+        if self.done() or self._encoded_for == tables:
             return
         try:
             self.metadata = check_metadata(self.metadata)
             self.changes, self.dropped = drop_erased(encode_edits(self.edits, state), state)
-            self._encoded_for = state.manifest.version
+            self._encoded_for = tables
         except Exception as error:
             self.fail(error)
         if self.cancelled():
@@ -94,16 +96,12 @@ class UpsertWriter:
         job.add_done_callback(self._forget)
         return job
 
-    def erase(
-        self, glob: str, ids: Any, metadata: Metadata, lift: bool, wanted: Callable[[], bool]
-    ) -> int:
+    def erase(self, asked: Asked, in_memory: InMemory, wanted: Callable[[], bool]) -> Erasure:
         """Blocks until the version is durable. Behind the lock, it gives up unless `wanted()`."""
         if self._closed_at < math.inf:
             raise WriterClosed
         try:
-            version = erase(
-                self._store, glob, ids, metadata, lift, lambda: wanted() and self._is_patient()
-            )
+            version = erase(self._store, asked, in_memory, lambda: wanted() and self._is_patient())
         except BlockingIOError:
             raise WriterClosed from None
         self._maintenance.start_after(self._store, version)

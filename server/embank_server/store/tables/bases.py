@@ -40,11 +40,8 @@ class Base:
         return np.where(is_held, rows, EMPTY)
 
     def removal(self, ids: NDArray[np.int64]) -> Change:
-        """Deletes those of the ids that it has. In a dense table, zeroes those that are not yet."""
-        held = ids[self.find(ids) != EMPTY] if len(ids) else ids
-        if self.index is None:
-            held = held[self.rows[self.find(held)].any(axis=1)]
-        return removal(held, self.rows.shape[1], keyed=self.index is not None)
+        """Deletes those of the ids that it has."""
+        return removal(ids[self.find(ids) != EMPTY] if len(ids) else ids, self.rows.shape[1])
 
 
 def write_base(folder: Path, table: str, source: RowSource) -> tuple[StoredFile, int]:
@@ -134,7 +131,10 @@ def _tensor(
 def apply_change(
     entry: TableEntry, base: Base, change: Change, chunk_bytes: int = CHUNK_BYTES
 ) -> RowSource:
-    """The base's rows in their order, changed and without the deleted ones, then the new rows."""
+    """The base's rows in their order, changed and without the deleted ones, then the new rows.
+
+    In a dense table a deleted row keeps its place as zero bytes, which every format reads as zeros.
+    """
     targets = base.find(change.ids)
     by_target = np.argsort(targets, kind="stable")
     targets = targets[by_target]
@@ -149,10 +149,11 @@ def apply_change(
             rows = base.rows[slice(*span)].copy()
             written = slice(*np.searchsorted(targets, span))
             rows[targets[written] - start] = change.rows[by_target[written]]
+            gone = deleted[slice(*np.searchsorted(deleted, span))] - start
             if keys is None:
+                rows[gone] = 0
                 yield Chunk(rows)
                 continue
-            gone = deleted[slice(*np.searchsorted(deleted, span))] - start
             yield Chunk(np.delete(rows, gone, axis=0), np.delete(keys[slice(*span)], gone))
         for start in range(0, len(added), step):
             picked = added[start : start + step]
@@ -160,5 +161,9 @@ def apply_change(
         if base.file:  # Or bytes that changed under the reader would get a checksum of their own.
             base.file.check_unchanged()
 
+    if not entry.keyed:
+        return RowSource(
+            entry.dim, entry.format, False, chunks(), len(base.rows), erased=change.deleted
+        )
     count = len(base.rows) + len(added) - int(np.count_nonzero(deleted != EMPTY))
-    return RowSource(entry.dim, entry.format, entry.keyed, chunks(), count, entry.string_ids)
+    return RowSource(entry.dim, entry.format, True, chunks(), count, entry.string_ids)

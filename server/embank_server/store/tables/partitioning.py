@@ -10,9 +10,10 @@ import numpy as np
 from numpy.typing import NDArray
 
 from embank_server.store.errors import DuplicateKey
+from embank_server.store.log.changes import removal
 from embank_server.store.log.commits import Partition
-from embank_server.store.tables.bases import check_chunk, write_base
-from embank_server.store.tables.partitions import group
+from embank_server.store.tables.bases import check_chunk, write_base, write_patch
+from embank_server.store.tables.partitions import group, split_ids
 from embank_server.store.tables.sources import Chunk, RowSource
 
 BUFFER_BYTES = 32 << 20  # Of all partitions together.
@@ -95,6 +96,19 @@ class _Scratch:
                 yield Chunk(np.ascontiguousarray(records["row"]), keys)
 
 
+def with_erased(
+    folder: Path, partitions: Sequence[Partition], ids: NDArray[np.int64], stride: int
+) -> tuple[Partition, ...]:
+    """The new partitions of a dense table, with patches that tell erased rows from zeros."""
+    erased = split_ids(ids, len(partitions), keyed=False)
+    return tuple(
+        replace(own, patch=write_patch(folder, removal(erased[at], stride)))
+        if at in erased
+        else own
+        for at, own in enumerate(partitions)
+    )
+
+
 def join_partitions(sources: Sequence[RowSource]) -> RowSource:
     """The sources of a dense table must come in chunks of one size, but for their last."""
     first = sources[0]
@@ -103,7 +117,8 @@ def join_partitions(sources: Sequence[RowSource]) -> RowSource:
     streams = [each.chunks for each in sources]
     chunks = chain.from_iterable(streams) if first.keyed else _in_turn(streams)
     rows = sum(each.rows or 0 for each in sources)
-    return replace(first, chunks=chunks, rows=rows, partitions=len(sources))
+    erased = np.concatenate([each.erased for each in sources])
+    return replace(first, chunks=chunks, rows=rows, partitions=len(sources), erased=erased)
 
 
 def _in_turn(streams: Sequence[Iterable[Chunk]]) -> Iterator[Chunk]:

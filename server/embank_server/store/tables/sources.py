@@ -1,7 +1,7 @@
 """A table on its way into or out of a store: encoded rows, a chunk at a time."""
 
 from collections.abc import Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import NamedTuple
 
 import numpy as np
@@ -29,3 +29,5 @@ class RowSource:
     rows: int | None = None  # If known in advance.
     string_ids: bool | None = None  # Whether the keys are hashes of strings, if that is known.
     partitions: int = 1  # How many it is to be stored in.
+    # Of a dense table, the ids whose rows are zeros since they were erased.
+    erased: NDArray[np.int64] = field(default_factory=lambda: np.empty(0, np.int64))

@@ -6,7 +6,7 @@ from functools import cache
 from pathlib import Path
 
 from embank_server.store.erasure.erased import Int64s
-from embank_server.store.log.changes import Change, last_wins, merge, no_change
+from embank_server.store.log.changes import Change, last_wins, merge, no_change, removal
 from embank_server.store.log.commits import Header, Manifest, Partition, TableEntry
 from embank_server.store.log.transaction import Transaction, transact
 from embank_server.store.reader import State, Store
@@ -104,17 +104,27 @@ def fold(
         own = entry.partitions[number]
         change = last_wins([state.patch(entry.name, number), upsert])
         # A deleted id is small in a patch, but stands for a whole row that the base could lose.
-        size_bytes = change.size_bytes + (len(change.deleted) + len(hidden)) * entry.stride
-        is_small = size_bytes < max(own.rows, 1) * entry.stride * largest_patch
-        if size_bytes and (not is_small or (sweep and len(hidden))):
+        size_bytes = change.size_bytes + len(change.deleted) * entry.stride
+        if not entry.keyed:  # Its deleted ids stay in the patch for good.
+            size_bytes = change.ids.nbytes + change.rows.nbytes
+        is_small = size_bytes + len(hidden) * entry.stride < (
+            max(own.rows, 1) * entry.stride * largest_patch
+        )
+        if (size_bytes or len(hidden)) and (not is_small or (sweep and len(hidden))):
             base = state.store.open_base(entry, number)
-            removal, hidden = base.removal(hidden), hidden[:0]
-            if removal.size_bytes or (change.size_bytes and not is_small):
-                source = apply_change(entry, base, last_wins([removal, change]))
-                return Partition(*write_base(draft, entry.name, source), base_swept=swept)
+            erased, hidden = base.removal(hidden), hidden[:0]
+            if erased.size_bytes or (size_bytes and not is_small):
+                source = apply_change(entry, base, last_wins([erased, change]))
+                own = Partition(*write_base(draft, entry.name, source))
+                change = removal(source.erased, entry.stride)
         patch = write_patch(draft, change) if change.size_bytes else None
         base_swept = own.base_swept if len(hidden) else swept
-        return replace(own, patch=patch, base_swept=base_swept, patch_swept=swept)
+        return Partition(own.base, own.rows, patch, base_swept, patch_swept=swept)
+
+    def has_patch_to_fold(entry: TableEntry, number: int) -> bool:
+        if largest_patch or not entry.partitions[number].patch:
+            return False
+        return entry.keyed or len(state.patch(entry.name, number).ids) > 0
 
     for name in names:
         entry, first_erasure = state.tables[name], cache(state.erased(name).first_time_after)
@@ -124,7 +134,7 @@ def fold(
         for number, hidden in enumerate(state.erased_in_bases(name)):
             own = partitions[number]
             is_unswept = first_erasure(own.swept) is not None
-            if number in changes or (own.patch and not largest_patch) or is_unswept:
+            if number in changes or is_unswept or has_patch_to_fold(entry, number):
                 change, is_due = changes.pop(number, no_change(entry.stride)), True
                 partitions[number] = fold_partition(entry, number, change, hidden)
         if is_due:

@@ -51,6 +51,7 @@ def copy(source: Store, path: StorePath) -> Copied:
                     raise
         source.lineage.witness(head)
         _finish(source, target, history, head, needs)
+        Store(target).refresh_spares(head)
     return Copied(head, len(sizes), sum(sizes))
 
 
@@ -103,7 +104,7 @@ def _copy_files(
         sizes.append(len(content))
 
     with target.draft_folder() as draft:
-        in_parallel(copy_table, needs.files, width=2)
+        in_parallel(copy_table, needs.lasting_files, width=2)
     write_copied(target, max(versions, default=0))
     in_parallel(copy_commit, sorted(needs.commits - {*target.listed_versions()}))
     return needs

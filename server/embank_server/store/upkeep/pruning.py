@@ -100,6 +100,8 @@ def prune_locked(
         ]
         store.lineage.check()
         size_bytes = backend.delete(garbage, dry_run)
+        if not dry_run:
+            store.refresh_spares(head)
         return Pruned(len(history.versions(head)), len(garbage), size_bytes)
 
     return run(delete)

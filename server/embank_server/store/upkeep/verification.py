@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from embank_server.store.errors import Damaged, VersionPruned
 from embank_server.store.layout import Place
-from embank_server.store.log.commits import StoredFile
+from embank_server.store.log.commits import ErasureList, StoredFile
 from embank_server.store.log.history import History, read_history, read_retention
 from embank_server.store.reader import Store
 from embank_server.store.tables.files import read_tensors
@@ -46,15 +46,20 @@ def _verify(store: Store, history: History) -> Verified:
         read_retention(store.backend)
     # The listing finds commits beyond a gap even if the head's mark was left before it.
     versions = history.versions(max([store.head(), *store.backend.listed_versions()]))
-    needs = Needs()
+    needs, newest = Needs(), list[ErasureList]()
     for version in versions:
         with noting_damage():
-            needs.add(store.state_at(store.header(version)))
+            needs.add(state := store.state_at(store.header(version)))
+            newest = list(state.erasures)
     for version in needs.commits:
         with noting_damage():
             store.commit(version)
-    for file in needs.files:
+    lists = {file: each for each in newest for file in each.files}
+    for file in (files := needs.lasting_files):
         with noting_damage():
-            read_tensors(store.backend.map_original(file))
+            if file in lists:
+                store.read_copy(lists[file], file)
+            else:
+                read_tensors(store.backend.map_original(file))
     found = [damage[path] for path in sorted(damage, key=str)]
-    return Verified(len(versions), len(needs.commits) + len(needs.files), found, needs.files)
+    return Verified(len(versions), len(needs.commits) + len(files), found, files)

@@ -53,7 +53,7 @@ def test_a_server_follows_cheaply_and_answers_through_an_outage(store, proxy, tm
 
         erase(store.path, "t", [1])
         assert row(min_version=compact(store)) == 6.5
-        kept = {file.name for file in store.state(store.head()).manifest.files}
+        kept = {file.name for file in store.state(store.head()).files}
         wait_until(lambda: {path.name for path in tmp_path.glob("*/*.safetensors")} == kept)
         assert not any(vectors(1).tobytes() in data for data in files(tmp_path).values())
         proxy.handle = lambda request: None

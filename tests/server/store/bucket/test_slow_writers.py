@@ -163,6 +163,6 @@ def test_a_kill_at_any_step_leaves_the_version_before_or_after(bucket, tmp_path,
             store = Store(bucket / write / str(step))
             assert (left := contents(store)) in ([before, after] if code else [after])
             prune(store, NEWEST_ONLY)
-            needed = {f"tables/{file.name}" for file in store.state(store.head()).manifest.files}
+            needed = {f"tables/{file.name}" for file in store.state(store.head()).files}
             assert {name for name in files(store.path) if name.startswith(("t", "d"))} == needed
             assert contents(store) == left

@@ -6,22 +6,23 @@ import time
 import numpy as np
 import pytest
 
+from embank import hash_id
 from embank_server import StoreError, Table, erase, publish, upsert
 from embank_server.store.erasure import erasing
 from embank_server.store.erasure.pending import status
 from embank_server.store.listing import describe, read_values
+from embank_server.store.log import transaction
 from embank_server.store.log.history import DAY_S, Retention, read_history
 from embank_server.store.log.publishing import drop
 from embank_server.store.log.rollback import rollback
+from embank_server.store.names import CALLER_KEY
 from embank_server.store.reader import Store
 from embank_server.store.upkeep.chores import maintain
 from embank_server.store.upkeep.compaction import compact
 from embank_server.store.upkeep.copying import copy
 from embank_server.store.upkeep.pruning import prune
-from embank_server.store.upkeep.repairing import repair
 from embank_server.store.upkeep.verification import verify
 from tests.server.store.contents import (
-    FIRST,
     compact_to_patches,
     contents,
     files,
@@ -38,10 +39,12 @@ def on_disk(store, numbers):
 
 
 @pytest.mark.parametrize("seed", range(4))
-def test_any_history_reads_as_a_model_of_it_does(store, tmp_path, seed, backend):
+def test_any_history_reads_as_a_model_of_it_does(store, tmp_path, seed, backend, monkeypatch):
     """Every row written is unique, so an erasure is a set of rows that must never show again."""
     if backend == "bucket" and seed:
         pytest.skip("one history is enough there")
+    monkeypatch.setattr(erasing, "INLINE_IDS", [16, 2][seed % 2])
+    monkeypatch.setattr(transaction, "_MOST_RECENT_GLOBS", [32, 1][seed // 2])
     chance, numbers = random.Random(seed), (1000.5 + each for each in range(10**6))
     ids_of = {"dense": range(3), "keyed": range(8), "kept": range(8)}
     globs = {"*e[ny]*": ["dense", "keyed"], "keyed": ["keyed"]}
@@ -65,11 +68,7 @@ def test_any_history_reads_as_a_model_of_it_does(store, tmp_path, seed, backend)
 
     def shown(tables):
         return {
-            name: {
-                id: number * (number not in gone)
-                for id, number in rows.items()
-                if name == "dense" or number not in gone
-            }
+            name: {id: number for id, number in rows.items() if number not in gone}
             for name, rows in tables.items()
         }
 
@@ -86,11 +85,16 @@ def test_any_history_reads_as_a_model_of_it_does(store, tmp_path, seed, backend)
                 bans = {id for id, number in rows.items() if number in gone}
                 now = now | {name: now[name] | {id: rows[id] for id in rows.keys() - bans}}
             case "erase":
-                erasing.erase(store, glob, some)
+                hit = [
+                    id in rows and rows[id] not in gone
+                    for rows in map(now.get, globs[glob])
+                    for id in some
+                ]
+                assert erase(store.path, glob, some).rows == sum(hit)
                 banned[glob] |= {*some}
                 gone |= {row for table, id, row in written if table in globs[glob] and id in some}
             case "lift" if banned[glob]:
-                erasing.erase(store, glob, some := sorted(banned[glob])[:3], lift=True)
+                erase(store.path, glob, some := sorted(banned[glob])[:3], lift=True)
                 banned[glob] -= {*some}
             case "load":
                 now = now | {name: load(name)}
@@ -122,7 +126,7 @@ def test_the_commands_erase_count_tell_what_waits_and_lift(store, tmp_path):
     (tmp_path / "ids").write_bytes(b"\xef\xbb\xbf20\r\n\r\n 30 \r\n")
     assert run("erasures", store).output == "nothing has been erased\n"
     erased = run("erase", store, "k*", -5, "--ids-file", tmp_path / "ids", "--metadata", "ticket=7")
-    assert erased.output == "version 2: erase keyed (3 ids under k*) ticket=7\n"
+    assert erased.output == "version 2: erase keyed (3 ids under k*, 2 rows) ticket=7\n"
     assert describe(store.header(put(store, "keyed", {20: 21, 40: 41})))["dropped"] == 1
     assert run("rows", store, "keyed", 20, "--version", 1).output == "20: missing\n"
 
@@ -148,6 +152,10 @@ def test_the_commands_erase_count_tell_what_waits_and_lift(store, tmp_path):
         (["keyed", "ann"], None, "--strings"),
         (["keyed", 2**64], None, "64"),
         (["", 1], None, "glob"),
+        (["keyd", 1], None, "no table matches 'keyd'; to erase from tables that are yet to come"),
+        (["*", "20", "--strings"], None, "has integer ids, and these are strings"),
+        (["keyed", 1, "--lift", "--ahead"], None, "does not apply to a lift"),
+        (["keyed", "--mend"], None, "no list of ids erased with the glob 'keyed' is damaged"),
         (["keyed", 1, "--lift"], None, "nothing was erased with the glob 'keyed'"),
         (["keyed", "--ids-file", "-"], "user_id\n1\n", "line 1: 'user_id'"),
         (["keyed", "--ids-file", "-", "--strings"], "ann\nbo \n", "line 2"),
@@ -160,18 +168,42 @@ def test_bad_input_is_refused_with_its_cause(store, arguments, text, words):
     assert store.head() == 1
 
 
-def test_a_likely_mistake_gets_a_warning_and_binds_later_tables(store):
-    assert "no table matches" in run("erase", store, "*/users", "ann", "--strings").stderr
+def test_a_glob_that_matches_no_table_needs_ahead_and_binds_later_tables(store):
+    assert run("erase", store, "*/users", "ann", "--strings", "--ahead").output.endswith(
+        "0 rows)\n"
+    )
     publish(store.path, {"tue/users": Table(vectors(1, 2), keys=["ann", "bo"])})
     assert list(contents(store)["tue/users"].values()) == [2]
     assert "has string ids" in run("erase", store, "*/users", 7).stderr
+    assert "1 row)" in run("erase", store, "*/users", hash_id("bo"), "--hashed").output
+
+
+@pytest.mark.parametrize("partitions", [1, 3])
+def test_rows_are_counted_by_probes_and_through_patches(store, partitions):
+    keys = np.arange(60_000) * 7
+    publish(store.path, {"big": Table(np.ones((len(keys), 4)), keys, partitions=partitions)})
+    upsert(store.path, {"big": ([1], vectors(1))}, delete={"big": [7]})
+    compact_to_patches(store)
+    upsert(store.path, {"big": ([2, 14], vectors(2, 2))}, delete={"big": [21]})
+    hits = [erase(store.path, "big", [id]).rows for id in (0, 1, 2, 3, 7, 14, 21, 0)]
+    assert hits == [1, 1, 1, 0, 0, 1, 0, 0]
+    assert sum(erase(store.path, "big", [id]).rows for id in keys[-20:]) == 20
+    assert erase(store.path, "big", range(700)).rows == 96
+
+
+@pytest.mark.backend("folder")
+def test_an_erasure_costs_the_same_in_a_store_of_many_tables(store):
+    publish(store.path, {f"t{number}": Table(vectors(1)) for number in range(50)})
+    before = sum(map(len, files(store.path).values()))
+    erase(store.path, "keyed", [20])
+    assert sum(map(len, files(store.path).values())) - before < 1500
 
 
 def test_an_erasure_during_an_import_applies_to_it(store):
     def chunks():
         yield vectors(5.5)
         yield vectors(6.5)
-        erase(store.path, "late", [5])
+        erase(store.path, "late", [5], ahead=True)
 
     publish(store.path, {"late": Table(chunks(), keys=[5, 6])})
     assert contents(store)["late"] == {6: 6.5}
@@ -181,14 +213,14 @@ def test_an_erasure_during_an_import_applies_to_it(store):
 
 
 def test_a_duplicate_is_named_by_its_rows_in_the_input(store):
-    erase(store.path, "t", [1, 3])
+    erase(store.path, "t", [1, 3], ahead=True)
     with pytest.raises(StoreError, match="rows 1 and 4 both have id 2"):
         publish(store.path, {"t": Table(vectors(1, 2, 3, 4, 5), keys=[1, 2, 3, 4, 2])})
 
 
 def test_many_erasures_take_few_files(store):
     for id in range(100):
-        erasing.erase(store, "keyed", [id])
+        erase(store.path, "keyed", [id])
     assert len(store.state(store.head()).erasures) <= 7
     assert contents(store)["keyed"] == {}
 
@@ -211,21 +243,6 @@ def test_rows_go_within_the_retention_and_other_history_stays(store, monkeypatch
     assert maintain_on_day(6.1) == set()
     assert read_history(store.backend).versions(store.head()) == [5, 7, 8]
     assert [each.waiting for each in status(store)[0]] == [0]
-
-
-@pytest.mark.backend("folder")
-def test_an_erasure_outlives_damage_and_its_file_can_be_repaired(store, tmp_path):
-    erase(store.path, "keyed", [20])
-    copy(store, tmp_path / "backup")
-    store.layout.commit(put(store, "dense", {0: 9})).unlink()
-    rollback(store, 1)
-    assert contents(store) == FIRST | {"keyed": {10: 10, 30: 30}}
-
-    (store.layout.tables / store.header(2).erasures[0].file.name).unlink()
-    with pytest.raises(StoreError, match="is missing"):
-        contents(Store(store.path))
-    repair(store.path, Store(tmp_path / "backup"))
-    assert 20 not in contents(Store(store.path))["keyed"]
 
 
 def test_a_restore_from_another_store_honours_the_erasures_of_both(store, tmp_path):
@@ -257,13 +274,13 @@ def test_neither_a_repeat_nor_a_later_erasure_puts_off_the_deadline(store, monke
     start = int(time.time())
     for day, ids in enumerate([[20], [30], [20, 30]]):
         monkeypatch.setattr(time, "time", lambda day=day: start + day * DAY_S)
-        erasing.erase(store, "keyed", ids)
+        erase(store.path, "keyed", ids)
         assert [each.since for each in status(store)[0]] == [start]
-    assert store.header(store.head()).ids == 0
+    assert store.header(store.head()).erasure.ids == 0
 
 
 def test_erased_rows_count_toward_the_next_compaction(store):
-    version = erasing.erase(store, "keyed", [10, 20])
+    version = erase(store.path, "keyed", [10, 20])
     assert store.header(version).backlog_bytes == vectors(10, 20).nbytes
 
 
@@ -298,19 +315,43 @@ def test_an_erasure_gets_through_while_a_table_file_is_missing(store, tmp_path):
     assert contents(store)["keyed"] == {10: 10, 30: 30}
 
 
-def test_a_store_takes_only_so_many_globs_and_the_old_ones_still_work(store, monkeypatch):
-    monkeypatch.setattr(erasing, "MAX_GLOBS", 2)
-    erasing.erase(store, "keyed", [10])
-    erasing.erase(store, "dense", [1])
-    with pytest.raises(StoreError, match="under 2 globs"):
-        erasing.erase(store, "k*", [20])
-    erasing.erase(store, "keyed", [30])
-    assert contents(store)["keyed"] == {20: 20}
+def test_each_caller_has_its_own_globs_and_a_table_can_always_be_named(store, monkeypatch):
+    def erase_as(caller, glob, id):
+        erase(store.path, glob, [id], metadata={CALLER_KEY: caller})
+
+    monkeypatch.setattr(erasing, "MAX_GLOBS", 1)
+    erase_as("ads", "k*", 1)
+    with pytest.raises(StoreError, match="under 1 globs"):
+        erase_as("ads", "ke*", 10)
+    erase_as("ads", "k*", 10)
+    erase_as("ads", "keyed", 20)
+    erase_as("feed", "ke*", 30)
+    assert contents(store)["keyed"] == {}
+
+
+@pytest.mark.parametrize("partitions", [1, 2])
+def test_an_erased_dense_row_is_missing_until_it_is_written_again(store, tmp_path, partitions):
+    def missing(store):
+        rows = read_values(store.state(store.head()), "d", np.arange(4))
+        return [id for id, row in enumerate(rows) if row is None]
+
+    erase(store.path, "d", [3], ahead=True)
+    publish(store.path, {"d": Table(vectors(0, 1, 2, 3), partitions=partitions)})
+    assert (erase(store.path, "d", [1, 2, 3, 4]).rows, missing(store)) == (2, [1, 2, 3])
+    compact(store)
+    assert compact(store) is None
+    erase(store.path, "d", [1, 2], lift=True)
+    put(store, "d", {2: 0})
+    compact(store)
+    assert missing(store) == [1, 3]
+    publish(tmp_path / "other", {"x": Table(vectors(1))})
+    rollback(other := Store(tmp_path / "other"), store.head(), backup=store)
+    assert missing(other) == [1, 3]
 
 
 def test_an_id_lifted_under_one_glob_stays_banned_under_another(store):
-    erasing.erase(store, "k*", [20])
-    erasing.erase(store, "keyed", [20])
-    erasing.erase(store, "keyed", [20], lift=True)
+    erase(store.path, "k*", [20])
+    erase(store.path, "keyed", [20])
+    erase(store.path, "keyed", [20], lift=True)
     put(store, "keyed", {20: 7.5})
     assert 20 not in contents(store)["keyed"] and not on_disk(store, [7.5])

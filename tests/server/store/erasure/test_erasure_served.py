@@ -51,19 +51,19 @@ def test_erased_ids_are_missing_in_every_version_that_a_server_has(server, store
     client.upsert({}, delete={"a/keyed": [3]})
     assert read(client, "a/keyed", [1, 2, 3], version=before) == [1, 2, 3]
 
-    def check(version, keyed=(None, 2, None), dense=(5, 0, 7, 0)):
+    def check(version, keyed=(None, 2, None), dense=(5, None, 7, None)):
         assert read(client, "a/keyed", [1, 2, 3], version=version) == [*keyed]
         assert read(client, "a/dense", range(4), version=version) == [*dense]
 
     for version in erase(store.path, "a/*", [1, 3, 99]), before, first:
         check(version)
-    assert client.tables()["a/keyed"].rows == 1
+    assert [client.tables()[name].rows for name in tables] == [1, 4]
     check(client.upsert({name: ([1, 3], vectors(9, 9)) for name in tables}))
     assert server.metric("embank_erased_writes_total", table="a/keyed") == 2
     check(rollback(store, before))
     check(publish(store.path, tables, replace=True, strict=False))
     check(erase(store.path, "a/*", [1], lift=True))
-    lifted = {"keyed": (4, 2, None), "dense": (5, 4, 7, 0)}
+    lifted = {"keyed": (4, 2, None), "dense": (5, 4, 7, None)}
     written = client.upsert({name: ([1, 3], vectors(4, 4)) for name in tables})
     check(written, **lifted)
     check(rollback(store, written), **lifted)
@@ -72,9 +72,9 @@ def test_erased_ids_are_missing_in_every_version_that_a_server_has(server, store
 
 def test_a_client_erases_and_lifts(store, client):
     publish(store.path, {"rpc/users": Table(vectors(1, 2), keys=["ann", "bob"])})
-    version = client.erase("rpc/*", ["ann"], metadata={"ticket": "4711"})
-    assert version == client.version == store.head()
-    assert "4711" in str(store.state(version).manifest.metadata)
+    version = client.erase("rpc/*", ["ann", "cy"], metadata={"ticket": "4711"})
+    assert (version, version.rows) == (client.version, 1) == (store.head(), 1)
+    assert "4711" in str(store.header(version).metadata)
     client.upsert({"rpc/users": (["ann"], vectors(3))})
     assert read(client, "rpc/users", ["ann", "bob"]) == [None, 2]
     client.erase("rpc/*", ["ann"], lift=True)
@@ -88,6 +88,8 @@ def test_a_client_erases_and_lifts(store, client):
     [
         ("", [1], {}, "a glob has from 1 to 255"),
         (["a", "b"], [1], {}, "one glob as a string, not list"),
+        ("othe", [1], {}, "no table matches 'othe'"),
+        ("other", ["0"], {}, "table 'other' has integer ids, and these are strings"),
         ("a", [], {}, "no ids to erase"),
         ("a", "ann", {}, "must be a list or an array"),
         ("a", [1.0], {}, "must be integers or strings"),

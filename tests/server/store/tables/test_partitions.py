@@ -52,7 +52,7 @@ def held(loader, state, current):
         addressing.find_ids(table.descriptor(), state.version, IDS[name], addresses)
         pairs = zip(IDS[name].tolist(), addresses.tolist(), strict=True)
         found[name] = {id: ctypes.c_float.from_address(at).value for id, at in pairs if at != -1}
-        assert table.rows == len(found[name])
+        assert table.rows == (len(found[name]) if table.entry.keyed else table.base_rows)
     return found, tables
 
 
@@ -179,7 +179,7 @@ def test_bad_input(tmp_path):
     for count in 0, 4097, 2.0, "4", True:
         with pytest.raises(InvalidInput, match="partitions must be an integer from 1 to 4,096"):
             publish(store.path, {"t": Table(rows, partitions=count)})
-    erase(store.path, "t", [3])
+    erase(store.path, "t", [3], ahead=True)
     with pytest.raises(DuplicateKey) as raised:
         publish(store.path, {"t": Table(rows, keys=[*range(49), 20], partitions=4)})
     assert (raised.value.id, raised.value.first_row, raised.value.second_row) == (20, 20, 49)

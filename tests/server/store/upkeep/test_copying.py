@@ -37,7 +37,7 @@ def test_a_copy_and_its_copy_have_every_byte_and_follow_their_source(store, tmp_
         put(store, "dense", {0: number})
     erase(store.path, "keyed", [20])
     forget_all_but_the_newest(store)
-    assert copy(store, there)[:2] == copy(store, back)[:2] == (7, 4)
+    assert copy(store, there)[:2] == copy(store, back)[:2] == (7, 3)
     assert copy(store, back).files == 0
     assert follower.head() == 7 and contents(follower) == contents(store)
     assert not any(vectors(20).tobytes() in data for data in files(back).values())

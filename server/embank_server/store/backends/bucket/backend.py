@@ -70,6 +70,9 @@ class Bucket(Backend[Url]):
         self._commits.doubt_newest()
         return b""
 
+    def read_part(self, place: Url, start: int, size_bytes: int) -> bytes:
+        return self._s3.read(place, start, start + size_bytes)[0]
+
     def size(self, place: Url) -> int | None:
         entry = self._s3.entry(place)
         return entry and entry.size_bytes
