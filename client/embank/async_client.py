@@ -9,7 +9,7 @@ from typing import Any, Concatenate, ParamSpec, Self, TypeVar
 
 import grpc
 
-from embank import scoring, table_calls, tensor_calls
+from embank import forks, scoring, table_calls, tensor_calls
 from embank.bundles import Bundles, StreamEnded, stream_deadline_error
 from embank.calls import Call, Session
 from embank.errors import EmbankError, call_error, closed_error
@@ -54,6 +54,7 @@ class AsyncClient(Session):
         pool, self._pool, self._closed = self._pool, None, True
         if pool is not None:
             await close_pool(pool)
+            forks.busy.pop()
 
     async def __aenter__(self) -> Self:
         return self
@@ -82,7 +83,9 @@ class AsyncClient(Session):
         if self._closed:
             raise closed_error()
         if self._pool is None:
+            forks.before_connecting(self)
             self._pool = Pool(self._endpoint, self._connections, grpc.aio, AsyncStream)
+            forks.busy.append(None)
         return self._pool
 
 

@@ -10,6 +10,7 @@ import grpc
 from embank.errors import InvalidRequest
 
 SERVICE = "/embank.v1.Embeddings/"
+_OTHER_SCHEMES = "http://", "https://", "grpc://"
 
 # A connection that has gone silent, busy or idle, is closed within 10 s, and round robin passes
 # over its address until it answers again. Servers allow a ping every 5 s.
@@ -59,7 +60,12 @@ class Endpoint:
     """Opens channels to one address, each with connections of its own."""
 
     def __init__(self, address: str, tls: Tls | None, token: str | None) -> None:
-        if not address or address.startswith(("http://", "https://", "grpc://")):
+        if _is_path(address):
+            raise InvalidRequest(
+                f"the address {str(address)!r} is a path, and a client talks to a server: run "
+                "`embank-server serve` on the store and use its HOST:PORT or unix:PATH"
+            )
+        if not (address and isinstance(address, str)) or address.startswith(_OTHER_SCHEMES):
             raise InvalidRequest(f"the address is {address!r}; use HOST:PORT or unix:PATH")
         self.address = address
         self._options = list(_OPTIONS)
@@ -82,6 +88,15 @@ class Endpoint:
         if self._credentials is None:
             return library.insecure_channel(self.address, self._options)
         return library.secure_channel(self.address, self._credentials, self._options)
+
+
+def _is_path(address: object) -> bool:
+    """gRPC would take it for a host's name, and fail to resolve it until the deadline."""
+    if not isinstance(address, str):
+        return isinstance(address, os.PathLike)
+    if address.startswith(("/", ".", "~", "s3://", "file:")):
+        return True
+    return bool(address) and ":" not in address and ("/" in address or Path(address).is_dir())
 
 
 def _read_pem(path: str | os.PathLike[str] | None) -> bytes | None:

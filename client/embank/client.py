@@ -10,7 +10,7 @@ from typing import Any, Concatenate, ParamSpec, Self, TypeVar
 
 import grpc
 
-from embank import scoring, table_calls, tensor_calls
+from embank import forks, scoring, table_calls, tensor_calls
 from embank.bundles import Bundles, StreamEnded, stream_deadline_error
 from embank.calls import Call, Session
 from embank.errors import EmbankError, call_error, closed_error
@@ -36,7 +36,7 @@ def _blocking(
 
 
 class Client(Session):
-    """Calls an Embank server or router. Threads may share one; forked processes may not.
+    """Calls an Embank server or router. Threads may share one; after a fork it reconnects.
 
     Every method also takes `timeout_s`, and `headers`: gRPC metadata such as a `traceparent`.
     """
@@ -79,6 +79,7 @@ class Client(Session):
             with self._lock:
                 pool = self._open_pool()
         method = pool.method(call.rpc)
+        forks.busy.append(None)
         try:
             return memoryview(method(call.request, call.remaining_s(), call.headers))
         except grpc.RpcError as failure:
@@ -87,24 +88,30 @@ class Client(Session):
             if self._closed:
                 raise closed_error() from None
             raise
+        finally:
+            forks.busy.pop()
 
     def _open_pool(self) -> "Pool[_Stream]":
         if self._closed:
             raise closed_error()
         if self._pool is None:
-            _read_between_calls()
+            forks.before_connecting(self)
+            _keep_grpc_running()
             self._pool = Pool(self._endpoint, self._connections, grpc, _Stream)
         return self._pool
 
 
 @cache
-def _read_between_calls() -> grpc.Channel | None:
-    """Before 1.80, grpcio reads its sockets only while some thread waits in it, so an idle client
-    would miss the answers to its pings. Watching any channel, connected or not, makes one wait."""
-    if tuple(map(int, grpc.__version__.split(".")[:2])) >= (1, 80):
-        return None
+def _keep_grpc_running() -> grpc.Channel:
+    """gRPC shuts down behind its last channel, and a child that is forked meanwhile hangs.
+
+    Before 1.80, it also reads its sockets only while some thread waits in it, so an idle client
+    would miss the answers to its pings. Watching any channel, connected or not, makes one wait.
+    """
     unused = grpc.insecure_channel("unix:/dev/null")
-    unused.subscribe(lambda _: None, try_to_connect=False)
+    if tuple(map(int, grpc.__version__.split(".")[:2])) < (1, 80):
+        unused.subscribe(lambda _: None, try_to_connect=False)
+        forks.busy.append(None)
     return unused
 
 
@@ -115,6 +122,7 @@ class _Stream:
         self.bundles = Bundles()
         self._changed = threading.Condition(threading.Lock())
         responses = start(self._messages())
+        forks.busy.append(None)
         self.reader = threading.Thread(target=self._read, args=[responses], daemon=True)
         self.reader.start()
 
@@ -148,6 +156,7 @@ class _Stream:
         except grpc.RpcError as failure:
             cause = call_error(failure)
         finally:
+            forks.busy.pop()
             with self._changed:
                 self.bundles.end(cause)
                 self._changed.notify()

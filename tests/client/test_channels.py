@@ -1,3 +1,5 @@
+from pathlib import Path
+
 import pytest
 from click.testing import CliRunner
 from numpy.testing import assert_array_equal
@@ -42,6 +44,11 @@ def test_the_commands_take_a_token_from_a_variable_or_a_file(guarded, tmp_path):
     ("arguments", "cause"),
     [
         ({"address": "http://127.0.0.1:1"}, "use HOST:PORT or unix:PATH"),
+        ({"address": ("127.0.0.1", 1)}, "use HOST:PORT or unix:PATH"),
+        *(
+            ({"address": path}, "is a path, and a client talks to a server")
+            for path in (Path("store"), "/tmp/a.sock", "./store", "a/store", "s3://a/b", "tests")
+        ),
         ({"token": "secret\nsecret"}, "^a token must be one line of printable ASCII$"),
         ({"tls": True}, "pass an embank.Tls"),
         ({"tls": Tls(ca=__file__)}, "is not a PEM file"),

@@ -1,12 +1,14 @@
 import re
+import uuid
 from pathlib import Path
 
 import numpy as np
 import pytest
 import torch
 
-from embank import InvalidRequest, hash_id
+from embank import Feature, InvalidRequest, NotFound, hash_id
 from embank.ids import as_ids
+from tests.client.tables import ROWS
 
 EDGES = [0, 5, 2**53 + 1, 2**63 - 1, 2**63, 2**63 + 1, 2**64 - 1]
 SIGNED = [0, 5, 2**53 + 1, 2**63 - 1, -(2**63), -(2**63) + 1, -1]
@@ -90,3 +92,16 @@ def test_the_documented_test_vectors_hold():
     assert len(vectors) >= 5
     for text, digest, signed in vectors:
         assert (hash_id(text) % 2**64, hash_id(text)) == (int(digest, 16), int(signed))
+
+
+def test_a_uuid_is_read_under_the_id_that_import_gives_it(client):
+    known, unknown = uuid.UUID(int=1), uuid.UUID(int=2)
+    client.upsert({"written": ([str(known)], ROWS[[3]])})
+    for ids in [known], np.array([known]):
+        np.testing.assert_array_equal(client.rows("written", ids), ROWS[[3]])
+    features = [Feature("written", missing="fallback", fallback_id=known)]
+    reply = client.lookup(features, {"written": [[known], [unknown]]})
+    np.testing.assert_array_equal(reply["written"], ROWS[[3, 3]])
+    with pytest.raises(NotFound, match=str(unknown)):
+        client.rows("written", [unknown])
+    client.upsert(delete={"written": [known]})
