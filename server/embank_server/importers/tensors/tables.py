@@ -6,6 +6,7 @@ from fnmatch import fnmatchcase
 import numpy as np
 from numpy.typing import NDArray
 
+from embank.table_names import table_names, torchrec_name, unwrapped_key
 from embank_kernels.formats import BF16, FP16, FP32
 from embank_server.importers.ids.keys import Keys, is_keys, read_keys, tensor_keys
 from embank_server.importers.ids.overlooked import could_be_ids
@@ -24,13 +25,16 @@ _FORMATS = {"float64": FP32, "float32": FP32, "float16": FP16, "bfloat16": BF16}
 def tensor_sources(tensors: Tensors, options: ImportOptions) -> list[Source]:
     if options.layout is None:
         options.refuse(["dim"], "tensors without a --layout")
-    names = _select(tensors, options)
+    # A copy that is kept beside the model must not change what the model's tables are called.
+    tables = table_names(name for name in tensors if tensors[name].aside)
+    tables |= table_names(name for name in tensors if not tensors[name].aside)
+    names = _select(tensors, tables, options)
     if not any(torchrec_tables.takes_fallback_id(name, tensors) for name in names):
         options.refuse(["fallback_id"], "tables without an MCHManagedCollisionModule")
-    return [_source(name, tensors, options) for name in names]
+    return [_source(name, tables[name], tensors, options) for name in names]
 
 
-def _select(tensors: Tensors, options: ImportOptions) -> list[str]:
+def _select(tensors: Tensors, tables: Mapping[str, str], options: ImportOptions) -> list[str]:
     every = [
         name
         for name, tensor in tensors.items()
@@ -44,7 +48,7 @@ def _select(tensors: Tensors, options: ImportOptions) -> list[str]:
     matrices = [name for name in every if not tensors[name].aside] or every
     known = f"its 2-D tensors are {_describe(tensors, matrices)}"
     if not options.tensor:
-        chosen = [name for name in matrices if torchrec_tables.table_name(name)]
+        chosen = [name for name in matrices if torchrec_name(name)]
         if not chosen and len(matrices) > 1:
             raise InvalidInput(f"{options.file}: choose with --tensor NAME or a glob; {known}")
         return chosen or matrices
@@ -53,7 +57,7 @@ def _select(tensors: Tensors, options: ImportOptions) -> list[str]:
         matches = [name for name in every if name == pattern] or [
             name
             for name in matrices
-            if fnmatchcase(name, pattern) or fnmatchcase(_table_name(name), pattern)
+            if any(fnmatchcase(each, pattern) for each in (name, unwrapped_key(name), tables[name]))
         ]
         if not matches:
             raise InvalidInput(f"{options.file}: nothing matches --tensor {pattern}; {known}")
@@ -61,7 +65,7 @@ def _select(tensors: Tensors, options: ImportOptions) -> list[str]:
     return list(dict.fromkeys(chosen))
 
 
-def _source(name: str, tensors: Tensors, options: ImportOptions) -> Source:
+def _source(name: str, table: str, tensors: Tensors, options: ImportOptions) -> Source:
     tensor = tensors[name]
     place = f"{tensor.file}, {name}" if len(tensors) > 1 else str(tensor.file)
     dim, format, values = _values(place, name, tensors, options)
@@ -78,7 +82,7 @@ def _source(name: str, tensors: Tensors, options: ImportOptions) -> Source:
         return f"{place}, row {in_file}{keys.note(row) if keys else ''}"
 
     return Source(
-        name=_table_name(name),
+        name=table,
         dim=dim,
         format=format,
         ids=keys.kind if keys else "none",
@@ -148,7 +152,7 @@ def _given_keys(place: str, name: str, tensors: Tensors, options: ImportOptions)
 
 def _refuse_overlooked_keys(place: str, name: str, tensors: Tensors) -> None:
     rows = tensors[name].shape[0]
-    in_torchrec = bool(torchrec_tables.table_name(name))  # Which has many lists of its own.
+    in_torchrec = bool(torchrec_name(name))  # Which has many lists of its own.
     found = [
         other
         for other, tensor in tensors.items()
@@ -176,10 +180,6 @@ def _blocks(
         if ids is not None and used is not None:
             values, ids = values[used[start:end]], ids[used[start:end]]
         yield Block(values, ids, end / rows)
-
-
-def _table_name(tensor_name: str) -> str:
-    return torchrec_tables.table_name(tensor_name) or tensor_name
 
 
 def _describe(tensors: Tensors, names: list[str]) -> str:

@@ -1,4 +1,4 @@
-"""Finds TorchRec's table names, scales and managed ids among the keys of a state dict."""
+"""Finds TorchRec's scales and managed ids among the keys of a state dict."""
 
 import re
 from collections.abc import Mapping
@@ -7,12 +7,10 @@ from dataclasses import dataclass
 import numpy as np
 from numpy.typing import NDArray
 
+from embank.table_names import TORCHREC_WEIGHT
 from embank_server.importers.stored_tensor import StoredTensor
 from embank_server.store.errors import InvalidInput
 
-_WEIGHT = re.compile(
-    r"(?P<module>(?:.*\.)?)(?:embedding_bags|embeddings)\.(?P<table>[^.]+)\.weight"
-)
 _MCH_EMPTY_SLOT = np.iinfo(np.int64).max
 _HASH_EMPTY_SLOT = -1
 
@@ -25,14 +23,9 @@ class ManagedIds:
     used: NDArray[np.bool_]
 
 
-def table_name(tensor_name: str) -> str | None:
-    match = _WEIGHT.fullmatch(tensor_name)
-    return match["table"] if match else None
-
-
 def takes_fallback_id(name: str, tensors: Mapping[str, StoredTensor]) -> bool:
     """Whether the table has a row for unknown ids."""
-    match = _WEIGHT.fullmatch(name)
+    match = TORCHREC_WEIGHT.fullmatch(name)
     return match is not None and f"{_collision_module(match)}_mch_sorted_raw_ids" in tensors
 
 
@@ -55,7 +48,7 @@ def split_scales(name: str, tensors: Mapping[str, StoredTensor]) -> list[StoredT
 
 def known_dims(name: str, tensors: Mapping[str, StoredTensor]) -> set[int]:
     """The dims in the table's quantized collection, if its FBGEMM modules were saved with it."""
-    match = _WEIGHT.fullmatch(name)
+    match = TORCHREC_WEIGHT.fullmatch(name)
     return {
         int(dim)
         for other, tensor in tensors.items()
@@ -68,7 +61,7 @@ def managed_ids(
     name: str, tensors: Mapping[str, StoredTensor], fallback_id: int | None
 ) -> ManagedIds | None:
     """The ids of a table's rows, or None if it has no managed collisions."""
-    match = _WEIGHT.fullmatch(name)
+    match = TORCHREC_WEIGHT.fullmatch(name)
     if not match:
         return None
     module = _collision_module(match)

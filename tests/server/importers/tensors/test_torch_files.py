@@ -200,8 +200,19 @@ def test_a_whole_file_of_another_kind_is_not_called_damaged(importer, vectors):
         assert "not from torch.save" in error and "damaged" not in error
 
 
-def test_two_tensors_with_one_table_name_are_both_named(importer, weight):
-    names = [f"{tower}.embedding_bags.users.weight" for tower in ("left", "right")]
+def test_two_tensors_with_one_table_name_get_longer_names_or_are_both_named(importer, weight):
+    names = [f"{side}.embedding_bags.users.weight" for side in ("left", "right")]
     torch.save(dict.fromkeys(names, weight), "t.pt")
-    assert f"t.pt ({names[0]}) and t.pt ({names[1]}) give two" in importer.refuses("t.pt")
-    importer.output("t.pt", "--tensor", names[1])
+    importer.output("t.pt")
+    assert list(importer.tables()) == names
+    torch.save({"model": {names[0]: weight}, "ema": {names[0]: weight}}, "t.pt")
+    refusal = importer.refuses("t.pt", "--tensor", names[0], "--tensor", f"ema.{names[0]}")
+    assert f"t.pt ({names[0]}) and t.pt (ema.{names[0]}) give two" in refusal
+
+
+@pytest.mark.parametrize("chosen", ["items.weight", "module._orig_mod.items.weight", "items.*"])
+def test_wrappers_are_left_out_of_a_tables_name(importer, weight, chosen):
+    state = {"module._orig_mod.items.weight": weight, "module._orig_mod.head.weight": weight}
+    torch.save({"model": state, "ema": state}, "model.pt")
+    importer.output("model.pt", "--tensor", chosen)
+    assert list(importer.tables()) == ["items.weight"]
