@@ -29,14 +29,14 @@ from torchrec.optim.apply_optimizer_in_backward import apply_optimizer_in_backwa
 from benchmarks.measure import Figure, print_table
 from embank import Client
 from embank_server import Table, publish
-from embank_server.training import Publisher, tracking
-from embank_server.training.shard import Shard
+from embank_server.training import Publisher
+from embank_server.training.changes import lookups
 from tests.server.training.ranks import start_ranks
 from tests.support.servers import serve
 
 DIM, FLUSHED_ROWS = 64, 10_000
 TABLES, TABLE_ROWS, BATCH, BAG = 8, 100_000, 1024, 10
-HOOKS = (tracking, "_after_kernel_lookup"), (Shard, "on_gradient"), (tracking.Tracker, "_on_step")
+HOOKS = "_after_lookup", "add"
 
 
 def tables_of(count: int, rows: int) -> torchrec.EmbeddingBagCollection:
@@ -125,8 +125,11 @@ def time_steps(store: Path, has_dense_layers: bool, rounds: int) -> np.ndarray:
 
     times = np.empty((1 + rounds, 2, 2))
     with ExitStack() as patches:
-        for owner, name in HOOKS:
-            patches.enter_context(mock.patch.object(owner, name, timed(getattr(owner, name))))
+        # Tables of this size would be scanned, which costs a step nothing.
+        patches.enter_context(mock.patch.object(lookups, "MOST_SCANNED_BYTES", 0))
+        for name in HOOKS:
+            hook = timed(getattr(lookups.Lookups, name))
+            patches.enter_context(mock.patch.object(lookups.Lookups, name, hook))
         for round in range(1 + rounds):
             for tracked in (0, 1) if round % 2 else (1, 0):
                 with closing(Publisher(model, store)) if tracked else nullcontext():

@@ -1,4 +1,4 @@
-"""Publishing the embedding tables of a TorchRec or plain torch model while it trains."""
+"""Publishing the embedding tables of a torch or TorchRec model while it trains."""
 
 from embank_server.training.publisher import Publisher, StaleRowsWarning
 

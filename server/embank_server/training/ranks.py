@@ -37,9 +37,11 @@ class Ranks:
 
     def __init__(self, group: dist.ProcessGroup | None) -> None:
         self._is_own = group is None and dist.is_initialized() and dist.get_world_size() > 1
-        self._group = dist.new_group(timeout=_PATIENCE, backend="gloo") if self._is_own else group
-        self.rank = self._group.rank() if self._group else 0
-        self.size = self._group.size() if self._group else 1
+        self._group: Any = group
+        if self._is_own:
+            self._group = dist.new_group(timeout=_PATIENCE, backend="gloo")
+        self.rank: int = self._group.rank() if self._group else 0
+        self.size: int = self._group.size() if self._group else 1
 
     def close(self) -> None:
         if self._is_own and dist.is_initialized():
@@ -68,6 +70,9 @@ class Ranks:
         outcomes = {0: self._attempt(self._answer, requests[0])} if 0 in requests else {}
         outcomes |= {rank: self._receive(rank) for rank in others}
         return {rank: outcome.unwrap() for rank, outcome in outcomes.items()}
+
+    def ask_all(self, request: Any) -> dict[int, Any]:
+        return self.ask(dict.fromkeys(range(self.size), request))
 
     def _attempt(self, function: Callable[..., Any], *arguments: Any) -> _Outcome:
         try:

@@ -3,6 +3,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+import torch
 
 from embank import Client
 from embank_server import Table, publish
@@ -25,6 +26,11 @@ def served(tmp_path_factory):
     publish(store, {"other": Table(np.eye(2))})
     with serve(store, "--allow-writes") as server:
         yield store, server.address
+
+
+@pytest.fixture(autouse=True)
+def seeded():
+    torch.manual_seed(0)
 
 
 @pytest.fixture

@@ -1,4 +1,4 @@
-"""Small TorchRec models. What they answer for an id is the oracle for what is served."""
+"""Small models. What they answer for an id is the oracle for what is served."""
 
 import warnings
 
@@ -6,6 +6,7 @@ import numpy as np
 import torch
 
 from embank import Client
+from embank_server.training import Publisher
 
 with warnings.catch_warnings(action="ignore"):  # TorchRec uses parts of torch that are deprecated.
     import torchrec
@@ -14,6 +15,15 @@ with warnings.catch_warnings(action="ignore"):  # TorchRec uses parts of torch t
 CPU = torch.device("cpu")
 ROWS = 101
 RAW_IDS = torch.randint(2**60, 2**63 - 2, (300,), generator=torch.Generator().manual_seed(0))
+
+
+class Plain(torch.nn.Module):
+    def __init__(self, **settings):
+        super().__init__()
+        self.items = torch.nn.Embedding(ROWS, 5, **settings)
+
+    def forward(self, ids):
+        return {"item": self.items(input=ids["item"])}
 
 
 class Model(torch.nn.Module):
@@ -69,6 +79,12 @@ def collision_module(model):
     return model.sparse._managed_collision_collection._managed_collision_modules["users"]
 
 
+def start(site, model, **options):
+    publisher = Publisher(model, site.store, prefix=site.prefix, **options)
+    publisher.publish()
+    return publisher, torch.optim.SGD(model.parameters(), lr=0.1)
+
+
 def loss_of(model, ids):
     return sum((rows - 1).square().sum() for rows in model(ids).values())
 
@@ -84,6 +100,14 @@ def answers(model, ids):
         rows = model.eval()(ids)
     model.train()
     return rows
+
+
+def assert_stored(site, version, rows, table="items.weight", ids=None):
+    """The table has exactly these rows."""
+    with Client(site.address) as client:
+        assert client.tables(min_version=version)[site.prefix + table].rows == len(rows)
+        served = client.rows(site.prefix + table, range(len(rows)) if ids is None else ids)
+    np.testing.assert_array_equal(served, rows.detach().float())
 
 
 def assert_served(site, version, model, features, ids=None):

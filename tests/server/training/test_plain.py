@@ -1,50 +1,34 @@
 """Models in one process, with and without TorchRec."""
 
-import copy
-import pickle
 import re
 
 import numpy as np
 import pytest
 import torch
-from hypothesis import given, settings
-from hypothesis import strategies as st
 
 from embank import DeadlineExceeded
-from embank_server import StoreError, Table, erase, publish
+from embank_server import StoreError, Table, erase, publish, torchrec
 from embank_server.store.listing import read_values
 from embank_server.store.reader import Store
-from embank_server.training import Publisher, StaleRowsWarning
-from embank_server.training.dirty_rows import DirtyRows
+from embank_server.training import Publisher
 from embank_server.training.shard import Shard
 from tests.server.importers.conftest import Importer
 from tests.server.training import models
-from tests.server.training.models import RAW_IDS, ROWS, Model, assert_served, train
+from tests.server.training.models import (
+    RAW_IDS,
+    ROWS,
+    Model,
+    Plain,
+    assert_served,
+    assert_stored,
+    start,
+    train,
+)
 from tests.support.servers import ROOT
 
 pytestmark = pytest.mark.filterwarnings("ignore:::torch.*")
 
 ITEMS, USERS = {"items.weight": ["item"]}, {"users": ["user"]}
-
-
-@pytest.fixture(autouse=True)
-def seeded():
-    torch.manual_seed(0)
-
-
-class Plain(torch.nn.Module):
-    def __init__(self, **settings):
-        super().__init__()
-        self.items = torch.nn.Embedding(ROWS, 5, **settings)
-
-    def forward(self, ids):
-        return {"item": self.items(input=ids["item"])}
-
-
-def start(site, model, **options):
-    publisher = Publisher(model, site.store, prefix=site.prefix, **options)
-    publisher.publish()
-    return publisher, torch.optim.SGD(model.parameters(), lr=0.1)
 
 
 def items():
@@ -59,31 +43,25 @@ def known_users(model):
     return RAW_IDS[torch.isin(RAW_IDS, models.collision_module(model)._mch_sorted_raw_ids)]
 
 
-@settings(max_examples=50, derandomize=True, deadline=None)
-@given(st.sampled_from([1, 63, 64, 65, 200]), st.lists(st.lists(st.integers(-300, 300))))
-def test_marks_are_a_set_in_which_rows_out_of_range_count_as_row_0(rows, batches):
-    marks = DirtyRows(rows, models.CPU)
-    marks.add(torch.arange(rows))
-    marks.clear()
-    for each in batches:
-        marks.add(torch.tensor(each, dtype=torch.int32))
-    expected = {row if 0 <= row < rows else 0 for each in batches for row in each}
-    assert marks.rows().tolist() == sorted(expected)
-
-
+@pytest.mark.filterwarnings("ignore::DeprecationWarning")
 def test_tables_are_those_of_an_import_of_the_checkpoint(tmp_path):
     model = Model(models.managed())
     for _ in range(5):
         model(users())
     model.shows = models.collection({"shows": ["show"]}, pooled=False)
-    model.tower = Plain().bfloat16()
+    model.tower = torch.nn.DataParallel(Plain().bfloat16())
+    model.twins = torch.nn.ModuleList(models.collection({"t": ["a"]}) for _ in range(2))
     model.tags = torch.nn.EmbeddingBag(7, 3).half()
+    model = torch.compile(model, backend="eager")
     torch.save(model.state_dict(), tmp_path / "model.pt")
     imported, published = Importer(tmp_path / "imported"), Importer(tmp_path / "published")
     imported.output(tmp_path / "model.pt", "--tensor", "*.weight", "--fallback-id", -1)
     Publisher(model, published.store, fallback_id=-1).publish()
     ours, theirs = published.tables(), imported.tables()
-    assert set(ours) == set(theirs) == {"users", "shows", "tower.items.weight", "tags.weight"}
+    twins = {f"twins.{n}.embedding_bags.t.weight" for n in range(2)}
+    assert (
+        set(ours) == set(theirs) == {"users", "shows", "tower.items.weight", "tags.weight", *twins}
+    )
     for name, table in theirs.items():
         assert (ours[name].format, ours[name].ids) == (table.format, table.ids)
         np.testing.assert_array_equal(ours[name].rows, table.rows)
@@ -113,25 +91,101 @@ def test_a_flush_may_come_anywhere_in_a_step(site, kind, sparse):
 def test_a_compiled_model_is_tracked_under_its_own_names(site):
     model = Plain()
     compiled = torch.compile(model, backend="aot_eager", fullgraph=True)
-    models.loss_of(compiled, items())  # Compiled before there are hooks.
+    models.loss_of(compiled, items())
     publisher, optimizer = start(site, compiled)
-    for ids in items(), {"item": torch.tensor([4, 5])}:  # The new shape is compiled with them.
+    for ids in items(), {"item": torch.tensor([4, 5])}:
         train(compiled, optimizer, ids)
         assert_served(site, publisher.flush(), model, ITEMS)
 
 
+def written(site, version):
+    return sorted(Store(site.store).commit(version).changes[site.prefix + "items.weight"].ids)
+
+
 @pytest.mark.parametrize("sparse", [False, True])
-def test_lookups_that_bypass_the_module_are_found_in_the_gradient(site, sparse):
+def test_a_lookup_that_bypasses_the_layer_counts_beside_one_that_does_not(site, sparse):
     model = Plain(sparse=sparse)
     publisher, optimizer = start(site, model)
-    train(model, optimizer, {"item": torch.tensor([2])})
-    optimizer.zero_grad()
-    rows = torch.nn.functional.embedding(torch.tensor([9, 4, 9]), model.items.weight, sparse=sparse)
-    rows.sum().backward()
+    bypassed = torch.nn.functional.embedding(torch.tensor([70]), model.items.weight, sparse=sparse)
+    (model.items(torch.tensor([5])) * bypassed).sum().backward()
     optimizer.step()
     assert_served(site, version := publisher.flush(), model, ITEMS)
-    [change] = Store(site.store).commit(version).changes.values()
-    assert sorted(change.ids) == [2, 4, 9]
+    assert written(site, version) == [5, 70]
+
+
+def test_a_subclass_may_change_the_ids_and_take_arguments_of_its_own(site):
+    class Fields(torch.nn.Embedding):
+        def forward(self, shape, *, offset):
+            return super().forward(torch.arange(shape[1]) + offset)
+
+    model = Plain()
+    model.items = Fields(ROWS, 5)
+    publisher, optimizer = start(site, model)
+    model.items(torch.Size([1, 2]), offset=50).sum().backward()
+    optimizer.step()
+    assert_stored(site, version := publisher.flush(), model.items.weight)
+    assert written(site, version) == [50, 51]
+
+
+def test_writes_that_are_no_training_are_found(site):
+    model = Plain()
+    publisher, _ = start(site, model)
+    for change in (
+        lambda: model.load_state_dict(Plain().state_dict()),
+        lambda: model.items.weight.detach().numpy()[7].fill(0),
+        lambda: setattr(model.items, "weight", torch.nn.Parameter(torch.rand(5, ROWS).T)),
+        lambda: setattr(model, "items", Plain().items),
+        model.half,
+    ):
+        change()
+        with torch.inference_mode():
+            version = publisher.flush()
+        assert_stored(site, version, model.items.weight)
+        assert written(site, version)
+
+
+@pytest.mark.parametrize("write", ["flush", "publish"])
+def test_a_table_that_is_resized_or_added_is_written_whole(site, client, write):
+    model = Plain()
+    publisher, _ = start(site, model, format="fp16")
+    for rows, dim in (104, 5), (3, 5), (3, 2):
+        model.items = torch.nn.Embedding(rows, dim)
+        assert_stored(site, getattr(publisher, write)(), model.items.weight.half())
+    model.items.weight.data = torch.zeros(9, 2)
+    model.tags = torch.nn.Embedding(2, 2)
+    assert_stored(site, version := getattr(publisher, write)(), model.items.weight)
+    assert_stored(site, version, model.tags.weight.half(), "tags.weight")
+    model.items.weight.data[8] = 1
+    assert written(site, publisher.flush()) == [8]
+
+    publish(site.store, {site.prefix + "theirs.weight": Table(np.eye(2))})
+    model.theirs = torch.nn.Embedding(2, 2)
+    with pytest.raises(StoreError, match=r"theirs\.weight' exists already"):
+        getattr(publisher, write)()
+
+
+def test_only_taking_over_anothers_table_is_strict(site):
+    model = Plain()
+    publisher, _ = start(site, model)
+    model.items.weight.data.zero_()
+    publisher.publish(replace=True)
+    model.items.weight.data.fill_(1)
+    publisher.flush()
+    model.items.weight.data.zero_()
+    successor = Publisher(model, site.store, prefix=site.prefix)
+    with pytest.raises(StoreError, match="strict=False"):
+        successor.publish(replace=True)
+    assert_stored(site, successor.publish(replace=True, strict=False), model.items.weight)
+
+
+def test_a_resized_table_cannot_go_through_a_client(site, client):
+    model = Plain()
+    client.tables(min_version=Publisher(model, site.store, prefix=site.prefix).publish())
+    publisher = Publisher(model, client, prefix=site.prefix)
+    publisher.resume()
+    model.items = torch.nn.Embedding(104, 5)
+    with pytest.raises(StoreError, match="has changed its shape"):
+        publisher.flush()
 
 
 def test_rows_of_erased_ids_are_left_out(site, client):
@@ -160,17 +214,33 @@ def test_updates_by_hand_and_by_max_norm_and_of_tied_tables(site, client):
 
 
 @pytest.mark.parametrize(
-    ("kind", "options"), [("SGD", {"momentum": 0.9}), ("SGD", {"weight_decay": 0.1}), ("Adam", {})]
+    ("kind", "options"),
+    [("SGD", {"momentum": 0.9}), ("SGD", {"weight_decay": 0.1}), ("Adam", {}), ("AdamW", {})],
 )
-def test_optimizers_that_move_untouched_rows_are_reported(site, kind, options):
+def test_optimizers_that_move_rows_without_a_lookup_are_followed(site, kind, options):
     model = Plain()
     publisher, _ = start(site, model)
     optimizer = getattr(torch.optim, kind)(model.parameters(), lr=0.1, **options)
-    with pytest.warns(StaleRowsWarning, match="items.weight"):
-        for _ in range(2):
-            train(model, optimizer, items())
-            publisher.flush()
-    assert_served(site, publisher.publish(), model, ITEMS)
+    for _ in range(3):
+        train(model, optimizer, items())
+        assert_served(site, publisher.flush(), model, ITEMS)
+
+
+def test_a_row_that_changes_back_after_a_lost_answer_is_written_again(site, client, monkeypatch):
+    def lose_the_answer(*arguments, **options):
+        upsert(*arguments, **options)
+        if losses:
+            raise losses.pop()
+        return client.version
+
+    upsert, losses, model = client.upsert, [DeadlineExceeded("no answer")], Plain()
+    monkeypatch.setattr(client, "upsert", lose_the_answer)
+    publisher, _ = start(site, model, client=client)
+    model.items.weight.data[3] *= 2
+    with pytest.raises(DeadlineExceeded):
+        publisher.flush()
+    model.items.weight.data[3] /= 2
+    assert_served(site, publisher.flush(), model, ITEMS)
 
 
 @pytest.mark.parametrize("is_committed", [False, True])
@@ -290,39 +360,18 @@ def test_a_bucket_takes_a_partitioned_table_and_its_flushes(bucket):
     np.testing.assert_array_equal(stored, model.items.weight.detach())
 
 
-def test_resuming_checks_shapes(site):
-    publisher = Publisher(Plain(), site.store, prefix=site.prefix)
-    with pytest.raises(StoreError, match="no table"):
-        publisher.resume()
-    publish(site.store, {f"{site.prefix}items.weight": Table(np.ones((100, 5)))})
-    with pytest.raises(StoreError, match=r"dense with 100 rows.*dense with 101 rows"):
-        publisher.resume()
-
-
-def test_a_tracked_model_can_be_copied_and_is_left_as_it_was(site):
+def test_the_model_is_left_as_it_was_and_a_closed_publisher_says_so(site):
     model = Model(models.managed())
-    publisher, optimizer = start(site, model)
-    twin = copy.deepcopy(model)
-    for _ in range(3):
-        train(model, optimizer, users())
-        models.loss_of(twin, users()).backward()
-    assert_served(site, publisher.flush(), model, USERS, known_users(model))
-    publisher.close()
+    before = [sorted(vars(each)) for each in model.modules()]
+    publisher, _ = start(site, model)
+    assert [sorted(vars(each)) for each in model.modules()] == before
     assert not any(module._forward_hooks for module in model.modules())
-    assert "_update_and_evict" not in vars(models.collision_module(model))
+    publisher.close()
     with pytest.raises(StoreError, match="closed"):
         publisher.flush()
 
 
-def test_a_tracked_model_can_be_pickled(site):
-    model = Plain()
-    publisher, optimizer = start(site, model)
-    train(model, optimizer, items())
-    assert_served(site, publisher.flush(), pickle.loads(pickle.dumps(model)), ITEMS)
-
-
 def test_what_cannot_be_published_is_refused(tmp_path):
-    twice = torch.nn.ModuleList(models.collection({"t": ["a"]}) for _ in range(2))
     normed = Plain()
     torch.nn.utils.parametrizations.weight_norm(normed.items)
     configs = models.collection({"t": ["a"]}).embedding_bag_configs()
@@ -339,19 +388,24 @@ def test_what_cannot_be_published_is_refused(tmp_path):
         (Plain(device="meta"), {}, "no plain parameter"),
         (normed, {}, "no plain parameter"),
         (fused, {}, "'t' is neither"),
-        (twice, {}, "several tables named 't'"),
+        (Plain(), {"max_commit_bytes": 0}, "max_commit_bytes is 0"),
     ]:
         with pytest.raises(StoreError, match=message):
             Publisher(model, tmp_path, **options)
-        assert not any(module._forward_hooks for module in model.modules())
 
 
 def test_the_training_page(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     page, variables = (ROOT / "docs/training.md").read_text(encoding="utf-8"), {}
-    exec(re.search(r"```python\n(.*?)```", page, re.DOTALL)[1], variables)
-    trained = variables["model"].embedding_bags["movies"].weight.detach().numpy()
-    served = Importer(tmp_path / "live").tables()["tue/movies"]
+    exec("".join(re.findall(r"```python\n(.*?)```", page, re.DOTALL)), variables)
+    trained = variables["model"]["movies"].weight.detach().numpy()
+    tables = Importer(tmp_path / "live").tables()
+    tables["wed/movies.weight"].assert_holds(trained[:3], ["heat", "up", "dune"])
+    served = tables["tue/movies.weight"]
     half_step = np.ptp(trained, axis=1, keepdims=True) / 255 / 2 + 1e-6
     assert (served.format, variables["version"]) == ("uint8", 4)
     assert (abs(served.values - trained) <= half_step).all()
+
+
+def test_the_path_that_names_torchrec_leads_to_the_same_class():
+    assert torchrec.Publisher is Publisher

@@ -1,5 +1,6 @@
 """Two processes train under DistributedModelParallel. Each `_case` runs on both."""
 
+import copy
 import os
 import signal
 import tracemalloc
@@ -14,9 +15,18 @@ from embank import Client, FailedPrecondition
 from embank_server import StoreError
 from embank_server.store.reader import Store
 from embank_server.training import Publisher, StaleRowsWarning
+from embank_server.training.changes import lookups
 from embank_server.training.shard import Shard
 from tests.server.training import models
-from tests.server.training.models import CPU, RAW_IDS, ROWS, Model, assert_served, train
+from tests.server.training.models import (
+    CPU,
+    RAW_IDS,
+    ROWS,
+    Model,
+    assert_served,
+    assert_stored,
+    train,
+)
 from tests.server.training.ranks import start_ranks
 
 with warnings.catch_warnings(action="ignore"):
@@ -24,6 +34,7 @@ with warnings.catch_warnings(action="ignore"):
     from torchrec.distributed.embeddingbag import EmbeddingBagSharder
     from torchrec.distributed.train_pipeline import TrainPipelineSparseDist
     from torchrec.distributed.types import ShardingPlan
+    from torchrec.modules.embedding_modules import mark_data_parallel_skip_grad_sync
     from torchrec.modules.feature_processor_ import PositionWeightedModule
     from torchrec.modules.fp_embedding_modules import FeatureProcessedEmbeddingBagCollection
     from torchrec.optim.apply_optimizer_in_backward import apply_optimizer_in_backward
@@ -56,8 +67,12 @@ def on_both(tmp_path_factory):
         yield run
 
 
-def shard(sparse, names=FEATURES, fused=True, **sgd):
-    """The sharded model, and an optimizer for the tables that are not in fused kernels."""
+def shard(sparse, names=FEATURES, fused=True, large=True, **sgd):
+    """The sharded model, and an optimizer for the tables that are not in fused kernels.
+
+    With `large`, its tables count as too large to scan.
+    """
+    lookups.MOST_SCANNED_BYTES = 0 if large else 1 << 20
     warnings.simplefilter("ignore")
     warnings.simplefilter("error", StaleRowsWarning)
     torch.manual_seed(dist.get_rank())
@@ -81,9 +96,9 @@ def from_both(value):
     return values
 
 
-def every_sharding_case(site, pooled, fused):
+def every_sharding_case(site, pooled, fused, large):
     tables = {name: each for name, each in FEATURES.items() if pooled or name not in ONLY_POOLED}
-    model, optimizer = shard(models.collection(tables, pooled, device=META), tables, fused)
+    model, optimizer = shard(models.collection(tables, pooled, device=META), tables, fused, large)
     publisher = Publisher(model, site.store, prefix=site.prefix)
     versions = [publisher.publish()]
     assert_served(site, versions[-1], model, tables)
@@ -110,14 +125,17 @@ def every_sharding_case(site, pooled, fused):
     return versions
 
 
-@pytest.mark.parametrize(("pooled", "fused"), [(True, True), (True, False), (False, True)])
-def test_each_flush_is_one_version_of_just_the_touched_rows(on_both, site, pooled, fused):
-    first, second = on_both(every_sharding_case, site, pooled, fused)
+@pytest.mark.parametrize(
+    ("pooled", "fused", "large"),
+    [(True, True, True), (True, True, False), (True, False, True), (False, True, True)],
+)
+def test_each_flush_is_one_version_of_just_the_touched_rows(on_both, site, pooled, fused, large):
+    first, second = on_both(every_sharding_case, site, pooled, fused, large)
     assert first == second == list(range(first[0], first[0] + len(first)))
 
 
-def evictions_case(site, pooled, interval):
-    model, optimizer = shard(models.managed(pooled, interval, META), USERS)
+def evictions_case(site, pooled, interval, large):
+    model, optimizer = shard(models.managed(pooled, interval, META), USERS, large=large)
     module = models.collision_module(model.module)
     publisher = Publisher(model, site.store, prefix=site.prefix)
     publisher.publish()
@@ -130,11 +148,18 @@ def evictions_case(site, pooled, interval):
             assert_served(site, version, model, USERS, known)
             ever.update(known.tolist())
     assert len(known) == 62 and len(ever) > 124  # Both shards are full, and have evicted.
+    train(model, optimizer, {"user": torch.tensor([5 + dist.get_rank()])})
+    [change] = Store(site.store).commit(publisher.flush()).changes.values()
+    assert len(change.ids) < 20  # An eviction is no cause to write every row.
+    publisher.close()
+    assert "_evict" not in vars(model.module.sparse)
 
 
-@pytest.mark.parametrize(("pooled", "interval"), [(True, 1), (False, 4)])
-def test_evicted_ids_go_and_new_ones_come(on_both, site, pooled, interval):
-    on_both(evictions_case, site, pooled, interval)
+@pytest.mark.parametrize(
+    ("pooled", "interval", "large"), [(True, 1, True), (False, 4, True), (True, 4, False)]
+)
+def test_evicted_ids_go_and_new_ones_come(on_both, site, pooled, interval, large):
+    on_both(evictions_case, site, pooled, interval, large)
 
 
 def hashed_case(site):
@@ -212,13 +237,12 @@ def test_a_pipelined_model_with_a_feature_processor_and_a_plain_table(on_both, s
 
 
 def death_case(site):
-    model, optimizer = shard(models.collection(FEATURES, device=META))
+    model, optimizer = shard(models.collection(FEATURES, device=META), large=False)
     publisher = Publisher(model, site.store, prefix=site.prefix)
     version = publisher.publish()
     train(model, optimizer, batch())
     if dist.get_rank():  # It has named its rows, and dies as it reads them.
-        Shard._values = mock.Mock(side_effect=lambda _: os.kill(os.getpid(), signal.SIGKILL))
-        Shard._bytes_of = lambda shard, _: shard._sampled
+        torch.Tensor.index_select = lambda *_: os.kill(os.getpid(), signal.SIGKILL)
     with pytest.raises(RuntimeError, match="Connection"):
         publisher.flush()
     return version
@@ -237,7 +261,7 @@ def failures_case(site):
         read = Shard.read
 
         def read_or_fail(shard, rows):
-            if dist.get_rank() == 1 and len(rows) and shard.extent.table == "columns":
+            if dist.get_rank() == 1 and len(rows) and shard.holding.extent.table == "columns":
                 raise MemoryError("no room")
             return read(shard, rows)
 
@@ -262,21 +286,57 @@ def test_a_failure_is_raised_on_every_rank_and_loses_nothing(on_both, site):
     on_both(failures_case, site)
 
 
-def momentum_case(site):
+def other_writes_case(site):
     model, optimizer = shard(models.collection(FEATURES, device=META), momentum=0.9)
     publisher = Publisher(model, site.store, prefix=site.prefix)
     publisher.publish()
-    train(model, optimizer, batch())
+    for _ in range(2):  # Momentum moves the data-parallel tables.
+        train(model, optimizer, batch())
+        assert_served(site, publisher.flush(), model, FEATURES)
+
+    state = copy.deepcopy(model.state_dict())
+    train(model, optimizer, batch(size=1))
     publisher.flush()
-    train(model, optimizer, batch())
-    with pytest.warns(StaleRowsWarning) as caught:
+    with mock.patch.object(lookups, "_SAMPLE_ROWS", 0):
         publisher.flush()
-    return sorted(str(each.message).split("'")[1] for each in caught)
+        model.load_state_dict(state)
+        assert_served(site, publisher.flush(), model, FEATURES)
+        weight = model.module.sparse.embedding_bags["rows"].weight
+        with torch.no_grad():
+            weight[3] += 1
+    assert_served(site, publisher.flush(), model, FEATURES)
+
+    weight.data.mul_(0.5)
+    with pytest.warns(StaleRowsWarning, match="/rows' was changed through `.data`") as caught:
+        version = publisher.flush()
+    assert len(caught) == 1
+    assert_served(site, version, model, FEATURES)
+    changes = Store(site.store).commit(publisher.flush()).changes
+    assert not any(len(change.ids) for change in changes.values())
 
 
-def test_momentum_is_reported_for_the_tables_that_it_moves(on_both, site):
-    moved = [f"{site.prefix}copies", f"{site.prefix}more_copies"]
-    assert on_both(momentum_case, site) == [moved, moved]
+def test_rows_that_change_without_a_lookup_are_written_too(on_both, site):
+    on_both(other_writes_case, site)
+
+
+def keys_case(site):
+    features = {name: FEATURES[name] for name in ("rows", "columns", "copies")}
+    model, optimizer = shard(models.collection(features, device=META), features)
+    ids = RAW_IDS[:ROWS].clone()
+    options = {"prefix": site.prefix, "keys": dict.fromkeys(features, ids), "max_commit_bytes": 999}
+    publisher = Publisher(model, site.store, **options)
+    publisher.publish()
+    ids[[0, 100, 60]] = torch.tensor([ids[100], ids[0], 7])  # Two change ranks, and one is new.
+    train(model, optimizer, batch(features))
+    version = publisher.flush()
+    for name, [feature, _] in features.items():
+        rows = models.answers(model, {each: torch.arange(ROWS) for each in batch(features)})
+        assert_stored(site, version, rows[feature], name, ids)
+    Publisher(model, site.store, **options).resume()
+
+
+def test_keys_span_the_shards(on_both, site):
+    on_both(keys_case, site)
 
 
 def memory_case(site):
@@ -326,9 +386,62 @@ def refusals_case(site):
     plan = ShardingPlan({"0": {"weight": SHARDINGS["rows"](bag[0].weight, 2, 2, "cpu", BAGS)}})
     with pytest.raises(StoreError, match=r"'0\.weight' is neither"):
         Publisher(DistributedModelParallel(bag, None, CPU, plan, [BAGS]), site.store)
+    unsynced = models.collection(FEATURES, device=META)
+    mark_data_parallel_skip_grad_sync(unsynced)
+    model, _ = shard(unsynced)
+    with pytest.raises(StoreError, match="'copies' is data-parallel under mark_data_parallel"):
+        Publisher(model, site.store)
+    Publisher(model, site.store, tables=["rows"])
     with pytest.raises(ValueError, match="uint7"):
         Publisher(model, site.store, format="uint7" if dist.get_rank() else "uint8")
 
 
 def test_models_that_the_ranks_cannot_publish_are_refused_on_all(on_both, site):
     on_both(refusals_case, site)
+
+
+def pooling_case(site, weighted, tables):
+    """For each table: whether TorchRec pools as its config says, and whether it is published."""
+    configs = [
+        models.torchrec.EmbeddingBagConfig(
+            ROWS, 16, name, feature_names=[name], pooling=models.torchrec.PoolingType[pooling]
+        )
+        for name, pooling in tables.items()
+    ]
+    model, _ = shard(models.torchrec.EmbeddingBagCollection(configs, weighted, META), tables)
+    sparse, count, found = model.module.sparse, len(tables), {}
+    with torch.no_grad():
+        for weight in sparse.parameters():
+            weight.fill_(1)
+        weights = torch.tensor([2.0, 6.0] * count) if weighted else None
+        bags = models.torchrec.KeyedJaggedTensor(
+            list(tables), torch.tensor([1, 99] * count), weights, torch.tensor([2] * count)
+        )
+        pooled = sparse(bags).wait()
+    for name, pooling in tables.items():
+        expected = (8 if weighted else 2) / (2 if pooling == "MEAN" else 1)
+        try:
+            Publisher(model, site.store, tables=[name]).close()
+            is_published = True
+        except StoreError as error:
+            assert "TorchRec divides" in str(error)
+            is_published = False
+        found[name] = abs(float(pooled[name][0, 0]) - expected) < 1e-4, is_published
+    return found
+
+
+@pytest.mark.parametrize("weighted", [False, True])
+@pytest.mark.parametrize(
+    "tables",
+    [
+        {"rows": "MEAN", "more_rows": "SUM", "first": "SUM", "second": "MEAN", "copies": "SUM"},
+        {"host_rows": "MEAN"},
+        {"rows": "SUM", "first": "MEAN", "columns": "MEAN"},
+        {"grid": "MEAN"},
+    ],
+)
+def test_just_the_tables_that_torchrec_pools_another_way_are_refused(
+    on_both, site, weighted, tables
+):
+    found, _ = on_both(pooling_case, site, weighted, tables)
+    assert all(is_usual == is_published for is_usual, is_published in found.values()), found

@@ -5,6 +5,7 @@ import torch
 from numpy.typing import NDArray
 
 Int64s = NDArray[np.int64]
+NO_IDS: Int64s = np.empty(0, np.int64)
 
 _BLOCK_BITS = 6
 
@@ -34,6 +35,10 @@ class DirtyRows:
         if len(rows) and rows[-1] >= self._rows:  # FBGEMM trains row 0 for an id out of range.
             return np.union1d(rows[rows < self._rows], [0])
         return rows
+
+    def has_all(self, rows: Int64s) -> bool:
+        marked = self._flags[torch.from_numpy(rows).to(self._flags.device)]
+        return bool(marked.all()) or bool(np.isin(rows, self.rows()).all())  # That may add row 0.
 
     def clear(self) -> None:
         blocks = self._blocks.nonzero()[:, 0]
