@@ -1,41 +1,51 @@
-"""What every offloaded layer has, and the offloaded nn.Embedding and nn.EmbeddingBag."""
+"""What offloading needs to know of each kind of layer; and nn.Embedding and nn.EmbeddingBag."""
 
-import re
+import dis
+import inspect
+from collections.abc import Container
+from itertools import pairwise
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from embank.errors import InvalidRequest
-from embank.torch import operators
+from embank.table_names import torchrec_name, unwrapped_key
+from embank.torch import weights
 from embank.torch.connections import Connection
-from embank.torch.subclasses import original_class
+from embank.torch.forwards import Forward
 from embank.torch.tables import ModelTable
-from embank.torch.versions import read_pooled, read_rows
-
-# `import` and `Publisher` take such a key for TorchRec's, and name the table by its middle.
-_TORCHREC_KEY = re.compile(r"(?:.*\.)?(?:embedding_bags|embeddings)\.([^.]+)\.weight")
+from embank.torch.weights import WITHOUT_ROWS, OffloadedWeight
 
 
-class Offloaded(nn.Module):
-    """A mixin that stands in for one class of layer. Its instances began as that class."""
-
-    _connection: Connection
-    _tables: list[ModelTable]
-    _plan: str
+class Kind:
+    """One kind of layer."""
 
     @classmethod
-    def _find_tables(cls, layer: Any, path: str) -> list[ModelTable]:
+    def find_tables(cls, layer: Any, path: str) -> list[ModelTable]:
         """The tables of a layer that is yet to be offloaded. `path` starts its state dict keys."""
         raise NotImplementedError
 
-    def _use_server(self) -> None:
-        """Frees each of `_tables` that has a source, and sets `_plan`. It may be called again."""
+    @classmethod
+    def use_server(cls, layer: Any, tables: list[ModelTable], connection: Connection) -> None:
+        """Frees each of the tables that has a source. It may be called again."""
         raise NotImplementedError
 
-    def extra_repr(self) -> str:
-        names = [table.source["table"] for table in self._tables if table.source]
-        return f"{', '.join(map(repr, names))} at {self._connection.address}"
+
+def put(module: nn.Module, name: str, value: Any) -> None:
+    """Sets a plain attribute in place of whatever has that name, running no code of the user's."""
+    for registry in module._parameters, module._buffers, module._modules:
+        registry.pop(name, None)
+    vars(module)[name] = value
+
+
+def library_class(module: nn.Module, kinds: Container[type]) -> Any:
+    """The nearest of the module's classes that is among `kinds`, or None."""
+    return next((cls for cls in type(module).__mro__ if cls in kinds), None)
+
+
+def names_of(key: str) -> list[str]:
+    """Every name that `table_names` may have given this key, whatever else its checkpoint held."""
+    return list(dict.fromkeys([key, unwrapped_key(key), torchrec_name(key) or key]))
 
 
 def layer_obstacle(layer: nn.Module) -> str | None:
@@ -44,105 +54,75 @@ def layer_obstacle(layer: nn.Module) -> str | None:
         return "has max_norm, which rewrites the rows that it reads"
     if "weight" not in layer._parameters and "weight" not in layer._buffers:
         return "is computed from other parameters"
-    for cls in original_class(layer).__mro__:
-        if cls in (nn.Embedding, nn.EmbeddingBag):
-            break
-        code = getattr(vars(cls).get("forward"), "__code__", None)
-        if code and "weight" in code.co_names:
-            return f"is read by {cls.__name__}.forward itself"
     return None
 
 
-class _OneTable(Offloaded):
-    _no_rows: Tensor  # An empty buffer, through which `half()` and the like still set the dtype.
+def _weight_reader(layer: nn.Module) -> str | None:
+    """The subclass whose forward seems to want more of `weight` than its shape, dtype or device."""
+    for cls in type(layer).__mro__:
+        if cls in KINDS:
+            break
+        if code := getattr(inspect.unwrap(vars(cls).get("forward", len)), "__code__", None):
+            for load, after in pairwise(dis.get_instructions(code)):
+                is_weight = load.opname == "LOAD_ATTR" and load.argval == "weight"
+                if is_weight and after.argval not in WITHOUT_ROWS:
+                    return cls.__name__
+    return None
+
+
+class Plain(Kind):
+    @classmethod
+    def find_tables(cls, layer: Any, path: str) -> list[ModelTable]:
+        key, shape = f"{path}weight", (layer.num_embeddings, layer.embedding_dim)
+        table = ModelTable(names_of(key), key, *shape, layer_obstacle(layer))
+        table.weight_reader = _weight_reader(layer)
+        table.pooled = isinstance(layer, nn.EmbeddingBag)
+        if not table.obstacle:
+            table.rows, table.dim = layer.weight.shape
+            if table.pooled and layer.padding_idx is not None:
+                table.padding_idx = layer.padding_idx
+                padding = layer.weight[layer.padding_idx]
+                table.pads_with_zeros = padding.is_meta or not padding.any()
+        return [table]
 
     @classmethod
-    def _find_tables(cls, layer: Any, path: str) -> list[ModelTable]:
-        key = f"{path}weight"
-        names = [key, match[1]] if (match := _TORCHREC_KEY.fullmatch(key)) else [key]
-        shape = layer.num_embeddings, layer.embedding_dim
-        return [ModelTable(names, key, *shape, layer_obstacle(layer))]
-
-    def _use_server(self) -> None:
-        if hasattr(self, "weight"):
-            weight: Any = self.weight
-            device = "cpu" if weight.is_meta else weight.device
-            no_rows = torch.empty(0, dtype=weight.dtype, device=device)
-            self.register_buffer("_no_rows", no_rows, persistent=False)
-            del self.weight
-        [table] = self._tables
-        feature = {"name": table.weight_key, **table.source, **self._options()}
-        self._plan = operators.encode_plan([feature])
-
-    def _options(self) -> dict[str, Any]:
-        raise NotImplementedError
+    def use_server(cls, layer: Any, tables: list[ModelTable], connection: Connection) -> None:
+        weight = layer.weight
+        device = "cpu" if weight.is_meta else weight.device
+        layer._buffers["_no_rows"] = torch.empty(0, dtype=weight.dtype, device=device)
+        layer._non_persistent_buffers_set.add("_no_rows")
+        put(layer, "weight", OffloadedWeight(layer, tables[0], connection))
+        put(layer, "_stand_in", cls)
+        put(layer, "forward", Forward(layer, library_class(layer, KINDS)))
 
 
-class OffloadedEmbedding(_OneTable):
-    def _options(self) -> dict[str, Any]:
-        return {"output": "jagged"}  # Its padding_idx is a row like any other, but for gradients.
-
-    def forward(self, input: Tensor) -> Tensor:
-        ids = input.values() if input.is_nested else input
-        [rows] = read_rows(self._connection, self._plan, [ids], self._no_rows.dtype)
-        if input.is_nested:
-            nested: Any = input
-            rows = torch.nested.nested_tensor_from_jagged(rows, nested.offsets(), nested.lengths())
-        return rows
+class Embedding(Plain):
+    @staticmethod
+    def forward(layer: Any, input: Tensor) -> Tensor:
+        if type(layer.weight) is not OffloadedWeight:  # It has been given a weight again.
+            return nn.Embedding.forward(layer, input)
+        return weights.embedding(input, layer.weight)
 
 
-class OffloadedEmbeddingBag(_OneTable):
-    mode: str
-    include_last_offset: bool
-    padding_idx: int | None
-
-    def _options(self) -> dict[str, Any]:
-        return {"output": self.mode, "padding_id": self.padding_idx}
-
+class EmbeddingBag(Plain):
+    @staticmethod
     def forward(
-        self, input: Tensor, offsets: Tensor | None = None, per_sample_weights: Tensor | None = None
+        layer: Any,
+        input: Tensor,
+        offsets: Tensor | None = None,
+        per_sample_weights: Tensor | None = None,
     ) -> Tensor:
-        weights = per_sample_weights
-        if weights is not None:
-            if self.mode != "sum":
-                raise InvalidRequest(f"per_sample_weights need mode 'sum', not {self.mode!r}")
-            if weights.shape != input.shape:
-                raise InvalidRequest(
-                    f"per_sample_weights have shape {weights.shape}, and the ids {input.shape}"
-                )
-            weights = _flat(weights).float()
-        bounds = self._bounds(input, offsets)
-        return read_pooled(
-            self._connection,
-            self._plan,
-            _flat(input),
-            bounds,
-            weights,
-            [bounds.shape[0] - 1],
-            [0],
-            self._no_rows.dtype,
+        if type(layer.weight) is not OffloadedWeight:
+            return nn.EmbeddingBag.forward(layer, input, offsets, per_sample_weights)
+        return weights.embedding_bag(
+            input,
+            layer.weight,
+            offsets,
+            mode=layer.mode,
+            per_sample_weights=per_sample_weights,
+            include_last_offset=layer.include_last_offset,
+            padding_idx=layer.padding_idx,
         )
 
-    def _bounds(self, input: Any, offsets: Tensor | None) -> Tensor:
-        """Where each bag starts, and where the last one ends."""
-        if input.dim() == 2 and offsets is None:
-            if input.is_nested:
-                own: Tensor = input.offsets()
-                return own
-            width: int = input.shape[1]
-            return torch.arange(input.shape[0] + 1, device="cpu") * width
-        if input.dim() != 1 or offsets is None or offsets.dim() != 1:
-            raise InvalidRequest("an EmbeddingBag takes 2-D ids alone, or 1-D ids and 1-D offsets")
-        if self.include_last_offset:
-            return offsets
-        return torch.cat([offsets, offsets.new_full([1], input.shape[0])])
 
-
-def _flat(values: Tensor) -> Tensor:
-    return (values.values() if values.is_nested else values).reshape(-1)
-
-
-MIXINS: dict[type, type[Offloaded]] = {
-    nn.Embedding: OffloadedEmbedding,
-    nn.EmbeddingBag: OffloadedEmbeddingBag,
-}
+KINDS: dict[type, type[Kind]] = {nn.Embedding: Embedding, nn.EmbeddingBag: EmbeddingBag}

@@ -1,5 +1,6 @@
 """TorchRec's collections, offloaded: plain or quantized, with or without managed collisions."""
 
+import json
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -13,11 +14,19 @@ from torchrec.quant import embedding_modules as quantized
 from torchrec.sparse.tensor_dict import maybe_td_to_kjt
 
 from embank.errors import InvalidRequest
-from embank.torch import operators
-from embank.torch.layers import Offloaded, layer_obstacle
-from embank.torch.subclasses import change_class
+from embank.torch.connections import Connection
+from embank.torch.forwards import Forward, read
+from embank.torch.layers import (
+    Embedding,
+    EmbeddingBag,
+    Kind,
+    layer_obstacle,
+    library_class,
+    names_of,
+    put,
+)
+from embank.torch.reads import Plan, Read
 from embank.torch.tables import ModelTable
-from embank.torch.versions import read_pooled, read_rows
 
 # The input_hash_func of an MCHManagedCollisionModule and its second argument, by feature.
 Hashes = dict[str, tuple[Callable[[Tensor, int], Tensor], int]]
@@ -33,188 +42,212 @@ class _Output(NamedTuple):
     offloaded: bool
 
 
-class _Collection(Offloaded):
-    """An offloaded collection.
+class _StandIn(Kind):
+    """An instance runs in place of the forward of TorchRec's class."""
 
-    Reads all its offloaded tables in one request. Any others stay as they were.
-    """
-
-    _LAYERS: str  # The attribute that has a layer for each table.
-    _outputs: list[_Output]
-    _dtype: torch.dtype
+    def __init__(self, layer: Any, tables: list[ModelTable], connection: Connection) -> None:
+        """Frees what the layer no longer needs."""
+        raise NotImplementedError
 
     @classmethod
-    def _find_tables(cls, layer: Any, path: str) -> list[ModelTable]:
-        return [
-            ModelTable(
-                [config.name],
-                f"{path}{cls._LAYERS}.{config.name}.weight",
+    def use_server(cls, layer: Any, tables: list[ModelTable], connection: Connection) -> None:
+        put(layer, "_stand_in", cls(layer, tables, connection))
+        put(layer, "forward", Forward(layer, library_class(layer, KINDS)))
+
+
+class _Collection(_StandIn):
+    """Reads all the offloaded tables of a collection at once. Any others stay as they were."""
+
+    LAYERS: str  # The attribute that has a layer for each table.
+    PLAIN: type[Kind]  # The kind of those layers.
+
+    @classmethod
+    def find_tables(cls, layer: Any, path: str) -> list[ModelTable]:
+        tables = []
+        for config in _configs(layer):
+            key = f"{path}{cls.LAYERS}.{config.name}.weight"
+            table = ModelTable(
+                list(dict.fromkeys([config.name, *names_of(key)])),
+                key,
                 config.num_embeddings_post_pruning or config.num_embeddings,
                 config.embedding_dim,
-                _obstacle(layer, config, getattr(layer, cls._LAYERS)[config.name]),
+                _obstacle(layer, config, getattr(layer, cls.LAYERS)[config.name]),
                 goes_alone=not _is_quantized(layer),
+                pooled=hasattr(config, "pooling"),
             )
-            for config in _configs(layer)
-        ]
+            tables.append(table)
+        return tables
 
-    def _use_server(self) -> None:
-        layers, configs = getattr(self, self._LAYERS), _configs(self)
+    def __init__(self, layer: Any, tables: list[ModelTable], connection: Connection) -> None:
+        layers, configs = getattr(layer, self.LAYERS), _configs(layer)
         names = embedding_modules.get_embedding_names_by_table(configs)
-        self._outputs, features = [], []
-        for table, config, own_names in zip(self._tables, configs, names, strict=True):
+        self.connection = connection
+        self.dtype = getattr(layer, "_output_dtype", torch.float32)
+        self.outputs, features = [], []
+        for table, config, own_names in zip(tables, configs, names, strict=True):
             for name, key in zip(own_names, config.feature_names, strict=True):
-                self._outputs.append(_Output(name, key, config.name, table.dim, bool(table.source)))
+                self.outputs.append(_Output(name, key, config.name, table.dim, bool(table.source)))
                 if table.source:
                     features.append({"name": name, "output": _output(config), **table.source})
-            if table.source and config.name in layers:
-                del layers[config.name]
-        self._plan = operators.encode_plan(features)
-        self._dtype = getattr(self, "_output_dtype", torch.float32)
-        if _is_quantized(self):
+            if _is_quantized(layer):
+                layers._modules.pop(config.name, None)
+            elif table.source:
+                self.PLAIN.use_server(layers[config.name], [table], connection)
+        self.keys = [output.key for output in self.outputs if output.offloaded]
+        self.all_features = json.dumps(features)
+        self.each_feature = [json.dumps([feature]) for feature in features]
+        if _is_quantized(layer):
             for holder in "tbes", "_emb_modules", "_table_name_to_quantized_weights":
-                setattr(self, holder, None)
+                put(layer, holder, None)
 
 
-class OffloadedBags(_Collection):
-    _LAYERS = "embedding_bags"
-    embedding_bags: Any
-    _is_weighted: bool
+class Bags(_Collection):
+    LAYERS = "embedding_bags"
+    PLAIN = EmbeddingBag
 
-    def forward(self, features: KeyedJaggedTensor) -> KeyedTensor:
+    def forward(self, layer: Any, features: KeyedJaggedTensor) -> Any:
         features = maybe_td_to_kjt(features, None)
         positions = {key: position for position, key in enumerate(features.keys())}
-        pooled = read_pooled(
-            self._connection,
-            self._plan,
-            features.values(),
-            features.offsets(),
-            features.weights().float() if self._is_weighted else None,
-            features.stride_per_key(),
-            [positions[output.key] for output in self._outputs if output.offloaded],
-            self._dtype,
+        tensors = [features.values(), features.offsets()]
+        if layer._is_weighted:
+            tensors.append(features.weights().float())
+        keys = tuple([positions[key] for key in self.keys])
+        plan = Plan(
+            self.all_features,
+            self.dtype,
+            "bounds",
+            layer._is_weighted,
+            keys=keys,
+            key_count=len(positions),
         )
-        uneven = features.variable_stride_per_key() or features.inverse_indices_or_none()
-        if uneven or len(self.embedding_bags):
-            pooled = self._assemble(features, positions, pooled)
-        names, dims = [each.name for each in self._outputs], [each.dim for each in self._outputs]
+        uneven = features.variable_stride_per_key()
+        wanted = Read(plan, tensors, features.stride_per_key() if uneven else ())
+        [pooled] = read(self.connection, [wanted])
+        if uneven or features.inverse_indices_or_none() or len(keys) < len(self.outputs):
+            pooled = self._assemble(layer, features, positions, pooled)
+        names, dims = [each.name for each in self.outputs], [each.dim for each in self.outputs]
         return KeyedTensor(keys=names, length_per_key=dims, values=pooled)
 
-    def _assemble(self, features: Any, positions: dict[str, int], pooled: Tensor) -> Tensor:
+    def _assemble(
+        self, layer: Any, features: Any, positions: dict[str, int], pooled: Tensor
+    ) -> Tensor:
         """Adds the tables that stayed here, and gives each sample its bag of a variable batch."""
         inverse = features.inverse_indices_or_none()
         columns, end = [], 0
-        for output in self._outputs:
+        for output in self.outputs:
             if output.offloaded:
                 start, end = end, end + output.dim
                 count = features.stride_per_key()[positions[output.key]]
                 own = pooled[:, start:end].narrow(0, 0, count)
             else:
                 bags = features.to_dict()[output.key]
-                weights = bags.weights() if self._is_weighted else None
-                own = self.embedding_bags[output.table](bags.values(), bags.offsets(), weights)
+                weights = bags.weights() if layer._is_weighted else None
+                own = layer.embedding_bags[output.table](bags.values(), bags.offsets(), weights)
             if inverse is not None and inverse[1].numel():
                 own = own.index_select(0, inverse[1][inverse[0].index(output.key.split("@")[0])])
-            columns.append(own.to(self._dtype))
+            columns.append(own.to(self.dtype))
         return torch.cat(columns, 1)
 
 
-class OffloadedSequences(_Collection):
-    _LAYERS = "embeddings"
-    embeddings: Any
-    _need_indices: bool
+class Sequences(_Collection):
+    LAYERS = "embeddings"
+    PLAIN = Embedding
 
-    def forward(self, features: KeyedJaggedTensor) -> dict[str, JaggedTensor]:
+    def forward(self, layer: Any, features: KeyedJaggedTensor) -> Any:
         inputs = maybe_td_to_kjt(features, None).to_dict()
-        ids = [inputs[output.key].values() for output in self._outputs if output.offloaded]
-        fetched = iter(read_rows(self._connection, self._plan, ids, self._dtype))
+        reads = [
+            Read(Plan(feature, self.dtype), [inputs[key].values()])
+            for feature, key in zip(self.each_feature, self.keys, strict=True)
+        ]
+        fetched = iter(read(self.connection, reads))
         sequences = {}
-        for output in self._outputs:
+        for output in self.outputs:
             own = inputs[output.key].values()
-            rows = next(fetched) if output.offloaded else self.embeddings[output.table](own).float()
+            rows = (
+                next(fetched) if output.offloaded else layer.embeddings[output.table](own).float()
+            )
             sequences[output.name] = JaggedTensor(
                 values=rows,
                 lengths=inputs[output.key].lengths(),
-                weights=own if self._need_indices else None,
+                weights=own if layer._need_indices else None,
             )
         return sequences
 
 
-class _Managed(Offloaded):
-    """Managed collisions. The server's tables are keyed by id, so nothing is left to remap."""
-
-    _hashes: Hashes
-
-    def _drop_collisions(self) -> None:
-        if collisions := getattr(self, "_managed_collision_collection", None):
-            self._hashes = {
-                key: (module._input_hash_func, module._input_hash_size)
-                for table, module in collisions._managed_collision_modules.items()
-                if getattr(module, "_input_hash_func", None)
-                for key in collisions._table_to_features[table]
-            }
-            del self._managed_collision_collection
-
-    def _hashed(self, features: KeyedJaggedTensor) -> KeyedJaggedTensor:
-        if not self._hashes:
-            return features
-        keys = features.keys()
-        ids = list(features.values().split(features.length_per_key()))
-        for key, (function, size) in self._hashes.items():
-            ids[keys.index(key)] = function(ids[keys.index(key)], size)
-        return KeyedJaggedTensor(
-            keys=keys,
-            values=torch.cat(ids),
-            weights=features.weights_or_none(),
-            lengths=features.lengths(),
-            stride_per_key_per_rank=features._stride_per_key_per_rank,
-            inverse_indices=features.inverse_indices_or_none(),
-        )
+def _drop_collisions(layer: Any) -> Hashes:
+    """The server's tables are keyed by id, so nothing is left to remap, and only hashes remain."""
+    if "_stand_in" in vars(layer):
+        hashes: Hashes = layer._stand_in.hashes
+        return hashes
+    collisions = layer._modules.pop("_managed_collision_collection")
+    return {
+        key: (module._input_hash_func, module._input_hash_size)
+        for table, module in collisions._managed_collision_modules.items()
+        if getattr(module, "_input_hash_func", None)
+        for key in collisions._table_to_features[table]
+    }
 
 
-class OffloadedManaged(_Managed):
+def _hashed(features: KeyedJaggedTensor, hashes: Hashes) -> KeyedJaggedTensor:
+    if not hashes:
+        return features
+    keys = features.keys()
+    ids = list(features.values().split(features.length_per_key()))
+    for key, (function, size) in hashes.items():
+        ids[keys.index(key)] = function(ids[keys.index(key)], size)
+    return KeyedJaggedTensor(
+        keys=keys,
+        values=torch.cat(ids),
+        weights=features.weights_or_none(),
+        lengths=features.lengths(),
+        stride_per_key_per_rank=features._stride_per_key_per_rank,
+        inverse_indices=features.inverse_indices_or_none(),
+    )
+
+
+class Managed(_StandIn):
     """A managed-collision module that wraps a collection."""
 
-    _embedding_module: Any
-
     @classmethod
-    def _find_tables(cls, layer: Any, path: str) -> list[ModelTable]:
+    def find_tables(cls, layer: Any, path: str) -> list[ModelTable]:
         inner = layer._embedding_module
-        tables = _kind_of(inner)[0]._find_tables(inner, f"{path}_embedding_module.")
+        tables = KINDS[library_class(inner, KINDS)].find_tables(inner, f"{path}_embedding_module.")
         return _behind_collisions(layer, inner, tables)
 
-    def _use_server(self) -> None:
-        inner = self._embedding_module
-        change_class(inner, *_kind_of(inner))
-        inner._connection, inner._tables = self._connection, self._tables
-        inner._use_server()
-        self._drop_collisions()
+    def __init__(self, layer: Any, tables: list[ModelTable], connection: Connection) -> None:
+        inner = layer._embedding_module
+        KINDS[library_class(inner, KINDS)].use_server(inner, tables, connection)
+        self.hashes = _drop_collisions(layer)
+        self.skips_unknown = any(table.skips_unknown for table in tables)
 
-    def forward(self, features: KeyedJaggedTensor, mutate_miss_lengths: bool = True) -> Any:
-        if not mutate_miss_lengths and any(table.skips_unknown for table in self._tables):
+    def forward(
+        self, layer: Any, features: KeyedJaggedTensor, mutate_miss_lengths: bool = True
+    ) -> Any:
+        if not mutate_miss_lengths and self.skips_unknown:
             raise InvalidRequest("an offloaded collection cannot do mutate_miss_lengths=False")
-        return self._embedding_module(self._hashed(features)), None
+        return layer._embedding_module(_hashed(features, self.hashes)), None
 
 
-class _QuantizedManaged(_Managed):
+class _QuantizedManaged(_Collection):
     """A quantized collection that has its managed collisions within it."""
 
     @classmethod
-    def _find_tables(cls, layer: Any, path: str) -> list[ModelTable]:
-        return _behind_collisions(layer, layer, super()._find_tables(layer, path))
+    def find_tables(cls, layer: Any, path: str) -> list[ModelTable]:
+        return _behind_collisions(layer, layer, super().find_tables(layer, path))
 
-    def _use_server(self) -> None:
-        super()._use_server()
-        self._drop_collisions()
+    def __init__(self, layer: Any, tables: list[ModelTable], connection: Connection) -> None:
+        super().__init__(layer, tables, connection)
+        self.hashes = _drop_collisions(layer)
 
-    def forward(self, features: KeyedJaggedTensor) -> Any:
-        return super().forward(self._hashed(features)), None
+    def forward(self, layer: Any, features: KeyedJaggedTensor) -> Any:
+        return super().forward(layer, _hashed(features, self.hashes)), None  # type: ignore[misc]
 
 
-class OffloadedQuantizedManagedBags(_QuantizedManaged, OffloadedBags):
+class QuantizedManagedBags(_QuantizedManaged, Bags):
     pass
 
 
-class OffloadedQuantizedManagedSequences(_QuantizedManaged, OffloadedSequences):
+class QuantizedManagedSequences(_QuantizedManaged, Sequences):
     pass
 
 
@@ -261,8 +294,7 @@ def _behind_collisions(owner: Any, collection: Any, tables: list[ModelTable]) ->
         elif module.input_mapper._inference_dispatch_div_train_world_size:
             table.obstacle = "has inference_dispatch_div_train_world_size, which loses the ids"
         else:
-            pooled = _output(config) != "jagged" and not module._no_bag
-            table.skips_unknown = pooled and module.disable_fallback
+            table.skips_unknown = table.pooled and not module._no_bag and module.disable_fallback
         if owner._return_remapped_features:
             table.obstacle = "has return_remapped_features, and a server has no row numbers"
         # In these two cases TorchRec gives a table the row numbers of another.
@@ -273,17 +305,12 @@ def _behind_collisions(owner: Any, collection: Any, tables: list[ModelTable]) ->
     return tables
 
 
-def _kind_of(collection: Any) -> tuple[type[Offloaded], type]:
-    base = next(cls for cls in type(collection).__mro__ if cls in MIXINS)
-    return MIXINS[base], base
-
-
-MIXINS: dict[type, type[Offloaded]] = {
-    embedding_modules.EmbeddingBagCollection: OffloadedBags,
-    embedding_modules.EmbeddingCollection: OffloadedSequences,
-    mc_embedding_modules.BaseManagedCollisionEmbeddingCollection: OffloadedManaged,
-    quantized.EmbeddingBagCollection: OffloadedBags,
-    quantized.EmbeddingCollection: OffloadedSequences,
-    quantized.QuantManagedCollisionEmbeddingBagCollection: OffloadedQuantizedManagedBags,
-    quantized.QuantManagedCollisionEmbeddingCollection: OffloadedQuantizedManagedSequences,
+KINDS: dict[type, type[Kind]] = {
+    embedding_modules.EmbeddingBagCollection: Bags,
+    embedding_modules.EmbeddingCollection: Sequences,
+    mc_embedding_modules.BaseManagedCollisionEmbeddingCollection: Managed,
+    quantized.EmbeddingBagCollection: Bags,
+    quantized.EmbeddingCollection: Sequences,
+    quantized.QuantManagedCollisionEmbeddingBagCollection: QuantizedManagedBags,
+    quantized.QuantManagedCollisionEmbeddingCollection: QuantizedManagedSequences,
 }

@@ -5,71 +5,81 @@ So a compiled or exported graph carries the version along its edges, and holds n
 """
 
 import threading
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
-from embank.torch import operators
-from embank.torch.connections import Connection
+from embank.errors import InvalidRequest
+from embank.torch.connections import address_of
+from embank.torch.reads import Read, fetch
+
+
+class Reading:
+    """What `one_version` yields."""
+
+    def __init__(self) -> None:
+        self.by_address: dict[str, Tensor] = {}
+
+    @property
+    def version(self) -> int | None:
+        """The version of the store that the block has read, or None if it has read no row."""
+        if len(self.by_address) > 1:
+            servers = " and ".join(self.by_address)
+            raise InvalidRequest(f"the block read from {servers}, which have a version each")
+        return next(map(int, self.by_address.values()), None)
 
 
 class _ThisThread(threading.local):
     def __init__(self) -> None:
-        self.versions: dict[str, Tensor] | None = None  # By address. None between forwards.
+        self.reading: Reading | None = None  # None between forwards.
 
 
-_thread = _ThisThread()
+this_thread = _ThisThread()
 
 
 @contextmanager
-def one_version() -> Iterator[None]:
+def one_version() -> Iterator[Reading]:
     """Within this block, the offloaded layers that this thread calls all read one version.
 
-    A forward does that by itself. This is for several, such as those of two towers.
+    A forward does that by itself. This is for several, such as those of two towers, and for
+    learning which version it was.
     """
-    if _thread.versions is not None:
-        yield
+    if this_thread.reading is not None:
+        yield this_thread.reading
         return
-    _thread.versions = {}
+    this_thread.reading = Reading()
     try:
-        yield
+        yield this_thread.reading
     finally:
-        _thread.versions = None
+        this_thread.reading = None
 
 
-def read_rows(
-    connection: Connection, plan: str, ids: list[Tensor], dtype: torch.dtype
-) -> list[Tensor]:
-    """`operators.rows`, at the version of this forward."""
-    lookup = operators.rows if operators.is_plain_eager(*ids) else operators.rows_operator
-    values: list[Tensor] = _at_one_version(lookup, connection, plan, ids, dtype)
-    return values
+def pinned(address: str) -> Tensor | None:
+    """The version that this thread has to read from that server, if it is settled."""
+    reading = this_thread.reading
+    return None if reading is None else reading.by_address.get(address)
 
 
-def read_pooled(
-    connection: Connection,
-    plan: str,
-    ids: Tensor,
-    offsets: Tensor,
-    weights: Tensor | None,
-    bags_per_key: list[int],
-    keys: list[int],
-    dtype: torch.dtype,
-) -> Tensor:
-    """`operators.pool`, at the version of this forward."""
-    inputs = ids, offsets, weights
-    lookup = operators.pool if operators.is_plain_eager(*inputs) else operators.pool_operator
-    pooled: Tensor = _at_one_version(lookup, connection, plan, *inputs, bags_per_key, keys, dtype)
-    return pooled
+def pin(address: str, version: Tensor) -> None:
+    reading = this_thread.reading
+    if reading is not None and address not in reading.by_address:
+        reading.by_address[address] = version
 
 
-def _at_one_version(lookup: Any, connection: Connection, *arguments: Any) -> Any:
-    versions = _thread.versions
-    pinned = None if versions is None else versions.get(connection.address)
-    values, version = lookup(connection.name, pinned, *arguments)
-    if versions is not None and pinned is None:
-        versions[connection.address] = version
-    return values
+def fetch_pinned(
+    client: str, reads: Sequence[Read], guesses: Sequence[Read] = (), version: Tensor | None = None
+) -> tuple[list[Any], Tensor]:
+    """`fetch`, at `version` or else at this thread's."""
+    address = address_of(client)
+    version = pinned(address) if version is None else version
+    values, number = fetch(client, None if version is None else int(version), reads, guesses)
+    pin(address, _as_tensor(number))
+    return values, _as_tensor(number)  # A compiled graph may reuse the memory of what it is given.
+
+
+def _as_tensor(version: int) -> Tensor:
+    return torch.from_numpy(np.array(version, np.int64))

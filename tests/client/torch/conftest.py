@@ -12,6 +12,7 @@ from tests.client.tables import ROWS
 from tests.server.importers.conftest import Importer
 from tests.support.servers import serve
 
+LAYERS = torch.nn.Embedding | torch.nn.EmbeddingBag
 PREFIXES = (f"model{number}/" for number in itertools.count())
 
 
@@ -55,10 +56,25 @@ def imported(store, client, tmp_path):
 
 @pytest.fixture
 def offloaded(imported, client):
-    """An offloaded copy of a model whose matrices are all tables."""
+    """An offloaded copy of a model with plain layers."""
 
     def run(model, **options):
-        prefix = imported(model, "--tensor", "*", "--ids", "none")
+        tables = [key for key, each in model.named_modules() if isinstance(each, LAYERS)]
+        flags = [f"--tensor={key}.weight" if key else "--tensor=weight" for key in tables]
+        prefix = imported(model, *flags, "--ids", "none")
         return offload(copy.deepcopy(model), client, prefix=prefix, **options)
 
     return run
+
+
+@pytest.fixture
+def requests(client, monkeypatch):
+    """The features of each lookup that the client makes."""
+    made, lookup = [], client.lookup
+
+    def noting(features, *args, **kwargs):
+        made.append(features)
+        return lookup(features, *args, **kwargs)
+
+    monkeypatch.setattr(client, "lookup", noting)
+    return made

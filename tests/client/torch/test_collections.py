@@ -128,6 +128,40 @@ def test_a_collection_takes_one_request(make, imported, client, monkeypatch):
         offload(whole, client, prefix=prefix, tables=["tags"])
 
 
+class Doubled(torchrec.EmbeddingBagCollection):
+    def __init_subclass__(cls):
+        raise TypeError("it is final")
+
+    def forward(self, features):
+        return super().forward(features).values() * self.embedding_bags["user"].weight.shape[1]
+
+
+def test_a_subclass_keeps_its_class_and_its_forward(imported, client):
+    model, features = Doubled(bags().embedding_bag_configs()), batch()
+    served = reloaded(offload(copy.deepcopy(model), client, prefix=imported(model)))
+    assert type(served) is Doubled and not served.state_dict()
+    assert_close(served(features), model(features))
+
+
+class TwoCollections(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.first = bags()
+        self.second = torchrec.EmbeddingBagCollection([torchrec.EmbeddingBagConfig(30, 4, "extra")])
+
+    def forward(self, features):
+        return self.first(features).values(), self.second(features).values()
+
+
+def test_two_collections_share_a_request(imported, client, requests):
+    model = TwoCollections()
+    served = offload(copy.deepcopy(model), client, prefix=imported(model), example_inputs=batch())
+    requests.clear()
+    features = batch(5)
+    assert_close(served(copy.deepcopy(features)), model(features))
+    assert len(requests) == 1
+
+
 def position_weighted():
     processors = PositionWeightedModuleCollection(dict.fromkeys(KEYS, 4))
     for weights in processors.parameters():

@@ -103,7 +103,7 @@ def test_layers_are_found_anywhere_and_freed(imported, client):
     assert offload(model, client, prefix=prefix, tables=["tower.*", "0"]) is model
     assert weight() is None and list(model.state_dict()) == ["small.weight"]
     assert isinstance(items, nn.Embedding) and items.embedding_dim == 4
-    assert f"'{prefix}tower.0.weight' at " in repr(model)
+    assert f"'{prefix}tower.0.weight' at " in repr(items.weight)
     ids = torch.tensor([[0, 2]])
     assert_close(model.tower(ids), -original.tower(ids))
     assert_close(model.twin(ids), original.twin(ids))
@@ -158,7 +158,7 @@ def test_refusals_name_the_layer_and_change_nothing(imported, client, store):
     refused(tied, r"bad\.weight: it is tied to head\.weight")
     refused(model_with(nn.Embedding(9, 5)), r"9 rows of dim 4, but bad\.weight .* of dim 5")
     refused(model_with(nn.Embedding(8, 4)), r"9 rows of dim 4, but bad\.weight .* 8 rows")
-    refused(model_with(nn.Embedding(9, 4), keyed=nn.Embedding(9, 4)), "is keyed")
+    refused(model_with(nn.Embedding(9, 4), keyed=nn.Embedding(9, 5)), "is keyed with dim 4")
     refused(fine, r"no table 'other/good\.weight'", NotFound, prefix="other/")
     refused(fine, "no table of the model matches 'god'", tables=["god"])
     refused(fine, "pass a list", tables="good.weight")

@@ -1,6 +1,7 @@
 """Offloaded models in files, and in a process that has only torch and the SDK."""
 
 import copy
+import json
 import os
 import pickle
 import subprocess
@@ -16,6 +17,7 @@ from torch.testing import assert_close
 from embank import Client, EmbankError, Tls
 from embank.torch import offload, operators
 from embank.torch.connections import Connection, client_named
+from embank.torch.reads import Plan, Read
 from embank_server import Table, publish
 from tests.support.servers import serve
 
@@ -75,11 +77,12 @@ def test_the_operators_tell_their_shapes_and_gradients(client):
     connection = Connection.through(client)
     ids, offsets = torch.arange(9), torch.tensor([0, 2, 2, 5, 9])
 
-    def check(operator, output, *arguments):
-        features = [{"name": name, "table": "dense", "dim": 5, "output": output} for name in "ab"]
-        plan = operators.encode_plan(features)
-        torch.library.opcheck(operator, (connection.name, None, plan, *arguments))
-
-    check(operators.rows_operator, "jagged", [ids.view(3, 3), offsets], torch.bfloat16)
+    features = [{"name": name, "table": "dense", "dim": 5} for name in "ab"]
+    rows = Plan(json.dumps(features[:1]), torch.bfloat16)
+    bags = Plan(json.dumps(features), torch.float32, "bounds", True, keys=(1, 0), key_count=2)
     weights = torch.rand(9, requires_grad=True)
-    check(operators.pool_operator, "sum", ids, offsets, weights, [1, 3], [1, 0], torch.float32)
+    for reads in [
+        [Read(rows, [ids.view(3, 3)]), Read(rows, [offsets])],
+        [Read(bags, [ids, offsets, weights], [1, 3]), Read(bags, [ids, offsets, weights])],
+    ]:
+        torch.library.opcheck(operators.lookup, (connection.name, None, *operators.pack(reads)))

@@ -115,10 +115,13 @@ def test_each_forward_reads_the_newest_version_and_keeps_to_it(model, runner):
         assert paused.result() == 2
 
 
-def test_one_version_spans_several_forwards(model):
-    with one_version():
-        assert [read_value(model), read_value(compiled(model))] == [0, 0]
-    assert read_value(model) == 2
+@pytest.mark.parametrize("runner", ["called", "compiled", "exported"])
+def test_one_version_spans_several_forwards_and_tells_it(model, client, runner):
+    forward, version = RUNNERS[runner](model), client.version
+    with one_version() as reading:
+        assert [read_value(forward), read_value(model), read_value(forward)] == [0, 0, 0]
+    assert reading.version == version < client.version
+    assert read_value(model) == 3
 
 
 def test_an_interrupted_forward_lets_go_of_its_version(model):
