@@ -146,6 +146,13 @@ def _print_summary(conversions: Sequence["Conversion"]) -> None:
         for each in conversions
     ]
     _print_columns([("table", "rows", "dim", "ids", *_COST_HEADINGS), *lines])
+    for each in conversions:
+        _print_id_column(each.source)
+
+
+def _print_id_column(source: "Source") -> None:
+    if source.id_column is not None:
+        click.echo(printable(f"the ids of {source.name} come from column {source.id_column}"))
 
 
 def _print_comparison(source: "Source", comparison: "Comparison") -> None:
@@ -161,6 +168,7 @@ def _print_comparison(source: "Source", comparison: "Comparison") -> None:
         for format, fidelity in comparison.formats.items()
     ]
     _print_columns([_COST_HEADINGS, *lines])
+    _print_id_column(source)
     click.echo()
 
 

@@ -1,5 +1,6 @@
 """The kinds of file that can be imported. A new kind is a reader and a line in `FILE_TYPES`."""
 
+import os
 from pathlib import Path
 from typing import Literal, NamedTuple
 
@@ -67,7 +68,7 @@ def unpacked(path: Path) -> Path:
 
 def default_name(path: Path) -> str:
     """The table name for a file: `movies` for movies.npy, movies.csv.gz and movies.pth.tar."""
-    name = path.resolve().name
+    name = Path(os.path.abspath(path)).name  # noqa: PTH100  # A link keeps the name that was typed.
     inner = Path(name.removesuffix(".tar")) if path.is_file() else Path(name)
     if inner.suffix.lower() == ".zip" and not inner.stem.endswith(FILE_TYPES["text"].endings):
         return inner.stem

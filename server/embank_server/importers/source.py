@@ -42,6 +42,7 @@ class Source:
     blocks: Iterator[Block]
     locate: Callable[[int], str]  # The file and the place in it of a row that has been read.
     tensor: str | None = None  # Its name in the file, where it has one.
+    id_column: str | None = None
 
 
 class BadValue(Exception):

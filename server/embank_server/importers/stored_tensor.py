@@ -1,7 +1,8 @@
 """A tensor in a file, whose shape is known before any of it is read."""
 
 import math
-from collections.abc import Callable, Iterator
+import reprlib
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
@@ -53,7 +54,7 @@ class StoredTensor:
             return cls.of(file, np.array(ids))
         problem = "is not a list of integers or of strings"
         if isinstance(saved, dict):
-            problem = f"does not clearly give one id to each row from 0 to {len(saved) - 1}"
+            problem = vocabulary_problem(saved)
         return cls.unreadable(file, (len(saved),), "object", problem)
 
     @classmethod
@@ -89,6 +90,24 @@ def _in_row_order(saved: dict[Any, Any]) -> list[Any]:
         if by_row.keys() == set(numbers)
     ]
     return readings[0] if len({tuple(map(str, each)) for each in readings}) == 1 else []
+
+
+def vocabulary_problem(saved: dict[Any, Any]) -> str:
+    """Why a dict is neither {id: row} nor {row: id}, by the reading that has fewer bad entries."""
+
+    def bad_entries(rows: Iterable[Any]) -> list[str]:
+        free, bad = set(map(str, range(len(saved)))), []
+        for row, (key, value) in zip(rows, saved.items(), strict=True):
+            if row in free:
+                free.remove(row)
+            else:
+                bad.append(f"{reprlib.repr(key)}: {reprlib.repr(value)}")
+        return bad
+
+    as_values = (str(row) if type(row) is int else None for row in saved.values())
+    bad = min(bad_entries(as_values), bad_entries(map(str, saved)), key=len)
+    cause = f"see the entry {bad[0]}" if bad else "either side of its entries could be the rows"
+    return f"does not clearly give one id to each row from 0 to {len(saved) - 1}; {cause}"
 
 
 def map_array(

@@ -238,3 +238,19 @@ def test_a_terminal_gets_a_progress_bar_and_npy_needs_no_torch_or_pyarrow(import
         output = subprocess.check_output(command, stderr=stderr, env=environment, text=True)
         assert re.search(rb"\[/b\].*100%", shown.read(1 << 16))
     assert output.endswith("set()\n")
+
+
+@pytest.mark.parametrize("flags", [[], ["--dry-run"]])
+def test_the_column_that_gave_the_ids_is_named(importer, flags):
+    Path("t.csv").write_text("movie_id,e0,e1\n7,0.5,1.5\n")
+    assert "the ids of t come from column movie_id\n" in importer.output("t.csv", *flags)
+
+
+def test_a_table_is_named_after_a_link_and_not_after_its_target(importer, vectors):
+    np.save("5f3a.npy", vectors)
+    Path("c1d2").mkdir()
+    Path("c1d2/part-0.csv").write_text("id,e0,e1\n7,0.5,1.5\n")
+    for link, target in ("movies.npy", "5f3a.npy"), ("users", "c1d2"):
+        Path(link).symlink_to(target)
+        importer.output(link)
+    assert set(importer.tables()) == {"movies", "users"}

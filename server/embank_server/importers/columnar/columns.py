@@ -27,6 +27,7 @@ class Column:
     position: int
     name: str  # In a file without a header, the position counted from 1.
     kind: Kind
+    is_named_index: bool = False  # Of a pandas frame.
 
     def __str__(self) -> str:
         return self.name or "unnamed"
@@ -121,6 +122,8 @@ def _evident_id(
 ) -> Column | None:
     taken = set(values)
     others = [each for each in columns if each not in taken]
+    if index := _index_as_id(others, options):
+        return index
     if len(called_id := [each for each in others if each.name.lower() == "id"]) == 1:
         return called_id[0]
     first = columns[0]
@@ -147,9 +150,31 @@ def _evident_id(
             f"{options.file}: column {unusable[0]} is empty or holds neither integers nor strings; "
             "mend its ids, or pass --ids none to number the rows from 0"
         )
-    raise InvalidInput(
+    raise _unclear_ids(possible or others or columns, options)
+
+
+def _index_as_id(columns: Sequence[Column], options: ImportOptions) -> Column | None:
+    """A frame's index, if it was chosen on purpose: it has a name, or holds strings. Nameless
+    integers are often what filtering has left. It never loses to a column without a question."""
+    indexes = [
+        each
+        for each in columns
+        if each.is_named_index and each.kind != "other" and not _is_index(each)
+    ] or [each for each in columns if _is_index(each) and each.kind == "string"]
+    if not indexes:
+        return None
+    called_id = [each for each in indexes if each.name.lower() == "id"]
+    rivals = [each for each in columns if each in indexes or ID_NAME.fullmatch(each.name)]
+    if len(called_id or rivals) > 1:
+        raise _unclear_ids(rivals, options)
+    [index] = called_id or indexes
+    return None if index.kind == "float" else index
+
+
+def _unclear_ids(columns: Sequence[Column], options: ImportOptions) -> InvalidInput:
+    return InvalidInput(
         f"{options.file}: it is unclear which column holds the ids; pass --id-column with one of "
-        f"{_names(possible or others or columns)}, or --ids none to number the rows from 0"
+        f"{_names(columns)}, or --ids none to number the rows from 0"
     )
 
 

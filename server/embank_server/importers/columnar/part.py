@@ -45,6 +45,17 @@ class Part:
         index = [pa.field(self.index.name, pa.int64())] if self.index else []
         return pa.schema(fields + index, self._stored.metadata)
 
+    @property
+    def index_names(self) -> set[str]:
+        """The names of pandas' index. `set_index(drop=False)` leaves a column of the same name."""
+        notes = self._stored.pandas_metadata or {}
+        stored = {each.get("field_name"): each for each in notes.get("columns", [])}
+        levels = (
+            each if isinstance(each, dict) else stored.get(each, {})
+            for each in notes.get("index_columns", [])
+        )
+        return {str(each["name"]) for each in levels if each.get("name") is not None}
+
     @functools.cached_property
     def has_rows(self) -> bool:
         return any(len(batch) for batch, _ in self._batches(self._stored.names[:1], 1))

@@ -51,8 +51,16 @@ def _read(options: ImportOptions, parquet: bool) -> Source:
         for part in parts:
             part.index = None
     table = _ColumnarTable(parts, options)
-    name = default_name(options.file)
-    return Source(name, table.dim, table.format, table.ids, None, table.blocks(), table.locate)
+    return Source(
+        name=default_name(options.file),
+        dim=table.dim,
+        format=table.format,
+        ids=table.ids,
+        rows=None,
+        blocks=table.blocks(),
+        locate=table.locate,
+        id_column=table.id_column,
+    )
 
 
 def _index_counts_rows(parts: Sequence[Part]) -> bool:
@@ -68,12 +76,16 @@ class _ColumnarTable:
     def __init__(self, parts: Sequence[Part], options: ImportOptions) -> None:
         self._parts = parts
         self._starts: list[int] = []  # The first row of each part.
-        schema = parts[0].schema
-        columns = [Column(at, field.name, _kind(field.type)) for at, field in enumerate(schema)]
+        schema, indexes = parts[0].schema, parts[0].index_names
+        columns = [
+            Column(at, field.name, _kind(field.type), field.name in indexes)
+            for at, field in enumerate(schema)
+        ]
         if not columns:
             raise InvalidInput(f"{options.file} has no columns")
         choice = choose_columns(columns, True, options)
         self._id, self._values = choice.id, choice.values
+        self.id_column = choice.id and str(choice.id)
         used = [*choice.values, *([choice.id] if choice.id else [])]
         self._names = [column.name for column in used]
         for part in parts:

@@ -13,7 +13,7 @@ from numpy.typing import NDArray
 from embank_server.importers.file_types import unpacked
 from embank_server.importers.options import IdKind, ImportOptions
 from embank_server.importers.source import Array, BadValue, Block, Source
-from embank_server.importers.stored_tensor import StoredTensor
+from embank_server.importers.stored_tensor import StoredTensor, vocabulary_problem
 from embank_server.importers.tensors.numpy_files import read_npy
 from embank_server.importers.text.streams import open_text
 from embank_server.store.errors import InvalidInput
@@ -126,6 +126,8 @@ def _read_json(path: Path, options: ImportOptions) -> Keys:
     except (ValueError, RecursionError) as error:
         raise InvalidInput(f"{path} is not valid JSON: {error}") from None
     tensor = StoredTensor.of_ids(path, saved) if isinstance(saved, list | dict) else None
+    if tensor is None and isinstance(saved, dict) and int in map(type, saved.values()):
+        raise InvalidInput(f"{path} {vocabulary_problem(saved)}")
     if tensor is None:
         raise InvalidInput(f"{path} holds neither a list of ids nor an object of ids and rows")
     kind = options.ids
@@ -163,6 +165,7 @@ def _read_text(path: Path, options: ImportOptions, rows: int | None) -> Keys:
 
 def _is_quoted(path: Path, options: ImportOptions, rows: int | None) -> bool:
     from embank_server.importers.text.quoting import tsv_is_quoted
+    from embank_server.importers.text.records import BLANKS
 
     ending = unpacked(path).suffix.lower()
     if options.quoting or ending != ".tsv":
@@ -174,12 +177,12 @@ def _is_quoted(path: Path, options: ImportOptions, rows: int | None) -> bool:
             yield from ((path, line, block) for line, block in text.blocks(quoted=True))
 
     # With one column, only the count can tell a key of several lines from several keys.
-    lines = sum(bool(line.strip()) for *_, block in blocks() for line in block.split("\n"))
+    lines = sum(bool(line.strip(BLANKS)) for *_, block in blocks() for line in block.split("\n"))
     return tsv_is_quoted(blocks(), lambda cell: "\n" in cell and rows in (None, lines), 0)
 
 
 def _key_records(path: Path, options: ImportOptions, quoted: bool) -> Iterator["Record"]:
-    from embank_server.importers.text.records import Record, split_records
+    from embank_server.importers.text.records import BLANKS, Record, split_records
 
     delimiter = _DELIMITERS.get(unpacked(path).suffix.lower())
     with open_text(path, options.encoding) as text:
@@ -188,7 +191,8 @@ def _key_records(path: Path, options: ImportOptions, quoted: bool) -> Iterator["
                 records = split_records(block, delimiter, quoted, first_line)
             else:
                 lines = enumerate(block.split("\n"), first_line)
-                records = [Record(at, [line]) for at, line in lines if line.strip()]
+                blanks = "" if options.ids == "string" else BLANKS  # A token may be a space.
+                records = [Record(at, [line]) for at, line in lines if line.strip(blanks)]
             for record in records:
                 if len(record.cells) > 1:
                     raise InvalidInput(

@@ -18,6 +18,33 @@ _IDS_NAME = re.compile(
     r"(?i:(.*[\W_])?(ids?|keys?|index|indices|vocab(ulary)?|words|tokens|names|labels))"
     r"|.*[a-z]I[dD]s?"
 )
+_MAP_NAME = re.compile(
+    r"(?i).*(map(ping)?s?|lookup|perm(utation)?|offsets|(2|to_)(idx|index|row)s?)(?![a-z]).*"
+)
+_TORCHREC_MAPS = ("index_remappings_array", "address_lookup")  # Of its pruned tables.
+_SLICE_ENTRIES = 1 << 16
+
+
+def could_map_ids(name: str, tensor: StoredTensor, rows: int, in_torchrec: bool) -> bool:
+    """Whether it may give each id its row: a list of row numbers that is called so, or is longer
+    than the table, as when several ids share a row."""
+    named, count = bool(_MAP_NAME.fullmatch(name)), math.prod(tensor.shape)
+    if not tensor.is_list or (in_torchrec and not name.endswith(_TORCHREC_MAPS)):
+        return False
+    if tensor.problem:  # Such as a dict that gives several tokens one row.
+        return count > rows and (named or bool(_IDS_NAME.fullmatch(name)))
+    is_longer = count > rows and tensor.dtype != "uint8"  # A generator's state is bytes.
+    if not (tensor.dtype.startswith(("int", "uint")) and (named or is_longer)):
+        return False
+    # A pruned id has the row -1.
+    if not all(
+        each.min() >= -1 and each.max() < rows
+        for each in tensor.slices(_SLICE_ENTRIES)
+        if each.size
+    ):
+        return False
+    numbers = tensor.whole().reshape(-1)
+    return bool(numbers.any()) and not np.array_equal(numbers, np.arange(count))
 
 
 def could_be_ids(name: str, tensor: StoredTensor, rows: int, by_name_only: bool = False) -> bool:

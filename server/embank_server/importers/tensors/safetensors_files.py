@@ -1,4 +1,4 @@
-"""Safetensors files, alone or sharded. The library's own loader copies a whole tensor at once."""
+"""Safetensors files, alone or sharded. The library itself reads FP8 only through torch."""
 
 import json
 from dataclasses import replace
@@ -11,6 +11,7 @@ import numpy as np
 from embank_server.importers.ids.overlooked import noted_ids
 from embank_server.importers.stored_tensor import StoredTensor, map_array
 from embank_server.importers.tensors.indexes import read_sharded
+from embank_server.importers.tensors.model2vec import with_a_row_for_each_token
 from embank_server.store.errors import InvalidInput
 
 _MAX_HEADER_BYTES = 100_000_000  # The format's own limit.
@@ -36,7 +37,8 @@ _DTYPES: dict[str, Any] = {
 
 
 def read_safetensors(path: Path) -> dict[str, StoredTensor]:
-    return read_sharded(path, ("*.safetensors.index.json", "*.safetensors"), _read_file)
+    tensors = read_sharded(path, ("*.safetensors.index.json", "*.safetensors"), _read_file)
+    return with_a_row_for_each_token(tensors)
 
 
 def _read_file(path: Path) -> dict[str, StoredTensor]:

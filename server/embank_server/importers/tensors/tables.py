@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 from embank.table_names import table_names, torchrec_name, unwrapped_key
 from embank_kernels.formats import BF16, FP16, FP32
 from embank_server.importers.ids.keys import Keys, is_keys, read_keys, tensor_keys
-from embank_server.importers.ids.overlooked import could_be_ids
+from embank_server.importers.ids.overlooked import could_be_ids, could_map_ids
 from embank_server.importers.layouts import LAYOUTS, PackedTensor
 from embank_server.importers.options import ImportOptions
 from embank_server.importers.source import Array, Block, Source, block_rows, listing
@@ -153,19 +153,21 @@ def _given_keys(place: str, name: str, tensors: Tensors, options: ImportOptions)
 def _refuse_overlooked_keys(place: str, name: str, tensors: Tensors) -> None:
     rows = tensors[name].shape[0]
     in_torchrec = bool(torchrec_name(name))  # Which has many lists of its own.
-    found = [
-        other
-        for other, tensor in tensors.items()
-        if other != name
-        and not torchrec_tables.is_managed_state(other)
-        and could_be_ids(other, tensor, rows, by_name_only=in_torchrec)
+    others = [
+        each for each in tensors if each != name and not torchrec_tables.is_managed_state(each)
     ]
-    if not found:
+    if found := [each for each in others if could_be_ids(each, tensors[each], rows, in_torchrec)]:
+        usable = [each for each in found if is_keys(tensors[each])]
+        advice = f"pass --keys-tensor {usable[0]}" if usable else "save them as integers or strings"
+        doubt = f"may be its ids; {advice}"
+    elif found := [
+        each for each in others if could_map_ids(each, tensors[each], rows, in_torchrec)
+    ]:
+        doubt = "may say which row each id gets; save a table with a row for each id"
+    else:
         return
-    usable = [each for each in found if is_keys(tensors[each])]
-    advice = f"pass --keys-tensor {usable[0]}" if usable else "save them as integers or strings"
     raise InvalidInput(
-        f"{place}: {_describe(tensors, found)} may be its ids; {advice}, "
+        f"{place}: {_describe(tensors, found)} {doubt}, "
         "or pass --ids none to number the rows from 0"
     )
 

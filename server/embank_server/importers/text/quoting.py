@@ -18,7 +18,7 @@ _QUOTED_CELL = re.compile(r'"(?<![^\t\n]")((?:[^"]++|"")*+)"(?![^\t\n])')
 _NEEDS_QUOTES = re.compile(r'["\t\n]')
 _QUOTED_BY_SOME = re.compile(r"[,;]|^\s|\s$|^$")  # Excel and Spark quote more than they must.
 _MARK = re.compile("\0")  # Stands for a quoted cell.
-_FILLED_LINE = re.compile(r"\S.*")
+_FILLED_LINE = re.compile(r"\S.*", re.ASCII)
 
 
 def is_unquoted(head: str) -> bool:

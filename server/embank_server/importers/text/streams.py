@@ -5,6 +5,7 @@ import codecs
 import contextlib
 import gzip
 import io
+import itertools
 import lzma
 import zipfile
 import zlib
@@ -35,7 +36,7 @@ class Text:
 
     def skip(self, lines: int) -> str:
         """Skips that many lines, and returns them."""
-        return "".join(line for _, line in zip(range(lines), self.lines(), strict=False))
+        return "".join(itertools.islice(self.lines(), lines))
 
     def blocks(self, quoted: bool) -> Iterator[tuple[int, str]]:
         """Blocks of lines, each with its first line number. With `quoted`, none ends in quotes."""

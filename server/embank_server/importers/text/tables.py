@@ -19,15 +19,23 @@ from embank_server.importers.parts import part_files
 from embank_server.importers.source import Array, BadValue, Block, Source
 from embank_server.importers.text import quoting, words
 from embank_server.importers.text.dialect import decimal_mark, read_dialect
-from embank_server.importers.text.records import SPACE, Record, read_columns, split_records
+from embank_server.importers.text.records import BLANKS, SPACE, Record, read_columns, split_records
 from embank_server.importers.text.streams import codec_name, not_text, open_text
 from embank_server.store.errors import InvalidInput
 
 
 def read_text(options: ImportOptions) -> Source:
     table = _TextTable(options)
-    name, rows = default_name(options.file), table.dialect.promised_rows
-    return Source(name, table.dim, FP32, table.ids, rows, table.blocks(), table.locate)
+    return Source(
+        name=default_name(options.file),
+        dim=table.dim,
+        format=FP32,
+        ids=table.ids,
+        rows=table.dialect.promised_rows,
+        blocks=table.blocks(),
+        locate=table.locate,
+        id_column=table.id_column,
+    )
 
 
 def _head(parts: Sequence[Path], options: ImportOptions) -> tuple[Path, str]:
@@ -60,6 +68,7 @@ class _TextTable:
 
         choice = choose_columns(dialect.columns, dialect.named, options)
         self._id = choice.id.position if choice.id else None
+        self.id_column = choice.id and str(choice.id)
         self._values = [column.position for column in choice.values]
         self._in_one_cell = choice.values[0].kind == "vector"
         self._known = {column.position for column in dialect.columns}
@@ -173,7 +182,7 @@ class _TextTable:
         rows = [self._full_width(record, part) for record in records]
         blank = set(range(self.dialect.width)) - self._known
         for index, cells in enumerate(rows):
-            if any(cells[position].strip() for position in blank):
+            if any(cells[position].strip(BLANKS) for position in blank):
                 raise BadValue(index, "has a value in a column that is blank in the first rows")
         keys = None
         if self._id is not None:

@@ -54,7 +54,8 @@ def _decimals(number: str) -> int:
 def word_keys(
     tokens: Sequence[str], kind: IdKind, options: ImportOptions, own_quotes: bool
 ) -> NDArray[np.int64]:
-    """The ids of tokens. One that was cut within a character is hashed as its remaining bytes."""
+    """The ids of tokens. With --encoding utf-8, one that was cut within a character is hashed as
+    its remaining bytes."""
     odd = {}
     for index, token in enumerate(tokens):
         if not token.isascii() and _KEPT_BYTE.search(token):
@@ -74,12 +75,6 @@ def _cut_token(token: str, index: int, encoding: str | None) -> bytes:
         codecs.getincrementaldecoder("utf-8")().decode(data)  # Allows an unfinished last character.
     except UnicodeError:
         raise BadValue(index, not_text(encoding)) from None
-    western = data.decode("latin-1")
-    is_word = western.islower() or western.istitle() or western.isupper()
-    if encoding is None and data[:-1].isascii() and is_word:
-        raise BadValue(
-            index,
-            f"has a token that is {western[-40:]!r} in cp1252, or UTF-8 that was cut short; "
-            "pass --encoding cp1252 or --encoding utf-8",
-        )
+    if encoding is None:
+        raise BadValue(index, f"{not_text(None)}, or utf-8 if tokens were cut within a character")
     return data

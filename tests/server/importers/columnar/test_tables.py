@@ -176,3 +176,36 @@ def test_cut_off_files_are_refused(importer, vectors, ids, file):
     WRITERS[file](pa.table({"id": ids, "v": list(vectors)}), file)
     os.truncate(file, Path(file).stat().st_size - 100)
     assert f"{file} is cut off" in importer.refuses(file)
+
+
+def frame_of(vectors, index, **columns):
+    return pd.DataFrame({**columns, "vector": list(vectors[:3])}, index)
+
+
+@pytest.mark.parametrize(
+    ("index", "column"),
+    [
+        (pd.Index([1, 2, 9], name="item"), "item"),
+        (pd.RangeIndex(1, 4, name="item"), "item"),
+        (pd.Index(["b", "a", "c"], name="item"), "item"),
+        (pd.Index(["b", "a", "c"]), "__index_level_0__"),
+    ],
+)
+def test_an_index_never_loses_to_a_column_that_looks_like_ids(importer, vectors, index, column):
+    for rival in "image_id", "id":
+        frame_of(vectors, index, **{rival: [3, 1, 2]}).to_parquet("t.parquet")
+        assert f"one of {rival}, {column}," in importer.refuses("t.parquet")
+    importer.one("t.parquet", "--id-column", column).assert_holds(vectors[:3], index)
+    frame_of(vectors, index, year=[3, 1, 2]).to_parquet("t.parquet")
+    assert f"the ids of t come from column {column}\n" in importer.output("t.parquet")
+    importer.tables()["t"].assert_holds(vectors[:3], index)
+
+
+def test_an_index_that_is_also_a_column_or_has_two_levels(importer, vectors):
+    frame = frame_of(vectors, None, id=["b", "a", "c"], item=[1, 2, 9], image_id=[3, 1, 2])
+    frame.set_index("id", drop=False).to_parquet("t.parquet")
+    importer.one("t.parquet").assert_holds(vectors[:3], "bac")
+    frame.drop(columns="id").set_index("item", drop=False).to_feather("t.feather")
+    assert "one of item, image_id," in importer.refuses("t.feather")
+    frame.drop(columns="id").set_index(["item", "image_id"]).to_parquet("t.parquet")
+    assert "one of item, image_id," in importer.refuses("t.parquet")

@@ -31,6 +31,18 @@ def test_tsv_keys_that_pandas_quoted(importer, vectors, tokens, quoting):
     keyed(importer, vectors, "keys.tsv", tokens)
 
 
+@pytest.mark.parametrize("file", ["vocab.txt", "vocab.csv", "vocab.tsv"])
+def test_unicodes_spaces_and_line_ends_are_tokens(importer, vectors, file):
+    tokens = ["a", "\u2028", "\u2029", "\x85", "\xa0", "\u3000", "\x1c", "b\u2028c"]
+    Path(file).write_text("\n".join(tokens) + "\n \n")
+    keyed(importer, vectors, file, tokens)
+
+
+def test_a_line_of_spaces_is_a_token_if_the_ids_are_said_to_be_strings(importer, vectors):
+    Path("vocab.txt").write_text("a\n \nb\n\n")
+    keyed(importer, vectors, "vocab.txt", ["a", " ", "b"], "--ids", "string")
+
+
 def test_the_projectors_pair_of_files(importer, vectors):
     np.savetxt("vectors.tsv", vectors[:5], delimiter="\t")
     Path("metadata.tsv").write_text("\n".join(TOKENS))
@@ -64,8 +76,13 @@ def test_a_vocab_json_gives_each_token_its_row(importer, vectors, saved, tokens)
     ("text", "problem"),
     [
         ('{"a": 1, "b": 2, "c": 3}', "does not clearly give one id to each row from 0 to 2"),
-        ('{"a": 0, "b": 1, "c": 1}', "does not clearly give"),
-        ('{"0": 1, "1": 2, "2": 0}', "does not clearly give"),
+        ('{"a": 0, "b": 1, "c": 1}', "see the entry 'c': 1"),
+        ('{"a": 0, "b": -1, "c": 2}', "see the entry 'b': -1"),
+        ('{"a": 0, "b": 1.5, "c": 2}', "see the entry 'b': 1.5"),
+        ('{"a": 0, "b": "1", "c": 2}', "see the entry 'b': '1'"),
+        ('{"a": 0, "b": true, "c": null}', "see the entry 'b': True"),
+        ('{"0": "a", "7": "b", "2": "c"}', "see the entry '7': 'b'"),
+        ('{"0": 1, "1": 2, "2": 0}', "either side of its entries could be the rows"),
         ('{"model": {"vocab": {}}}', "holds neither"),
         ("[1.0, 2.0, 3.0]", "may have lost digits"),
         ('["a", "\\ud800", "c"]', "not UTF-8"),

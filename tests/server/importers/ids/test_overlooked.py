@@ -106,3 +106,32 @@ def test_float_ids_beside_named_dimensions(importer):
     assert "column movie may be ids" in importer.refuses("t.parquet")
     frame.rename_axis(None).to_parquet("t.parquet")
     assert "__index_level_0__" in importer.refuses("t.parquet")
+
+
+@pytest.mark.parametrize(
+    ("name", "saved"),
+    [
+        ("mapping", torch.tensor([0, 2, 1, 1, 0, 2, 2, 0])),
+        ("anything", torch.tensor([0, 2, -1, 1, 0, 2, 2, 0], dtype=torch.int32)),
+        ("token2row", [2, 1]),
+        ("field_offsets", torch.tensor([0, 2])),
+        ("vocab", {token: row % 3 for row, token in enumerate("abcdefgh")}),
+    ],
+)
+def test_what_may_give_each_id_its_row_is_named(importer, name, saved):
+    torch.save({"vectors": torch.from_numpy(VECTORS), name: saved}, "t.pt")
+    refusal = importer.refuses("t.pt")
+    assert name in refusal and "may say which row each id gets" in refusal
+    importer.one("t.pt", "--ids", "none").assert_holds(VECTORS)
+
+
+def test_other_lists_of_integers_are_no_map_of_rows(importer):
+    others = {
+        "steps": [1, 2],
+        "counts": torch.arange(8) * 2,
+        "token_types": torch.zeros(1, 8).long(),
+    }
+    torch.save({"vectors": torch.ones(300, 2), "rng": torch.get_rng_state()}, "t.pt")
+    importer.one("t.pt").assert_holds(np.ones((300, 2)))
+    torch.save({"vectors": torch.from_numpy(VECTORS), **others}, "t.pt")
+    importer.one("t.pt", "--tensor", "vectors").assert_holds(VECTORS)

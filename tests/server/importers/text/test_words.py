@@ -74,7 +74,9 @@ def test_no_extra_value_passes_for_part_of_a_token(importer, vectors, header):
 def test_a_token_cut_within_a_character_keeps_its_bytes(importer, vectors, binary):
     tokens = ["東京".encode()[:cut] for cut in (3, 4, 5, 6)] + ["café".encode()[:-1], b"a"]
     ids = [xxhash.xxh64_intdigest(each) for each in tokens]
-    importer.one(as_the_c_tool_writes(tokens, vectors, binary)).assert_holds(vectors[:6], ids)
+    file = as_the_c_tool_writes(tokens, vectors, binary)
+    assert "utf-8 if tokens were cut" in importer.refuses(file)
+    importer.one(file, "--encoding", "utf-8").assert_holds(vectors[:6], ids)
 
 
 @pytest.mark.parametrize("binary", [True, False])
