@@ -4,26 +4,26 @@ import os
 import shutil
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor, wait
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from itertools import count
 from pathlib import Path
 
 import numpy as np
 
 from embank import Client, EmbankError
-from embank_server import Table, publish, upsert
+from embank_server import Table, erase, publish, upsert
 from embank_server.store.files import locked
 from embank_server.store.log.rollback import rollback
 from embank_server.store.reader import Store
 from embank_server.store.upkeep.repairing import repair
-from tests.support.servers import wait_until
+from tests.support.servers import serve, wait_until
 
 ROOM_BYTES = 16 << 20  # The server's --max-table-bytes.
-_TABLE, _ROWS = "operated", 40
+_TABLE, _ERASED, _ROWS = "operated", "erased", 40
 
 
 class Mishaps:
-    """They touch one table of their own. No one else may commit meanwhile, but for compaction."""
+    """They touch only tables of their own. No one else may commit meanwhile, but for compaction."""
 
     def __init__(self, store: Path, address: str) -> None:
         self._store, self._address = Store(store), address
@@ -37,6 +37,7 @@ class Mishaps:
             self.files_copied_over,
             self.imports_too_large,
             self.stores_swapped,
+            self.erasures_at_start_up,
         ]
 
     def locks_deleted(self) -> None:
@@ -93,6 +94,22 @@ class Mishaps:
             path.rename(self._backup)
             aside.rename(path)
             self._write(client)
+
+    def erasures_at_start_up(self) -> None:
+        """A second server starts while one id after another is written and then erased."""
+        path, ids, row = self._store.path, list[int](), np.ones((1, 1), np.float32)
+        publish(path, {_ERASED: Table(row, keys=[0])}, replace=True, strict=False)
+        with ExitStack() as stack, ThreadPoolExecutor(1) as pool:
+            starting = pool.submit(stack.enter_context, serve(path, "--tables", _ERASED))
+            while not ids or wait([starting], timeout=0.005).not_done:
+                ids.append(next(self._numbers))
+                upsert(path, {_ERASED: (ids[-1:], row)})
+                version = erase(path, _ERASED, ids[-1:])
+                assert version.rows == 1
+            for address in starting.result().address, self._address:
+                with Client(address, max_retries=0) as client:
+                    found = client.rows(_ERASED, [0, *ids], missing="skip", min_version=version)
+                    assert len(found) == 1
 
     @contextmanager
     def _fresh_table(self) -> Iterator[Client]:

@@ -20,6 +20,7 @@ All tables are uint8 with dim 64, and all load comes from this machine over loop
 import argparse
 import asyncio
 import functools
+import itertools
 import multiprocessing
 import os
 import statistics
@@ -45,8 +46,7 @@ from embank.bench.tally import Tally
 from embank.features import schema_of
 from embank.table_calls import encode_lookup
 from embank_kernels.formats import UINT8
-from embank_server import Table, publish, upsert
-from embank_server.store.erasure.erasing import erase
+from embank_server import Table, erase, publish, upsert
 from embank_server.store.log.history import Retention
 from embank_server.store.log.rollback import rollback
 from embank_server.store.reader import Store
@@ -154,11 +154,11 @@ def erased_ids(path, size):
     tables |= {name: replace(table(rows + gone), keys=shuffled) for name in ("hidden", "compacted")}
     publish(path, tables)
     store, ids = Store(path), np.arange(rows, rows + gone)
-    erase(store, "compacted", ids)
+    erase(path, "compacted", ids)
     compaction.compact(store)
     with serve(path) as server, Client(server.address) as client, ExitStack() as stack:
         started = time.perf_counter()
-        version = erase(store, "hidden", ids)
+        version = erase(path, "hidden", ids)
         durable_s = time.perf_counter() - started
         served = client.tables(min_version=version)
         visible_s = time.perf_counter() - started
@@ -301,6 +301,34 @@ def small_upserts(path, size):
     )
 
 
+def small_erasures(path, size):
+    lines = []
+    for count in 3, size.many_tables:
+        store = path / str(count)
+        publish(store, {f"t{n}": table(1000, keyed=not n) for n in range(count)})
+        with serve(store, "--allow-writes") as server, Client(server.address) as client:
+            writes = {
+                "Upsert": lambda id: client.upsert({"t0": ([id], VECTORS[:1])}),
+                "Erase": lambda id: client.erase("t0", [id]),
+                "upsert()": lambda id, store=store: upsert(store, {"t0": ([id], VECTORS[:1])}),
+                "erase()": lambda id, store=store: erase(store, "t0", [id]),
+            }
+            ids = iter(range(1000))
+            for name, write in writes.items():
+                before, times = folder_bytes(store), []
+                for id in itertools.islice(ids, 100):
+                    started = time.perf_counter()
+                    write(id)
+                    times.append(time.perf_counter() - started)
+                median_ms, kb = statistics.median(times) * 1e3, (folder_bytes(store) - before) / 1e5
+                lines.append([f"{count:,}", name, f"{median_ms:.1f}", f"{kb:.1f}"])
+    print_table(["tables", "one id by", "p50 ms", "kB of disk, mean"], lines)
+
+
+def folder_bytes(folder):
+    return sum(each.stat().st_size for each in folder.rglob("*") if each.is_file())
+
+
 def many_tables(path, size):
     lines = []
     for count in 3, size.many_tables:
@@ -342,7 +370,7 @@ def many_tables(path, size):
 
 PARTS = {
     part.__name__: part
-    for part in (rows_a_second, updated_rows, erased_ids, swaps, small_upserts, many_tables)
+    for part in (rows_a_second, updated_rows, erased_ids, swaps, small_upserts, small_erasures, many_tables)
 }
 FULL = argparse.Namespace(
     rounds=5,

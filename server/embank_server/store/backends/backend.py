@@ -166,7 +166,7 @@ class Backend(ABC, Generic[P]):
 
     @abstractmethod
     def count_drafts(self) -> int:
-        """Those of living and of dead writers."""
+        """Those of living and of dead writers, with their unfinished uploads."""
 
     # What follows from the above.
 

@@ -2,6 +2,7 @@
 
 import random
 import time
+from functools import partial
 
 import numpy as np
 import pytest
@@ -30,6 +31,7 @@ from tests.server.store.contents import (
     run,
     vectors,
 )
+from tests.server.store.erasure.following import Following
 
 
 def on_disk(store, numbers):
@@ -72,27 +74,37 @@ def test_any_history_reads_as_a_model_of_it_does(store, tmp_path, seed, backend,
             for name, rows in tables.items()
         }
 
+    def write(name, ids):
+        nonlocal now
+        put(store, name, rows := fresh(name, ids))
+        now = now | {name: now[name] | {id: row for id, row in rows.items() if row not in gone}}
+
+    def erase_rows(glob, ids):
+        hit = [id in rows for rows in map(shown(now).get, globs[glob]) for id in ids]
+        assert erase(store.path, glob, ids).rows == sum(hit)
+        banned[glob] |= {*ids}
+        gone.update(row for table, id, row in written if table in globs[glob] and id in ids)
+
+    def write_and_erase(glob, ids):
+        write(chance.choice(globs[glob]), ids)
+        erase_rows(glob, ids)
+
     now = {name: load(name) for name in ids_of}
     copy(store, tmp_path / "backup")
-    backup, backed_up = Store(tmp_path / "backup"), now
+    backup, backed_up, server = Store(tmp_path / "backup"), now, Following(store.path)
     for _ in range(50):
         past[store.head()] = now
         name, glob = chance.choice(list(ids_of)), chance.choice(list(globs))
         some = chance.sample(ids_of[name], 2)
-        match chance.choice(["put", "put", "erase", "lift", "lift", "load", "back", "fold"]):
+        steps = ["put", "put", "erase", "lift", "lift", "lift", "load", "back", "fold", "start"]
+        match chance.choice(steps):
             case "put":
-                put(store, name, rows := fresh(name, some))
-                bans = {id for id, number in rows.items() if number in gone}
-                now = now | {name: now[name] | {id: rows[id] for id in rows.keys() - bans}}
+                write(name, some)
             case "erase":
-                hit = [
-                    id in rows and rows[id] not in gone
-                    for rows in map(now.get, globs[glob])
-                    for id in some
-                ]
-                assert erase(store.path, glob, some).rows == sum(hit)
-                banned[glob] |= {*some}
-                gone |= {row for table, id, row in written if table in globs[glob] and id in some}
+                erase_rows(glob, some)
+            case "start":
+                meanwhile = partial(write_and_erase, glob, [chance.randrange(3)])
+                server = Following(store.path, meanwhile, after_looks=chance.randrange(3))
             case "lift" if banned[glob]:
                 erase(store.path, glob, some := sorted(banned[glob])[:3], lift=True)
                 banned[glob] -= {*some}
@@ -106,7 +118,7 @@ def test_any_history_reads_as_a_model_of_it_does(store, tmp_path, seed, backend,
                 now = past[version]
             case "fold":
                 chance.choice([compact, compact_to_patches])(store)
-        assert contents(store) == shown(now)
+        assert contents(store) == server.contents(ids_of) == shown(now)
         version = chance.choice(list(past))
         assert contents(store, version) == shown(past[version])
         found = read_values(store.state(version), name, np.array(ids_of[name]))

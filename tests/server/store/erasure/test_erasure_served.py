@@ -12,6 +12,7 @@ from embank_server.store.reader import Store
 from embank_server.store.upkeep.compaction import compact
 from embank_server.store.upkeep.pruning import save_retention
 from tests.server.store.contents import files, put, vectors
+from tests.server.store.erasure.following import Following, rows_in
 from tests.support.servers import serve, wait_until
 
 ROOM_BYTES = 1 << 20
@@ -68,6 +69,37 @@ def test_erased_ids_are_missing_in_every_version_that_a_server_has(server, store
     check(written, **lifted)
     check(rollback(store, written), **lifted)
     check(compact(store), **lifted)
+
+
+def test_a_reply_is_all_before_an_erasure_or_all_after(tmp_path):
+    """A batch keeps its snapshot, so an erasure must leave that as it is."""
+    publish(tmp_path, {name: Table(vectors(1, 2), keys=[1, 2]) for name in "ab"})
+    put(Store(tmp_path), "a", {1: 3})
+    server, ids_of = Following(tmp_path), {"a": [1, 2], "b": [1, 2]}
+    running = server.versions.newest
+    erase(tmp_path, "*", [1, 2])
+    assert server.contents(ids_of) == {"a": {}, "b": {}}
+    assert rows_in(running, ids_of) == {"a": {1: 3, 2: 2}, "b": {1: 1, 2: 2}}
+    assert rows_in(server.versions.find(running.version, 0), ids_of) == {"a": {}, "b": {}}
+
+
+@pytest.mark.parametrize("after_looks", range(3))
+def test_a_row_that_is_written_and_erased_while_a_server_starts_is_not_served(place, after_looks):
+    def meanwhile():
+        put(Store(place), "t", {7: 7})
+        erase(place, "t", [7])
+
+    publish(place, {"t": Table(vectors(1), keys=[1])})
+    assert Following(place, meanwhile, after_looks).contents({"t": [1, 7]}) == {"t": {1: 1}}
+
+
+def test_a_server_that_cannot_read_a_list_stops_serving_its_tables(tmp_path):
+    publish(tmp_path, {name: Table(vectors(1), keys=[1]) for name in "ab"})
+    server, store = Following(tmp_path), Store(tmp_path)
+    for file in store.state(erase(tmp_path, "a", range(50))).erasures[0].files:
+        (store.layout.tables / file.name).unlink()
+    assert server.contents({"b": [1]}) == {"b": {1: 1}}
+    assert "a list of erased ids" in server.versions.newest.catalog.unloadable["a"].cause
 
 
 def test_a_client_erases_and_lifts(store, client):

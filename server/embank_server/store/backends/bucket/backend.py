@@ -8,13 +8,14 @@ import time
 from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
 from dataclasses import dataclass, field
+from functools import partial
 from pathlib import Path
 from typing import Any, BinaryIO
 
 from numpy.typing import NDArray
 
 from embank_server.store.backends.backend import Attempt, Backend, CacheSettings, Wait
-from embank_server.store.backends.bucket import cache, claims
+from embank_server.store.backends.bucket import cache, claims, uploads
 from embank_server.store.backends.bucket.commit_files import CommitFiles
 from embank_server.store.backends.bucket.s3 import S3
 from embank_server.store.backends.bucket.turns import Turns, leased
@@ -206,14 +207,17 @@ class Bucket(Backend[Url]):
         return leased(self._s3, self.layout.maintenance_lock, wait)
 
     def remove_dead_drafts(self, commit_nothing: Callable[[], object]) -> None:
-        claims.revoke_silent(self._s3, self.layout.drafts, self._now(), commit_nothing)
+        clear = partial(uploads.abort_dead, self._s3, self.layout, now := self._now())
+        claims.revoke_silent(self._s3, self.layout.drafts, now, commit_nothing, clear)
 
     def fence_writers(self, dry_run: bool) -> set[str]:
         return claims.claimed_files(self._s3, self.layout.drafts)
 
     def count_drafts(self) -> int:
         writers = claims.by_writer(self._s3, self.layout.drafts)
-        return sum("files" in kinds for kinds in writers.values())
+        claimed = claims.claimed_files(self._s3, self.layout.drafts)
+        unfinished = uploads.unfinished(self._s3, self.layout, claimed)
+        return len(unfinished) + sum("files" in kinds for kinds in writers.values())
 
 
 class _Attempt(Attempt):

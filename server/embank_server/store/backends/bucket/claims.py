@@ -56,17 +56,25 @@ def by_writer(s3: S3, drafts: Url) -> dict[str, dict[str, Entry]]:
     return found
 
 
-def claimed_files(s3: S3, drafts: Url) -> set[str]:
+def claimed_files(s3: S3, drafts: Url, ids: Collection[str] | None = None) -> set[str]:
+    """By these writers, or by all."""
+    if ids is None:
+        ids = [id for id, kinds in by_writer(s3, drafts).items() if "files" in kinds]
     names = set()
-    for id, kinds in by_writer(s3, drafts).items():
-        if "files" in kinds:
-            with suppress(FileNotFoundError):  # Its writer has committed or given up.
-                names.update(s3.read(drafts / f"{id}.files")[0].decode(errors="replace").split())
+    for id in ids:
+        with suppress(FileNotFoundError):  # Its writer has committed or given up.
+            names.update(s3.read(drafts / f"{id}.files")[0].decode(errors="replace").split())
     return names
 
 
-def revoke_silent(s3: S3, drafts: Url, now: float, commit_nothing: Callable[[], object]) -> None:
-    """`now` is the bucket's time."""
+def revoke_silent(
+    s3: S3,
+    drafts: Url,
+    now: float,
+    commit_nothing: Callable[[], object],
+    clear: Callable[[set[str]], object],
+) -> None:
+    """`now` is the bucket's time. `clear` gets the files of the dead, before their claims go."""
     dead = {
         id: kinds
         for id, kinds in by_writer(s3, drafts).items()
@@ -76,5 +84,6 @@ def revoke_silent(s3: S3, drafts: Url, now: float, commit_nothing: Callable[[], 
         for id in claims:
             s3.write(drafts / f"{id}.revoked", b"")
         commit_nothing()
-        s3.delete(drafts / f"{id}.files" for id in claims)
+    clear(claimed_files(s3, drafts, claims))
+    s3.delete(drafts / f"{id}.files" for id in claims)
     s3.delete(drafts / f"{id}.{kind}" for id in dead for kind in ("alive", "revoked", "probe"))
