@@ -13,6 +13,7 @@ All tables are uint8 with dim 64, and all load comes from this machine over loop
   Imports and rollbacks run in a process of idle priority, which stands in for another machine.
   The compaction is the server's own, set off by upserts that reach its threshold.
 - Small upserts: 10 rows each, 100 a second for five minutes. CPU time includes compaction.
+- Small erasures: one id at a time beside upserts of one row, in a store with few or many tables.
 - Many tables: 10-row upserts, one after the other, each to a random table of a store with few or
   many. Then a compaction of 20 upserts to every one of 200 tables, counting the bytes it reads.
 """
@@ -370,7 +371,15 @@ def many_tables(path, size):
 
 PARTS = {
     part.__name__: part
-    for part in (rows_a_second, updated_rows, erased_ids, swaps, small_upserts, small_erasures, many_tables)
+    for part in (
+        rows_a_second,
+        updated_rows,
+        erased_ids,
+        swaps,
+        small_upserts,
+        small_erasures,
+        many_tables,
+    )
 }
 FULL = argparse.Namespace(
     rounds=5,

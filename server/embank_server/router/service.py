@@ -75,6 +75,9 @@ class RouterService:
         request = bytes(call.body)
         holders: Collection[int] = ()
         if rpc in WRITES:
+            if not self._allow_writes:
+                cause = "this router takes no writes; start it with --allow-writes"
+                raise Refusal("WRITE_DENIED", cause)
             rights = call.rights()
             call.charge(size_bytes)
             written = await asyncio.to_thread(_check_write, rpc, request, rights)
@@ -106,10 +109,6 @@ class RouterService:
 
         Those at the positions `first` are asked before the others.
         """
-        if rpc in WRITES and not self._allow_writes:
-            raise Refusal(
-                "WRITE_DENIED", "this router takes no writes; start it with --allow-writes"
-            )
         self._turn = (self._turn + 1) % len(self._shards)
         refusals = []
         in_turn = [*range(self._turn, len(self._shards)), *range(self._turn)]

@@ -21,7 +21,7 @@ class Upload(NamedTuple):
 
 
 def unfinished(s3: S3, layout: Layout[Url], claimed: Collection[str]) -> set[Upload]:
-    """Those of the store's files. MinIO lists only by a whole key, so it asks for each `claimed`."""
+    """Those of the store's files. MinIO lists only by a whole key, so each `claimed` is tried."""
     root, found = layout.root, set[Upload]()
     prefixes = [f"{root.key}/".lstrip("/"), *((layout.tables / name).key for name in claimed)]
     in_parallel(lambda prefix: found.update(list(_listed(s3, root, prefix))), prefixes)
