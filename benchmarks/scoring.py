@@ -27,6 +27,8 @@ from benchmarks.serving.meters import cpu_seconds
 from embank import AsyncClient, Bag, Client
 from embank_kernels import cpu
 from embank_kernels.backend import METRICS
+from embank_kernels.cpu.ops.pooling import pool_bags
+from embank_kernels.cpu.ops.scoring import score_bags
 from embank_kernels.formats import FP32, UINT8
 from embank_kernels.pooling import PooledFeature, PoolLayout
 from embank_server import Table, publish
@@ -113,10 +115,11 @@ def compare_kernels(rows: np.ndarray, query: np.ndarray, calls: int) -> list[obj
     targets, queries = np.array([sums.ctypes.data]), np.array([query.ctypes.data])
 
     def pool(call: int) -> None:
-        cpu.pool_to(addresses[call], bounds, None, layout, FP32, targets)
+        pool_bags(addresses[call], bounds, None, layout.columns, 1, FP32.number, targets, None)
 
     def score(metric, call: int) -> None:
-        cpu.score_to(addresses[call], UINT8, DIM, metric, bounds, queries, scores)
+        kind = UINT8.number, rows.shape[1], DIM, METRICS.index(metric)
+        score_bags(addresses[call], bounds, queries, 1, *kind, scores)
 
     pool(0), score("dot", 0)
     np.testing.assert_allclose(scores.sum(), sums @ query, atol=0.01)

@@ -1,15 +1,22 @@
 """What a pooled lookup needs to know about its features, in the form that kernels read."""
 
 from collections.abc import Sequence
+from itertools import accumulate
 from typing import NamedTuple
 
-import numpy as np
-
 from embank_kernels.formats import RowFormat
+from embank_kernels.records import Record, Span
 
-# The columns of `PoolLayout.table`.
-FIELDS = 6
-FORMAT, DIM, COLUMN, MEAN, WEIGHTED, MAXIMUM = range(FIELDS)
+
+class PoolColumns(Record):
+    """A `PooledFeature`, and its place in the output."""
+
+    format: int  # The `number` of its RowFormat.
+    dim: int
+    first_column: int
+    is_mean: bool
+    is_weighted: bool
+    is_maximum: bool
 
 
 class PooledFeature(NamedTuple):
@@ -26,11 +33,17 @@ class PoolLayout:
 
     def __init__(self, features: Sequence[PooledFeature]) -> None:
         self.features = tuple(features)
-        self.column_offsets = [0]
-        self.table = np.empty((len(features), FIELDS), np.int64)
-        for row, (format, dim, *flags) in zip(self.table, features, strict=True):
-            column = self.column_offsets[-1]
-            row[:] = format.number, dim, column, *flags
-            self.column_offsets.append(column + dim)
-        self.has_maximum = any(feature.maximum for feature in features)
+        self.column_offsets = [0, *accumulate(feature.dim for feature in features)]
         self.total_dim = self.column_offsets[-1]
+        columns = [
+            PoolColumns(
+                format=feature.format.number,
+                dim=feature.dim,
+                first_column=first,
+                is_mean=feature.mean,
+                is_weighted=feature.weighted,
+                is_maximum=feature.maximum,
+            )
+            for feature, first in zip(features, self.column_offsets, strict=False)
+        ]
+        self.columns = Span.of(PoolColumns, columns)

@@ -109,6 +109,8 @@ class _Declaring(type(ctypes.Structure)):  # type: ignore[misc]
         hints: dict[str, Any] = inspect.get_annotations(cls)
         if not (hints := {k: v for k, v in hints.items() if _origin(v) is not ClassVar}):
             return
+        if taken := hints.keys() & {"dtype", "hints", "copy"}:
+            raise TypeError(f"{cls.__name__} has fields that hide Record's own: {taken}")
         cls._fields_ = [(name, _ctype_of(hint)) for name, hint in hints.items()]
         cls.hints, cls.dtype = hints, np.dtype([(k, dtype_of(v)) for k, v in hints.items()])
         for name, hint in hints.items():

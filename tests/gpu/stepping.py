@@ -25,16 +25,16 @@ class BorrowingBatch(ObjectBatch):
         self._loans, self._lent = loans, []
 
     def reserve(self, count, loan=None):
-        requests = self._step.requests
+        addresses = self._step.replies["address"]
         for row in [] if loan is None else np.flatnonzero(loan[1 : 1 + count]):
-            requests[row, interface.REPLY] = loan[1 + row]
+            addresses[row] = loan[1 + row]
             loan[0] += 1
             self._lent.append((row, loan))
         return super().reserve(count)
 
     def settle(self):
         for row, loan in self._lent:
-            message, size_bytes, _, address = self._step.requests[row, :4].tolist()
+            message, size_bytes, _, address = self._step.replies[row].tolist()
             if size_bytes:
                 self._lookups[message].send(ctypes.string_at(address, size_bytes))
             self._loans.append(loan)
@@ -70,7 +70,7 @@ class Served:
         changed = self._loader.apply(change, self.snapshot.tables)
         self.snapshot = self.snapshot.upserted(version, changed)
 
-    def answers(self, requests, snapshot=None, kind=interface.UNARY):
+    def answers(self, requests, snapshot=None, kind=interface.Kind.UNARY):
         """Each request's reply or error, from one batch."""
         while self.reads_replies and self.loans:
             self.loans.pop()[0] -= 1

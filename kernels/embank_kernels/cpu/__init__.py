@@ -1,6 +1,6 @@
 """The Numba back end. This module satisfies `Backend` over NumPy arrays.
 
-Its lookups also come in a form, `*_to`, that writes to raw addresses of any alignment.
+Other kernels call its lookups' entry points, which write to raw addresses of any alignment.
 """
 
 from embank_kernels.cpu.entry import warm_up
@@ -10,31 +10,25 @@ from embank_kernels.cpu.ops.gathering import (
     dequantize_rows,
     gather,
     gather_codes,
-    gather_codes_to,
-    gather_to,
 )
 from embank_kernels.cpu.ops.jagged import pad, rebatch, unpad
-from embank_kernels.cpu.ops.pooling import pool, pool_ids, pool_to
+from embank_kernels.cpu.ops.pooling import pool, pool_ids
 from embank_kernels.cpu.ops.quantizing import quantize_rows
-from embank_kernels.cpu.ops.scoring import score, score_to
+from embank_kernels.cpu.ops.scoring import score
 
 __all__ = [
     "dequantize_rows",
     "from_fp8",
     "gather",
     "gather_codes",
-    "gather_codes_to",
-    "gather_to",
     "lengths_to_offsets",
     "pad",
     "pool",
     "pool_ids",
-    "pool_to",
     "quantize_rows",
     "rebatch",
     "row_addresses",
     "score",
-    "score_to",
     "to_fp8",
     "unpad",
     "warm_up",

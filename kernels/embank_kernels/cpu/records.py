@@ -274,7 +274,7 @@ def stack_ints(typing: Any) -> Any:
 def _unbox(kind: Any, given: Any, unboxer: Any) -> Any:
     """Refuses an object of another size. The rest is left to mypy, since it would take time."""
     context, builder, api = unboxer.context, unboxer.builder, unboxer.pyapi
-    hint: Any = kind.record if isinstance(kind, RecordType) else Span
+    hint: Any = kind.record if isinstance(kind, RecordType) else operator.getitem(Span, kind.item)  # type: ignore[call-overload]
     view = api.alloca_buffer()
     failed = cgutils.alloca_once_value(builder, cgutils.true_bit)
     value = cgutils.alloca_once(builder, context.get_value_type(kind))

@@ -12,7 +12,7 @@ from embank_server.engine.devices.device import Device, DeviceError
 from embank_server.engine.following.follower import Follower
 from embank_server.engine.following.loader import Loader
 from embank_server.engine.room import Room
-from embank_server.engine.tables import table as counters
+from embank_server.engine.tables.descriptors import Counter
 from embank_server.engine.tables.snapshot import Snapshot
 from embank_server.engine.tables.table import LoadedTable
 from embank_server.engine.tables.versions import Versions
@@ -135,13 +135,13 @@ class Engine:
         metrics.dropped_writes.watch(self._dropped_by_table)
         metrics.table_unloadable.watch(self._unloadable_by_table)
         for metric, read in [
-            (metrics.ids, lambda table: table.counters[counters.IDS]),
-            (metrics.missing_ids, lambda table: table.counters[counters.MISSING_IDS]),
-            (metrics.truncated_ids, lambda table: table.counters[counters.TRUNCATED_IDS]),
-            (metrics.padded_slots, lambda table: table.counters[counters.PADDED_SLOTS]),
-            (metrics.empty_slots, lambda table: table.counters[counters.EMPTY_SLOTS]),
-            (metrics.cache_hits, lambda table: table.counters[counters.CACHE_HITS]),
-            (metrics.cache_misses, lambda table: table.counters[counters.CACHE_MISSES]),
+            (metrics.ids, lambda table: table.counters[Counter.IDS]),
+            (metrics.missing_ids, lambda table: table.counters[Counter.MISSING_IDS]),
+            (metrics.truncated_ids, lambda table: table.counters[Counter.TRUNCATED_IDS]),
+            (metrics.padded_slots, lambda table: table.counters[Counter.PADDED_SLOTS]),
+            (metrics.empty_slots, lambda table: table.counters[Counter.EMPTY_SLOTS]),
+            (metrics.cache_hits, lambda table: table.counters[Counter.CACHE_HITS]),
+            (metrics.cache_misses, lambda table: table.counters[Counter.CACHE_MISSES]),
             (metrics.table_rows, lambda table: table.rows),
             (metrics.table_bytes, lambda table: table.base_bytes),
             (metrics.table_update_bytes, lambda table: table.update_bytes),

@@ -9,7 +9,8 @@ from dataclasses import dataclass
 import numpy as np
 from numpy.typing import NDArray
 
-from embank_server.engine.tables import addressing
+from embank_server.engine.tables.addressing import find_ids
+from embank_server.engine.tables.descriptors import MISSING
 from embank_server.engine.tables.snapshot import Snapshot
 from embank_server.engine.tables.table import LoadedTable
 from embank_server.engine.tables.versions import Versions
@@ -99,7 +100,6 @@ def _new_bytes(snapshot: Snapshot, written: Ids) -> dict[str, int]:
             ids = np.unique(written[name])
             partitions = partitions_of(ids, len(entry.partitions), keyed=True)
             ids = ids[(partitions >= table.share.start) & (partitions < table.share.stop)]
-            addresses = np.empty_like(ids)
-            addressing.find_ids(table.descriptor(), snapshot.version, ids, addresses)
-            new[name] = int((addresses == addressing.MISSING).sum()) * entry.row_bytes
+            addresses = find_ids(table.descriptor(), snapshot.version, ids)
+            new[name] = int((addresses == MISSING).sum()) * entry.row_bytes
     return new

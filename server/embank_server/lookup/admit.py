@@ -1,71 +1,81 @@
 """Admission: which requests of a batch are answered now, refused, postponed or set aside."""
 
 from embank_kernels.cpu.entry import EntryPoint
-from embank_kernels.cpu.memory import load_int32
-from embank_server.engine.tables.addressing import Matrix
-from embank_server.lookup import workspace as ws
-from embank_server.lookup.workspace import Reals
-from embank_server.transport import interface
-
-_EXPONENT = 0x7F800000  # All these bits of an fp32 are set in infinity and NaN.
+from embank_kernels.cpu.jit import routine
+from embank_server.lookup.checks import check_request, has_too_many
+from embank_server.lookup.protobuf.decode import put_back
+from embank_server.lookup.raw_memory import now_ns
+from embank_server.lookup.records import PlanRecord, Request, State, Work
+from embank_server.transport.interface import REFUSED
 
 
 @EntryPoint
-def admit(
-    messages: Matrix,
-    requests: Matrix,
-    rows: int,
-    costs: Reals,
-    now_ns: int,
-    max_wait_ns: int,
-    max_ids: int,
-    turn_work: int,
-    turn_entries: int,
-    turn_reply_bytes: int,
-    takes_heavy: bool,
-) -> int:
-    """Returns how many requests belong to this turn. The rest go back to their messages."""
-    work, replies, entries = 0.0, 0.0, 0
-    for row in range(rows):
-        request = requests[row]
-        state, queued_ns = (
-            request[ws.STATE],
-            messages[request[interface.MESSAGE], interface.QUEUED_NS],
-        )
-        if state > ws.UNUSUAL:
+def admit(work: Work) -> None:
+    """Ends the turn where it is full. It needs the costs of all groups, and runs once a turn."""
+    if work.is_admitted:
+        return
+    turn, work_bytes, reply_bytes, entries = work.turn, 0.0, 0.0, 0
+    for request in work.requests[: work.request_count]:
+        request.state = _state_on_arrival(work, request)
+        if request.state != State.OK:
             continue
-        if request[ws.DEADLINE_NS] < now_ns:
-            state = ws.EXPIRED
-        elif now_ns - queued_ns > min(max_wait_ns, (request[ws.DEADLINE_NS] - queued_ns) // 2):
-            state = ws.SHED
-        elif state == ws.OK:
-            state = int(costs[request[ws.GROUP], ws.GROUP_STATE])
-        for tensor in (ws.IDS, ws.LENGTHS, ws.WEIGHTS):
-            if state == ws.OK and request[tensor + 1] > max_ids:
-                state = ws.TOO_MANY
-                request[ws.DETAIL], request[ws.DETAIL_2] = tensor, request[tensor + 1]
-        if state == ws.OK:
-            cost, ids = costs[request[ws.GROUP]], request[ws.ID_COUNT]
-            reply_bytes = cost[ws.FIXED_BYTES] + request[ws.BATCH_SIZE] * cost[ws.SAMPLE_BYTES]
-            reply_bytes += ids * cost[ws.ID_REPLY_BYTES]
-            own_work = reply_bytes + ids * cost[ws.ID_READ_BYTES] + 4 * request[ws.QUERY_COUNT]
-            own_entries = ids + request[ws.LENGTH_COUNT] + int(cost[ws.FEATURES]) + 1
-            work, replies = work + own_work, replies + reply_bytes
-            is_full = work > turn_work or replies > turn_reply_bytes
-            if entries and (is_full or entries + own_entries > turn_entries):
-                for later in range(rows - 1, row - 1, -1):
-                    messages[requests[later, interface.MESSAGE], interface.NEXT] = requests[
-                        later, ws.START
-                    ]
-                return row
-            entries += own_entries
-            if not takes_heavy and (own_work > turn_work or own_entries > turn_entries):
-                state, request[ws.DETAIL] = ws.HEAVY, int(min(reply_bytes, 2.0**62))
-            else:
-                is_bad = request[ws.QUERY_COUNT] != request[ws.BATCH_SIZE] * int(cost[ws.QUERY_DIM])
-                queries = request[ws.QUERIES]
-                for i in range(request[ws.QUERY_COUNT]):
-                    is_bad |= load_int32(queries + 4 * i) & _EXPONENT == _EXPONENT
-                state = ws.BAD_QUERIES if is_bad else ws.OK
-        request[ws.STATE] = state
-    return rows
+        costs, ids = work.groups[request.group].costs, request.ids.count
+        own_reply = costs.fixed + request.batch_size * costs.per_sample + ids * costs.per_id
+        own_work = own_reply + ids * costs.read_per_id + 4 * request.queries.count
+        own_entries = ids + request.lengths.count + costs.features
+        work_bytes, reply_bytes = work_bytes + own_work, reply_bytes + own_reply
+        is_full = work_bytes > turn.work_bytes or reply_bytes > turn.reply_bytes
+        if entries and (is_full or entries + own_entries > turn.entries):
+            put_back(work, request.row)
+            break
+        entries, request.tensor_bytes = entries + own_entries, own_reply
+        if not work.takes_heavy and (own_work > turn.work_bytes or own_entries > turn.entries):
+            request.state = State.HEAVY
+    work.is_admitted = True
+    work.decode_ns = (now_ns() - work.started_ns) // max(work.request_count, 1)
+
+
+@routine
+def _state_on_arrival(work: Work, request: Request) -> State:
+    if request.state != State.OK and request.state != State.UNUSUAL:
+        return request.state
+    if request.deadline_ns < work.started_ns:
+        return State.EXPIRED
+    queued_ns = request.message.queued_ns
+    if work.started_ns - queued_ns > min(work.max_wait_ns, (request.deadline_ns - queued_ns) // 2):
+        return State.SHED
+    state = work.groups[request.group].state if request.state == State.OK else request.state
+    return State.TOO_MANY if state == State.OK and has_too_many(request, work.max_ids) else state
+
+
+@EntryPoint
+def enlist(work: Work, plan: PlanRecord) -> None:
+    """Makes the good requests of the group in hand its members, and gives each its tallies."""
+    admit(work)
+    work.moments.started = now_ns()
+    work.member_count, width = 0, len(plan.features)
+    for request in work.requests[: work.request_count]:
+        if request.group == work.group and request.state == State.OK:
+            first = work.member_count * width
+            request.tallies = work.tallies[first : first + width]
+            if check_request(request, plan, work.max_ids):
+                work.members[work.member_count] = request
+                work.member_count += 1
+    drop_failed(work)
+
+
+@EntryPoint
+def drop_failed(work: Work) -> bool:
+    """Takes out the members that have failed or were refused their reply. True if any was."""
+    members = work.members[: work.member_count]
+    work.member_count = work.samples = 0
+    for request in members:
+        if request.reply.address == REFUSED:
+            request.state = State.NO_ROOM
+        if request.state == State.OK:
+            work.members[work.member_count] = request
+            work.member_count += 1
+            work.samples += request.batch_size
+        else:
+            request.reply.size_bytes = 0
+    return work.member_count < len(members)

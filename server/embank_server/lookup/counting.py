@@ -1,98 +1,101 @@
 """The metrics of answered lookups, counted for a whole batch at once."""
 
-from collections.abc import Sequence
-from typing import Any
-
-import numpy as np
+import math
+from collections.abc import Mapping, Sequence
+from typing import Annotated
 
 from embank_kernels.cpu.entry import EntryPoint
 from embank_kernels.cpu.jit import routine
-from embank_server.engine.tables.addressing import Matrix, Vector
-from embank_server.lookup import workspace as ws
+from embank_kernels.records import Inline, Record, Span
 from embank_server.lookup.protobuf.frame import write_times
-from embank_server.lookup.workspace import Reals
+from embank_server.lookup.raw_memory import now_ns
+from embank_server.lookup.records import OutputKind, PlanRecord, Work
 from embank_server.monitoring.instruments import Labels
 from embank_server.monitoring.metrics import REQUESTS, SECONDS, ServerMetrics
-from embank_server.transport import interface
 
-_RPCS = "Lookup", "Score", "LookupStream"
+_Buckets = Annotated[Span[float], Inline(max(len(SECONDS), len(REQUESTS)) + 1)]
 _STAGES = "decode", "queue", "rebatch", "resolve", "encode", "pad", "lookup"
-_UNARY, _SCORE, _STREAM = range(3)
-_DECODE, _QUEUE, _REBATCH, _RESOLVE, _ENCODE, _PAD, _LOOKUP, _BATCH = range(3, 11)
 
 
-def new_histograms(metrics: ServerMetrics) -> Any:
-    """For one step to write, and the metrics to read. A row has a histogram's bounds, then its
-    counts, then its sum."""
-    width = len(SECONDS) + 1
-    histograms = np.zeros((_BATCH + 1, 2 * width + 1), np.float64)
-    histograms[:, :width] = np.inf
-    histograms[:_BATCH, : len(SECONDS)] = SECONDS
-    histograms[_BATCH, : len(REQUESTS)] = REQUESTS
+class Histogram(Record):
+    bounds: _Buckets  # Ascending, up to infinity.
+    counts: _Buckets
+    total: float
 
-    def read(rows: dict[Labels, int], buckets: int = width) -> dict[Labels, Sequence[float]]:
-        values = {key: histograms[row, width:].tolist() for key, row in rows.items()}
-        return {key: [*each[:buckets], each[-1]] for key, each in values.items()}
+
+class Histograms(Record):
+    """One step writes them, and the metrics read them."""
+
+    batch_requests: Histogram
+    # The seconds of a request, by RPC.
+    unary: Histogram
+    score: Histogram
+    stream: Histogram
+    # Those of a stage.
+    decode: Histogram
+    queue: Histogram
+    rebatch: Histogram
+    resolve: Histogram
+    encode: Histogram
+    pad: Histogram
+    lookup: Histogram
+
+
+def new_histograms(metrics: ServerMetrics) -> Histograms:
+    new = Histograms()
+    for name in Histograms.hints:
+        own, bounds = getattr(new, name).bounds, REQUESTS if name == "batch_requests" else SECONDS
+        own[:] = [*bounds] + [math.inf] * (len(own) - len(bounds))
+
+    def read(histograms: Mapping[Labels, Histogram]) -> dict[Labels, Sequence[float]]:
+        buckets = {key: [*each.bounds].index(math.inf) + 1 for key, each in histograms.items()}
+        return {key: [*each.counts[: buckets[key]], each.total] for key, each in histograms.items()}
 
     def answered() -> dict[Labels, Sequence[float]]:
-        return {key: each for key, each in read(rpcs).items() if any(each)}
+        rpcs = read({("Lookup",): new.unary, ("Score",): new.score, ("LookupStream",): new.stream})
+        return {key: each for key, each in rpcs.items() if any(each)}
 
-    rpcs: dict[Labels, int] = {(rpc,): row for row, rpc in enumerate(_RPCS)}
-    stages: dict[Labels, int] = {(stage,): row for row, stage in enumerate(_STAGES, _DECODE)}
     metrics.request_seconds.include(answered)
     metrics.requests.include(lambda: {(*k, "OK"): [sum(v[:-1])] for k, v in answered().items()})
-    metrics.stage_seconds.include(lambda: read(stages))
-    metrics.batch_requests.include(lambda: read({(): _BATCH}, len(REQUESTS) + 1))
-    return histograms
+    metrics.stage_seconds.include(lambda: read({(name,): getattr(new, name) for name in _STAGES}))
+    metrics.batch_requests.include(lambda: read({(): new.batch_requests}))
+    return new
 
 
 @EntryPoint
-def count_answers(
-    messages: Matrix,
-    requests: Matrix,
-    members: Vector,
-    count: int,
-    has_scores: bool,
-    histograms: Reals,
-    decode_ns: int,
-    started: int,
-    rebatched: int,
-    resolved: int,
-    framed: int,
-    pad_ns: int,
-    ended: int,
-) -> None:
-    """`decode_ns` is for one request, and the others are moments of this group's batch."""
-    resolve_ns = resolved - (rebatched if count > 1 else started)
-    decode, resolve, lookup = decode_ns * 1e-9, resolve_ns * 1e-9, (ended - framed - pad_ns) * 1e-9
-    _observe(histograms, _BATCH, float(count), 1)
-    _observe(histograms, _DECODE, decode, count)
-    _observe(histograms, _REBATCH, (rebatched - started) * 1e-9, int(count > 1))
-    _observe(histograms, _RESOLVE, resolve / count, count)
-    _observe(histograms, _ENCODE, (framed - resolved) * 1e-9, 1)
-    _observe(histograms, _PAD, pad_ns * 1e-9, int(pad_ns > 0))
-    _observe(histograms, _LOOKUP, lookup, 1)
-    for member in range(count):
-        request = requests[members[member]]
-        message = messages[request[interface.MESSAGE]]
-        queue = (started - message[interface.QUEUED_NS]) * 1e-9
-        _observe(histograms, _QUEUE, queue, 1)
-        rpc = (
-            _STREAM
-            if message[interface.KIND] != interface.UNARY
-            else _SCORE
-            if has_scores
-            else _UNARY
-        )
-        _observe(histograms, rpc, (ended - message[interface.READ_NS]) * 1e-9, 1)
-        if request[ws.WANTS_TIMES]:
-            write_times(request, decode, resolve, queue, lookup)
+def count_answers(work: Work, plan: PlanRecord, histograms: Histograms) -> None:
+    """Ends the group in hand, whose replies are complete but for their stage times."""
+    count, at = work.member_count, work.moments
+    at.ended = now_ns()
+    decode = work.decode_ns * 1e-9
+    resolve = (at.resolved - (at.rebatched if count > 1 else at.started)) * 1e-9
+    lookup = (at.ended - at.framed - at.pad_ns) * 1e-9
+    _observe(histograms.batch_requests, float(count), 1)
+    _observe(histograms.decode, decode, count)
+    _observe(histograms.rebatch, (at.rebatched - at.started) * 1e-9, int(count > 1))
+    _observe(histograms.resolve, resolve / count, count)
+    _observe(histograms.encode, (at.framed - at.resolved) * 1e-9, 1)
+    _observe(histograms.pad, at.pad_ns * 1e-9, int(at.pad_ns > 0))
+    _observe(histograms.lookup, lookup, 1)
+    unary = histograms.score if plan.features[0].kind == OutputKind.SCORES else histograms.unary
+    for request in work.members[:count]:
+        queue = (at.started - request.message.queued_ns) * 1e-9
+        _observe(histograms.queue, queue, 1)
+        rpc = histograms.stream if request.is_tagged else unary
+        _observe(rpc, (at.ended - request.message.read_ns) * 1e-9, 1)
+        work.answered_ids += request.ids.count
+        if request.wants_times:
+            seconds = request.seconds
+            seconds.decode, seconds.resolve = decode, resolve
+            seconds.queue, seconds.lookup = queue, lookup
+            write_times(request)
+    work.answered += count
 
 
 @routine
-def _observe(histograms: Any, row: int, value: float, times: int) -> None:
-    width, bucket = histograms.shape[1] // 2, 0
-    while histograms[row, bucket] < value:
+def _observe(histogram: Histogram, value: float, times: int) -> None:
+    bucket = 0
+    while histogram.bounds[bucket] < value:
         bucket += 1
-    histograms[row, width + bucket] += times
-    histograms[row, 2 * width] += value * times
+    histogram.counts[bucket] += times
+    histogram.total += value * times

@@ -1,19 +1,14 @@
-"""A feature of a schema, and the row of numbers that kernels know it by."""
+"""A feature of a schema, and the record that kernels know it by."""
 
 from dataclasses import dataclass
 from typing import Literal
 
 from embank_kernels.backend import Keep, Metric, Side
+from embank_server.engine.tables.catalog import TableShape
+from embank_server.lookup.records import Options, Padding, Policy
 
 OutputName = Literal["sum", "mean", "max", "jagged", "padded", "scores", "stored"]
 Missing = Literal["error", "zero", "skip", "fallback"]
-
-# The columns of `Plan.options`, which has a row for each feature.
-TABLE, SHARED, WEIGHTED, POLICY, FALLBACK_ID, MAX_LENGTH, KEEP_LAST = range(7)
-PADDING, PADDING_ID, REPORT_MISSING, TOP_K, OPTION_COLUMNS = range(7, 12)
-NO_PADDING, LEFT_OUT, AS_ZEROS = range(3)
-POLICIES: list[Missing] = ["error", "zero", "skip", "fallback"]
-ERROR, ZERO, SKIP, FALLBACK = range(4)
 
 
 @dataclass(frozen=True)
@@ -36,20 +31,27 @@ class Feature:
     metric: Metric | None = None
     top_k: int | None = None
 
-    def options(self, table_position: int) -> tuple[int, ...]:
-        padding = AS_ZEROS if self.output in ("jagged", "padded", "stored") else LEFT_OUT
-        return (
-            table_position,
-            self.shared,
-            self.weighted,
-            POLICIES.index(self.missing),
-            self.fallback_id or 0,
-            self.max_length or 0,
-            self.keep == "last",
-            NO_PADDING if self.padding_id is None else padding,
-            self.padding_id or 0,
-            self.report_missing,
-            self.top_k or 0,
+    @property
+    def is_pooled(self) -> bool:
+        return self.output in ("sum", "mean", "max")
+
+    def options(self, shape: TableShape) -> Options:
+        """Those that every output has. Its plan and its output add the rest."""
+        padding = Padding.LEFT_OUT if self.is_pooled else Padding.ZEROS
+        return Options(
+            table=shape.position,
+            format=shape.format.number,
+            dim=shape.dim,
+            stride=shape.format.stride(shape.dim),
+            is_shared=self.shared,
+            is_weighted=self.weighted,
+            missing=Policy[self.missing.upper()],
+            fallback_id=self.fallback_id or 0,
+            padding=Padding.UNSET if self.padding_id is None else padding,
+            padding_id=self.padding_id or 0,
+            max_length=self.max_length or 0,
+            keeps_last=self.keep == "last",
+            reports_missing=self.report_missing,
         )
 
     def problem(self) -> str | None:

@@ -6,9 +6,9 @@ from typing import Any
 
 import numpy as np
 
+from embank_kernels.records import Span
 from embank_server.engine.tables.catalog import WHOLE, Catalog, TableShape
 from embank_server.errors import invalid, quoted
-from embank_server.lookup import workspace as ws
 from embank_server.lookup.features import Feature, OutputName
 from embank_server.lookup.outputs.missing import MissingIds
 from embank_server.lookup.outputs.output import Kind, Output, Source
@@ -16,7 +16,10 @@ from embank_server.lookup.outputs.pooled import Pooled
 from embank_server.lookup.outputs.scores import Scores
 from embank_server.lookup.outputs.sequences import Jagged, Padded
 from embank_server.lookup.outputs.stored import Stored
-from embank_server.lookup.protobuf import template as tp
+from embank_server.lookup.protobuf.template import Gap, compile_template
+from embank_server.lookup.records import Costs, Counted, Options, PlanRecord, Range, Share
+
+_OBJECT_BYTES = 1500  # What Python keeps for each feature, as tracemalloc measures it.
 
 KINDS: dict[OutputName, Kind] = {
     "sum": Pooled,
@@ -29,62 +32,85 @@ KINDS: dict[OutputName, Kind] = {
 }
 
 
-class Plan:
+class Plan(PlanRecord):
     """The options, outputs, reply template and costs of one schema.
 
     Raises a Refusal if the features are not valid. Holds no reference to a table's memory.
     """
 
-    def __init__(self, features: Sequence[Feature], catalog: Catalog, dtype: np.dtype[Any]) -> None:
-        shapes = _checked_shapes(features, catalog)
-        self.has_scores = any(feature.output == "scores" for feature in features)
-        if self.has_scores and (problem := Scores.schema_problem(features, shapes, dtype)):
+    def __init__(self, schema: Sequence[Feature], catalog: Catalog, dtype: np.dtype[Any]) -> None:
+        shapes = _checked_shapes(schema, catalog)
+        self.has_scores = any(feature.output == "scores" for feature in schema)
+        if self.has_scores and (problem := Scores.schema_problem(schema, shapes, dtype)):
             raise invalid(problem)
-        # How many values of `queries` a request has for each sample.
-        self.query_dim = shapes[0].dim if self.has_scores and len(features) == 1 else 0
-        self.features = features
-        self.dtype = dtype
-        self.shared_features = sum(feature.shared for feature in features)
-        self.sample_features = len(features) - self.shared_features
-        self.weighted = any(feature.weighted for feature in features)
-        rows = [each.options(shape.position) for each, shape in zip(features, shapes, strict=True)]
-        self.options = np.array(rows, np.int64)
-        shares = [catalog.shares.get(feature.table, WHOLE) for feature in features]
-        self.shares = None if set(shares) == {WHOLE} else np.array(shares, np.int64)
+        self.schema, self.value_dtype = schema, dtype
+        self.query_dim = shapes[0].dim if self.has_scores and len(schema) == 1 else 0
+        self.per_sample_features = sum(not feature.shared for feature in schema)
+        self.shares = _shares([feature.table for feature in schema], catalog)
 
-        # A batch has its bags in this order, which makes neighbours of those pooled together.
-        kinds = [KINDS[feature.output] for feature in features]
-        order = sorted(range(len(features)), key=lambda i: (features[i].shared, kinds[i] != Pooled))
-        self.order = np.array(order, np.int64)
-        sources = []
-        for ahead, at in enumerate(order):
-            per_sample = min(ahead, self.sample_features)
-            place = at, len(features) + 1, per_sample, ahead - per_sample
-            sources.append(Source(features[at], shapes[at], *place))
-        self.outputs: list[Output] = []
-        for (_, kind), alike in groupby(sources, lambda s: (s.feature.shared, kinds[s.position])):
-            self.outputs += kind.outputs(list(alike), dtype)
-        if any(feature.report_missing for feature in features):
-            self.outputs.append(MissingIds(features))
+        sources = [
+            Source(feature, shape, position, feature.options(shape))
+            for position, (feature, shape) in enumerate(zip(schema, shapes, strict=True))
+        ]
+        self.outputs = self._lay_out_batch(sources)
+        self.features = Span.of(Options, [source.options for source in sources])
+        if any(feature.report_missing for feature in schema):
+            self.outputs.append(MissingIds(schema))
+
         self.outputs.sort(key=_place_in_reply)
-        self.template = tp.Template([piece for each in self.outputs for piece in each.pieces])
+        stretches = [stretch for output in self.outputs for stretch in output.template]
+        self.pieces, self.literals = compile_template(stretches)
+        self.gaps = [stretch for stretch in stretches if isinstance(stretch, Gap)]
+        self.costs = _costs(self.gaps, shapes)
+        arrays = self.features.array, self.pieces.array, self.literals.array
+        self.size_bytes = _OBJECT_BYTES * len(schema) + sum(each.nbytes for each in arrays)
 
-        # The bytes of a reply's tensors: once, for each sample, and at most for each id.
-        gaps = self.template.gaps
-        self.fixed_bytes = sum(gap.unit_bytes for gap in gaps if gap.source == tp.ONE)
-        self.sample_bytes = sum(gap.unit_bytes for gap in gaps if gap.source == tp.SAMPLES)
-        self.id_bytes = np.zeros(len(features), np.int64)
-        for gap in gaps:
-            if gap.source >= 0:
-                self.id_bytes[gap.source] += gap.unit_bytes
-        read_bytes = sum(shape.format.stride(shape.dim) for shape in shapes) / len(shapes)
-        reply_bytes = self.fixed_bytes, self.sample_bytes, self.id_bytes.max()
-        costs = ws.OK, len(features), *reply_bytes, read_bytes, self.query_dim
-        self.costs = np.array(costs, np.float64)
+    def _lay_out_batch(self, sources: list[Source]) -> list[Output]:
+        """Orders the features so that those which are pooled together are neighbours."""
+        in_order = sorted(sources, key=lambda it: (it.feature.shared, not it.feature.is_pooled))
+        self.order = Span.of(int, [source.position for source in in_order])
+        for ahead, source in enumerate(in_order):
+            source.options.per_sample_ahead = min(ahead, self.per_sample_features)
+            source.options.shared_ahead = ahead - source.options.per_sample_ahead
+        outputs: list[Output] = []
+        for (_, kind), alike in groupby(in_order, lambda each: (each.feature.shared, _kind(each))):
+            outputs += kind.outputs(list(alike), self.value_dtype)
+        for output in outputs:
+            if isinstance(output, Pooled) and output.source.feature.shared:
+                self.shared_pooled = output.layout.columns
+            elif isinstance(output, Pooled):
+                self.pooled = output.layout.columns
+        return outputs
+
+
+def _kind(source: Source) -> Kind:
+    return KINDS[source.feature.output]
 
 
 def _place_in_reply(output: Output) -> tuple[int, int]:
-    return output.field, next(each.feature for each in output.pieces if isinstance(each, tp.Gap))
+    return output.field, next(each.feature for each in output.template if isinstance(each, Gap))
+
+
+def _shares(tables: Sequence[str], catalog: Catalog) -> Span[Share]:
+    held = [catalog.shares.get(table, WHOLE) for table in tables]
+    shares = [
+        Share(partitions=partitions, is_keyed=keyed, held=Range(start=first, end=end))
+        for partitions, keyed, first, end in ([] if set(held) == {WHOLE} else held)
+    ]
+    return Span.of(Share, shares)
+
+
+def _costs(gaps: Sequence[Gap], shapes: Sequence[TableShape]) -> Costs:
+    per_id = [0] * len(shapes)
+    for gap in gaps:
+        per_id[gap.feature] += gap.unit_bytes * (gap.counted in (Counted.RETURNED, Counted.MISSED))
+    return Costs(
+        features=len(shapes),
+        fixed=sum(gap.unit_bytes for gap in gaps if gap.counted == Counted.ONE),
+        per_sample=sum(gap.unit_bytes for gap in gaps if gap.counted == Counted.SAMPLES),
+        per_id=max(per_id),
+        read_per_id=sum(shape.format.stride(shape.dim) for shape in shapes) / len(shapes),
+    )
 
 
 def _checked_shapes(features: Sequence[Feature], catalog: Catalog) -> list[TableShape]:

@@ -1,5 +1,6 @@
-"""Bytes at any alignment, by their address, for use inside kernels. Nothing here checks bounds."""
+"""For use inside kernels: bytes at any alignment by their address, unchecked, and the clock."""
 
+import time
 from typing import Any
 
 from llvmlite import ir
@@ -32,6 +33,11 @@ def store_double(builder: Any, address: Any, value: Any) -> None:
     builder.store(value, builder.inttoptr(address, value.type.as_pointer()), align=1)
 
 
+@instruction(types.float64, types.int64)
+def load_double(builder: Any, address: Any) -> Any:
+    return builder.load(builder.inttoptr(address, ir.DoubleType().as_pointer()), align=1)
+
+
 @instruction(types.int64, types.int64)
 def load_unaligned_int64(builder: Any, address: Any) -> Any:
     return builder.load(builder.inttoptr(address, _INT64.as_pointer()), align=1)
@@ -55,3 +61,14 @@ def compare(builder: Any, first: Any, second: Any, size: Any) -> Any:
     memcmp = cgutils.get_or_insert_function(builder.module, signature, "memcmp")
     pointers = [builder.inttoptr(each, cgutils.voidptr_t) for each in (first, second)]
     return builder.call(memcmp, [*pointers, size])
+
+
+@instruction(types.int64)
+def now_ns(builder: Any) -> Any:
+    """As `time.monotonic_ns`."""
+    moment = cgutils.alloca_once(builder, _INT64, 2)
+    signature = ir.FunctionType(_INT32, [_INT32, moment.type])
+    clock_gettime = cgutils.get_or_insert_function(builder.module, signature, "clock_gettime")
+    builder.call(clock_gettime, [_INT32(time.CLOCK_MONOTONIC), moment])
+    seconds, rest = builder.load(moment), builder.load(builder.gep(moment, [_INT64(1)]))
+    return builder.add(builder.mul(seconds, _INT64(10**9)), rest)

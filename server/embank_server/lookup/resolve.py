@@ -3,139 +3,100 @@
 No address that has not passed through here reaches a kernel.
 """
 
-from typing import Any
-
-import numpy as np
-from numba import types
-
 from embank_kernels.backend import ZERO_ROW
 from embank_kernels.cpu.entry import EntryPoint
 from embank_kernels.cpu.jit import routine
-from embank_kernels.cpu.memory import instruction
-from embank_server.engine.tables import table
-from embank_server.engine.tables.addressing import COUNTERS, MISSING, Matrix, Vector, find_addresses
-from embank_server.lookup import features as fs
-from embank_server.lookup import workspace as ws
-from embank_server.lookup.workspace import Floats
-
-
-@instruction(types.void, types.int64, types.int64, types.int64)
-def add_to_counter(builder: Any, counters: Any, field: Any, amount: Any) -> None:
-    """Atomic, since several threads may run steps."""
-    first = builder.inttoptr(counters, amount.type.as_pointer())
-    builder.atomic_rmw("add", builder.gep(first, [field]), amount, "monotonic")
+from embank_kernels.cpu.records import stack_ints, zero
+from embank_kernels.records import Span
+from embank_server.engine.tables.addressing import find_addresses
+from embank_server.engine.tables.descriptors import MISSING, Descriptor
+from embank_server.lookup.records import Options, Padding, PlanRecord, Policy, Tally, Work
+from embank_server.lookup.rules import (
+    LEFT_OUT,
+    is_erased,
+    is_padding,
+    kept_length,
+    returned_length,
+    size,
+    stand_in,
+)
 
 
 @EntryPoint
-def resolve(
-    requests: Matrix,
-    members: Vector,
-    count: int,
-    options: Matrix,
-    order: Vector,
-    descriptors: Matrix,
-    version: int,
-    tallies: Matrix,
-    ids: Vector,
-    missing_ids: Vector,
-    addresses: Vector,
-    weights: Floats,
-    offsets: Vector,
-    is_counted: bool,
-) -> int:
-    """Closes the gaps that dropped ids leave in `ids`, `weights` and `offsets`. Returns how many
-    members have failed; the addresses are of no use unless that is 0."""
-    step = len(options) + 1
-    bag = source = kept = listed = failed = 0
-    for position in range(len(order)):
-        feature = order[position]
-        option = options[feature]
-        descriptor, policy = descriptors[option[fs.TABLE]], option[fs.POLICY]
-        end = source
-        for own in range(feature, count * step, step):
-            end += tallies[own + 1, ws.ID] - tallies[own, ws.ID]
-        substitute = ZERO_ROW if policy == fs.ZERO else MISSING
-        if policy == fs.FALLBACK:
-            found = tallies[feature][ws.MISSED :]
-            find_addresses(descriptor, version, option[fs.FALLBACK_ID :][:1], found)
-            substitute = found[0]
-        has_missing = find_addresses(descriptor, version, ids[source:end], addresses[source:end])
-        padding = option[fs.PADDING]
+def resolve(work: Work, plan: PlanRecord, tables: Span[Descriptor]) -> None:
+    """Fills `work.addresses` and the members' findings, and closes the gaps that dropped ids leave
+    in `ids`, `weights` and `offsets`. The addresses are of no use if a member then fails."""
+    members, offsets, scratch = work.members[: work.member_count], work.offsets, stack_ints()
+    bag = source = kept = listed = 0  # Ids move down from `source` to `kept`.
+    for position in plan.order:
+        feature = plan.features[position]
+        table, fallback, end = tables[feature.table], ZERO_ROW, source
+        if feature.missing == Policy.FALLBACK:
+            scratch[0] = feature.fallback_id
+            find_addresses(table, work.version, scratch[0:1], scratch[1:2])
+            fallback = scratch[1]
+        for request in members:
+            end += size(request.tallies[position].ids)
+        ids, addresses = work.ids[source:end], work.addresses[source:end]
+        needs_stand_ins = find_addresses(table, work.version, ids, addresses) or feature.padding
 
-        sent = all_missed = truncated = 0
-        for member in range(count):
-            request, own = requests[members[member]], member * step + feature
-            size = tallies[own + 1, ws.ID] - tallies[own, ws.ID]
-            bags = tallies[own + 1, ws.BAG] - tallies[own, ws.BAG]
-            state, detail, missed, skipped, first_kept = ws.OK, 0, 0, 0, kept
-            for i in range(source, source + size if has_missing or padding else source):
-                if padding and ids[i] == option[fs.PADDING_ID]:
-                    addresses[i] = MISSING if padding == fs.LEFT_OUT else ZERO_ROW
-                    skipped += padding == fs.LEFT_OUT
-                elif addresses[i] == MISSING:
-                    addresses[i], missing_ids[listed + missed] = substitute, ids[i]
-                    missed += 1
-            if missed and policy == fs.ERROR:
-                state, detail = ws.UNKNOWN_ID, missing_ids[listed]
-            if policy == fs.FALLBACK and substitute == MISSING:
-                state, detail = ws.UNKNOWN_FALLBACK, option[fs.FALLBACK_ID]
-            for i in range(size * option[fs.WEIGHTED] - 1, -1, -1):
-                if not np.isfinite(weights[source + i]):
-                    state, detail = ws.BAD_WEIGHT, tallies[own, ws.WEIGHT] + i
-
-            skipped += missed if policy == fs.SKIP else 0
-            if skipped or source != kept or option[fs.MAX_LENGTH]:
+        for request in members:
+            tally = request.tallies[position]
+            found, count, bags = tally.found, size(tally.ids), size(tally.bags)
+            zero(found)
+            found.lacks_fallback, tally.first_missing = fallback == MISSING, listed
+            left_out = _stand_in(work, feature, tally, source, fallback) if needs_stand_ins else 0
+            first_kept, has_gaps = kept, left_out > 0 or source != kept
+            if has_gaps or feature.max_length:
                 for index in range(bag + 1, bag + bags + 1):
                     length = offsets[index] - source
-                    if skipped or source != kept or length > option[fs.MAX_LENGTH]:
-                        kept = _keep(ids, addresses, weights, option, source, length, kept)
+                    if has_gaps or source != kept or length > feature.max_length:
+                        kept = _keep(work, feature, source, length, kept)
                     else:
                         kept += length
-                    source += length
-                    offsets[index] = kept
+                    source, offsets[index] = source + length, kept
             else:
-                source, kept = source + size, kept + size
-            returned = kept - first_kept
-            for index in range(bag, bag + bags if option[fs.TOP_K] else bag):
-                returned -= max(offsets[index + 1] - offsets[index] - option[fs.TOP_K], 0)
-            tallies[own, ws.MISSED], tallies[own, ws.KEPT] = missed, returned
-            tallies[own, ws.MISSED_AT] = listed
-            bag, listed = bag + bags, listed + missed
-
-            if request[ws.STATE] == ws.OK:
-                sent, all_missed = sent + size, all_missed + missed
-                if state == ws.OK:
-                    truncated += size - skipped - (kept - first_kept)
-                else:
-                    request[ws.STATE], request[ws.DETAIL] = state, feature
-                    request[ws.DETAIL_2] = detail
-                    failed += 1
-        if is_counted:
-            add_to_counter(descriptor[COUNTERS], table.IDS, sent)
-            if all_missed or truncated:
-                add_to_counter(descriptor[COUNTERS], table.MISSING_IDS, all_missed)
-                add_to_counter(descriptor[COUNTERS], table.TRUNCATED_IDS, truncated)
-    return failed
+                source, kept = source + count, kept + count
+            found.returned = kept - first_kept
+            found.truncated = count - left_out - found.returned
+            for index in range(bag, bag + bags if feature.top_k else bag):
+                length = offsets[index + 1] - offsets[index]
+                found.returned -= length - returned_length(feature, length)
+            bag, listed = bag + bags, listed + found.missed
 
 
 @routine
-def _keep(
-    ids: Any, addresses: Any, weights: Any, option: Any, source: int, length: int, kept: int
-) -> int:
-    """Moves a bag down to `kept`, without its MISSING addresses and those past its max_length."""
-    present = 0
-    for i in range(source, source + length):
-        present += addresses[i] != MISSING
-    wanted = min(present, option[fs.MAX_LENGTH]) if option[fs.MAX_LENGTH] else present
-    to_pass = present - wanted if option[fs.KEEP_LAST] else 0
-    end = kept + wanted
+def _stand_in(work: Work, feature: Options, tally: Tally, first: int, fallback: int) -> int:
+    """Replaces the addresses of padding and of missing ids. Returns how many are LEFT_OUT."""
+    ids, addresses, found, left_out = work.ids, work.addresses, tally.found, 0
+    for i in range(first, first + size(tally.ids)):
+        if is_padding(feature, ids[i]):
+            addresses[i] = LEFT_OUT if feature.padding == Padding.LEFT_OUT else ZERO_ROW
+        elif addresses[i] == MISSING:
+            addresses[i] = stand_in(feature, ids[i], fallback)
+            work.missing_ids[tally.first_missing + found.missed] = ids[i]
+            found.missed += 1
+            if not (found.has_unknown or is_erased(feature, ids[i])):
+                found.has_unknown, found.first_unknown_id = True, ids[i]
+        left_out += addresses[i] == LEFT_OUT
+    return left_out
+
+
+@routine
+def _keep(work: Work, feature: Options, source: int, length: int, kept: int) -> int:
+    """Moves a bag down to `kept`, less what is LEFT_OUT or past max_length. Returns its end."""
+    ids, addresses, weights, present = work.ids, work.addresses, work.weights, 0
+    for address in addresses[source : source + length]:
+        present += address != LEFT_OUT
+    end = kept + kept_length(feature, present)
+    to_pass = present - (end - kept) if feature.keeps_last else 0
     while kept < end:
-        if addresses[source] != MISSING:
+        if addresses[source] != LEFT_OUT:
             if to_pass:
                 to_pass -= 1
             else:
                 ids[kept], addresses[kept] = ids[source], addresses[source]
-                if option[fs.WEIGHTED]:
+                if feature.is_weighted:
                     weights[kept] = weights[source]
                 kept += 1
         source += 1

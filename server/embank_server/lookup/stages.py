@@ -1,49 +1,38 @@
 """The part of the step that differs by device: from a group's requests to their replies."""
 
-from time import monotonic_ns
-from typing import ClassVar, NamedTuple, Protocol
+from typing import ClassVar, Protocol
 
+from embank_kernels.cpu.entry import EntryPoint
+from embank_kernels.records import Span
 from embank_server.engine.devices.device import Device
+from embank_server.engine.tables.descriptors import Descriptor
 from embank_server.engine.tables.snapshot import Snapshot
-from embank_server.limits import Limits
+from embank_server.lookup.admit import drop_failed, enlist
+from embank_server.lookup.checks import judge
+from embank_server.lookup.counting import Histograms, count_answers
+from embank_server.lookup.outputs.missing import list_missing_ids
+from embank_server.lookup.outputs.pooled import pool
+from embank_server.lookup.outputs.scores import score
+from embank_server.lookup.outputs.sequences import gather
 from embank_server.lookup.plan import Plan
-from embank_server.lookup.protobuf.frame import frame
+from embank_server.lookup.protobuf.frame import frame_replies, size_replies
+from embank_server.lookup.raw_memory import now_ns
 from embank_server.lookup.rebatch import rebatch
+from embank_server.lookup.records import OutputKind, PlanRecord, Turn, Work
 from embank_server.lookup.resolve import resolve
-from embank_server.lookup.workspace import Workspace
 from embank_server.transport.interface import Batch
-
-# When a group was started, rebatched, resolved and framed, how long it padded, and when it ended.
-Moments = tuple[int, int, int, int, int, int]
-
-
-class Turn(NamedTuple):
-    """The limits of one turn of the step. A request that is alone may exceed them."""
-
-    work_bytes: int  # Those that the kernels touch.
-    entries: int  # Ids, bags and features.
-    reply_bytes: int
-    message_bytes: int
 
 
 class Stages(Protocol):
+    """Belongs to one step. Every compiled call gives up the GIL and must win it back, so `answer`
+    makes two: one before the transport reserves the replies, and one after."""
+
     turn: ClassVar[Turn]
 
-    def __init__(self, device: Device, work: Workspace, limits: Limits) -> None: ...
+    def __init__(self, device: Device, work: Work, histograms: Histograms) -> None: ...
 
-    def answer(
-        self, batch: Batch, rows: int, group: int, plan: Plan, snapshot: Snapshot
-    ) -> Moments:
-        """Answers the good requests of one group, and leaves them as the workspace's members."""
-
-
-def stages_for(device: Device) -> type[Stages]:
-    """Imports torch only for a GPU."""
-    if device.name == "cpu":
-        return CpuStages
-    from embank_server.lookup.gpu.stages import GpuStages
-
-    return GpuStages
+    def answer(self, batch: Batch, plan: Plan, snapshot: Snapshot) -> None:
+        """Answers the good requests of `work.group`, from `enlist` to `count_answers`."""
 
 
 class CpuStages:
@@ -53,39 +42,45 @@ class CpuStages:
         work_bytes=8 << 20, entries=1 << 18, reply_bytes=8 << 20, message_bytes=1 << 20
     )
 
-    def __init__(self, device: Device, work: Workspace, limits: Limits) -> None:
-        self._work, self._max_reply_bytes = work, limits.max_reply_bytes
+    def __init__(self, device: Device, work: Work, histograms: Histograms) -> None:
+        self._work, self._histograms = work, histograms
 
-    def answer(
-        self, batch: Batch, rows: int, group: int, plan: Plan, snapshot: Snapshot
-    ) -> Moments:
-        work, template, version = self._work, plan.template, snapshot.version
-        messages, requests, members = work.messages, work.requests, work.members
-        tallies, schema = work.tallies, (plan.options, plan.order)
-        started, is_first = monotonic_ns(), True
-        while True:  # Requests seldom fail, so the others then simply start over.
-            count, work.samples = rebatch.compiled(
-                *(requests, rows, group, *schema, members, tallies),
-                *(work.ids, work.weights, work.offsets),
-            )
-            work.count = count
-            if not count:
-                return 0, 0, 0, 0, 0, 0
-            rebatched = monotonic_ns()
-            failed = resolve.compiled(
-                *(requests, members, count, *schema, snapshot.descriptors, version, tallies),
-                *(work.ids, work.missing_ids, work.addresses, work.weights, work.offsets, is_first),
-            )
-            resolved = monotonic_ns()
-            replies = (
-                *(messages, requests, members, count, len(plan.features), tallies),
-                *(template.program, template.literals, version, self._max_reply_bytes),
-            )
-            if not failed + frame.compiled(*replies, True) + batch.reserve(rows):
-                break
-            is_first = False
-        frame.compiled(*replies, False)
-        framed, work.pad_ns = monotonic_ns(), 0
-        for output in plan.outputs:
-            output.launch(work, snapshot.descriptors)
-        return started, rebatched, resolved, framed, work.pad_ns, monotonic_ns()
+    def answer(self, batch: Batch, plan: Plan, snapshot: Snapshot) -> None:
+        work, tables = self._work, snapshot.descriptors
+        while _find_rows.compiled(work, plan, tables):
+            if not batch.reserve(work.request_count):
+                _write_replies.compiled(work, plan, tables, self._histograms)
+                return
+
+
+@EntryPoint
+def _find_rows(work: Work, plan: PlanRecord, tables: Span[Descriptor]) -> bool:
+    """False if no member is left. Requests seldom fail, so the others then simply start over."""
+    enlist(work, plan)
+    while work.member_count:
+        rebatch(work, plan)
+        work.moments.rebatched = now_ns()
+        resolve(work, plan, tables)
+        judge(work, plan, tables)
+        work.moments.resolved = now_ns()
+        size_replies(work, plan)
+        if not drop_failed(work):
+            return True
+    return False
+
+
+@EntryPoint
+def _write_replies(
+    work: Work, plan: PlanRecord, tables: Span[Descriptor], histograms: Histograms
+) -> None:
+    frame_replies(work, plan)
+    work.moments.framed, work.moments.pad_ns = now_ns(), 0
+    pool(work, plan)  # First, as it may give the scores their queries.
+    for position, feature in enumerate(plan.features):
+        if feature.kind == OutputKind.SCORES:
+            score(work, plan)
+        elif feature.kind != OutputKind.POOLED:
+            gather(work, feature, position, tables[feature.table])
+        if feature.reports_missing:
+            list_missing_ids(work, position)
+    count_answers(work, plan, histograms)

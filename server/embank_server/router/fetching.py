@@ -14,24 +14,21 @@ from embank.fields import tensor_header
 from embank.v1 import lookup_pb2 as pb
 from embank.v1.tensor_pb2 import Tensor
 from embank.wire import FORMAT_NAMES
-from embank_kernels.cpu.entry import Address, EntryPoint
-from embank_kernels.cpu.memory import load_int64
+from embank_kernels.cpu.entry import EntryPoint, subroutine
+from embank_kernels.cpu.jit import routine
 from embank_kernels.formats import FORMATS, RowFormat
-from embank_server.engine.tables import addressing
-from embank_server.engine.tables.addressing import Matrix, Vector
-from embank_server.engine.tables.table import COUNTER_FIELDS
+from embank_kernels.records import Record, Span
+from embank_server.engine.tables.descriptors import Counter, Descriptor
 from embank_server.errors import Refusal, quoted
-from embank_server.lookup import features as fs
-from embank_server.lookup import workspace as ws
 from embank_server.lookup.plan import Plan
 from embank_server.lookup.protobuf.wire import MALFORMED, SIZED, VARINT, key_of, read_field
 from embank_server.lookup.raw_memory import copy, load_unaligned_int64
-from embank_server.lookup.shard_check import id_at
+from embank_server.lookup.records import Buffer, PlanRecord, Range, Request
+from embank_server.lookup.rules import sought_end, sought_id
 from embank_server.router.fan_out import Answer, Question
 from embank_server.router.replies import find_field
-from embank_server.router.request import Request
 from embank_server.router.shards.table_map import NOBODY, TableMap
-from embank_server.store.tables.key_index import EMPTY, SLOT_BYTES, home_slot
+from embank_server.store.tables.key_index import EMPTY, home_slot
 from embank_server.store.tables.partitions import partition_of
 
 SCRATCH_BYTES_PER_ID = 128
@@ -44,15 +41,69 @@ _STORED, _DATA = key_of(pb.Sequence, "stored", SIZED), key_of(pb.StoredRows, "da
 _FORMAT, _DIM = (key_of(pb.StoredRows, name, VARINT) for name in ("format", "dim"))
 _ID_TENSOR, _TENSOR_DATA = key_of(pb.MissingIds, "ids", SIZED), key_of(Tensor, "data", SIZED)
 _INT64 = np.dtype(np.int64)
-
-# The columns of `Sources.tables`. The features of a table are a stretch of `Sources.features`.
-_PARTITIONS, _KEYED, _OWNERS, _FIRST_FEATURE, _END_FEATURE = range(5)
-# The columns of a fetch's `cells`, which has a row for each table of each shard: where the ids that
-# it is asked for are, and then the address and the bytes of the rows and missing ids in its reply.
-_COUNT, _START, _ROWS, _ROW_BYTES, _ABSENT, _ABSENT_BYTES = range(6)
-_CELL_COLUMNS = 6
+_UNREAD_COUNTERS = Span.zeros(int, len(Counter))
 
 Shapes = dict[str, tuple[RowFormat, int]]
+
+
+class _Table(Record):
+    """One table of a schema."""
+
+    owners: Span[int]  # The shard of each partition, or NOBODY.
+    users: Span[int]  # The positions of its features.
+    is_keyed: bool
+    stride: int  # As it was listed.
+
+
+class _Cell(Record):
+    """One table of one shard."""
+
+    asked: Range  # In `_Dealt.ids`.
+    rows: Buffer  # The bytes in its reply, ...
+    absent: Buffer  # ... and those of the ids that it lacks.
+
+
+class _Shape(Record):
+    """Of a table at the version that was read."""
+
+    format: int  # On the wire.
+    dim: int
+
+
+class _Sought(Record):
+    id: int
+    cell: int
+
+
+class _Slot(Record):
+    """As in `key_index.py`."""
+
+    id: int
+    row: int
+
+
+class _Dealt(Record):
+    """The distinct ids of a request, dealt out among the shards."""
+
+    tables: Span[_Table]
+    cells: Span[_Cell]  # By shard, then by table.
+    ids: Span[int]  # In the same order.
+    count: int
+    size_bytes: int  # Of their rows.
+    is_asked: Span[int]  # By shard.
+    spare_slots: int  # In each table's index.
+    lost_table: int  # Where an id belongs that nobody holds.
+    lost_partition: int
+    shapes: Span[_Shape]
+
+
+class _Fetched(Record):
+    """The memory of the tables that are made from the replies."""
+
+    rows: Span[int]
+    slots: Span[_Slot]
+    counters: Span[int]
+    descriptors: Span[Descriptor]
 
 
 class Sources:
@@ -61,30 +112,32 @@ class Sources:
     def __init__(self, plan: Plan, tables: TableMap) -> None:
         self.plan, self.shards = plan, tables.shards
         users: dict[str, list[int]] = {}
-        for position, feature in enumerate(plan.features):
+        for position, feature in enumerate(plan.schema):
             users.setdefault(feature.table, []).append(position)
-        self.names = list(users)
-        self.features = np.array([at for each in users.values() for at in each], np.int64)
-        self._owners = _owners(self.names, tables)  # `self.tables` points into them.
-        listed, rows, end = [tables.tables[name] for name in users], [], 0
-        for table, owners, positions in zip(listed, self._owners, users.values(), strict=True):
-            start, end = end, end + len(positions)
-            rows.append([len(owners), table.keyed, owners.ctypes.data, start, end])
-        self.tables = np.array(rows, np.int64)
-        self.strides = np.array([each.format.stride(each.dim) for each in listed], np.int64)
+        self.names, all_owners = list(users), _owners(list(users), tables)
+        self._tables = [  # They keep alive what `self.tables` points to.
+            _Table(
+                owners=Span(owners),
+                users=Span.of(int, users[name]),
+                is_keyed=(listed := tables.tables[name]).keyed,
+                stride=listed.format.stride(listed.dim),
+            )
+            for name, owners in zip(users, all_owners, strict=True)
+        ]
+        self.tables = Span.of(_Table, self._tables)
 
         # A shard's errors name the feature that a single server would name.
         options: dict[str, Any] = {"shared": True, "report_missing": True}
         options |= {"output": pb.OUTPUT_STORED, "missing": pb.MISSING_SKIP}
         features = [
-            pb.Feature(name=plan.features[each[0]].name, table=name, **options)
+            pb.Feature(name=plan.schema[each[0]].name, table=name, **options)
             for name, each in users.items()
         ]
         owned: dict[int, list[int]] = {}
-        for table_number, owners in enumerate(self._owners):
+        for table_number, owners in enumerate(all_owners):
             for shard in np.unique(owners[owners != NOBODY]).tolist():
                 owned.setdefault(shard, []).append(table_number)
-        self.tables_of = {shard: np.array(each, np.int64) for shard, each in owned.items()}
+        self.tables_of = {shard: Span.of(int, each) for shard, each in owned.items()}
         self.schemas = {
             shard: pb.LookupRequest(
                 schema=pb.Schema(features=[features[at] for at in each])
@@ -111,31 +164,30 @@ class Fetch:
         """`request` has been checked."""
         self._sources = sources
         shards, tables = len(sources.shards), len(sources.tables)
-        most = request.id_count + len(sources.features)
+        most = request.ids.count + len(sources.plan.schema)
+        self._dealt = dealt = _Dealt()
+        dealt.tables, dealt.shapes = sources.tables, Span.zeros(_Shape, tables)
+        dealt.cells, dealt.is_asked = Span.zeros(_Cell, shards * tables), Span.zeros(int, shards)
+        dealt.ids = Span.empty(int, most)
         # An index's size seeds its hash, so a caller cannot choose ids that all collide.
-        self._spare_slots = 1 + random.randrange(most // tables + 1)
-        self._ids = np.empty(most, np.int64)
-        self._cells = np.zeros((shards * tables, _CELL_COLUMNS), np.int64)
-        self._is_asked = np.zeros(shards, np.int64)
-        scratch = np.empty((2, most), np.int64), np.empty(2 * most + self._spare_slots, np.int64)
-        self._count, self.size_bytes, lost_table, lost_partition = _deal(
-            *(request.row, request.tallies, sources.plan.options, sources.tables, sources.features),
-            *(sources.strides, self._spare_slots, scratch[0], scratch[1]),
-            *(self._ids, self._cells, self._is_asked),
-        )
-        if lost_table >= 0:
-            table, count = sources.names[lost_table], sources.tables[lost_table, _PARTITIONS]
-            where = f"partition {lost_partition} of the {count} of table {quoted(table)}"
+        dealt.spare_slots = 1 + random.randrange(most // tables + 1)
+        sought, seen = Span.empty(_Sought, most), Span.empty(int, 2 * most + dealt.spare_slots)
+        if not _deal(dealt, request, sources.plan, sought, seen):
+            table = sources.names[dealt.lost_table]
+            count = sources.tables.array["owners"]["length"][dealt.lost_table]
+            where = f"partition {dealt.lost_partition} of the {count} of table {quoted(table)}"
             raise Refusal("NOT_SERVING", f"no shard holds {where}; see `serve --partition`")
-        self._asked: list[int] = np.flatnonzero(self._is_asked).tolist()
+        self.size_bytes = dealt.size_bytes
+        self._asked: list[int] = np.flatnonzero(dealt.is_asked.array).tolist()
 
     def questions(self) -> list[Question]:
         sources, questions = self._sources, []
-        cells = self._cells.reshape(len(sources.shards), -1, _CELL_COLUMNS)
+        asked = self._dealt.cells.array["asked"].reshape(len(sources.shards), -1)
+        starts, ends = asked["start"], asked["end"]
+        counts = ends - starts
         for shard in self._asked:
-            own = cells[shard]
-            ids = self._ids[own.item(0, _START) : own.item(-1, _START) + own.item(-1, _COUNT)]
-            lengths = own[:, _COUNT].take(sources.tables_of[shard])
+            ids = self._dealt.ids.array[starts.item(shard, 0) : ends.item(shard, -1)]
+            lengths = counts[shard].take(sources.tables_of[shard].array)
             pieces = [
                 sources.schemas[shard],
                 *(tensor_header(_IDS, _INT64, ids.nbytes), ids),
@@ -147,29 +199,28 @@ class Fetch:
     def read(self, answers: Sequence[Answer]) -> bytes:
         """Finds the rows in the replies, which must outlive `collect`. Returns a key for the shapes
         that the tables have at the replies' version."""
-        self._shapes = np.zeros((len(self._sources.tables), 2), np.int64)
-        for shard, (reply, address, _) in zip(self._asked, answers, strict=True):
-            tables = self._sources.tables_of[shard]
-            if not _read_reply(address, len(reply), shard, tables, self._shapes, self._cells):
+        for shard, answer in zip(self._asked, answers, strict=True):
+            reply = Buffer(address=answer.address, count=len(answer.reply))
+            if not _read_reply(self._dealt, reply, shard, self._sources.tables_of[shard]):
                 raise _fault(self._sources.shards[shard].address)
-        return self._shapes.tobytes()
+        return self._dealt.shapes.array.tobytes()
 
     def shapes(self) -> Shapes:
         """A table may have been replaced since it was listed."""
-        found = dict(zip(self._sources.names, self._shapes.tolist(), strict=True))
-        if any(format not in FORMAT_NAMES for format, _ in found.values()):
+        found = dict(zip(self._sources.names, self._dealt.shapes, strict=True))
+        if any(each.format not in FORMAT_NAMES for each in found.values()):
             raise Refusal("SERVER_FAULT", "a shard has a row format of a later release")
-        return {name: (FORMATS[FORMAT_NAMES[format]], dim) for name, (format, dim) in found.items()}
+        return {name: (FORMATS[FORMAT_NAMES[it.format]], it.dim) for name, it in found.items()}
 
-    def collect(self, strides: Any) -> None:
+    def collect(self, strides: Span[int]) -> None:
         """Copies the rows, which kernels need aligned, and indexes them by their ids."""
-        tables = len(strides)
-        self._rows = np.empty(int(self._cells[:, _ROW_BYTES].sum()) // 8 + 1, np.int64)
-        self._slots = np.full((2 * self._count + tables * self._spare_slots, 2), EMPTY, np.int64)
-        self._counters = np.zeros(COUNTER_FIELDS, np.int64)
-        self.descriptors = np.zeros((tables, addressing.DESCRIPTOR_FIELDS), np.int64)
-        memory = self._rows, self._slots, self._counters, self.descriptors
-        if (shard := _collect(self._ids, self._cells, strides, self._spare_slots, *memory)) >= 0:
+        dealt, tables = self._dealt, len(strides)
+        self._fetched = fetched = _Fetched()
+        fetched.rows = Span.empty(int, int(dealt.cells.array["rows"]["count"].sum()) // 8 + 1)
+        fetched.slots = Span.empty(_Slot, 2 * dealt.count + tables * dealt.spare_slots)
+        fetched.counters = _UNREAD_COUNTERS
+        self.descriptors = fetched.descriptors = Span.zeros(Descriptor, tables)
+        if (shard := _collect(dealt, strides, fetched)) != NOBODY:
             raise _fault(self._sources.shards[shard].address)
 
 
@@ -179,130 +230,134 @@ def _fault(shard: str) -> Refusal:
 
 @EntryPoint
 def _deal(
-    request: Vector,
-    tallies: Matrix,
-    options: Matrix,
-    tables: Matrix,
-    features: Vector,
-    strides: Vector,
-    spare_slots: int,
-    distinct: Matrix,
-    seen: Vector,
-    ids: Vector,
-    cells: Matrix,
-    is_asked: Vector,
-) -> tuple[int, int, int, int]:
-    """Lists the distinct ids by shard, then by table. Returns their number, the bytes of their
-    rows, and the table and the partition of one that nobody holds, or -1 twice."""
-    count = size_bytes = 0
-    for number in range(len(tables)):
-        table, first, capacity = tables[number], count, spare_slots
-        users = features[table[_FIRST_FEATURE] : table[_END_FEATURE]]
-        for user in range(len(users)):
-            capacity += 2 * (tallies[users[user] + 1, ws.ID] - tallies[users[user], ws.ID] + 1)
+    dealt: _Dealt, request: Request, plan: PlanRecord, sought: Span[_Sought], seen: Span[int]
+) -> bool:
+    """False if nobody holds an id. `sought` and `seen` are room to work in."""
+    for number, table in enumerate(dealt.tables):
+        first, capacity, dealt.lost_table = dealt.count, dealt.spare_slots, number
+        for position in table.users:
+            tally = request.tallies[position]
+            capacity += 2 * (sought_end(plan.features[position], tally) - tally.ids.start)
         for slot in range(capacity):
             seen[slot] = EMPTY
-        for user in range(len(users)):
-            option, end = options[users[user]], tallies[users[user] + 1, ws.ID]
-            for at in range(tallies[users[user], ws.ID], end + (option[fs.POLICY] == fs.FALLBACK)):
-                id = id_at(request, at) if at < end else option[fs.FALLBACK_ID]
-                if at < end and option[fs.PADDING] != 0 and id == option[fs.PADDING_ID]:
-                    continue
-                slot = home_slot(id, capacity)
-                while seen[slot] != EMPTY and distinct[0, seen[slot]] != id:
+        for position in table.users:
+            feature, tally = plan.features[position], request.tallies[position]
+            for at in range(tally.ids.start, sought_end(feature, tally)):
+                id, is_needed = sought_id(request, feature, tally, at)
+                slot = int(home_slot(id, capacity))
+                while seen[slot] != EMPTY and sought[seen[slot]].id != id:
                     slot = slot + 1 if slot + 1 < capacity else 0
-                if seen[slot] == EMPTY:
-                    partition = partition_of(id, table[_PARTITIONS], table[_KEYED] != 0)
-                    shard = load_int64(table[_OWNERS] + 8 * partition)
-                    if shard == NOBODY:
-                        return 0, 0, number, partition
-                    seen[slot], is_asked[shard] = count, 1
-                    distinct[0, count], distinct[1, count] = id, shard * len(tables) + number
-                    cells[distinct[1, count], _COUNT] += 1
-                    count += 1
-        size_bytes += (count - first) * strides[number]
-        if count == first:  # A shard still has to say what the table is like at this version.
-            shard = NOBODY
-            for partition in range(table[_PARTITIONS]):
-                shard = load_int64(table[_OWNERS] + 8 * partition) if shard == NOBODY else shard
-            if shard == NOBODY:
-                return 0, 0, number, 0
-            is_asked[shard] = 1
+                if is_needed and seen[slot] == EMPTY:
+                    seen[slot] = dealt.count
+                    if not _assign(dealt, number, id, sought[dealt.count]):
+                        return False
+        dealt.size_bytes += (dealt.count - first) * table.stride
+        if dealt.count == first and not _ask_any_owner(dealt, table):
+            return False
+    _sort_by_cell(dealt, sought[: dealt.count])
+    return True
 
-    end = 0
-    for cell in range(len(cells)):
-        end += cells[cell, _COUNT]
-        cells[cell, _START] = end
-    for at in range(count - 1, -1, -1):
-        cells[distinct[1, at], _START] -= 1
-        ids[cells[distinct[1, at], _START]] = distinct[0, at]
-    return count, size_bytes, -1, -1
+
+@subroutine
+def _assign(dealt: _Dealt, table_number: int, id: int, sought: _Sought) -> bool:
+    table = dealt.tables[table_number]
+    dealt.lost_partition = partition_of(id, len(table.owners), table.is_keyed)
+    shard = table.owners[dealt.lost_partition]
+    if shard == NOBODY:
+        return False
+    sought.id, sought.cell = id, shard * len(dealt.tables) + table_number
+    dealt.is_asked[shard] = 1
+    dealt.cells[sought.cell].asked.end += 1
+    dealt.count += 1
+    return True
+
+
+@routine
+def _ask_any_owner(dealt: _Dealt, table: _Table) -> bool:
+    """Even for no ids, a shard has to say what the table is like at this version."""
+    for shard in table.owners:
+        if shard != NOBODY:
+            dealt.is_asked[shard] = 1
+            return True
+    dealt.lost_partition = 0
+    return False
+
+
+@routine
+def _sort_by_cell(dealt: _Dealt, sought: Span[_Sought]) -> None:
+    """Until now, the end of each cell's range has been its number of ids."""
+    start = 0
+    for cell in dealt.cells:
+        count, cell.asked.start, cell.asked.end = cell.asked.end, start, start
+        start += count
+    for each in sought:
+        asked = dealt.cells[each.cell].asked
+        dealt.ids[asked.end] = each.id
+        asked.end += 1
 
 
 @EntryPoint
-def _read_reply(
-    reply: int, size_bytes: int, shard: int, own: Vector, shapes: Matrix, cells: Matrix
-) -> bool:
+def _read_reply(dealt: _Dealt, reply: Buffer, shard: int, own: Span[int]) -> bool:
     """False unless it has rows and missing ids for each of the shard's `own` tables."""
-    at, end, sequences, lists = reply, reply + size_bytes, 0, 0
+    at, end, sequences, lists = reply.address, reply.address + reply.count, 0, 0
+    cells = dealt.cells[shard * len(dealt.tables) :]
     while at < end:
         key, size, at = read_field(at, end)
         if key == MALFORMED or (key == _SEQUENCES and sequences == len(own)):
             return False
         if key == _SEQUENCES:
-            table, (start, size) = own[sequences], find_field(at - size, size, _STORED)
+            shape, rows = dealt.shapes[own[sequences]], cells[own[sequences]].rows
+            start, size = find_field(at - size, size, _STORED)
             format, dim = find_field(start, size, _FORMAT)[1], find_field(start, size, _DIM)[1]
-            if shapes[table, 1] and (shapes[table, 0] != format or shapes[table, 1] != dim):
+            if shape.dim and (shape.format != format or shape.dim != dim):
                 return False
-            shapes[table, 0], shapes[table, 1] = format, dim
-            cell = cells[shard * len(shapes) + table]
-            cell[_ROWS], cell[_ROW_BYTES] = find_field(start, size, _DATA)
+            shape.format, shape.dim = format, dim
+            rows.address, rows.count = find_field(start, size, _DATA)
             sequences += 1
         elif key == _MISSING_IDS and lists < len(own):
-            cell = cells[shard * len(shapes) + own[lists]]
+            absent = cells[own[lists]].absent
             start, size = find_field(at - size, size, _ID_TENSOR)
-            cell[_ABSENT], cell[_ABSENT_BYTES] = find_field(start, size, _TENSOR_DATA)
+            absent.address, absent.count = find_field(start, size, _TENSOR_DATA)
             lists += 1
     return sequences == lists == len(own)
 
 
 @EntryPoint
-def _collect(
-    ids: Vector,
-    cells: Matrix,
-    strides: Vector,
-    spare_slots: int,
-    rows: Address,
-    slots: Matrix,
-    counters: Address,
-    descriptors: Matrix,
-) -> int:
-    """Returns a shard whose reply does not match its ids, or -1."""
-    tables, base, first_slot = len(strides), rows + 0, 0
-    for table in range(tables):
-        capacity, stride, row = spare_slots, strides[table], 0
-        for number in range(table, len(cells), tables):
-            capacity += 2 * cells[number, _COUNT]
-        index = slots[first_slot : first_slot + capacity]
-        for number in range(table, len(cells), tables):
-            cell, first_row = cells[number], row
-            absent, absent_end = cell[_ABSENT], cell[_ABSENT] + cell[_ABSENT_BYTES]
-            for at in range(cell[_START], cell[_START] + cell[_COUNT]):
-                if absent + 8 <= absent_end and load_unaligned_int64(absent) == ids[at]:
-                    absent += 8
-                    continue
-                slot = home_slot(ids[at], capacity)
-                while index[slot, 1] != EMPTY:
-                    slot = slot + 1 if slot + 1 < capacity else 0
-                index[slot, 0], index[slot, 1] = ids[at], row
-                row += 1
-            if absent != absent_end or (row - first_row) * stride != cell[_ROW_BYTES]:
-                return number // tables
-            copy(base + first_row * stride, cell[_ROWS], cell[_ROW_BYTES])
-        fields = descriptors[table]
-        fields[addressing.BASE], fields[addressing.BASE_ROWS] = base, row
-        fields[addressing.STRIDE], fields[addressing.COUNTERS] = stride, counters
-        fields[addressing.KEY_SLOTS] = np.int64(slots.ctypes.data) + first_slot * SLOT_BYTES
-        fields[addressing.KEY_CAPACITY] = capacity
-        base, first_slot = base + row * stride, first_slot + capacity
-    return -1
+def _collect(dealt: _Dealt, strides: Span[int], fetched: _Fetched) -> int:
+    """Returns a shard whose reply does not match its ids, or NOBODY."""
+    tables, base, free_slots = len(strides), fetched.rows.address, fetched.slots
+    for number, table in enumerate(fetched.descriptors):
+        capacity = dealt.spare_slots
+        for at in range(number, len(dealt.cells), tables):
+            capacity += 2 * (dealt.cells[at].asked.end - dealt.cells[at].asked.start)
+        index, free_slots = free_slots[:capacity], free_slots[capacity:]
+        for slot in index:
+            slot.id = slot.row = EMPTY
+        table.base, table.stride, table.counters = base, strides[number], fetched.counters.address
+        table.keys.slots, table.keys.capacity = index.address, capacity
+        for at in range(number, len(dealt.cells), tables):
+            cell = dealt.cells[at]
+            if not _add_rows(table, index, cell, dealt.ids[cell.asked.start : cell.asked.end]):
+                return at // tables
+        base += table.base_rows * table.stride
+    return NOBODY
+
+
+@routine
+def _add_rows(table: Descriptor, index: Span[_Slot], cell: _Cell, ids: Span[int]) -> bool:
+    first_row = row = table.base_rows
+    absent, absent_end = cell.absent.address, cell.absent.address + cell.absent.count
+    for id in ids:
+        if absent + 8 <= absent_end and load_unaligned_int64(absent) == id:
+            absent += 8
+            continue
+        slot = int(home_slot(id, len(index)))
+        while index[slot].row != EMPTY:
+            slot = slot + 1 if slot + 1 < len(index) else 0
+        index[slot].id, index[slot].row = id, row
+        row += 1
+    if absent != absent_end or (row - first_row) * table.stride != cell.rows.count:
+        return False
+    copy(table.base + first_row * table.stride, cell.rows.address, cell.rows.count)
+    table.base_rows = row
+    return True

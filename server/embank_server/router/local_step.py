@@ -7,29 +7,25 @@ from functools import partial
 from time import monotonic_ns
 from typing import Any
 
-import numpy as np
-from numpy.typing import NDArray
-
+from embank_kernels.records import Span
 from embank_server.engine.devices.cpu import CpuDevice
 from embank_server.engine.tables.catalog import Catalog
+from embank_server.engine.tables.descriptors import Descriptor
 from embank_server.engine.tables.snapshot import Snapshot
 from embank_server.limits import Limits
-from embank_server.lookup import workspace as ws
 from embank_server.lookup.plan import Plan
+from embank_server.lookup.records import Request
 from embank_server.lookup.step import Step
-from embank_server.lookup.workspace import Workspace
 from embank_server.monitoring.metrics import ServerMetrics
 from embank_server.router.fetching import Fetch, Sources
-from embank_server.router.request import Request
-from embank_server.transport import interface
 from embank_server.transport.inbox import address_of, new_bytes
-from embank_server.transport.interface import Batch, Message
+from embank_server.transport.interface import NO_DEADLINE, Batch, Kind, Message
 
 
 class FetchedSnapshot(Snapshot):
     """All that a step reads of a snapshot."""
 
-    def __init__(self, version: int, catalog: Catalog, descriptors: NDArray[np.int64]) -> None:
+    def __init__(self, version: int, catalog: Catalog, descriptors: Span[Descriptor]) -> None:
         self.version, self.catalog, self.descriptors = version, catalog, descriptors
 
 
@@ -39,8 +35,9 @@ class LocalPlan:
     def __init__(self, sources: Sources, fetch: Fetch) -> None:
         shapes = fetch.shapes()
         self.catalog = Catalog(shapes)
-        self.plan = Plan(sources.plan.features, self.catalog, sources.plan.dtype)
-        self.strides = np.array([format.stride(dim) for format, dim in shapes.values()], np.int64)
+        self.plan = Plan(sources.plan.schema, self.catalog, sources.plan.value_dtype)
+        strides = [format.stride(dim) for format, dim in shapes.values()]
+        self.strides, self.widest_stride = Span.of(int, strides), max(strides)
 
 
 class LocalSteps:
@@ -74,13 +71,16 @@ class _LocalStep:
 
     def __init__(self, limits: Limits) -> None:
         self._step = Step(self, self, CpuDevice(), limits, ServerMetrics(), takes_heavy=True)
+        self._message, self._reply = self._step.work.messages[0], self._step.work.requests[0].reply
         self._outcome: bytes | Exception | None = None
 
     def answer(self, request: Request, tag: int | None, plan: Plan, snapshot: Snapshot) -> bytes:
         self._plan, self.newest = plan, snapshot
-        kind, now = interface.UNARY if tag is None else interface.TAGGED, monotonic_ns()
-        body = request.row.item(ws.BODY), len(request.body)
-        self._step.messages[0] = 0, *body, kind, tag or 0, False, interface.NO_DEADLINE, now, now
+        message, body = self._message, request.body
+        message.next, message.address, message.size_bytes = 0, body.address, body.count
+        message.kind, message.tag = Kind.UNARY if tag is None else Kind.TAGGED, tag or 0
+        message.deadline_ns = NO_DEADLINE
+        message.read_ns = message.queued_ns = monotonic_ns()
         self._step(self, 1)
         outcome, self._outcome = self._outcome, None
         if isinstance(outcome, bytes):
@@ -97,18 +97,16 @@ class _LocalStep:
     def check_schema_size(self, size_bytes: int) -> None:
         pass
 
-    def refuse(self, batch: Batch, work: Workspace, row: int, error: Exception | None) -> None:
+    def refuse(self, batch: Batch, request: Request, error: Exception | None) -> None:
         self._outcome = error
 
-    def set_aside(self, batch: Batch, work: Workspace, row: int) -> None:
+    def set_aside(self, batch: Batch, request: Request) -> None:
         raise AssertionError("the request is in the usual form, and its version is here")
 
     def message(self, row: int) -> Message:
         raise AssertionError("only a step's owner asks for messages")
 
     def reserve(self, count: int, loan: Any = None) -> int:
-        request = self._step.requests[0]
-        if size_bytes := request.item(interface.REPLY_BYTES):
-            self._outcome = reply = new_bytes(None, size_bytes)
-            request[interface.REPLY] = address_of(reply)
+        self._outcome = reply = new_bytes(None, self._reply.size_bytes)
+        self._reply.address = address_of(reply)
         return 0

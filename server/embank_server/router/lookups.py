@@ -11,27 +11,26 @@ from functools import partial
 from time import monotonic_ns
 from typing import Any, TypeVar
 
-import numpy as np
-
 from embank.v1.lookup_pb2 import LookupRequest
+from embank_kernels.records import Span
 from embank_server.errors import Refusal, no_room, quoted, too_large
-from embank_server.lookup import workspace as ws
-from embank_server.lookup.errors import bad_weight, explain, reply_too_large
+from embank_server.lookup.errors import explain, reply_too_large
 from embank_server.lookup.plan import Plan
 from embank_server.lookup.protobuf.decode import split_messages
+from embank_server.lookup.records import Request, State, Work
 from embank_server.monitoring.metrics import RouterMetrics
 from embank_server.router.fan_out import Answer, FanOut, Question
 from embank_server.router.fetching import SCRATCH_BYTES_PER_ID, Fetch, Sources
 from embank_server.router.joining import Joiner
 from embank_server.router.local_step import LocalPlan, LocalSteps
-from embank_server.router.request import Request
+from embank_server.router.request import RoutedRequest
 from embank_server.router.route import Route
 from embank_server.router.shards.channels import Headers, forwarded
 from embank_server.router.shards.directory import Directory
 from embank_server.router.shards.table_map import TableMap
 from embank_server.router.splitting import split
 from embank_server.router.turns import MOST_AHEAD
-from embank_server.rpc.calls import Call, Calls, Reply, outcome
+from embank_server.rpc.calls import Call, Calls, Reply, outcome, stream_tag
 from embank_server.rpc.decoding import (
     check_schema_size,
     decode_schema,
@@ -43,9 +42,8 @@ from embank_server.rpc.decoding import (
 from embank_server.rpc.field_count import parsed_bytes
 from embank_server.rpc.hosting.methods import METHODS
 from embank_server.rpc.schema_cache import SchemaCache
-from embank_server.transport import interface
 from embank_server.transport.inbox import address_of
-from embank_server.transport.interface import Message
+from embank_server.transport.interface import DONE, Arrival, Kind, Message
 
 Result = TypeVar("Result")
 
@@ -66,9 +64,9 @@ class RoutedLookups:
         self._local_plans: SchemaCache[LocalPlan] = SchemaCache(self._limits.plan_bytes // 2, _size)
         self._local_steps = LocalSteps(calls.limits)
         self._threads = ThreadPoolExecutor(_THREADS, "embank-route")
-        self._messages = np.zeros((1, interface.MESSAGE_COLUMNS), np.int64)
-        self._messages[0, interface.KIND] = interface.BUNDLE
-        self._requests = np.zeros((MOST_AHEAD, ws.REQUEST_COLUMNS), np.int64)
+        self._work = Work(messages=Span.zeros(Arrival, 1), requests=Span.zeros(Request, MOST_AHEAD))
+        self._arrival, self._requests = self._work.messages[0], list(self._work.requests)
+        self._work.message_count, self._arrival.kind = 1, Kind.BUNDLE
 
     def start(self, message: Message, most: int) -> list["asyncio.Task[Any]"]:
         """Starts up to `most` of a message's lookups. The others go back into the queue."""
@@ -79,24 +77,33 @@ class RoutedLookups:
         return [call.run(_shed() if is_late else self._answer(call)) for call in calls]
 
     def _split(self, message: Message, most: int) -> list[Call]:
-        calls, requests = [], self._requests[:most]
-        row, body = self._messages[0], message.body
-        row[: interface.KIND] = message.offset, address_of(body), len(body)
-        row[interface.IS_GONE], row[interface.READ_NS] = message.is_gone, message.read_ns
-        for request in requests[: split_messages(self._messages, 1, requests)].tolist():
-            if request[ws.STATE] != ws.OK:
-                tag = None if request[ws.STATE] >= ws.BROKEN_BUNDLE else request[ws.TAG]
-                self._calls.refuse(message, tag, explain(request, None, self._limits))
+        calls, work, arrival, body = [], self._work, self._arrival, message.body
+        arrival.next, arrival.address, arrival.size_bytes = (
+            message.offset,
+            address_of(body),
+            len(body),
+        )
+        arrival.is_gone, arrival.read_ns, work.most_requests = (
+            message.is_gone,
+            message.read_ns,
+            most,
+        )
+        split_messages(work)
+        for request in self._requests[: work.request_count]:
+            if request.state != State.OK:
+                self._calls.refuse(
+                    message, stream_tag(request), explain(request, None, self._limits)
+                )
             elif call := self._calls.split(message, request):
                 calls.append(call)
-        if (offset := int(row[interface.NEXT])) == interface.DONE:
+        if (offset := arrival.next) == DONE:
             message.close()
         else:
             asyncio.get_running_loop().call_soon(message.resume, offset)
         return calls
 
     async def _answer(self, call: Call) -> Reply:
-        headers, request, parsed = forwarded(call.message.headers()), Request(call.body), None
+        headers, request, parsed = forwarded(call.message.headers()), RoutedRequest(call.body), None
         version = request.version or request.min_version
         if not request.is_usual:
             call.charge(parsed_bytes(call.body, LookupRequest, self._limits))
@@ -110,11 +117,13 @@ class RoutedLookups:
             try:
                 if parsed is not None:  # As on a server, the schema is checked first.
                     await self._way(call, schema_bytes(parsed, self._limits), parsed.dtype, visible)
-                    request, parsed = Request(usual_form(parsed, self._limits)), None
+                    request, parsed = RoutedRequest(usual_form(parsed, self._limits)), None
                 reply = await self._look_up(request, call, visible, headers)
                 if (now := call.rights()) is not rights:  # They may have been narrowed meanwhile.
-                    await self._way(call, request.schema(), request.dtype, tables.seen_with(now))
-                self._calls.usage.ids[call.message.caller] += request.id_count
+                    await self._way(
+                        call, request.schema(), request.key.reply_dtype, tables.seen_with(now)
+                    )
+                self._calls.usage.ids[call.message.caller] += request.ids.count
                 return reply
             except Refusal as error:
                 if error.reason not in _DOUBTFUL:
@@ -140,31 +149,35 @@ class RoutedLookups:
         return self._directory.tables
 
     async def _look_up(
-        self, request: Request, call: Call, tables: TableMap, headers: Headers
+        self, request: RoutedRequest, call: Call, tables: TableMap, headers: Headers
     ) -> Reply:
-        check_schema_size(request.schema_size_bytes, self._limits)  # Before it is copied.
-        way = await self._way(call, request.schema(), request.dtype, tables)
+        check_schema_size(request.key.schema.count, self._limits)  # Before it is copied.
+        way = await self._way(call, request.schema(), request.key.reply_dtype, tables)
         if isinstance(way, Sources):
             return await self._fetch_and_pool(way, request, call, headers)
         route, max_bytes = way.route, self._limits.max_reply_bytes
         reply_bytes = request.check(route.plan, self._limits)
         if reply_bytes > max_bytes and not route.may_shrink:
             raise reply_too_large(reply_bytes, self._limits)
-        call.charge(len(request.body))  # For its parts.
+        call.charge(request.body.count)  # For its parts.
         call.reserve_reply(min(reply_bytes, max_bytes))
         answers = await self._ask(split(request, route), route.plan, request, call, headers)
         if reply_bytes > max_bytes and (size := sum(len(e.reply) for e in answers)) > max_bytes:
             raise reply_too_large(size, self._limits)
         if len(answers) == 1:
             return [answers[0].reply]
-        return await self._run(partial(way.join, answers, request, call.stream_tag), reply_bytes)
+        join = partial(way.join, answers, request, call.stream_tag)
+        if (reply := await self._run(join, reply_bytes)) is None:
+            # The tables are not as they were listed. Fetched rows say for themselves what they are.
+            return await self._fetch_and_pool(Sources(route.plan, tables), request, call, headers)
+        return reply
 
     async def _fetch_and_pool(
-        self, sources: Sources, request: Request, call: Call, headers: Headers
+        self, sources: Sources, request: RoutedRequest, call: Call, headers: Headers
     ) -> bytes:
         max_bytes = self._limits.max_reply_bytes
         reply_bytes = min(request.check(sources.plan, self._limits), max_bytes)
-        call.charge(scratch_bytes := SCRATCH_BYTES_PER_ID * request.id_count)
+        call.charge(scratch_bytes := SCRATCH_BYTES_PER_ID * request.ids.count)
         fetch = await self._run(partial(Fetch, sources, request), scratch_bytes)
         if fetch.size_bytes > max_bytes:
             what = "the rows to fetch from the shards would have {} bytes"
@@ -178,11 +191,16 @@ class RoutedLookups:
         )
         version = answers[0].version
         pool = partial(self._local_steps.answer, request, call.stream_tag, plan, fetch, version)
-        read_bytes = request.id_count * int(plan.strides.max())
+        read_bytes = request.ids.count * plan.widest_stride
         return await self._run(pool, read_bytes + reply_bytes)
 
     async def _ask(
-        self, questions: list[Question], plan: Plan, request: Request, call: Call, headers: Headers
+        self,
+        questions: list[Question],
+        plan: Plan,
+        request: RoutedRequest,
+        call: Call,
+        headers: Headers,
     ) -> list[Answer]:
         results = await self._fan_out.ask(
             questions, request.version, request.min_version, headers, call.deadline
@@ -190,7 +208,7 @@ class RoutedLookups:
         answers = [each for each in results if isinstance(each, Answer)]
         if len(answers) < len(results):
             refusals = [each for each in results if isinstance(each, Refusal)]
-            raise _first_refusal(refusals, plan, request)
+            raise _first_refusal(refusals, plan)
         return answers
 
     async def _run(self, work: Callable[[], Result], size_bytes: int) -> Result:
@@ -205,7 +223,7 @@ class RoutedLookups:
 
     def _new_way(self, schema: bytes, dtype: int, tables: TableMap) -> Joiner | Sources:
         plan = Plan(decode_schema(schema, self._limits), tables.catalog, value_dtype(dtype))
-        if all(tables.whole_holders(name) for name in {each.table for each in plan.features}):
+        if all(tables.whole_holders(name) for name in {each.table for each in plan.schema}):
             route = Route(schema, plan, tables)
             if len(route.parts) == 1 or not plan.has_scores:
                 return Joiner(route)
@@ -217,9 +235,9 @@ async def _shed() -> Reply:
 
 
 def _size(compiled: Joiner | Sources | LocalPlan) -> int:
-    """What a router adds to a plan is smaller than the plan."""
+    """A router adds the plans of the shards' parts, and less than that again."""
     plan = compiled.route.plan if isinstance(compiled, Joiner) else compiled.plan
-    return 2 * 1024 * len(plan.features)
+    return 3 * plan.size_bytes
 
 
 def _as_told(refusal: Refusal, tables: TableMap, told: set[str]) -> TableMap | None:
@@ -233,30 +251,21 @@ def _as_told(refusal: Refusal, tables: TableMap, told: set[str]) -> TableMap | N
     return tables.repartitioned(name, count, bool(keyed)) if is_news else None
 
 
-def _first_refusal(refusals: Sequence[Refusal], plan: Plan, request: Request) -> Refusal:
-    """The one that a single server would have come to first."""
-    in_schema = list(plan.features)
-    in_order = [in_schema[at].name for at in plan.order]
+def _first_refusal(refusals: Sequence[Refusal], plan: Plan) -> Refusal:
+    """The one that a single server would have come to first. It goes through the features in the
+    schema's order, to plan them and then to look up their ids, and at last sizes the reply."""
 
     def rank(refusal: Refusal) -> tuple[int, int]:
         if refusal.reason == "TABLE_NOT_FOUND":
-            tables = [feature.table for feature in in_schema]
-            return 1, tables.index(str(refusal.metadata["table"]))
+            return 1, [each.table for each in plan.schema].index(str(refusal.metadata["table"]))
         if refusal.reason == "ID_NOT_FOUND":
-            name = str(refusal.metadata["feature"])  # A very long one arrives cut short.
-            return 2, next(at for at, each in enumerate(in_order) if each.startswith(name))
+            names, name = [each.name for each in plan.schema], str(refusal.metadata["feature"])
+            if name not in names:  # A very long one arrives cut short.
+                name = next(each for each in names if each.startswith(name))
+            return 2, names.index(name)
         return (3 if refusal.reason == "TOO_LARGE" else 0), 0
 
-    ranked = [(rank(each), each) for each in refusals]
-    bags = request.bags()
-    if len(bad := np.flatnonzero(~np.isfinite(bags.weights))):
-        # A shard would name the weight's position in its own part.
-        owners = np.searchsorted(request.tallies[:, ws.WEIGHT], bad, side="right") - 1
-        places = np.argsort(plan.order)[owners]
-        first = places.argmin()
-        own = (2, int(places[first])), bad_weight(plan, bags, owners[first], bad[first])
-        ranked = [own, *(each for each in ranked if each[1].reason != "INVALID_REQUEST")]
-    return min(ranked, key=lambda each: each[0])[1]
+    return min(refusals, key=rank)
 
 
 def _unanswered(listings: Sequence[object], refusal: Refusal) -> Refusal | None:

@@ -5,12 +5,10 @@ from collections.abc import Sequence
 from itertools import pairwise
 from typing import Any, NamedTuple
 
-import numpy as np
-from numpy.typing import NDArray
-
 from embank.v1.lookup_pb2 import LookupRequest, Schema
-from embank_server.lookup import features as columns
+from embank_kernels.records import Span
 from embank_server.lookup.plan import Plan
+from embank_server.lookup.records import Range
 from embank_server.router.shards.shard import Shard
 from embank_server.router.shards.table_map import TableMap
 
@@ -21,20 +19,20 @@ class Part(NamedTuple):
     shard: Shard
     features: list[int]  # Their positions in the whole schema.
     schema_field: bytes
-    runs: NDArray[
-        np.int64
-    ]  # [n, 2]: the first feature of each run of neighbours, and the next one.
+    runs: Span[Range]  # Of those that are neighbours.
 
 
 class Route:
     def __init__(self, schema: bytes, plan: Plan, tables: TableMap) -> None:
-        self.plan = plan
-        owners = _owners([feature.table for feature in plan.features], tables)
+        self.plan, self.catalog = plan, tables.catalog
+        owners = _owners([feature.table for feature in plan.schema], tables)
         features = Schema.FromString(schema).features
         self.parts = [_part(shard, owners, features) for shard in dict.fromkeys(owners)]
-        policies = plan.options[plan.id_bytes > 0, columns.POLICY]
-        cuts = plan.options[:, [columns.REPORT_MISSING, columns.TOP_K]]
-        self.may_shrink = bool((policies == columns.SKIP).any() or cuts.any())
+        # Whether a reply can be smaller than its forecast.
+        self.may_shrink = any(
+            each.report_missing or each.top_k or (each.missing == "skip" and not each.is_pooled)
+            for each in plan.schema
+        )
 
 
 def _owners(names: Sequence[str], tables: TableMap) -> list[Shard]:
@@ -51,5 +49,5 @@ def _part(shard: Shard, owners: Sequence[Shard], features: Sequence[Any]) -> Par
     borders = [at for at, (before, here) in enumerate(pairwise(own)) if before != here]
     positions = [at for at, owner in enumerate(owners) if owner is shard]
     request = LookupRequest(schema=Schema(features=[features[at] for at in positions]))
-    runs = np.array(borders, np.int64).reshape(-1, 2)
-    return Part(shard, positions, request.SerializeToString(), runs)
+    runs = [Range(start=start, end=end) for start, end in pairwise(borders)][::2]
+    return Part(shard, positions, request.SerializeToString(), Span.of(Range, runs))

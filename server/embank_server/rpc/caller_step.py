@@ -3,13 +3,11 @@
 from dataclasses import dataclass, field
 from time import monotonic_ns
 
-from embank_kernels.cpu.entry import EntryPoint
 from embank_server.access.callers import Callers
 from embank_server.access.usage import Usage
-from embank_server.engine.tables.addressing import Matrix
 from embank_server.engine.tables.catalog import Catalog
-from embank_server.lookup import workspace as ws
 from embank_server.lookup.step import Step
+from embank_server.lookup.workspace import MAX_REQUESTS
 from embank_server.transport.interface import Batch
 
 # A caller waits for the turn that is under way. So for some time after two callers have met, turns
@@ -37,7 +35,7 @@ class CallerStep:
 
     def __init__(self, step: Step, callers: Callers, usage: Usage, traffic: Traffic | None) -> None:
         self.messages = step.messages[:_MAX_MESSAGES] if traffic else step.messages
-        self.requests, self.replies = step.requests, step.replies
+        self.replies = step.replies
         self._step = step
         self._callers = callers
         self._usage = usage
@@ -46,7 +44,7 @@ class CallerStep:
         self._caller = -1
 
     def __call__(self, batch: Batch, count: int) -> None:
-        caller, started, most = batch.caller, monotonic_ns(), ws.MAX_REQUESTS
+        caller, started, most = batch.caller, monotonic_ns(), MAX_REQUESTS
         traffic = self._traffic
         if self._shortens and traffic.last_caller not in (caller, -1):
             traffic.shared_until_ns = started + _SHARED_FOR_NS
@@ -55,19 +53,8 @@ class CallerStep:
         self._caller = traffic.last_caller = caller
         if rows := self._step(batch, count, most, self._visible):
             traffic.fitting[caller] = max(rows * _SHORT_TURN_NS // (monotonic_ns() - started), 1)
-            answered, ids = count_answered.compiled(self.requests, rows)
-            self._usage.requests[caller] += answered
-            self._usage.ids[caller] += ids
+            self._usage.requests[caller] += self._step.work.answered
+            self._usage.ids[caller] += self._step.work.answered_ids
 
     def _visible(self, catalog: Catalog) -> Catalog:
         return self._callers.rights(self._caller).visible(catalog)
-
-
-@EntryPoint
-def count_answered(requests: Matrix, rows: int) -> tuple[int, int]:
-    """The requests that a turn has answered, and their ids."""
-    answered = ids = 0
-    for row in range(rows):
-        if requests[row, ws.STATE] == ws.OK:
-            answered, ids = answered + 1, ids + requests[row, ws.ID_COUNT]
-    return answered, ids

@@ -15,12 +15,11 @@ from embank_server.access.rights import Rights
 from embank_server.access.usage import Usage
 from embank_server.errors import no_room
 from embank_server.limits import Limits
-from embank_server.lookup import workspace as ws
 from embank_server.lookup.errors import reply_too_large
+from embank_server.lookup.records import Request
 from embank_server.monitoring.metrics import CallMetrics
 from embank_server.rpc.status import CODES, as_refusal, error_message, status_of
 from embank_server.transport import interface
-from embank_server.transport.inbox import address_of
 from embank_server.transport.interface import Message, Part, Wait
 
 Result = TypeVar("Result")
@@ -75,12 +74,12 @@ class Calls:
             responses = LookupStreamResponse(responses=[response])
             message.send(responses.SerializeToString(deterministic=True))
 
-    def split(self, bundle: Message, request: Sequence[int], reply_bytes: int = 0) -> "Call | None":
-        """One row of a stream's message as a call of its own. Without room for it and for
+    def split(self, bundle: Message, request: Request, reply_bytes: int = 0) -> "Call | None":
+        """One request of a stream's message as a call of its own. Without room for it and for
         `reply_bytes`, it is refused."""
-        size_bytes, tag = request[ws.BODY_BYTES], request[ws.TAG]
-        start = request[ws.BODY] - address_of(bundle.body) if size_bytes else 0
-        split = bundle.split(Part(start, size_bytes, tag, request[ws.DEADLINE_NS], reply_bytes))
+        size_bytes, tag = request.body.count, request.tag
+        start = request.body.address - request.message.address if size_bytes else 0
+        split = bundle.split(Part(start, size_bytes, tag, request.deadline_ns, reply_bytes))
         if isinstance(split, str):
             self.refuse(bundle, tag, no_room(split))
             return None
@@ -181,3 +180,8 @@ async def outcome(work: Future[Result]) -> Result:
         if not work.cancel():
             await asyncio.gather(waiting, return_exceptions=True)
         raise
+
+
+def stream_tag(request: Request) -> int | None:
+    """The tag under which a request is refused, or None if that ends its call."""
+    return request.tag if request.is_tagged and not request.state.ends_stream else None

@@ -16,7 +16,6 @@ from embank.wire import DTYPES, decode_tensor, field_header
 from embank_kernels.backend import Keep, Metric, Side
 from embank_server.errors import invalid, quoted, too_large
 from embank_server.limits import Limits
-from embank_server.lookup.errors import Bags
 from embank_server.lookup.features import Feature, Missing, OutputName
 from embank_server.rpc.field_count import parsed_bytes
 
@@ -47,7 +46,6 @@ _POLICIES: dict[int, Missing] = {0: "error", 1: "error", 2: "zero", 3: "skip", 4
 
 _SCHEMA_BYTES_PER_FEATURE = 1024
 _INT64 = np.dtype(np.int64)
-_NO_WEIGHTS = np.empty(0, np.float32)
 
 
 def _classes_with_raw_schema() -> dict[str, Any]:
@@ -113,18 +111,9 @@ def id_vector(tensor: Tensor, what: str, limits: Limits) -> NDArray[np.int64]:
     return ids if ids.dtype is _INT64 else ids.astype(_INT64)  # A uint64 keeps its bits.
 
 
-def decode_bags(request: ParsedLookup, limits: Limits) -> Bags:
-    ids = id_vector(request.ids, "ids", limits)
-    lengths = vector(request.lengths, "lengths", LENGTH_DTYPES, limits.max_ids).astype(_INT64)
-    weights = _NO_WEIGHTS
-    if request.HasField("weights"):
-        weights = vector(request.weights, "weights", FP32_ONLY, limits.max_ids)
-    return Bags(request.batch_size, ids, lengths, weights)
-
-
 def usual_form(request: ParsedLookup, limits: Limits) -> bytes:
     """Serializes the request in the only form that the step reads: each field once, raw tensors."""
-    schema, bags = schema_bytes(request, limits), decode_bags(request, limits)
+    schema = schema_bytes(request, limits)
     kind = lookup_pb2.LookupRequest
     scalars = "batch_size", "dtype", "version", "min_version", "report_stage_times"
     pieces: list[Any] = [
@@ -132,9 +121,13 @@ def usual_form(request: ParsedLookup, limits: Limits) -> bytes:
         field_header(kind.SCHEMA_FIELD_NUMBER, len(schema)),
         schema,
     ]
-    queries = vector(request.queries, "queries", FP32_ONLY)
-    tensors: list[NDArray[Any]] = [bags.ids, bags.lengths, bags.weights, queries]
-    for name, values in zip(("ids", "lengths", "weights", "queries"), tensors, strict=True):
+    tensors = {
+        "ids": id_vector(request.ids, "ids", limits),
+        "lengths": vector(request.lengths, "lengths", LENGTH_DTYPES, limits.max_ids).astype(_INT64),
+        "weights": vector(request.weights, "weights", FP32_ONLY, limits.max_ids),
+        "queries": vector(request.queries, "queries", FP32_ONLY),
+    }
+    for name, values in tensors.items():
         field = kind.DESCRIPTOR.fields_by_name[name]
         pieces += tensor_header(field.number, values.dtype, values.nbytes), values
     return b"".join(pieces)

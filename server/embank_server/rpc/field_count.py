@@ -9,8 +9,8 @@ from typing import Any
 import numpy as np
 from google.protobuf.descriptor import FieldDescriptor
 
-from embank_kernels.cpu.entry import EntryPoint
-from embank_server.engine.tables.addressing import Matrix, Vector
+from embank_kernels.cpu.entry import EntryPoint, Int64s
+from embank_kernels.cpu.records import stack_ints
 from embank_server.errors import too_large
 from embank_server.limits import Limits
 from embank_server.lookup.protobuf.wire import MALFORMED, SIZED, read_field
@@ -35,12 +35,10 @@ def parsed_bytes(data: Bytes, message_type: Any, limits: Limits) -> int:
         return 0
     most_fields = _FIELDS_PER_FEATURE * max(limits.max_features, _DEFAULTS.max_features)
     most_numbers = max(limits.max_ids, _DEFAULTS.max_ids)
-    stack = np.empty(2 * DEPTH, np.int64)
     fields, numbers, longest = count_fields(
         address_of(data),
         len(data),
         field_kinds(message_type.DESCRIPTOR),
-        stack,
         most_fields,
         most_numbers,
     )
@@ -75,11 +73,11 @@ def field_kinds(root: Any) -> Any:
 
 @EntryPoint
 def count_fields(
-    at: int, size: int, table: Matrix, stack: Vector, most_fields: int, most_numbers: int
+    at: int, size: int, table: Int64s, most_fields: int, most_numbers: int
 ) -> tuple[int, int, int]:
     """The fields, the listed numbers, and the most of those in a row. It stops past a limit, and at
     bytes that the parser will refuse."""
-    end, row, depth = at + size, 0, 0
+    end, row, depth, stack = at + size, 0, 0, stack_ints()
     fields = numbers = run = 0
     while fields <= most_fields and run <= most_numbers and numbers <= 3 * most_numbers:
         if at == end:
@@ -91,7 +89,7 @@ def count_fields(
         key, value, after = read_field(at, end)
         if key == MALFORMED:
             break
-        kind = table[row, key >> 3] if key >> 3 < FIELD_NUMBERS else OTHER
+        kind = table[row * FIELD_NUMBERS + (key >> 3)] if key >> 3 < FIELD_NUMBERS else OTHER
         is_sized, count = key & 7 == SIZED, int(kind < OTHER)
         fields += is_sized or not count
         at = after

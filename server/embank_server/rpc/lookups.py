@@ -12,15 +12,14 @@ from embank.v1.lookup_pb2 import LookupRequest
 from embank_server.engine.engine import Engine
 from embank_server.engine.tables.catalog import Catalog
 from embank_server.errors import no_room
-from embank_server.lookup import workspace as ws
 from embank_server.lookup.plan import Plan
-from embank_server.lookup.stages import stages_for
-from embank_server.lookup.step import Step
-from embank_server.lookup.workspace import Workspace
+from embank_server.lookup.records import Request, State
+from embank_server.lookup.step import Step, stages_for
+from embank_server.lookup.workspace import scratch_bytes
 from embank_server.monitoring.metrics import ServerMetrics
 from embank_server.rpc import decoding
 from embank_server.rpc.caller_step import CallerStep, Traffic
-from embank_server.rpc.calls import Call, Calls, outcome
+from embank_server.rpc.calls import Call, Calls, outcome, stream_tag
 from embank_server.rpc.decoding import parse_lookup
 from embank_server.rpc.field_count import parsed_bytes
 from embank_server.rpc.schema_cache import SchemaCache
@@ -41,7 +40,7 @@ class Lookups:
         self._metrics = metrics
         self._loop = asyncio.get_running_loop()
         self._plans: SchemaCache[Plan] = SchemaCache(
-            self._limits.plan_bytes, lambda plan: 1024 * len(plan.features)
+            self._limits.plan_bytes, lambda plan: plan.size_bytes
         )
         self._parser = ThreadPoolExecutor(1, "embank-parse")
         self.steps: list[Step] = []
@@ -79,43 +78,38 @@ class Lookups:
     def check_schema_size(self, size_bytes: int) -> None:
         decoding.check_schema_size(size_bytes, self._limits)
 
-    def refuse(self, batch: Batch, work: Workspace, row: int, error: Exception | None) -> None:
-        number, state, tag = work.requests[row, [interface.MESSAGE, ws.STATE, ws.TAG]].tolist()
-        is_whole = (
-            work.messages[number, interface.KIND] == interface.UNARY or state >= ws.BROKEN_BUNDLE
-        )
-        self._calls.refuse(batch.message(number), None if is_whole else tag, error)
+    def refuse(self, batch: Batch, request: Request, error: Exception | None) -> None:
+        self._calls.refuse(batch.message(request.reply.message), stream_tag(request), error)
 
-    def set_aside(self, batch: Batch, work: Workspace, row: int) -> None:
-        request = work.requests[row].tolist()
-        number = request[interface.MESSAGE]
-        message = batch.message(number)
-        if work.messages[number, interface.KIND] == interface.BUNDLE:
+    def set_aside(self, batch: Batch, request: Request) -> None:
+        message = batch.message(request.reply.message)
+        if request.message.kind == interface.Kind.BUNDLE:
             # Charging the reply now stops the stream before it has set aside all that it asks for.
-            reply_bytes = request[ws.DETAIL] if request[ws.STATE] == ws.HEAVY else 0
+            reply_bytes = request.tensor_bytes if request.state == State.HEAVY else 0
             reply_bytes *= reply_bytes <= self._limits.max_reply_bytes
-            call = self._calls.split(message, request, reply_bytes)
+            call = self._calls.split(message, request, int(reply_bytes))
         else:
-            work.messages[number, interface.NEXT] = interface.KEPT
+            request.message.next = interface.KEPT
             call = Call(self._calls, message)
         if call is not None:
-            self._loop.call_soon_threadsafe(lambda: call.run(self._prepare(call, request)))
+            prepare = partial(self._prepare, call, request.copy())
+            self._loop.call_soon_threadsafe(lambda: call.run(prepare()))
 
-    async def _prepare(self, call: Call, request: list[int]) -> None:
-        state, body = request[ws.STATE], None
-        if state == ws.HEAVY:
-            call.charge(ws.scratch_bytes(request[ws.ID_COUNT], request[ws.LENGTH_COUNT]))
-        elif state == ws.UNUSUAL:
+    async def _prepare(self, call: Call, request: Request) -> None:
+        """The addresses in `request` may no longer be valid."""
+        state, key, body = request.state, request.key, None
+        if state == State.HEAVY:
+            call.charge(scratch_bytes(request))
+        elif state == State.UNUSUAL:
             body = await self._rewrite(call)
         else:
-            versions = request[ws.VERSION] & _UINT64, request[ws.MIN_VERSION] & _UINT64
-            catalog = await self._wait(call, *versions)
-            if state != ws.EARLY:
-                start, size_bytes = request[ws.SCHEMA] - request[ws.BODY], request[ws.SCHEMA_BYTES]
-                call.charge(size_bytes)
-                schema = bytes(call.body[start : start + size_bytes])
-                await self._compile(call, schema, request[ws.DTYPE], catalog)
-        if not call.message.requeue(body, is_heavy=state == ws.HEAVY):
+            catalog = await self._wait(call, key.version & _UINT64, key.min_version & _UINT64)
+            if state == State.UNPLANNED:
+                call.charge(key.schema.count)
+                start = key.schema.address - request.body.address if key.schema.count else 0
+                schema = bytes(call.body[start : start + key.schema.count])
+                await self._compile(call, schema, key.reply_dtype, catalog)
+        if not call.message.requeue(body, is_heavy=state == State.HEAVY):
             raise no_room("backlog")
 
     async def _compile(self, call: Call, schema: bytes, dtype: int, catalog: Catalog) -> None:

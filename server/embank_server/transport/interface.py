@@ -19,10 +19,6 @@ DONE, KEPT = -1, -2  # The transport closes the message; or whoever has kept it 
 REFUSED = -1
 NO_DEADLINE = 2**63 - 1
 
-NEXT, ADDRESS, SIZE, KIND, MESSAGE_TAG, IS_GONE, DEADLINE_NS, READ_NS, QUEUED_NS = range(9)
-MESSAGE_COLUMNS = 9
-UNARY, BUNDLE, TAGGED = range(3)
-MESSAGE, REPLY_BYTES, ALIGNED_AT, REPLY = range(4)
 
 Bytes = bytes | memoryview
 Wait = Literal["waiters", "writers"]

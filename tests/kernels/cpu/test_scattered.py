@@ -6,6 +6,8 @@ import pytest
 from embank_kernels import cpu
 from embank_kernels.backend import ZERO_ROW
 from embank_kernels.cpu.arrays import DTYPES
+from embank_kernels.cpu.ops.gathering import gather_rows, split_rows
+from embank_kernels.cpu.ops.pooling import pool_bags
 from embank_kernels.formats import BF16, FORMATS, FP16, FP32
 from embank_kernels.pooling import PooledFeature, PoolLayout
 
@@ -44,7 +46,8 @@ def test_values_go_to_their_targets(format, dtype):
         rows = np.empty((200, dim), DTYPES[dtype.name])
         cpu.gather(addresses, format, rows)
         targets = Targets(runs(rows))
-        cpu.gather_to(addresses, format, dim, dtype, BOUNDS, targets.addresses)
+        rows_of = format.number, format.stride(dim), dim
+        gather_rows(addresses, BOUNDS, len(BOUNDS) - 1, targets.addresses, *rows_of, dtype.number)
         assert targets.memory.tobytes() == targets.expected
 
         layout = PoolLayout([PooledFeature(format, dim, flag, not flag) for flag in (True, False)])
@@ -52,7 +55,8 @@ def test_values_go_to_their_targets(format, dtype):
         pooled = np.empty((19, 2 * dim), DTYPES[dtype.name])
         cpu.pool(addresses, offsets[:39], weights, layout, pooled)
         targets = Targets(pooled)
-        cpu.pool_to(addresses, offsets, weights, layout, dtype, targets.addresses)
+        where = dtype.number, targets.addresses, None
+        pool_bags(addresses, offsets, weights, layout.columns, len(pooled), *where)
         assert targets.memory.tobytes() == targets.expected
 
 
@@ -67,5 +71,5 @@ def test_codes_go_to_their_targets(name, with_biases):
         wanted = [Targets(runs(part)) for part in parts[: 2 + with_biases]]
         targets = np.zeros((len(BOUNDS) - 1, 3), np.int64)
         targets[:, : len(wanted)] = np.transpose([each.addresses for each in wanted])
-        cpu.gather_codes_to(addresses, format, dim, BOUNDS, targets)
+        split_rows(addresses, BOUNDS, len(targets), targets, format.code_bytes(dim))
         assert all(each.memory.tobytes() == each.expected for each in wanted)

@@ -15,10 +15,10 @@ pytestmark = pytest.mark.skipif(platform.machine() != "x86_64", reason="names x8
 PRINT_POOL = """
 import sys
 from llvmlite import binding
-from embank_kernels.cpu.ops.pooling import _pool
+from embank_kernels.cpu.ops.pooling import pool_bags
 
-_pool.compiled
-(compiled,) = _pool.dispatcher.overloads.values()
+pool_bags.compiled
+(compiled,) = pool_bags.dispatcher.overloads.values()
 if "arm" not in sys.argv:
     print(compiled.library.get_asm_str())
     sys.exit()

@@ -6,10 +6,9 @@ from tests.server.fuzz import guards
 
 # isort: split
 from embank_server.cli import main
-from embank_server.engine.tables import addressing
 from embank_server.engine.tables.table import LoadedTable
 from embank_server.engine.tables.versions import Versions
-from embank_server.lookup.workspace import Workspace
+from embank_server.lookup import workspace
 
 
 def wait_briefly_for_versions():
@@ -27,12 +26,12 @@ def drop_checks():
 
     def with_a_row_too_many(table):
         fields = descriptor(table)
-        fields[addressing.BASE_ROWS] += 1
+        fields.base_rows += 1
         return fields
 
     LoadedTable.descriptor = with_a_row_too_many
-    resize = Workspace.resize
-    Workspace.resize = lambda work, ids, bags, tallies: resize(work, ids, min(bags, 1), tallies)
+    resize = workspace.resize
+    workspace.resize = lambda work, bags, **others: resize(work, bags=min(bags, 1), **others)
 
 
 if __name__ == "__main__":

@@ -1,6 +1,6 @@
 """Makes a stray access in this process fail at once. Import it before the engine.
 
-Numba's bounds checks cover the kernels that take shaped arrays, and raise IndexError. The others
+Numba's bounds checks cover the kernels that take spans, and raise IndexError. The others
 take raw addresses, so tables, request buffers, outputs and scratch are put against guard pages.
 """
 
@@ -70,7 +70,7 @@ def _guard_messages_and_replies():
         refused = reserve(batch, count)
         for row in batch._replies.keys() - batch.stand_ins.keys():
             stand_in = batch.stand_ins[row] = _allocate(len(batch._replies[row][1]), np.uint8)
-            batch._step.requests[row, inbox.interface.REPLY] = stand_in.ctypes.data
+            batch._step.replies["address"][row] = stand_in.ctypes.data
         return refused
 
     def settle_stand_ins(batch):

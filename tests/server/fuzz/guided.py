@@ -32,7 +32,7 @@ from embank_server.rpc.in_place import Request
 from embank_server.store.errors import GenerationMismatch, InvalidInput, TableNotFound
 from embank_server.store.log.edits import encode_edits
 from embank_server.store.reader import Store
-from embank_server.transport import interface
+from embank_server.transport.interface import Kind
 from tests.server.fuzz import seeds
 from tests.server.fuzz.forgeries import Forger, mutate_content, refusal_of
 from tests.server.fuzz.mutants import mutant
@@ -70,7 +70,7 @@ class Requests:
                 case "Lookup":
                     self._look_up(data)
                 case "LookupStream":
-                    [outcomes] = self._stepper.outcomes(self._snapshot, [data], interface.BUNDLE)
+                    [outcomes] = self._stepper.outcomes(self._snapshot, [data], Kind.BUNDLE)
                     _check(outcomes, LookupStreamResponse)
                 case "Upsert":
                     encode_edits(tables._decode_upsert(data, LIMITS)[0], self._state)
@@ -84,7 +84,7 @@ class Requests:
         [[alone]] = self._stepper.outcomes(self._snapshot, [data])
         _check([alone], LookupResponse)
         if alone is None:
-            decoding.decode_bags(parse_lookup(data), LIMITS)
+            decoding.usual_form(parse_lookup(data), LIMITS)
         elif isinstance(alone, bytes) and not parse_lookup(data).report_stage_times:
             assert self._stepper.outcomes(self._snapshot, [data] * 2) == [[alone]] * 2
 

@@ -3,7 +3,6 @@
 from time import monotonic_ns
 from types import SimpleNamespace
 
-from embank_server.lookup import workspace as ws
 from embank_server.lookup.plan import Plan
 from embank_server.lookup.step import Step
 from embank_server.monitoring.metrics import ServerMetrics
@@ -16,14 +15,14 @@ class Stepper:
     def __init__(self, device, limits, new_batch=ObjectBatch):
         self._limits, self._new_batch = limits, new_batch
         self._versions = SimpleNamespace(newest=None, find=lambda *_: None)
-        self._step = Step(self, self._versions, device, limits, ServerMetrics())
+        self.step = Step(self, self._versions, device, limits, ServerMetrics())
 
-    def outcomes(self, snapshot, requests, kind=interface.UNARY):
+    def outcomes(self, snapshot, requests, kind=interface.Kind.UNARY):
         """For each message, its replies, its errors, and None for each request set aside."""
         self._versions.newest = snapshot
         waiting = lookups = [_Lookup(each, kind) for each in requests]
         while waiting:
-            batch = self._new_batch(self._step, waiting)
+            batch = self._new_batch(self.step, waiting)
             batch.run()
             batch.settle()
             waiting = [each for each in waiting if each.is_open]
@@ -36,12 +35,12 @@ class Stepper:
     def check_schema_size(self, size_bytes):
         decoding.check_schema_size(size_bytes, self._limits)
 
-    def refuse(self, batch, work, row, error):
-        batch.message(work.requests[row, interface.MESSAGE]).outcomes.append(error)
+    def refuse(self, batch, request, error):
+        batch.message(request.reply.message).outcomes.append(error)
 
-    def set_aside(self, batch, work, row):
-        assert work.requests[row, ws.STATE] != ws.OK
-        self.refuse(batch, work, row, None)
+    def set_aside(self, batch, request):
+        assert request.state.is_set_aside
+        self.refuse(batch, request, None)
 
 
 class _Lookup:

@@ -11,8 +11,8 @@ from embank.v1 import lookup_pb2 as pb
 from embank.wire import decode_tensor, encode_tensor
 from embank_server import Table, publish
 from embank_server.engine.devices.cpu import CpuDevice
+from embank_server.engine.tables.descriptors import Counter
 from embank_server.engine.tables.snapshot import Snapshot
-from embank_server.engine.tables.table import IDS, MISSING_IDS
 from embank_server.limits import Limits
 from embank_server.lookup.stages import CpuStages
 from embank_server.transport.inbox import ObjectBatch
@@ -53,7 +53,7 @@ def test_requests_with_one_schema_keep_their_own_dtype_and_version(snapshot):
 def test_ids_are_counted_once_when_a_bad_request_makes_its_batch_start_over(snapshot):
     good, bad = one_turn(snapshot, request(1, 2), request(9))
     assert (values(good).item(), bad.reason) == (3, "ID_NOT_FOUND")
-    assert snapshot.tables["t"].counters[[IDS, MISSING_IDS]].tolist() == [3, 1]
+    assert snapshot.tables["t"].counters[[Counter.IDS, Counter.MISSING_IDS]].tolist() == [3, 1]
 
 
 def test_a_weight_is_checked_wherever_it_stands(snapshot):
@@ -78,11 +78,10 @@ def test_a_request_that_has_waited_for_half_of_its_time_is_shed(snapshot):
 def test_a_failed_launch_sends_no_reply_and_spares_the_other_groups(snapshot, monkeypatch):
     answer, fault = CpuStages.answer, RuntimeError("the launch failed")
 
-    def fail_for_the_second_group(stages, batch, rows, group, *others):
-        moments = answer(stages, batch, rows, group, *others)
-        if group == 1:
+    def fail_for_the_second_group(stages, *others):
+        answer(stages, *others)
+        if stages._work.group == 1:
             raise fault
-        return moments
 
     monkeypatch.setattr(CpuStages, "answer", fail_for_the_second_group)
     requests = [request(id, feature={"max_length": id}) for id in (1, 2, 3, 2)]

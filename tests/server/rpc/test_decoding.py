@@ -7,16 +7,16 @@ import pytest
 from embank.v1.lookup_pb2 import LookupRequest
 from embank_server.errors import Refusal
 from embank_server.limits import Limits
-from embank_server.rpc.decoding import decode_bags, parse_lookup, schema_bytes
+from embank_server.rpc.decoding import parse_lookup, schema_bytes, usual_form
 
 COUNT = 100_000
 OVERSIZED = {
     "ids has 100,000 entries": (
-        decode_bags,
+        usual_form,
         LookupRequest(ids={"ints": [0] * COUNT}).SerializeToString(),
     ),
     "lengths has 100,000": (
-        decode_bags,
+        usual_form,
         LookupRequest(lengths={"ints": [0] * COUNT}).SerializeToString(),
     ),
     "100,000 pieces": (schema_bytes, LookupRequest(schema={}).SerializeToString() * COUNT),

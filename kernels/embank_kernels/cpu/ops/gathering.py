@@ -5,11 +5,12 @@ import numpy as np
 from embank_kernels import checks
 from embank_kernels.backend import ZERO_ROW
 from embank_kernels.cpu.arrays import DTYPES, Array, contiguous, output, plain_format
-from embank_kernels.cpu.entry import Address, EntryPoint, subroutine
+from embank_kernels.cpu.entry import Address, EntryPoint, Int64s
 from embank_kernels.cpu.memory import load_float, load_int64, store_float
 from embank_kernels.cpu.ops.blocks import Block, block_width, for_block
 from embank_kernels.cpu.ops.prefetching import FAR, NEAR, prefetch_rows, skip_padding
-from embank_kernels.cpu.ops.tiles import new_tile, store_tile, tile_vector
+from embank_kernels.cpu.ops.tiles import new_tile, store_tile, tile_vector, value_bytes
+from embank_kernels.cpu.records import stack_ints
 from embank_kernels.cpu.vectors.access import load, store
 from embank_kernels.cpu.vectors.copying import clear_bytes, copy_bytes
 from embank_kernels.cpu.vectors.flow import loop
@@ -21,34 +22,13 @@ _STRETCH = 4  # Rows that share the cost of choosing their code. More would bunc
 
 def gather(addresses: Array, format: RowFormat, out: Array) -> None:
     (count, dim), dtype = out.shape, plain_format("out", out).number
-    source = addresses, format.number, format.stride(dim), dim
-    _gather_rows(*source, dtype, out.itemsize, 1, None, None, count, out)
-
-
-def gather_to(
-    addresses: Array, format: RowFormat, dim: int, dtype: RowFormat, bounds: Array, targets: Array
-) -> None:
-    """Like `gather`, but writes the rows of addresses[bounds[i]:bounds[i + 1]] one after another
-    from the address `targets[i]`. bounds: int64 [runs + 1]. targets: int64 [runs]."""
-    stride, size, runs = format.stride(dim), dtype.bits // 8, len(targets)
-    _gather_rows(
-        addresses, format.number, stride, dim, dtype.number, size, runs, bounds, targets, 0, None
-    )
+    _gather_into(addresses, count, format.number, format.stride(dim), dim, dtype, out)
 
 
 def gather_codes(
     addresses: Array, format: RowFormat, codes: Array, scales: Array, biases: Array
 ) -> None:
-    _split_rows(addresses, codes.shape[1], 1, None, None, len(codes), codes, scales, biases)
-
-
-def gather_codes_to(
-    addresses: Array, format: RowFormat, dim: int, bounds: Array, targets: Array
-) -> None:
-    """Like `gather_to` for `gather_codes`. targets: int64 [runs, 3], where each run's codes, scales
-    and biases go. Biases whose target is 0 are not written."""
-    size = format.code_bytes(dim)
-    _split_rows(addresses, size, len(targets), bounds, targets, 0, None, None, None)
+    _split_into(addresses, len(codes), codes.shape[1], codes, scales, biases)
 
 
 def dequantize_rows(
@@ -82,32 +62,24 @@ def _decode_rows(
     for_block(number, column, width, decode_rows)
 
 
-@subroutine
-def _bound(bounds: int, run: int, count: int) -> int:
-    """Where a run starts. Without `bounds` there is one run, of `count` rows."""
-    return int(load_int64(bounds + 8 * run)) if bounds != 0 else run * count
-
-
 @EntryPoint
-def _gather_rows(
+def gather_rows(
     addresses: Address,
+    bounds: Int64s,
+    runs: int,
+    targets: Int64s,
     format: int,
     row_bytes: int,
     dim: int,
     dtype: int,
-    out_bytes: int,
-    runs: int,
-    bounds: Address,
-    targets: Address,
-    count: int,
-    out: Address,
 ) -> None:
-    """Decodes rows to `targets` by `bounds`, or else `count` rows to `out`."""
-    i, total, size = _bound(bounds, 0, count), _bound(bounds, runs, count), dim * out_bytes
+    """Decodes the rows of addresses[bounds[i]:bounds[i + 1]], and writes them one after another
+    from the address `targets[i]`, of any alignment."""
+    i, total, out_bytes = bounds[0], bounds[runs], value_bytes(dtype)
+    size = dim * out_bytes
     tile, far = new_tile(i), prefetch_rows(addresses, i, total, FAR, row_bytes)
     for run in range(runs):
-        end = _bound(bounds, run + 1, count)
-        origin = (load_int64(targets + 8 * run) if targets != 0 else out + 0) - i * size
+        end, origin = bounds[run + 1], targets[run] - i * size
         while i < end:
             first, target, stop = i, origin + i * size, min(end, i + _STRETCH)
             while i < stop and load_int64(addresses + 8 * i) != ZERO_ROW:
@@ -126,28 +98,18 @@ def _gather_rows(
 
 
 @EntryPoint
-def _split_rows(
-    addresses: Address,
-    size: int,
-    runs: int,
-    bounds: Address,
-    targets: Address,
-    count: int,
-    all_codes: Address,
-    all_scales: Address,
-    all_biases: Address,
+def split_rows(
+    addresses: Address, bounds: Int64s, runs: int, targets: Int64s, code_bytes: int
 ) -> None:
-    """Splits rows to `targets` by `bounds`, or else `count` rows to the three arrays."""
+    """Like `gather_rows`, but `targets` has three addresses for each run: for its codes, its
+    scales and its biases. Biases whose address is 0 are not written."""
+    size, total = code_bytes, bounds[runs]
     row_bytes = HEADER_BYTES + (size + 7 & -8)
-    first, total = _bound(bounds, 0, count), _bound(bounds, runs, count)
-    far = prefetch_rows(addresses, first, total, FAR, row_bytes)
-    codes, scales, biases = all_codes + 0, all_scales + 0, all_biases + 0
+    far = prefetch_rows(addresses, bounds[0], total, FAR, row_bytes)
     for run in range(runs):
-        if targets != 0:
-            own = targets + 24 * run
-            codes, scales, biases = load_int64(own), load_int64(own + 8), load_int64(own + 16)
-        start = _bound(bounds, run, count)
-        for i in range(_bound(bounds, run + 1, count) - start):
+        codes, scales, biases = targets[3 * run], targets[3 * run + 1], targets[3 * run + 2]
+        start = bounds[run]
+        for i in range(bounds[run + 1] - start):
             row = load_int64(addresses + 8 * (start + i))
             if row == ZERO_ROW:
                 scale = bias = np.float32(0)
@@ -159,3 +121,21 @@ def _split_rows(
             store_float(scales + 4 * i, scale)
             if biases != 0:
                 store_float(biases + 4 * i, bias)
+
+
+@EntryPoint
+def _gather_into(
+    addresses: Address, count: int, format: int, row_bytes: int, dim: int, dtype: int, out: Address
+) -> None:
+    run = stack_ints()
+    run[0], run[1], run[2] = 0, count, out
+    gather_rows(addresses, run, 1, run[2:], format, row_bytes, dim, dtype)
+
+
+@EntryPoint
+def _split_into(
+    addresses: Address, count: int, size: int, codes: Address, scales: Address, biases: Address
+) -> None:
+    run = stack_ints()
+    run[0], run[1], run[2], run[3], run[4] = 0, count, codes, scales, biases
+    split_rows(addresses, run, 1, run[2:], size)

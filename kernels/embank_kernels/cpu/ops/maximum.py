@@ -5,22 +5,22 @@ import math
 from embank_kernels.backend import ZERO_ROW
 from embank_kernels.cpu.codecs import for_codec
 from embank_kernels.cpu.codecs.base import Codec
-from embank_kernels.cpu.entry import Address, EntryPoint, Int64s
+from embank_kernels.cpu.entry import Address, EntryPoint
 from embank_kernels.cpu.memory import load_int64
 from embank_kernels.cpu.ops.blocks import BLOCK, Block, for_columns
 from embank_kernels.cpu.ops.prefetching import FAR, FAR_LEVEL
-from embank_kernels.cpu.ops.tiles import new_tile, store_tile
+from embank_kernels.cpu.ops.tiles import new_tile, store_tile, value_bytes
 from embank_kernels.cpu.vectors.access import load, store
 from embank_kernels.cpu.vectors.flow import branch, loop
 from embank_kernels.cpu.vectors.values import F32, I64, LANES, Int, Value, vectorized
-from embank_kernels.pooling import COLUMN, DIM, FIELDS, FORMAT, MAXIMUM
+from embank_kernels.pooling import PoolColumns
 
 
 @vectorized
 def _find_maxima(
     addresses: Int, start: Int, end: Int, final: Int, number: Int, first: Int, width: Int, tile: Int
 ) -> None:
-    """Of `width` columns from `first` on. `final` is the last index of the whole batch."""
+    """Of `width` columns from `first` on. `final` is the last index of the feature."""
     zeros = start.constant(F32, [0] * LANES)
     lowest = zeros.where(start.equals(end), -math.inf)
 
@@ -39,27 +39,20 @@ def _find_maxima(
 @EntryPoint
 def pool_maxima(
     addresses: Address,
-    offsets: Int64s,
-    table: Int64s,
-    features: int,
+    bounds: Address,
+    feature: PoolColumns,
     batch: int,
+    dtype: int,
     targets: Address,
     out: Address,
-    total_dim: int,
-    dtype: int,
-    out_bytes: int,
+    stride: int,
 ) -> None:
-    """Fills the columns that the sums leave. Takes `targets`, or else `out` and `total_dim`."""
-    tile, final = new_tile(batch), offsets[features * batch] - 1
-    for feature in range(features):
-        own = feature * FIELDS
-        format, dim = table[own + FORMAT], table[own + DIM]
-        for sample in range(batch * table[own + MAXIMUM]):
-            start, end = offsets[feature * batch + sample], offsets[feature * batch + sample + 1]
-            row = load_int64(targets + 8 * sample) if targets != 0 else out + 0
-            first, column = sample * total_dim + table[own + COLUMN], 0
-            while column < dim:
-                width = min(dim - column, BLOCK)
-                _find_maxima(addresses, start, end, final, format, column, width, tile)
-                store_tile(tile, 1, width, dtype, 0, row + (first + column) * out_bytes, 0)
-                column += width
+    """Sample i goes to `out + targets[i]` or, without `targets`, to `out + i * stride`."""
+    tile, final = new_tile(batch), load_int64(bounds + 8 * batch) - 1
+    for sample in range(batch):
+        start, end = load_int64(bounds + 8 * sample), load_int64(bounds + 8 * sample + 8)
+        row = out + (load_int64(targets + 8 * sample) if targets != 0 else sample * stride)
+        for column in range(0, feature.dim, BLOCK):
+            width = min(feature.dim - column, BLOCK)
+            _find_maxima(addresses, start, end, final, feature.format, column, width, tile)
+            store_tile(tile, 1, width, dtype, 0, row + column * value_bytes(dtype), 0)

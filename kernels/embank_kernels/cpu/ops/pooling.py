@@ -1,23 +1,19 @@
 """Pooled lookups. A bag's sums stay in vector registers, one block of columns at a time."""
 
-import numpy as np
-
 from embank_kernels.backend import ZERO_ROW
 from embank_kernels.cpu.arrays import Array, plain_format
-from embank_kernels.cpu.entry import Address, EntryPoint, Int64s
+from embank_kernels.cpu.entry import Address, EntryPoint
 from embank_kernels.cpu.memory import CACHE_LINE, load_int64
 from embank_kernels.cpu.ops.bags import row_addresses
 from embank_kernels.cpu.ops.blocks import Block, block_width, for_block
 from embank_kernels.cpu.ops.maximum import pool_maxima
 from embank_kernels.cpu.ops.prefetching import FAR, FAR_LEVEL, NEAR, prefetch_rows
-from embank_kernels.cpu.ops.tiles import TILE_ROWS, new_tile, store_tile, tile_vector
-from embank_kernels.cpu.vectors.access import load, prefetch_line, store
+from embank_kernels.cpu.ops.tiles import TILE_ROWS, new_tile, store_tile, tile_vector, value_bytes
+from embank_kernels.cpu.vectors.access import load, prefetch_line, scratch, store
 from embank_kernels.cpu.vectors.flow import branch, loop
 from embank_kernels.cpu.vectors.values import F32, I64, LANES, Int, Value, vectorized
-from embank_kernels.formats import RowFormat
-from embank_kernels.pooling import COLUMN, DIM, FIELDS, FORMAT, MAXIMUM, MEAN, WEIGHTED, PoolLayout
-
-_ONE = np.ones(1, np.float32)  # The weight of every id of an unweighted feature.
+from embank_kernels.pooling import PoolColumns, PoolLayout
+from embank_kernels.records import Span
 
 # Bags are pooled in runs, so that short ones share the cost of choosing their code. A run's rows
 # stay in the first-level cache from one block to the next.
@@ -27,11 +23,8 @@ _RUN_IDS = 64
 def pool(
     addresses: Array, offsets: Array, weights: Array | None, layout: PoolLayout, out: Array
 ) -> None:
-    table, dtype = layout.table, plain_format("out", out).number
-    where = table, len(table), len(out), None, out, layout.total_dim, dtype, out.itemsize
-    _pool(addresses, offsets, weights, _ONE, *where)
-    if layout.has_maximum:
-        pool_maxima(addresses, offsets, *where)
+    dtype = plain_format("out", out).number
+    pool_bags(addresses, offsets, weights, layout.columns, len(out), dtype, None, out)
 
 
 def pool_ids(
@@ -41,20 +34,12 @@ def pool_ids(
     pool(addresses, offsets, weights, layout, out)
 
 
-def pool_to(
-    addresses: Array,
-    offsets: Array,
-    weights: Array | None,
-    layout: PoolLayout,
-    dtype: RowFormat,
-    targets: Array,
-) -> None:
-    """Like `pool`, but writes sample i's values to the address `targets[i]` (int64 [batch])."""
-    table = layout.table
-    where = table, len(table), len(targets), targets, None, 0, dtype.number, dtype.bits // 8
-    _pool(addresses, offsets, weights, _ONE, *where)
-    if layout.has_maximum:
-        pool_maxima(addresses, offsets, *where)
+@vectorized
+def _new_one(beside: Int) -> Int:
+    """The address of the weight of every id of an unweighted feature."""
+    one = scratch(beside, 4)
+    store(one, beside.constant(F32, 1))
+    return one
 
 
 @vectorized
@@ -126,31 +111,31 @@ def _bounds(offsets: Value, bag: Value) -> tuple[Value, Value]:
 
 
 @EntryPoint
-def _pool(
+def pool_bags(
     addresses: Address,
     offsets: Address,
     weights: Address,
-    one: Address,
-    table: Int64s,
-    features: int,
+    features: Span[PoolColumns],
     batch: int,
+    dtype: int,
     targets: Address,
     out: Address,
-    total_dim: int,
-    dtype: int,
-    out_bytes: int,
 ) -> None:
-    """Pools every bag, writing to `targets`, or else to `out` with rows of `total_dim`."""
-    first, last_index = load_int64(offsets), load_int64(offsets + 8 * features * batch) - 1
+    """Writes sample i's values to the address `targets[i]`, of any alignment, or else to `out`."""
+    first, last_index = load_int64(offsets), load_int64(offsets + 8 * len(features) * batch) - 1
     prefetch_rows(addresses, first, last_index + 1, FAR, 2 * CACHE_LINE)
-    tile, stride = new_tile(batch), total_dim * out_bytes
-    for feature in range(features):
-        own, bounds = feature * FIELDS, offsets + 8 * feature * batch
-        format, dim = table[own + FORMAT], table[own + DIM]
-        factors, step = (weights + 0, 4) if table[own + WEIGHTED] else (one + 0, 0)
+    tile, one, out_bytes = new_tile(batch), _new_one(batch), value_bytes(dtype)
+    last = features[len(features) - 1]
+    stride = (last.first_column + last.dim) * out_bytes
+    for number, feature in enumerate(features):
+        bounds, format, dim = offsets + 8 * number * batch, feature.format, feature.dim
+        own_out = out + feature.first_column * out_bytes
+        if feature.is_maximum:
+            pool_maxima(addresses, bounds, feature, batch, dtype, targets, own_out, stride)
+            continue
+        factors, step = (weights + 0, 4) if feature.is_weighted else (one, 0)
         ids = load_int64(bounds + 8 * batch) - load_int64(bounds)
-        bags_a_run = max(1, min(TILE_ROWS, _RUN_IDS * batch // (ids + 1)))
-        bag = batch * table[own + MAXIMUM]  # Those are left to `pool_maxima`.
+        bags_a_run, bag = max(1, min(TILE_ROWS, _RUN_IDS * batch // (ids + 1))), 0
         while bag < batch:
             run, bags = bounds + 8 * bag, min(bags_a_run, batch - bag)
             own_targets, column = targets + 8 * bag if targets != 0 else 0, 0
@@ -159,9 +144,9 @@ def _pool(
                 _sum_bags(
                     addresses, run, bags, last_index, factors, step, format, column, width, tile
                 )
-                if table[own + MEAN]:
+                if feature.is_mean:
                     _average(tile, run, bags, width)
-                target = out + bag * stride + (table[own + COLUMN] + column) * out_bytes
+                target = own_out + column * out_bytes + (0 if targets != 0 else bag * stride)
                 store_tile(tile, bags, width, dtype, own_targets, target, stride)
                 column += width
             bag += bags

@@ -41,22 +41,8 @@ def score(
 ) -> None:
     bags, dim = queries.shape
     starts = queries.ctypes.data + 4 * dim * np.arange(bags, dtype=np.int64)
-    score_to(addresses, format, dim, metric, offsets, starts, out)
-
-
-def score_to(
-    addresses: Array,
-    format: RowFormat,
-    dim: int,
-    metric: Metric,
-    bounds: Array,
-    queries: Array,
-    scores: Array,
-) -> None:
-    """Like `score`, but `queries` (int64 [bags]) are the addresses of the queries, and `bounds`
-    may start anywhere in `addresses`. The fp32 `scores` are indexed like `addresses`."""
     kind = format.number, format.stride(dim), dim, METRICS.index(metric)
-    _score(addresses, bounds, queries, len(queries), *kind, scores)
+    score_bags(addresses, offsets, starts, bags, *kind, out)
 
 
 class _Group:
@@ -186,7 +172,7 @@ def _score_bag(
 
 
 @EntryPoint
-def _score(
+def score_bags(
     addresses: Address,
     bounds: Int64s,
     queries: Int64s,
@@ -197,6 +183,8 @@ def _score(
     metric: int,
     scores: Address,
 ) -> None:
+    """`queries` has the address of each bag's. `bounds` may start anywhere in `addresses`, and the
+    fp32 `scores` are indexed like those."""
     last_index = bounds[bags] - 1
     prefetch_rows(addresses, bounds[0], last_index + 1, FAR, row_bytes)
     for bag in range(bags):

@@ -6,18 +6,27 @@ dtype. So neither is compiled once for each of the other.
 
 from embank_kernels.cpu.codecs import for_codec
 from embank_kernels.cpu.codecs.base import PlainCodec
+from embank_kernels.cpu.entry import subroutine
 from embank_kernels.cpu.ops.blocks import BLOCK, WIDE_BLOCK
 from embank_kernels.cpu.vectors.access import load, scratch, store
 from embank_kernels.cpu.vectors.flow import branch, loop
 from embank_kernels.cpu.vectors.values import F32, I64, LANES, Int, Value, vectorized
+from embank_kernels.formats import FP32
 
 TILE_ROWS = 16
+_FP32 = FP32.number
 _ROW_BYTES = 4 * WIDE_BLOCK
 
 
 @vectorized
 def new_tile(beside: Int) -> Int:
     return scratch(beside, TILE_ROWS * _ROW_BYTES)
+
+
+@subroutine
+def value_bytes(dtype: int) -> int:
+    """Of the plain format with this number."""
+    return 4 if dtype == _FP32 else 2
 
 
 def tile_vector(tile: Value, row: Value, position: Value | int) -> Value:

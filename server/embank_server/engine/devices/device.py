@@ -7,6 +7,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from embank_kernels.backend import Backend
+from embank_kernels.records import Span
 
 Placement = Literal["cpu", "gpu", "pinned_host"]
 Int64s = NDArray[np.int64]
@@ -61,7 +62,7 @@ class Device(Protocol):
         """Room for updated rows."""
 
     def mirror_updates(
-        self, before: Any, ids: Int64s, entries: Int64s, capacity: int, take_room: TakeRoom
+        self, before: Any, ids: Int64s, entries: Span[Any], capacity: int, take_room: TakeRoom
     ) -> UpdateMirror | None:
         """Makes entries[i] the newest of ids[i] in a copy of the update index, if the device needs
         one. `before` is the table's last result, which stays good for earlier versions."""

@@ -6,8 +6,9 @@ from typing import NamedTuple
 import numpy as np
 
 from embank_server.engine.devices.device import Device
+from embank_server.engine.tables.descriptors import Counter
 from embank_server.engine.tables.partitions import MappedPartitions, merge_bases
-from embank_server.engine.tables.table import COUNTER_FIELDS, Int64s, LoadedTable
+from embank_server.engine.tables.table import Int64s, LoadedTable
 from embank_server.errors import quoted
 from embank_server.store.errors import Damaged, StoreError
 from embank_server.store.log.commits import ErasureList, TableEntry, Upsert
@@ -178,7 +179,7 @@ class Loader:
             else:
                 base = merge_bases(entry, bases)
             region, key_index = self._device.place(name, base.rows, base.index), base.index
-        counters = np.zeros(COUNTER_FIELDS, np.int64) if current is None else current.counters
+        counters = np.zeros(len(Counter), np.int64) if current is None else current.counters
         rows = sum(entry.partitions[number].rows for number in share)
         return LoadedTable(
             entry, share, region, rows, key_index, mapped, counters, rows, entry.updated_at

@@ -5,7 +5,9 @@ from collections.abc import Mapping
 import numpy as np
 from numpy.typing import NDArray
 
-from embank_server.engine.tables import addressing
+from embank_kernels.records import Span
+from embank_server.engine.tables.addressing import index_of
+from embank_server.engine.tables.descriptors import Partition
 from embank_server.store.log.commits import TableEntry
 from embank_server.store.tables.bases import Base
 from embank_server.store.tables.key_index import EMPTY, build_index, keys_by_row
@@ -19,18 +21,16 @@ class MappedPartitions:
     def __init__(self, entry: TableEntry, bases: Mapping[int, Base]) -> None:
         """`bases` are by the partition's number. The other partitions have no rows."""
         self.bases = bases
-        self.directory = np.zeros((len(entry.partitions), addressing.PARTITION_FIELDS), np.int64)
-        if entry.keyed:
-            self.directory[:, addressing.OWN_SLOTS] = _NO_KEYS.ctypes.data
-            self.directory[:, addressing.OWN_CAPACITY] = len(_NO_KEYS)
+        absent = Partition(keys=index_of(_NO_KEYS if entry.keyed else None))
+        self.directory = Span.of(Partition, [absent] * len(entry.partitions))
         first_row = 0
         for number, base in bases.items():
-            fields = self.directory[number]
-            fields[addressing.ORIGIN] = base.rows.ctypes.data - first_row * entry.stride
-            fields[addressing.FIRST_ROW], fields[addressing.OWN_ROWS] = first_row, len(base.rows)
-            if base.index is not None:
-                fields[addressing.OWN_SLOTS] = base.index.ctypes.data
-                fields[addressing.OWN_CAPACITY] = len(base.index)
+            self.directory[number] = Partition(
+                origin=base.rows.ctypes.data - first_row * entry.stride,
+                first_row=first_row,
+                rows=len(base.rows),
+                keys=index_of(base.index),
+            )
             first_row += len(base.rows)
 
 

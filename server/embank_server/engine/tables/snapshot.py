@@ -4,10 +4,9 @@ import copy
 from collections.abc import Mapping
 from typing import Self
 
-import numpy as np
-
-from embank_server.engine.tables.addressing import DESCRIPTOR_FIELDS
+from embank_kernels.records import Span
 from embank_server.engine.tables.catalog import Catalog, Share, Unloadable
+from embank_server.engine.tables.descriptors import Descriptor
 from embank_server.engine.tables.table import Int64s, LoadedTable
 from embank_server.store.log.commits import TableEntry
 
@@ -37,9 +36,7 @@ class Snapshot:
         self.catalog: Catalog = Catalog(shapes, unloadable, shares)
         if previous is not None and vars(previous.catalog) == vars(self.catalog):
             self.catalog = previous.catalog
-        self.descriptors = np.empty((len(tables), DESCRIPTOR_FIELDS), np.int64)
-        for position, table in enumerate(self.tables.values()):
-            self.descriptors[position] = table.descriptor()
+        self.descriptors = Span.of(Descriptor, [each.descriptor() for each in self.tables.values()])
         self._earlier: dict[int, Self] = {}
 
     def upserted(self, version: int, changed: Mapping[str, LoadedTable]) -> Self:

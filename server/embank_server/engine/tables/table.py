@@ -6,18 +6,16 @@ from functools import partial
 import numpy as np
 from numpy.typing import NDArray
 
+from embank_kernels.records import Span
 from embank_server.engine.devices.device import Device, Region, UpdateMirror
 from embank_server.engine.tables import addressing, slabs
-from embank_server.engine.tables.addressing import MISSING
+from embank_server.engine.tables.addressing import index_of
+from embank_server.engine.tables.descriptors import MISSING, Descriptor, Entry
 from embank_server.engine.tables.partitions import MappedPartitions
 from embank_server.store.erasure.erased import locate
 from embank_server.store.log.changes import Change, removal
 from embank_server.store.log.commits import TableEntry
 from embank_server.store.tables.key_index import EMPTY
-
-# The fields of a table's counters, which the resolve kernel adds to.
-IDS, MISSING_IDS, TRUNCATED_IDS, PADDED_SLOTS, EMPTY_SLOTS, CACHE_HITS, CACHE_MISSES = range(7)
-COUNTER_FIELDS = 7
 
 _SMALLEST_CHUNK_BYTES, _LARGEST_CHUNK_BYTES = 1 << 12, 1 << 26
 
@@ -33,7 +31,7 @@ class _UpdateArea:
 
     updated_bits: Int64s
     chunks: list[Region] = field(default_factory=list)
-    entries: list[Int64s] = field(default_factory=list)
+    entries: list[Span[Entry]] = field(default_factory=list)
     chunk_bytes: int = 0
     chunk_used_bytes: int = 0
     slots_taken: int = 0
@@ -64,7 +62,7 @@ class LoadedTable:
     base_rows: int
     key_index: Int64s | None
     mapped: MappedPartitions | None  # With these, `base` is empty and there is no `key_index`.
-    counters: Int64s
+    counters: Int64s  # One for each Counter.
     rows: int
     updated_at: float
     updates: _UpdateArea | None = None
@@ -85,47 +83,42 @@ class LoadedTable:
             return 0
         return self.updates.size_bytes + self.updates.updated_bits.nbytes + self.update_slots.nbytes
 
-    def descriptor(self) -> Int64s:
-        fields = np.zeros(addressing.DESCRIPTOR_FIELDS, np.int64)
-        fields[addressing.BASE] = self.base.address
-        fields[addressing.BASE_ROWS] = self.base_rows
-        fields[addressing.STRIDE] = self.entry.stride
-        fields[addressing.COUNTERS] = self.counters.ctypes.data
-        if self.key_index is not None:
-            fields[addressing.KEY_SLOTS] = self.key_index.ctypes.data
-            fields[addressing.KEY_CAPACITY] = len(self.key_index)
+    def descriptor(self) -> Descriptor:
+        table = Descriptor(
+            base=self.base.address,
+            base_rows=self.base_rows,
+            stride=self.entry.stride,
+            keys=index_of(self.key_index),
+            updates=index_of(self.update_slots),
+            updated_bits=self.updates.updated_bits.ctypes.data if self.updates else 0,
+            mirror_slots=self.mirror.address if self.mirror else 0,
+            counters=self.counters.ctypes.data,
+        )
         if self.mapped is not None:
-            fields[addressing.PARTITIONS] = self.mapped.directory.ctypes.data
-            fields[addressing.PARTITION_COUNT] = len(self.mapped.directory)
-        if self.updates is not None and self.update_slots is not None:
-            fields[addressing.UPDATE_SLOTS] = self.update_slots.ctypes.data
-            fields[addressing.UPDATE_CAPACITY] = len(self.update_slots)
-            fields[addressing.UPDATED_BITS] = self.updates.updated_bits.ctypes.data
-        if self.mirror is not None:
-            fields[addressing.MIRROR_SLOTS] = self.mirror.address
-        return fields
+            table.partitions = self.mapped.directory
+        return table
 
     def changed(self, change: Change, version: int, time: float, device: Device) -> "LoadedTable":
         """The table at a later version. This one reads as before, and takes no more changes."""
         ids = np.concatenate([change.ids, change.deleted])
         updates = self.updates or _UpdateArea(slabs.zeros((self.base_rows // 64 + 1,), np.int64))
         slots = self._slots_for(updates.slots_taken + len(ids))
-        entries = slabs.zeros((len(ids), addressing.ENTRY_FIELDS), np.int64)
-        entries[:, addressing.VERSION] = version
-        entries[:, addressing.ADDRESS] = MISSING
+        entries = Span(slabs.zeros((len(ids),), Entry.dtype), Entry)
+        addresses = entries.array["address"]
+        entries.array["version"], addresses[:] = version, MISSING
         if written := len(change.ids):
             chunk, offset = updates.take(device, change.rows.size)
             chunk.write(offset, change.rows)
             first = chunk.address + offset
-            entries[:written, addressing.ADDRESS] = first + np.arange(written) * self.entry.stride
+            addresses[:written] = first + np.arange(written) * self.entry.stride
         updates.entries.append(entries)
-        updates.size_bytes += entries.nbytes
+        updates.size_bytes += entries.array.nbytes
 
         take_room = partial(updates.take, device)
         mirror = device.mirror_updates(self.mirror, ids, entries, len(slots), take_room)
         table = replace(self, updates=updates, update_slots=slots, mirror=mirror, updated_at=time)
         taken, gained = addressing.link_entries(
-            table.descriptor(), ids, entries, np.empty_like(ids)
+            table.descriptor(), Span(ids), entries, Span.empty(int, len(ids))
         )
         updates.slots_taken += taken
         return replace(table, rows=self.rows + gained * self.entry.keyed)
@@ -148,9 +141,7 @@ class LoadedTable:
         return table.changed(change, 0, self.updated_at, device)  # No reader skips version 0.
 
     def holds(self, ids: Int64s, version: int) -> NDArray[np.bool_]:
-        addresses = np.empty_like(ids)
-        addressing.find_ids(self.descriptor(), version, ids, addresses)
-        return np.not_equal(addresses, MISSING)
+        return np.not_equal(addressing.find_ids(self.descriptor(), version, ids), MISSING)
 
     def sample_ids(self, count: int, version: int) -> Int64s:
         """Up to `count` ids of a keyed table, in hash order, which is as good as random."""
@@ -180,7 +171,7 @@ class LoadedTable:
     def _copy_slots(self, size: int) -> Int64s:
         slots = slabs.zeros((size, 2), np.int64)
         if self.update_slots is not None:
-            addressing.copy_slots(self.update_slots, slots)
+            addressing.copy_slots(index_of(self.update_slots), index_of(slots))
         return slots
 
 

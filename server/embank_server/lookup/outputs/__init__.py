@@ -1,1 +1,2 @@
-"""The kinds of output. Each checks its options, describes its bytes, and launches its kernel."""
+"""The kinds of output. Each has a class that checks its options and describes its bytes when a plan
+is made, and a kernel that fills those bytes on the CPU."""

@@ -4,20 +4,21 @@ from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
-from numpy.typing import NDArray
 
 from embank.v1 import lookup_pb2 as pb
-from embank_kernels import cpu
 from embank_kernels.cpu.arrays import plain_format
 from embank_kernels.cpu.entry import EntryPoint
-from embank_kernels.pooling import PooledFeature, PoolLayout
-from embank_server.engine.tables.addressing import Matrix, Vector
+from embank_kernels.cpu.jit import routine
+from embank_kernels.cpu.ops.pooling import pool_bags
+from embank_kernels.pooling import PoolColumns, PooledFeature, PoolLayout
+from embank_kernels.records import Span
 from embank_server.engine.tables.catalog import TableShape
-from embank_server.lookup import workspace as ws
 from embank_server.lookup.features import Feature
 from embank_server.lookup.outputs.output import Source
-from embank_server.lookup.protobuf import template as tp
-from embank_server.lookup.workspace import Workspace
+from embank_server.lookup.protobuf.template import nested, tensor
+from embank_server.lookup.rebatch import bounds_of
+from embank_server.lookup.records import OutputKind, Part, PlanRecord, Work
+from embank_server.lookup.rules import size
 
 
 class Pooled:
@@ -34,26 +35,19 @@ class Pooled:
         return [cls(sources, dtype)]
 
     def __init__(self, sources: Sequence[Source], dtype: np.dtype[Any]) -> None:
-        self.source = first = sources[0]
-        self._dtype = plain_format("dtype", np.empty(0, dtype))
-        self.layout = layout = PoolLayout([_pooled(*source[:2]) for source in sources])
-        self._is_weighted = any(each.weighted for each in layout.features)
-        self._row_bytes = layout.total_dim * dtype.itemsize
-        self.field, rows = pb.LookupResponse.POOLED_FIELD_NUMBER, tp.SAMPLES
+        self.source = first = sources[0]  # The tensor goes by its first feature.
+        self.layout = layout = PoolLayout([_pooled(each.feature, each.shape) for each in sources])
+        first.options.reply_format = plain_format("dtype", np.empty(0, dtype)).number
+        first.options.row_bytes[Part.VALUES] = layout.total_dim * dtype.itemsize
+        for source in sources:
+            source.options.kind = OutputKind.POOLED
+        self.field = pb.LookupResponse.POOLED_FIELD_NUMBER
         if first.feature.shared:
-            self.field, rows = pb.LookupResponse.SHARED_POOLED_FIELD_NUMBER, tp.ONE
+            self.field = pb.LookupResponse.SHARED_POOLED_FIELD_NUMBER
         columns = pb.Pooled(column_offsets=layout.column_offsets).SerializeToString()
-        values = pb.Pooled.VALUES_FIELD_NUMBER, dtype, rows, [layout.total_dim], first.position, 0
-        self.pieces = tp.nested(self.field, [columns, *tp.tensor(*values)])
-
-    def launch(self, work: Workspace, descriptors: NDArray[np.int64]) -> None:
-        source = self.source
-        first, bags = source.bags(work)
-        targets, step = work.targets[:bags], source.tally_step
-        _place.compiled(work.tallies, source.position, step, work.count, self._row_bytes, targets)
-        weights = work.weights if self._is_weighted else None
-        offsets = work.offsets[first:]
-        cpu.pool_to(work.addresses, offsets, weights, self.layout, self._dtype, targets)
+        slot, widths = first.per_bag(Part.VALUES), [(s.position, s.shape.dim) for s in sources]
+        values = tensor(pb.Pooled.VALUES_FIELD_NUMBER, dtype, slot, [layout.total_dim], widths)
+        self.template = nested(self.field, [columns, *values])
 
 
 def _pooled(feature: Feature, shape: TableShape) -> PooledFeature:
@@ -62,12 +56,30 @@ def _pooled(feature: Feature, shape: TableShape) -> PooledFeature:
 
 
 @EntryPoint
-def _place(
-    tallies: Matrix, feature: int, step: int, members: int, row_bytes: int, targets: Vector
-) -> None:
-    """Notes where in the replies each bag's row goes."""
-    bag = 0
-    for own in range(feature, members * step, step):
-        for row in range(tallies[own + 1, ws.BAG] - tallies[own, ws.BAG]):
-            targets[bag] = tallies[own, ws.PAYLOAD] + row * row_bytes
+def pool(work: Work, plan: PlanRecord) -> None:
+    if len(plan.pooled):
+        _pool_together(work, plan, plan.order[0], plan.pooled)
+    if len(plan.shared_pooled):
+        _pool_together(work, plan, plan.order[plan.per_sample_features], plan.shared_pooled)
+
+
+@routine
+def _pool_together(work: Work, plan: PlanRecord, first: int, columns: Span[PoolColumns]) -> None:
+    """Pools the feature at position `first`, and those that follow it in the batch."""
+    feature, targets, bag = plan.features[first], work.targets, 0
+    row_bytes = feature.row_bytes[Part.VALUES]
+    for request in work.members[: work.member_count]:
+        tally = request.tallies[first]
+        for row in range(size(tally.bags)):
+            targets[bag] = tally.parts[Part.VALUES] + row * row_bytes
             bag += 1
+    pool_bags(
+        addresses=work.addresses,
+        offsets=bounds_of(work, feature),
+        weights=work.weights,
+        features=columns,
+        batch=bag,
+        dtype=feature.reply_format,
+        targets=targets,
+        out=0,
+    )

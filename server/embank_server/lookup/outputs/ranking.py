@@ -1,15 +1,14 @@
 """Picks the best scores of a bag, with a heap that has the worst of them on top."""
 
-from typing import Any
-
 from embank_kernels.cpu.jit import routine
 from embank_kernels.cpu.memory import load_int32
+from embank_kernels.records import Span
 
 _INFINITY, _MAGNITUDE = 0x7F800000, 0x7FFFFFFF  # Bits of an fp32.
 
 
 @routine
-def rank(scores: int, length: int, top_k: int, is_least_best: bool, places: Any) -> int:
+def rank(scores: int, length: int, top_k: int, is_least_best: bool, places: Span[int]) -> int:
     """Writes the places of the best fp32 scores, best first, and returns how many they are.
 
     Ties keep their order, and NaN comes last.
@@ -32,7 +31,7 @@ def rank(scores: int, length: int, top_k: int, is_least_best: bool, places: Any)
 
 
 @routine
-def _replace_top(heap: Any, size: int, key: int) -> None:
+def _replace_top(heap: Span[int], size: int, key: int) -> None:
     at, child = 0, 1
     while child < size:
         child += heap[min(child + 1, size - 1)] > heap[child]

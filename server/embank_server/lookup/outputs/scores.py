@@ -8,24 +8,25 @@ from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
-from numpy.typing import NDArray
 
 from embank.v1 import lookup_pb2 as pb
-from embank_kernels import cpu
-from embank_kernels.cpu.entry import Address, EntryPoint
+from embank_kernels.backend import L2, METRICS, ZERO_ROW
+from embank_kernels.cpu.entry import EntryPoint
 from embank_kernels.cpu.memory import load_int32
-from embank_server.engine.tables.addressing import Matrix, Vector
+from embank_kernels.cpu.ops.scoring import score_bags
+from embank_kernels.records import Span
 from embank_server.engine.tables.catalog import TableShape
 from embank_server.errors import quoted
-from embank_server.lookup import workspace as ws
 from embank_server.lookup.features import Feature
 from embank_server.lookup.outputs.output import Source
 from embank_server.lookup.outputs.ranking import rank
-from embank_server.lookup.protobuf import template as tp
+from embank_server.lookup.protobuf.template import nested, tensor
 from embank_server.lookup.raw_memory import copy, store_int32
-from embank_server.lookup.workspace import Workspace
+from embank_server.lookup.rebatch import bounds_of
+from embank_server.lookup.records import Options, OutputKind, Part, PlanRecord, Policy, Work
+from embank_server.lookup.rules import is_erased
 
-_VALUES, _IDS, _LENGTHS = range(3)  # The parts of the tally.
+_INT32, _INT64, _FLOAT32 = map(np.dtype, (np.int32, np.int64, np.float32))
 
 
 class Scores:
@@ -46,7 +47,7 @@ class Scores:
     ) -> str | None:
         """What is wrong with a schema that has this output."""
         candidates, *others = features
-        if len(others) > 1 or any(each.output not in ("sum", "mean", "max") for each in others):
+        if len(others) > 1 or any(not each.is_pooled for each in others):
             return "output scores must come first, and be followed by at most one pooled feature"
         if others and others[0].shared:
             return f"feature {quoted(others[0].name)}: shared does not apply to a query"
@@ -60,85 +61,61 @@ class Scores:
         return [cls(*sources)]
 
     def __init__(self, source: Source) -> None:
-        self.source, feature = source, source.feature
-        self._has_ids = bool(feature.top_k) or feature.missing == "skip"
-        tensors: list[tuple[int, Any, int, int]] = [
-            (pb.Scores.LENGTHS_FIELD_NUMBER, np.int32, tp.SAMPLES, _LENGTHS),
-            (pb.Scores.VALUES_FIELD_NUMBER, np.float32, source.position, _VALUES),
-            (pb.Scores.IDS_FIELD_NUMBER, np.int64, source.position, _IDS),
-        ]
-        pieces: list[tp.Piece] = []
-        for field, dtype, count, part in tensors[: 2 + self._has_ids]:
-            pieces += tp.tensor(field, np.dtype(dtype), count, [], source.position, part)
-        self.pieces = tp.nested(self.field, pieces)
-
-    def launch(self, work: Workspace, descriptors: NDArray[np.int64]) -> None:
-        source = self.source
-        feature, (_, format, dim) = source[:2]
-        first, bags = source.bags(work)
-        bounds, queries = work.offsets[first : first + bags + 1], work.targets[:bags]
-        tallies = work.tallies, source.tally_step, work.count
-        _find_queries.compiled(*tallies, work.requests, work.members, dim, queries)
-        metric = feature.metric or "dot"
-        cpu.score_to(work.addresses, format, dim, metric, bounds, queries, work.scores)
-        self.write(work, bounds)
-
-    def write(self, work: Workspace, bounds: NDArray[np.int64]) -> None:
-        """Puts the workspace's scores and ids, or the best of each bag, into the replies."""
-        feature = self.source.feature
-        # The addresses are done with by now, so the ranking has their room.
-        buffers = bounds, work.scores, work.ids, work.addresses
-        options = self._has_ids, feature.top_k or 0, feature.metric == "l2"
-        _write_scores.compiled(work.tallies, self.source.tally_step, work.count, *buffers, *options)
+        self.source, feature, options = source, source.feature, source.options
+        options.kind, options.top_k = OutputKind.SCORES, feature.top_k or 0
+        options.metric = METRICS.index(feature.metric or "dot")
+        tensors = tensor(pb.Scores.LENGTHS_FIELD_NUMBER, _INT32, source.per_bag(Part.LENGTHS))
+        tensors += tensor(pb.Scores.VALUES_FIELD_NUMBER, _FLOAT32, source.per_row(Part.VALUES))
+        if feature.top_k or feature.missing == "skip":
+            tensors += tensor(pb.Scores.IDS_FIELD_NUMBER, _INT64, source.per_row(Part.SCORED_IDS))
+        self.template = nested(self.field, tensors)
 
 
 @EntryPoint
-def _find_queries(
-    tallies: Matrix,
-    step: int,
-    count: int,
-    requests: Matrix,
-    members: Vector,
-    dim: int,
-    queries: Vector,
-) -> None:
-    """Notes the address of each bag's query."""
-    bag, is_pooled = 0, step > 2
-    for member in range(count):
-        row = members[member]
-        start = tallies[member * step + 1, ws.PAYLOAD] if is_pooled else requests[row, ws.QUERIES]
-        for sample in range(requests[row, ws.BATCH_SIZE]):
-            queries[bag] = start + 4 * dim * sample
+def score(work: Work, plan: PlanRecord) -> None:
+    feature, queries, bag = plan.features[0], work.targets, 0
+    for request in work.members[: work.member_count]:
+        first = request.queries.address if plan.query_dim else request.tallies[1].parts[Part.VALUES]
+        for sample in range(request.batch_size):
+            queries[bag] = first + 4 * feature.dim * sample
             bag += 1
+    bounds = bounds_of(work, feature)
+    score_bags(
+        addresses=work.addresses,
+        bounds=bounds,
+        queries=queries,
+        bags=bag,
+        format=feature.format,
+        row_bytes=feature.stride,
+        dim=feature.dim,
+        metric=feature.metric,
+        scores=work.scores,
+    )
+    write_scores(work, feature, bounds)
 
 
 @EntryPoint
-def _write_scores(
-    tallies: Matrix,
-    step: int,
-    count: int,
-    bounds: Vector,
-    scores: Address,
-    ids: Address,
-    places: Vector,
-    has_ids: bool,
-    top_k: int,
-    is_least_best: bool,
-) -> None:
+def write_scores(work: Work, feature: Options, bounds: Span[int]) -> None:
+    """Puts `work.scores` and `work.ids`, or the best of each bag, into the replies."""
+    for i in range(bounds[0], bounds[work.samples] if feature.dense_rows else 0):
+        if work.addresses[i] == ZERO_ROW and is_erased(feature, work.ids[i]):
+            work.scores[i] = np.inf if feature.metric == L2 else -np.inf  # It must never win.
+    places = work.addresses  # Those are done with by now, so the ranking has their room.
     bag = 0
-    for member in range(count):
-        own = member * step
-        to_values, to_ids = tallies[own, ws.PAYLOAD + _VALUES], tallies[own, ws.PAYLOAD + _IDS]
-        for sample in range(tallies[own + 1, ws.BAG]):
-            own_scores, own_ids = scores + 4 * bounds[bag], ids + 8 * bounds[bag]
-            length = bounds[bag + 1] - bounds[bag]
-            if top_k:
-                length = rank(own_scores, length, top_k, is_least_best, places)
+    for request in work.members[: work.member_count]:
+        parts = request.tallies[0].parts
+        to_values, to_ids = parts[Part.VALUES], parts[Part.SCORED_IDS]
+        for sample in range(request.batch_size):
+            scores, ids = work.scores[bounds[bag] : bounds[bag + 1]], work.ids[bounds[bag] :]
+            length = len(scores)
+            if feature.top_k:
+                length = rank(scores.address, length, feature.top_k, feature.metric == L2, places)
                 for i in range(length):
-                    store_int32(to_values + 4 * i, load_int32(own_scores + 4 * places[i]))
-                    copy(to_ids + 8 * i, own_ids + 8 * places[i], 8)
+                    store_int32(to_values + 4 * i, load_int32(scores.address + 4 * places[i]))
+                    copy(to_ids + 8 * i, ids.address + 8 * places[i], 8)
             else:
-                copy(to_values, own_scores, 4 * length)
-                copy(to_ids, own_ids, 8 * length * has_ids)
-            store_int32(tallies[own, ws.PAYLOAD + _LENGTHS] + 4 * sample, length)
+                copy(to_values, scores.address, 4 * length)
+                if feature.missing == Policy.SKIP:
+                    copy(to_ids, ids.address, 8 * length)
+            store_int32(parts[Part.LENGTHS] + 4 * sample, length)
             to_values, to_ids, bag = to_values + 4 * length, to_ids + 8 * length, bag + 1

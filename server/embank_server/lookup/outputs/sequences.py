@@ -1,37 +1,35 @@
 """Every row of a feature's bags, as values or as codes: jagged, or padded to one length."""
 
 from collections.abc import Sequence
-from time import monotonic_ns
 from typing import Any, Self
 
 import numpy as np
-from numpy.typing import NDArray
 
 from embank.v1 import lookup_pb2 as pb
 from embank.v1.tensor_pb2 import QuantizedTensor
 from embank.wire import FORMAT_NUMBERS
-from embank_kernels import cpu
 from embank_kernels.cpu.arrays import plain_format
 from embank_kernels.cpu.entry import EntryPoint
-from embank_server.engine.tables import table
-from embank_server.engine.tables.addressing import COUNTERS, Matrix, Vector
+from embank_kernels.cpu.jit import routine
+from embank_kernels.cpu.ops.gathering import gather_rows, split_rows
+from embank_kernels.records import Span
 from embank_server.engine.tables.catalog import TableShape
+from embank_server.engine.tables.descriptors import Counter, Descriptor, add_to_counter
 from embank_server.errors import quoted
-from embank_server.lookup import workspace as ws
 from embank_server.lookup.features import Feature
 from embank_server.lookup.outputs.output import Source
-from embank_server.lookup.protobuf import template as tp
-from embank_server.lookup.raw_memory import clear, store_int32
-from embank_server.lookup.resolve import add_to_counter
-from embank_server.lookup.workspace import Workspace
+from embank_server.lookup.protobuf.template import Stretch, nested, tensor
+from embank_server.lookup.raw_memory import clear, now_ns, store_int32
+from embank_server.lookup.rebatch import bounds_of
+from embank_server.lookup.records import ROW_PARTS, Options, OutputKind, Part, Work
+from embank_server.lookup.rules import size
 
 _INT32, _FLOAT32 = np.dtype(np.int32), np.dtype(np.float32)
-LENGTHS_PART = 3  # Of the tally. Those before it are the values, or codes, scales and biases.
-_CODE_FIELDS = (
-    QuantizedTensor.CODES_FIELD_NUMBER,
-    QuantizedTensor.SCALES_FIELD_NUMBER,
-    QuantizedTensor.BIASES_FIELD_NUMBER,
-)
+_CODE_FIELDS = {
+    Part.VALUES: QuantizedTensor.CODES_FIELD_NUMBER,
+    Part.SCALES: QuantizedTensor.SCALES_FIELD_NUMBER,
+    Part.BIASES: QuantizedTensor.BIASES_FIELD_NUMBER,
+}
 
 
 class _Sequence:
@@ -50,55 +48,36 @@ class _Sequence:
     def outputs(cls, sources: Sequence[Source], dtype: np.dtype[Any]) -> list[Self]:
         return [cls(source, dtype) for source in sources]
 
-    def __init__(self, source: Source, dtype: np.dtype[Any], padded_length: int = 0) -> None:
-        feature, (_, format, dim), position = source[:3]
-        self.source, self._padded_length = source, padded_length
-        self.dtype = plain_format("dtype", np.empty(0, dtype))
-        bags = tp.ONE if feature.shared else tp.SAMPLES
-        count, axes = (bags, [padded_length]) if padded_length else (position, [])
-        if feature.quantized:
-            parts = [(np.dtype(format.dtype), format.code_bytes(dim))]
-            parts += [(_FLOAT32, 1)] * format.header_values
-            rows: list[tp.Piece] = [
-                QuantizedTensor(format=FORMAT_NUMBERS[format.name], dim=dim).SerializeToString()
-            ]
-            for part, (kind, width) in enumerate(parts):
-                rows += tp.tensor(_CODE_FIELDS[part], kind, count, [*axes, width], position, part)
-            rows = tp.nested(pb.Sequence.QUANTIZED_FIELD_NUMBER, rows)
+    def __init__(self, source: Source, dtype: np.dtype[Any]) -> None:
+        self.source, self.dtype = source, plain_format("dtype", np.empty(0, dtype))
+        options, format, dim = source.options, source.shape.format, source.shape.dim
+        options.reply_format = self.dtype.number
+        if source.feature.quantized:
+            options.kind = OutputKind.CODES
+            head = QuantizedTensor(format=FORMAT_NUMBERS[format.name], dim=dim).SerializeToString()
+            shapes = [(np.dtype(format.dtype), format.code_bytes(dim))]
+            shapes += [(_FLOAT32, 1)] * format.header_values
+            rows: list[Stretch] = [head]
+            for (part, field), (kind, width) in zip(_CODE_FIELDS.items(), shapes, strict=False):
+                rows += self._rows(field, part, kind, width)
+            rows = nested(pb.Sequence.QUANTIZED_FIELD_NUMBER, rows)
         else:
-            parts = [(dtype, dim)]
-            field = pb.Sequence.VALUES_FIELD_NUMBER
-            rows = tp.tensor(field, dtype, count, [*axes, dim], position, 0)
-        sizes = [kind.itemsize * width for kind, width in parts]
-        self._row_bytes = np.array([*sizes, 0, 0][: 3 if feature.quantized else 1], np.int64)
-        self.pieces = self._with_rows(rows)
+            options.kind = OutputKind.VALUES
+            rows = self._rows(pb.Sequence.VALUES_FIELD_NUMBER, Part.VALUES, dtype, dim)
+        self.template = self._with_lengths(rows)
 
-    def _with_rows(self, rows: list[tp.Piece]) -> list[tp.Piece]:
-        feature, position = self.source.feature, self.source.position
-        name = pb.Sequence(name=feature.name).SerializeToString()
-        bags = tp.ONE if feature.shared else tp.SAMPLES
-        lengths = tp.tensor(
-            pb.Sequence.LENGTHS_FIELD_NUMBER, _INT32, bags, [], position, LENGTHS_PART
-        )
-        return tp.nested(self.field, [name, *lengths, *rows])
+    def _rows(self, field: int, part: Part, dtype: np.dtype[Any], width: int) -> list[Stretch]:
+        source = self.source
+        source.options.row_bytes[part] = dtype.itemsize * width
+        if length := source.options.padded_length:
+            return tensor(field, dtype, source.per_bag(part), [length, width])
+        return tensor(field, dtype, source.per_row(part), [width])
 
-    def launch(self, work: Workspace, descriptors: NDArray[np.int64]) -> None:
-        source, started = self.source, monotonic_ns()
-        feature, (table_position, format, dim) = source[:2]
-        first, bags = source.bags(work)
-        bounds = work.offsets[first : first + bags + 1]
-        targets = work.targets[: len(self._row_bytes) * bags]
-        _place.compiled(
-            *(work.tallies, source.position, source.tally_step, work.count, bounds),
-            *(self._row_bytes, self._padded_length, feature.side == "left", targets),
-            descriptors[table_position],
-        )
-        if self._padded_length:
-            work.pad_ns += monotonic_ns() - started
-        if feature.quantized:
-            cpu.gather_codes_to(work.addresses, format, dim, bounds, targets.reshape(bags, 3))
-        else:
-            cpu.gather_to(work.addresses, format, dim, self.dtype, bounds, targets)
+    def _with_lengths(self, rows: list[Stretch]) -> list[Stretch]:
+        name = pb.Sequence(name=self.source.feature.name).SerializeToString()
+        slot = self.source.per_bag(Part.LENGTHS)
+        lengths = tensor(pb.Sequence.LENGTHS_FIELD_NUMBER, _INT32, slot)
+        return nested(self.field, [name, *lengths, *rows])
 
 
 class Jagged(_Sequence):
@@ -117,39 +96,56 @@ class Padded(_Sequence):
         return _Sequence.problem(feature, shape)
 
     def __init__(self, source: Source, dtype: np.dtype[Any]) -> None:
-        super().__init__(source, dtype, source.feature.max_length or 0)
+        source.options.padded_length = source.options.max_length
+        source.options.pads_left = source.feature.side == "left"
+        super().__init__(source, dtype)
 
 
 @EntryPoint
-def _place(
-    tallies: Matrix,
-    feature: int,
-    step: int,
-    members: int,
-    bounds: Vector,
-    row_bytes: Vector,
-    padded_length: int,
-    pads_left: bool,
-    targets: Vector,
-    descriptor: Vector,
-) -> None:
+def gather(work: Work, feature: Options, position: int, table: Descriptor) -> None:
+    bounds, started = bounds_of(work, feature), now_ns() if feature.padded_length else 0
+    bags = len(bounds) - 1
+    _place(work, feature, position, bounds)
+    if feature.padded_length:
+        count_padding(table, bags * feature.padded_length, bounds[bags] - bounds[0])
+        work.moments.pad_ns += now_ns() - started
+    row_bytes = feature.row_bytes[Part.VALUES]
+    if feature.kind == OutputKind.CODES:
+        split_rows(work.addresses, bounds, bags, work.targets, code_bytes=row_bytes)
+    else:
+        gather_rows(
+            addresses=work.addresses,
+            bounds=bounds,
+            runs=bags,
+            targets=work.targets,
+            format=feature.format,
+            row_bytes=feature.stride,
+            dim=feature.dim,
+            dtype=feature.reply_format,
+        )
+
+
+@routine
+def count_padding(table: Descriptor, slots: int, filled: int) -> None:
+    add_to_counter(table, Counter.PADDED_SLOTS, slots)
+    add_to_counter(table, Counter.EMPTY_SLOTS, slots - filled)
+
+
+@routine
+def _place(work: Work, feature: Options, position: int, bounds: Span[int]) -> None:
     """Writes the lengths and the padding, and notes where each part of each bag's rows goes."""
-    bag, parts = 0, len(row_bytes)
-    for own in range(feature, members * step, step):
-        row = 0
-        for index in range(tallies[own + 1, ws.BAG] - tallies[own, ws.BAG]):
+    bag, parts = 0, ROW_PARTS if feature.kind == OutputKind.CODES else 1
+    for request in work.members[: work.member_count]:
+        tally, row = request.tallies[position], 0
+        for index in range(size(tally.bags)):
             length = bounds[bag + 1] - bounds[bag]
-            padding = max(padded_length - length, 0)
-            store_int32(tallies[own, ws.PAYLOAD + LENGTHS_PART] + 4 * index, length)
+            padding = max(feature.padded_length - length, 0)
+            store_int32(tally.parts[Part.LENGTHS] + 4 * index, length)
             for part in range(parts):
-                size = row_bytes[part]
-                start = tallies[own, ws.PAYLOAD + part] + row * size if size else 0
-                targets[bag * parts + part] = start + padding * size * pads_left
-                if padding * size:
-                    clear(start if pads_left else start + length * size, padding * size)
+                width = feature.row_bytes[part]
+                start = tally.parts[part] + row * width if width else 0
+                work.targets[bag * parts + part] = start + padding * width * feature.pads_left
+                if padding * width:
+                    clear(start if feature.pads_left else start + length * width, padding * width)
             row += length + padding
             bag += 1
-    if padded_length:
-        slots = bag * padded_length
-        add_to_counter(descriptor[COUNTERS], table.PADDED_SLOTS, slots)
-        add_to_counter(descriptor[COUNTERS], table.EMPTY_SLOTS, slots - (bounds[bag] - bounds[0]))

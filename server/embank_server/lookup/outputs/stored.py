@@ -8,11 +8,11 @@ from embank.v1 import lookup_pb2 as pb
 from embank.wire import FORMAT_NUMBERS
 from embank_kernels.formats import FP32
 from embank_server.engine.tables.catalog import TableShape
-from embank_server.lookup import workspace as ws
 from embank_server.lookup.features import Feature
 from embank_server.lookup.outputs.output import Source
 from embank_server.lookup.outputs.sequences import Jagged
-from embank_server.lookup.protobuf import template as tp
+from embank_server.lookup.protobuf.template import Gap, nested
+from embank_server.lookup.records import Counted, Part
 
 
 class Stored(Jagged):
@@ -30,8 +30,9 @@ class Stored(Jagged):
     def __init__(self, source: Source, dtype: np.dtype[Any]) -> None:
         shape, stride = source.shape, source.shape.format.stride(source.shape.dim)
         as_fp32 = shape._replace(format=FP32, dim=stride // 4)
+        source.options.format, source.options.dim = FP32.number, as_fp32.dim
         super().__init__(source._replace(shape=as_fp32), np.dtype(np.float32))
         head = pb.StoredRows(format=FORMAT_NUMBERS[shape.format.name], dim=shape.dim)
-        gap = tp.Gap(source.position, stride, source.position, 0, ws.KEPT)
-        rows = [head.SerializeToString(), *tp.nested(pb.StoredRows.DATA_FIELD_NUMBER, [gap])]
-        self.pieces = self._with_rows(tp.nested(pb.Sequence.STORED_FIELD_NUMBER, rows))
+        gap = Gap(Counted.RETURNED, source.position, Part.VALUES, stride)
+        rows = [head.SerializeToString(), *nested(pb.StoredRows.DATA_FIELD_NUMBER, [gap])]
+        self.template = self._with_lengths(nested(pb.Sequence.STORED_FIELD_NUMBER, rows))

@@ -1,5 +1,6 @@
 """The bytes of a reply, with gaps for its tensors and for the numbers that differ by request."""
 
+import math
 from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple
 
@@ -7,84 +8,81 @@ import numpy as np
 
 from embank.v1.tensor_pb2 import Tensor
 from embank.wire import DTYPE_NUMBERS, varint
-from embank_server.lookup import workspace as ws
-
-# What a count is the number of, unless it is a feature's position, for a number of its tally.
-ONE, SAMPLES = -1, -2
-
-# The instructions of a program, whose rows are (instruction, a, b, feature, part, tally column).
-LITERAL, COUNT, GAP, OPEN, CLOSE = range(5)
+from embank_kernels.records import Byte, Span
+from embank_server.lookup.records import Counted, Op, Part, Piece, Range
 
 
 class Count(NamedTuple):
     """A number that differs by request, written as a varint."""
 
-    source: int
-    column: int
+    counted: Counted
+    feature: int
 
 
 class Gap(NamedTuple):
     """A count times `unit_bytes`, for a kernel to fill. The feature's tally gets its address."""
 
-    source: int
-    unit_bytes: int
+    counted: Counted
     feature: int
-    part: int
-    column: int
+    part: Part
+    unit_bytes: int
+    # If several features lie side by side in each unit: the position and the bytes of each.
+    columns: Sequence[tuple[int, int]] = ()
+
+    def piece(self) -> Piece:
+        tensor = {"counted": self.counted, "feature": self.feature, "part": self.part}
+        return Piece(op=Op.GAP, unit_bytes=self.unit_bytes, **tensor)
 
 
-class Mark(NamedTuple):
-    """The start or the end of a nested message."""
-
-    instruction: int
+Stretch = bytes | Count | Gap | Op  # The last is the OPEN or the CLOSE of a nested message.
 
 
-Piece = bytes | Count | Gap | Mark
+class Slot(NamedTuple):
+    """Which tensor of a reply is meant, and what its first axis counts."""
+
+    counted: Counted
+    feature: int
+    part: Part
 
 
-def nested(field: int, pieces: Iterable[Piece]) -> list[Piece]:
-    return [varint(field << 3 | 2), Mark(OPEN), *pieces, Mark(CLOSE)]
+def nested(field: int, stretches: Iterable[Stretch]) -> list[Stretch]:
+    return [varint(field << 3 | 2), Op.OPEN, *stretches, Op.CLOSE]
 
 
 def tensor(
     field: int,
     dtype: np.dtype[Any],
-    source: int,
-    axes: Sequence[int],
-    feature: int,
-    part: int,
-    column: int = ws.KEPT,
-) -> list[Piece]:
-    """Of shape [count, *axes]."""
-    unit_bytes = dtype.itemsize
-    for axis in axes:
-        unit_bytes *= axis
-    shape = nested(Tensor.SHAPE_FIELD_NUMBER, [Count(source, column), b"".join(map(varint, axes))])
-    data = nested(Tensor.DATA_FIELD_NUMBER, [Gap(source, unit_bytes, feature, part, column)])
-    return nested(field, [Tensor(dtype=DTYPE_NUMBERS[dtype]).SerializeToString(), *shape, *data])
+    slot: Slot,
+    axes: Sequence[int] = (),
+    widths: Sequence[tuple[int, int]] = (),
+) -> list[Stretch]:
+    """Of shape [count, *axes]. `widths` are a Gap's `columns`, in elements."""
+    columns = [(feature, width * dtype.itemsize) for feature, width in widths]
+    gap = Gap(slot.counted, slot.feature, slot.part, dtype.itemsize * math.prod(axes), columns)
+    shape: list[Stretch] = [Count(slot.counted, slot.feature), b"".join(map(varint, axes))]
+    fields = nested(Tensor.SHAPE_FIELD_NUMBER, shape) + nested(Tensor.DATA_FIELD_NUMBER, [gap])
+    return nested(field, [Tensor(dtype=DTYPE_NUMBERS[dtype]).SerializeToString(), *fields])
 
 
-class Template:
-    """A reply's pieces, compiled into a small program.
+def compile_template(stretches: Sequence[Stretch]) -> tuple[Span[Piece], Span[Byte]]:
+    """The `pieces` and the `literals` of a plan."""
+    literals = bytearray()
+    pieces: list[Piece] = []
+    before: Stretch = Op.OPEN
+    for each in stretches:
+        if isinstance(each, bytes):
+            if not isinstance(before, bytes):
+                pieces.append(Piece(op=Op.LITERAL, literal=Range(start=len(literals))))
+            literals += each
+            pieces[-1].literal.end = len(literals)
+        elif isinstance(each, Op):
+            pieces.append(_MARKS[each])
+        elif isinstance(each, Count):
+            pieces.append(Piece(op=Op.COUNT, counted=each.counted, feature=each.feature))
+        else:
+            pieces.append(each.piece())
+        before = each
+    return Span.of(Piece, pieces), Span(np.array(literals, np.uint8))
 
-    Compiled for `frame.py`, which runs the program from the reply's end to its start.
-    """
 
-    def __init__(self, pieces: Sequence[Piece]) -> None:
-        self.gaps = [piece for piece in pieces if isinstance(piece, Gap)]
-        literals = bytearray()
-        rows: list[list[int]] = []
-        for piece in pieces:
-            if isinstance(piece, bytes):
-                if not rows or rows[-1][0] != LITERAL:
-                    rows.append([LITERAL, len(literals), 0, 0, 0, 0])
-                rows[-1][2] += len(piece)
-                literals += piece
-            elif isinstance(piece, Gap):
-                rows.append([GAP, *piece])
-            elif isinstance(piece, Count):
-                rows.append([COUNT, piece.source, 0, 0, 0, piece.column])
-            else:
-                rows.append([piece.instruction, 0, 0, 0, 0, 0])
-        self.literals = np.array(literals, np.uint8)
-        self.program = np.array(rows[::-1], np.int64)
+_MARKS = {op: Piece(op=op) for op in (Op.OPEN, Op.CLOSE)}

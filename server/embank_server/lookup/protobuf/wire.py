@@ -53,3 +53,9 @@ def write_varint(at: int, value: int, is_dry: bool) -> int:
             store_byte(at - size + index, value >> 7 * index | 0x80)
         store_byte(at - 1, value >> 7 * (size - 1) & (1 if size == 10 else 0x7F))
     return at - size
+
+
+@routine
+def write_field(at: int, key: int, value: int, is_dry: bool) -> int:
+    """A key, and after it a varint: the field's value, or the size of the bytes from `at` on."""
+    return write_varint(write_varint(at, value, is_dry), key, is_dry)

@@ -48,8 +48,7 @@ def held(loader, state, current):
     """{table: {id: number}} as the kernels find it, and the tables."""
     tables, found = loader.load(state, state.tables, current), {}
     for name, table in tables.items():
-        addresses = np.empty_like(IDS[name])
-        addressing.find_ids(table.descriptor(), state.version, IDS[name], addresses)
+        addresses = addressing.find_ids(table.descriptor(), state.version, IDS[name])
         pairs = zip(IDS[name].tolist(), addresses.tolist(), strict=True)
         found[name] = {id: ctypes.c_float.from_address(at).value for id, at in pairs if at != -1}
         assert table.rows == (len(found[name]) if table.entry.keyed else table.base_rows)

@@ -8,6 +8,7 @@ from numpy.typing import NDArray
 
 from embank_kernels import gpu
 from embank_kernels.gpu import prebuilt
+from embank_kernels.records import Span
 from embank_server.engine.devices.cuda.bases import Bases
 from embank_server.engine.devices.cuda.cache import HotRows
 from embank_server.engine.devices.cuda.memory import TableMemory
@@ -16,6 +17,7 @@ from embank_server.engine.devices.cuda.streams import STEPS, StreamPool, to_host
 from embank_server.engine.devices.cuda.updates import Mirror, mirror_updates
 from embank_server.engine.devices.device import DeviceError, Int64s, Region, TakeRoom
 from embank_server.engine.devices.host_memory import memory_bytes
+from embank_server.engine.tables.descriptors import Entry
 
 _PINNABLE = 3 / 4  # Of the host's memory, for the tables of all workers. It cannot be swapped out.
 _BUFFER_BYTES = 32 << 20  # Of each stream. A whole turn fits, with its replies.
@@ -61,7 +63,7 @@ class CudaDevice:
         return self._memory.anywhere(size_bytes)
 
     def mirror_updates(
-        self, before: Any, ids: Int64s, entries: Int64s, capacity: int, take_room: TakeRoom
+        self, before: Any, ids: Int64s, entries: Span[Entry], capacity: int, take_room: TakeRoom
     ) -> Mirror:
         return mirror_updates(self._memory, before, ids, entries, capacity, take_room)
 

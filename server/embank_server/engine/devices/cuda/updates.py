@@ -9,16 +9,13 @@ from dataclasses import dataclass
 import numpy as np
 
 from embank_kernels.cpu.entry import EntryPoint
+from embank_kernels.cpu.memory import store_release
+from embank_kernels.records import Span
 from embank_server.engine.devices.cuda.memory import Block, TableMemory
 from embank_server.engine.devices.device import Int64s, TakeRoom
-from embank_server.engine.tables.addressing import (
-    ENTRY_FIELDS,
-    PREVIOUS,
-    Matrix,
-    Vector,
-    copy_slots,
-)
-from embank_server.store.tables.key_index import home_slot
+from embank_server.engine.tables.addressing import copy_slots, index_of, update_slot
+from embank_server.engine.tables.descriptors import Entry, Index
+from embank_server.store.tables.key_index import SLOT_BYTES
 
 
 @dataclass(frozen=True)
@@ -35,7 +32,7 @@ def mirror_updates(
     memory: TableMemory,
     before: Mirror | None,
     ids: Int64s,
-    entries: Int64s,
+    entries: Span[Entry],
     capacity: int,
     take_room: TakeRoom,
 ) -> Mirror:
@@ -46,11 +43,11 @@ def mirror_updates(
         slots = np.zeros((capacity, 2), np.int64)
         mirror = Mirror(slots, memory.anywhere(slots.nbytes))
         if before is not None:
-            copy_slots(before.slots, slots)
-    chunk, offset = take_room(entries.nbytes)
+            copy_slots(index_of(before.slots), index_of(slots))
+    chunk, offset = take_room(entries.array.nbytes)
     entries, places = entries.copy(), np.empty_like(ids)
-    _link(mirror.slots, ids, entries, chunk.address + offset, places)
-    chunk.write(offset, entries.view(np.uint8))
+    _link(index_of(mirror.slots), Span(ids), entries, chunk.address + offset, Span(places))
+    chunk.write(offset, entries.array.view(np.uint8))
     if mirror is before:
         for column in 0, 1:
             mirror.block.store(2 * places + column, mirror.slots[places, column])
@@ -60,11 +57,12 @@ def mirror_updates(
 
 
 @EntryPoint
-def _link(slots: Matrix, ids: Vector, entries: Matrix, first_entry: int, places: Vector) -> None:
-    """`places` gets the slot of each id."""
-    for i in range(len(ids)):
-        slot = home_slot(ids[i], len(slots))
-        while slots[slot, 1] and slots[slot, 0] != ids[i]:
-            slot = slot + 1 if slot + 1 < len(slots) else 0
-        entries[i, PREVIOUS], places[i] = slots[slot, 1], slot
-        slots[slot, 0], slots[slot, 1] = ids[i], first_entry + i * ENTRY_FIELDS * 8
+def _link(
+    index: Index, ids: Span[int], entries: Span[Entry], first_entry: int, places: Span[int]
+) -> None:
+    """`first_entry` is the entries' address on the GPU. `places` gets each id's slot."""
+    for i, entry in enumerate(entries):
+        at, entry.previous = update_slot(index, ids[i])
+        places[i] = (at - index.slots) // SLOT_BYTES
+        store_release(at, ids[i])
+        store_release(at + 8, first_entry + entries[i:].address - entries.address)
