@@ -2,10 +2,11 @@
 
 import argparse
 
-from benchmarks.overload import goodput, hogging
+from benchmarks.overload import cores, goodput, hogging
 
 PARTS = {
     "goodput": goodput.run,
+    "cores": cores.run,
     "hogs": hogging.run_hogs,
     "tiny-elements": hogging.run_tiny_elements,
     "vanishing": hogging.run_vanishing,
