@@ -42,6 +42,8 @@ pub struct Peer {
     /// The one that serves its socket.
     pub thread: Arc<Thread>,
     pub window: Window,
+    /// See `queue::Newcomer`.
+    pub arriving_bytes: AtomicU64,
     pub account: Arc<Account>,
     pub health_account: Arc<Account>,
     /// When it connected, or last began a call.
@@ -131,6 +133,7 @@ impl Acceptor {
         let peer = Arc::new(Peer {
             thread,
             window: Window::default(),
+            arriving_bytes: 0.into(),
             account: self.hub.ledger.open_account(),
             health_account: self.hub.health_ledger.open_account(),
             active_ns: now_ns().into(),

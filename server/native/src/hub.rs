@@ -4,7 +4,7 @@ use std::collections::{HashMap, VecDeque};
 use std::io::Write;
 use std::os::unix::net::UnixStream;
 use std::sync::Arc;
-use std::sync::atomic::AtomicUsize;
+use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 use std::time::Duration;
 
 use parking_lot::{Mutex, RwLock};
@@ -14,6 +14,7 @@ use tokio::sync::watch;
 use crate::exchange::{Exchange, Message};
 use crate::lane::Lane;
 use crate::ledger::{Held, Ledger, Share};
+use crate::queue::Newcomer;
 use crate::status::Status;
 
 /// Past this, spans are dropped: Python records them far more slowly than calls can be refused.
@@ -124,8 +125,13 @@ impl Hub {
     /// See `interface.Rules.backlog_s`.
     pub fn has_backlog(&self, lane: &Lane, call: &Exchange, size: usize, deadline_ns: i64) -> bool {
         let most_ns = ((self.rules.backlog_s * 1e9) as i64).min((deadline_ns - now_ns()) / 4);
-        let (connection, bytes) = (call.account.connection_id(), self.turn_bytes(size));
-        lane.waiting.lock().queue.would_wait(call.caller, connection, bytes, most_ns)
+        let new = Newcomer {
+            caller: call.caller,
+            connection: call.account.connection_id(),
+            turn_bytes: self.turn_bytes(size),
+            arriving_bytes: call.peer.arriving_bytes.load(Relaxed),
+        };
+        lane.waiting.lock().queue.would_wait(&new, most_ns)
     }
 
     pub fn submit(&self, message: Message) {

@@ -21,9 +21,9 @@ use crate::queue::FairQueue;
 const TASKS_A_TURN: u32 = 1024;
 /// Less work than this is not worth waking another thread for.
 const SLICE_NS: f64 = 300_000.0;
-/// While more lookups than this wait, a thread may go on without its sockets for so long. A tiny
-/// request costs about as much to refuse as to answer, so a flood is better left unread.
-const LONG_QUEUE: usize = 256;
+/// After a batch of this many, a thread may go on without its sockets for so long, to answer the
+/// rest. A tiny request costs about as much to refuse as to answer, so a flood is better left unread.
+const LARGE_BATCH: usize = 64;
 const WITHOUT_SOCKETS_NS: i64 = 5_000_000;
 
 /// A thread that serves sockets, runs steps, or does both.
@@ -144,12 +144,13 @@ impl Lane {
         Some(permit)
     }
 
-    /// Returns how many lookups still wait.
-    fn end(&self, thread: &Thread, permit: Option<Permit>) -> usize {
+    /// Returns how many messages the turn has handled, and whether others wait.
+    fn end(&self, thread: &Thread, permit: Option<Permit>) -> (usize, bool) {
         let turn = permit.as_ref().map(|(_, contents)| contents.lock().settle(thread));
+        let handled = turn.as_ref().map_or(0, |turn| turn.handled);
         let mut waiting = self.waiting.lock();
         if let Some(turn) = turn {
-            let message_ns = turn.took_ns as f64 / turn.handled.max(1) as f64;
+            let message_ns = turn.took_ns as f64 / handled.max(1) as f64;
             waiting.message_ns += (message_ns - waiting.message_ns) / 8.0;
             turn.untouched.into_iter().for_each(|message| waiting.queue.put_back(message));
             waiting.queue.charge(turn.caller, turn.took_ns as f64 / turn.share, turn.handled_bytes);
@@ -157,7 +158,7 @@ impl Lane {
         waiting.permits.extend(permit);
         self.call_for_the_rest(&waiting); // This thread has replies to write first.
         thread.is_free.store(true, Relaxed);
-        waiting.queue.len()
+        (handled, waiting.queue.len() > 0)
     }
 }
 
@@ -184,10 +185,10 @@ impl Runner {
         let Self { lane, thread, permit, sockets_served_ns } = self;
         py.detach(|| {
             thread.runtime.block_on(async {
-                let waiting = lane.end(thread, permit.take());
+                let (handled, has_more) = lane.end(thread, permit.take());
                 let is_flooded =
-                    waiting > LONG_QUEUE && now_ns() - *sockets_served_ns < WITHOUT_SOCKETS_NS;
-                if waiting > 0 && !is_flooded {
+                    handled >= LARGE_BATCH && now_ns() - *sockets_served_ns < WITHOUT_SOCKETS_NS;
+                if has_more && !is_flooded {
                     // The first turn writes the replies, and the second reads what has come since.
                     yield_now().await;
                     yield_now().await;
@@ -199,7 +200,10 @@ impl Runner {
                             let (number, contents) = permit.insert(taken);
                             return (*number, contents.lock().len());
                         }
-                        None => thread.bell.notified().await,
+                        None => {
+                            thread.bell.notified().await;
+                            *sockets_served_ns = now_ns();
+                        }
                     }
                 }
             })

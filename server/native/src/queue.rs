@@ -11,6 +11,15 @@ const PACE_WINDOW_NS: i64 = 1_000_000_000;
 /// A message's position among those of its caller, and a serial number that breaks ties.
 pub type Place = (u64, u64);
 
+/// A message that is yet to be admitted.
+pub struct Newcomer {
+    pub caller: usize,
+    pub connection: usize,
+    pub turn_bytes: u64,
+    /// The `turn_bytes` of those that its connection has had admitted, and is still sending.
+    pub arriving_bytes: u64,
+}
+
 #[derive(Default)]
 struct CallerQueue {
     waiting: BTreeMap<Place, Message>,
@@ -105,9 +114,9 @@ impl FairQueue {
         }
     }
 
-    /// Whether a new message of this many `turn_bytes` is expected to wait for longer.
-    pub fn would_wait(&self, caller: usize, connection: usize, bytes: u64, most_ns: i64) -> bool {
-        let Some(queue) = self.queues.get(caller) else { return false };
+    /// Whether a new message is expected to wait for longer than `most_ns`.
+    pub fn would_wait(&self, new: &Newcomer, most_ns: i64) -> bool {
+        let Some(queue) = self.queues.get(new.caller) else { return false };
         let (Some((_, first)), Some(since)) = (queue.waiting.first_key_value(), queue.since_ns)
         else {
             return false;
@@ -116,10 +125,13 @@ impl FairQueue {
         if now - first.queued_ns < most_ns / 4 {
             return false;
         }
-        let position = queue.position(connection, bytes);
+        let position = queue.position(new.connection, new.turn_bytes);
         let ahead =
             queue.backs.values().map(|back| position.min(*back).saturating_sub(queue.front));
         let answered = queue.answered_bytes.max(first.turn_bytes());
-        ahead.sum::<u64>() as f64 / answered as f64 * (now - since) as f64 > most_ns as f64
+        // Each of the busy connections is taken to have as much on its way.
+        let arriving = new.arriving_bytes * queue.backs.len() as u64;
+        (ahead.sum::<u64>() + arriving) as f64 / answered as f64 * (now - since) as f64
+            > most_ns as f64
     }
 }

@@ -2,6 +2,7 @@
 
 use std::future::pending;
 use std::sync::Arc;
+use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
 
 use bytes::{Buf, Bytes};
@@ -29,11 +30,19 @@ pub struct Reader {
     chunk: Bytes,
     /// What came after `chunk` while the stream was not being read.
     ahead: Vec<u8>,
+    /// Its part of `Peer::arriving_bytes`.
+    arriving_bytes: u64,
+}
+
+impl Drop for Reader {
+    fn drop(&mut self) {
+        self.exchange.peer.arriving_bytes.fetch_sub(self.arriving_bytes, Relaxed);
+    }
 }
 
 impl Reader {
     pub fn new(exchange: Arc<Exchange>, stream: RecvStream) -> Self {
-        Self { exchange, stream, chunk: Bytes::new(), ahead: Vec::new() }
+        Self { exchange, stream, chunk: Bytes::new(), ahead: Vec::new(), arriving_bytes: 0 }
     }
 
     /// Never returns. `h2` ends a connection on which many small frames wait, so this joins them.
@@ -73,6 +82,10 @@ impl Reader {
         if call.method().is_lookup && hub.has_backlog(&hub.lookups, call, size, call.deadline_ns) {
             call.peer.window.note_refusal(size);
             return Err(self.refuse("backlog"));
+        }
+        if call.method().is_lookup {
+            self.arriving_bytes = hub.turn_bytes(size);
+            call.peer.arriving_bytes.fetch_add(self.arriving_bytes, Relaxed);
         }
         let headers = self.exchange.headers.iter();
         let sizes = headers.map(|(name, value)| name.as_str().len() + value.len() + BYTES_A_HEADER);
