@@ -1,14 +1,23 @@
 """The arguments, options and output that the commands on a store share."""
 
+import os
+import re
+import time
+from datetime import datetime
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import click
 
-from embank.commands import printable
+from embank.commands import ENVIRONMENT_PREFIX, printable
 
 if TYPE_CHECKING:
     from embank_server.store.reader import Store
+
+_DURATION = re.compile(r"([0-9]{1,9}(?:\.[0-9]+)?)([smhd])")
+_UNITS_S = {"s": 1, "m": 60, "h": 3600, "d": 86_400}
+# Options that choose the tables, ids or version that a command is about.
+_SELECTIONS = {"--tables", "--table", "--tensor", "--prefix", "--ids-file", "--to", "--from"}
 
 
 class PathOrUrl(click.Path):
@@ -27,6 +36,56 @@ class PathOrUrl(click.Path):
             except InvalidInput as error:
                 self.fail(str(error), param, ctx)
         return super().convert(value, param, ctx)
+
+
+class Duration(click.ParamType):
+    """Such as 90s, 15m, 2h or 30d, as seconds."""
+
+    name = "duration"
+
+    def convert(self, value: Any, param: click.Parameter | None, ctx: click.Context | None) -> Any:
+        if not (match := _DURATION.fullmatch(value)) or not float(match[1]):
+            self.fail(f"{value!r} is no length of time such as 90s, 15m, 2h or 30d", param, ctx)
+        return float(match[1]) * _UNITS_S[match[2]]
+
+
+class Moment(click.ParamType):
+    """An ISO 8601 time with its zone, or a `Duration` ago, as Unix time."""
+
+    name = "time"
+
+    def convert(self, value: Any, param: click.Parameter | None, ctx: click.Context | None) -> Any:
+        if _DURATION.fullmatch(value):
+            return max(0.0, time.time() - Duration().convert(value, param, ctx))
+        try:
+            moment = datetime.fromisoformat(value)
+        except ValueError:
+            self.fail(f"{value!r} is no time such as 2026-03-01T14:30Z, or 2h for 2 hours ago")
+        if moment.tzinfo is None:
+            self.fail(f"{value!r} has no time zone; write it as 2026-03-01T14:30Z, or with +01:00")
+        return max(0.0, moment.timestamp())
+
+
+def selecting_by_flags_only(command: click.Command) -> click.Command:
+    """Keeps a variable that is meant for another command from choosing what this one changes."""
+    for option in command.params:
+        if option.opts[0] in _SELECTIONS:
+            option.envvar = ()
+            if option.opts[0] != "--tables":  # EMBANK_TABLES is for `serve`.
+                option.callback = _refuse_variable
+    return command
+
+
+def _refuse_variable(ctx: click.Context, option: click.Parameter, value: Any) -> Any:
+    flag = option.opts[0]
+    variable = ENVIRONMENT_PREFIX + flag.lstrip("-").replace("-", "_").upper()
+    is_given = ctx.get_parameter_source(str(option.name)) is click.core.ParameterSource.COMMANDLINE
+    if os.environ.get(variable) and not is_given:
+        raise click.UsageError(
+            f"{variable} is set, but {flag} is taken only from the command line; pass it there, "
+            "or unset the variable"
+        )
+    return value
 
 
 def _parse_metadata(_: click.Context, __: click.Parameter, pairs: list[str]) -> dict[str, str]:
@@ -57,6 +116,12 @@ backup_option = click.option(
     metavar="BACKUP",
     help="The store to read from.",
 )
+at_option = click.option(
+    "--at",
+    type=Moment(),
+    envvar=(),
+    help="The newest kept version as of this time: 2026-03-01T14:30Z, or 2h for 2 hours ago.",
+)
 json_option = click.option("--json", "as_json", is_flag=True, help="Print JSON, an object a line.")
 
 
@@ -71,6 +136,19 @@ def open_store(path: Path) -> "Store":
     from embank_server.store.reader import Store
 
     return Store(path)
+
+
+def chosen_version(store: "Store", version: int | None, at: float | None) -> int:
+    """The one that a number or a time names, or else the newest."""
+    from embank_server.store.listing import time_text, version_at
+
+    if at is None:
+        return store.head() if version is None else version
+    if version is not None:
+        raise click.UsageError("give a version or --at, not both")
+    found = version_at(store, at)
+    click.echo(f"using version {found.version}, from {time_text(found.time)}", err=True)
+    return found.version
 
 
 def announce(store: "Store", version: int) -> None:

@@ -8,7 +8,9 @@ import click
 from embank.commands import printable
 from embank_server.cli.arguments import (
     announce,
+    at_option,
     backup_option,
+    chosen_version,
     json_option,
     metadata_option,
     open_store,
@@ -40,12 +42,19 @@ def versions(store: Path, everything: bool, as_json: bool) -> None:
 @click.argument("table")
 @click.argument("ids", nargs=-1, required=True)
 @click.option("--version", type=int, envvar=(), help="The version to read.  [default: the newest]")
+@at_option
 @click.option("--strings", is_flag=True, help="The ids are strings, to be hashed.")
 @json_option
 def rows(
-    store: Path, table: str, ids: list[str], version: int | None, strings: bool, as_json: bool
+    store: Path,
+    table: str,
+    ids: list[str],
+    version: int | None,
+    at: float | None,
+    strings: bool,
+    as_json: bool,
 ) -> int:
-    """Print rows of TABLE as they are, or as they were at a past version.
+    """Print rows of TABLE as they are, or as they were at a past version or time.
 
     The exit status is 1 if the table lacks any of the IDS.
     """
@@ -55,7 +64,7 @@ def rows(
 
     typed = [parse_id(text, strings) for text in ids]
     opened = open_store(store)
-    state = opened.state(opened.head() if version is None else version)
+    state = opened.state(chosen_version(opened, version, at))
     if strings:
         check_id_kind(state.table(table), strings)
     with naming_table(table):
@@ -72,18 +81,24 @@ def rows(
 
 @click.command()
 @store_argument
-@click.option("--to", type=int, required=True, metavar="VERSION", help="The version to go back to.")
+@click.option("--to", type=int, metavar="VERSION", help="The version to go back to.")
+@at_option
 @_tables_option
 @metadata_option
-def rollback(store: Path, to: int, tables: list[str], metadata: dict[str, str]) -> None:
+def rollback(
+    store: Path, to: int | None, at: float | None, tables: list[str], metadata: dict[str, str]
+) -> None:
     """Make a new version whose tables hold what they held at an earlier one.
 
-    Upserts up to that version are kept. A table that did not exist then is dropped.
+    Upserts up to that version are kept. A table that did not exist then is dropped, and one that
+    has not changed since keeps its generation.
     """
     from embank_server.store.log import rollback
 
+    if to is None and at is None:
+        raise click.UsageError("say how far back to go, with --to VERSION or --at TIME")
     opened = open_store(store)
-    announce(opened, rollback.rollback(opened, to, tables, metadata))
+    announce(opened, rollback.rollback(opened, chosen_version(opened, to, at), tables, metadata))
 
 
 @click.command()
@@ -102,10 +117,16 @@ def drop(store: Path, tables: list[str], metadata: dict[str, str]) -> None:
 @store_argument
 @backup_option
 @click.option("--version", type=int, envvar=(), help="The backup's version.  [default: its newest]")
+@at_option
 @_tables_option
 @metadata_option
 def restore(
-    store: Path, backup: Path, version: int | None, tables: list[str], metadata: dict[str, str]
+    store: Path,
+    backup: Path,
+    version: int | None,
+    at: float | None,
+    tables: list[str],
+    metadata: dict[str, str],
 ) -> None:
     """Make a new version whose tables hold what they hold in a backup, or in any other store.
 
@@ -114,7 +135,7 @@ def restore(
     from embank_server.store.log import rollback
 
     opened, source = open_store(store), open_store(backup)
-    version = source.head() if version is None else version
+    version = chosen_version(source, version, at)
     if not source.state(version).tables:
         raise click.ClickException(f"{source.path} has no tables at version {version}")
     announce(opened, rollback.rollback(opened, version, tables, metadata, source))

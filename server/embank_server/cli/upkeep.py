@@ -9,6 +9,7 @@ import click
 
 from embank.commands import printable
 from embank_server.cli.arguments import (
+    Duration,
     PathOrUrl,
     announce,
     backup_option,
@@ -48,8 +49,14 @@ def compact(store: Path) -> None:
 @click.option(
     "--keep-compactions",
     type=click.IntRange(1),
-    help="Keep every version back to this many compactions ago, and before that only those next "
-    "to an import, drop or rollback.  [default: 3]",
+    help="Keep every version back to this many compactions ago, and before that only points in "
+    "time and those next to an import, drop or rollback.  [default: 3]",
+)
+@click.option(
+    "--keep-every",
+    type=Duration(),
+    help="The least time between points in time. Each can hold a copy of the tables that have "
+    "changed.  [default: 1m]",
 )
 @click.option(
     "--keep-imports",
@@ -64,6 +71,7 @@ def prune(
     store: Path,
     keep_days: float | None,
     keep_compactions: int | None,
+    keep_every: float | None,
     keep_imports: int | str | None,
     save: bool,
     dry_run: bool,
@@ -83,6 +91,8 @@ def prune(
         keep = replace(keep, days=keep_days)
     if keep_compactions is not None:
         keep = replace(keep, compactions=keep_compactions)
+    if keep_every is not None:
+        keep = replace(keep, spacing_s=keep_every)
     if keep_imports is not None:
         keep = replace(keep, imports=None if keep_imports == "all" else int(keep_imports))
     pruned = pruning.prune(opened, keep, dry_run)
@@ -92,6 +102,11 @@ def prune(
         f"files {'to delete' if dry_run else 'deleted'}: {pruned.files:,} "
         f"({size_text(pruned.size_bytes)}); versions kept: {pruned.versions_kept:,} "
         f"(--keep-days {keep.days:g} --keep-compactions {keep.compactions}"
+        + (
+            f" --keep-every {keep.spacing_s:g}s"
+            if keep.spacing_s != history.Retention.spacing_s
+            else ""
+        )
         + (f" --keep-imports {keep.imports})" if keep.imports else ")")
     )
     if pending.waiting_since(opened.state(opened.head())) is not None:
@@ -126,8 +141,8 @@ def repair(store: Path, backup: Path) -> None:
 def copy(store: Path, target: Path) -> None:
     """Copy STORE with all its versions to TARGET, while servers and writers go on.
 
-    Either is a folder or s3://BUCKET/PREFIX. If TARGET is an earlier copy, it gets only what is
-    new, and loses what STORE has pruned.
+    Either is a folder or s3://BUCKET/PREFIX. If TARGET is an earlier copy, it gets what is new,
+    erasures included, and keeps its older versions until it is pruned itself.
     """
     from embank_server.store.upkeep import copying
 
@@ -136,6 +151,8 @@ def copy(store: Path, target: Path) -> None:
         f"the copy is at version {copied.version}; files copied: {copied.files:,} "
         f"({size_text(copied.size_bytes)})"
     )
+    if (made := open_store(target)).state(copied.version).erasures:
+        click.echo(printable(f"erased rows leave the copy by `prune`; see `erasures {made.path}`"))
 
 
 def _report(verified: "Verified") -> None:

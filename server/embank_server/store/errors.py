@@ -100,7 +100,10 @@ class VersionPruned(StoreError):
         self.version = version
 
     def __str__(self) -> str:
-        return f"version {self.version} has been pruned; `embank-server versions` lists those kept"
+        return (
+            f"version {self.version} has been pruned; `embank-server versions` lists those kept, "
+            "and --at TIME finds one by its time"
+        )
 
 
 class Damaged(StoreError):

@@ -1,6 +1,7 @@
 """Looking into a store's past: its versions, and single rows."""
 
 from collections.abc import Iterable, Iterator
+from contextlib import suppress
 from dataclasses import asdict
 from datetime import UTC, datetime
 from itertools import chain, groupby
@@ -10,9 +11,10 @@ from numpy.typing import NDArray
 
 from embank_kernels import cpu
 from embank_kernels.formats import FP32
-from embank_server.store.errors import Damaged, VersionPruned
+from embank_server.store.errors import Damaged, InvalidInput, VersionPruned
 from embank_server.store.files import Record
 from embank_server.store.log.changes import Change
+from embank_server.store.log.clocks import read_stamps
 from embank_server.store.log.commits import Header, Manifest, Metadata
 from embank_server.store.log.history import read_history
 from embank_server.store.names import CALLER_KEY
@@ -22,6 +24,7 @@ from embank_server.store.tables.partitions import split_ids
 
 _NAMES_SHOWN = 5
 _RUN_END_SHOWN = 5
+_USUAL_SKEW_S = 60.0
 
 
 def kept_versions(store: Store) -> Iterator[Record]:
@@ -39,6 +42,28 @@ def kept_versions(store: Store) -> Iterator[Record]:
             }
         except VersionPruned:  # While this ran.
             continue
+
+
+def version_at(store: Store, unix_s: float) -> Header:
+    """The newest kept version that was written by then. Times count in whole seconds, as shown."""
+    headers = {}
+    for version in reversed(read_history(store.backend).versions(store.head())):
+        with suppress(Damaged, VersionPruned):
+            headers[version] = store.header(version)
+    stamps = read_stamps(store.backend, headers.values())
+    problem = f"the store keeps no version from {time_text(unix_s)} or before"
+    # If the writers' clocks contradict the order of the commits, the storage's may still tell.
+    for times in (
+        {version: stamp.wall for version, stamp in stamps.items()},
+        {version: stamp.stored for version, stamp in stamps.items()},
+    ):
+        if not (found := max((v for v in times if times[v] // 1 <= unix_s), default=0)):
+            break
+        latest = max((v for v in times if v <= found), key=times.__getitem__)
+        if times[latest] <= times[found] + _USUAL_SKEW_S:
+            return headers[found]
+        problem = f"a clock was wrong: version {latest} has a later time than version {found}"
+    raise InvalidInput(f"{problem}; choose one by its number from `embank-server versions`")
 
 
 def time_text(unix_s: float) -> str:

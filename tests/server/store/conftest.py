@@ -6,6 +6,7 @@ from embank_server import Table, publish
 from embank_server.store.backends.opening import locate
 from embank_server.store.reader import Store
 from tests.server.store.contents import vectors
+from tests.support.clocks import Clocks
 from tests.support.s3 import BUCKET, environment, s3_server
 
 
@@ -35,6 +36,12 @@ def bucket(s3, tmp_path_factory):
         for name, value in (environment(s3.port) | cache).items():
             patch.setenv(name, value)
         yield locate(f"s3://{BUCKET}/{secrets.token_hex(8)}")
+
+
+@pytest.fixture
+def clocks():
+    with pytest.MonkeyPatch.context() as patch:
+        yield Clocks(patch)
 
 
 @pytest.fixture

@@ -77,10 +77,22 @@ def test_prune_can_rehearse_and_save_its_settings(store, run):
         "files deleted: 0 (0 B); versions kept: 2 (--keep-days 7 --keep-compactions 3)"
     ]
     assert run("prune", "--keep-days", "0", "--dry-run")[0].startswith("files to delete: 2 (")
-    run("prune", "--keep-compactions", "9", "--save")
+    run("prune", "--keep-compactions", "9", "--keep-every", "2h", "--save")
     assert run("prune", "--keep-days", "0")[0].startswith("files deleted: 2 (")
-    assert read_retention(store.backend) == Retention(7, 9)
+    assert read_retention(store.backend) == Retention(7, 9, spacing_s=7200)
     assert "version 1 has been pruned" in run("rollback", "--to", "1", status=1)[0]
+
+
+def test_no_variable_chooses_what_a_command_changes(store, run, monkeypatch):
+    put(store, "dense", {0: 5})
+    put(store, "keyed", {10: 5})
+    for name, value in {"TABLES": "dense", "TO": "2", "PREFIX": "a/", "IDS_FILE": "ids"}.items():
+        monkeypatch.setenv(f"EMBANK_{name}", value)
+    assert "EMBANK_TO is set" in run("rollback", status=2)[0]
+    assert "EMBANK_PREFIX is set" in run("import", "t.npy", status=2)[0]
+    assert "EMBANK_IDS_FILE is set" in run("erase", "keyed", "10", status=2)[0]
+    run("rollback", "--to", "1")
+    assert contents(store) == FIRST
 
 
 def test_verify_and_versions_name_damage(store, run):
@@ -102,6 +114,11 @@ def test_verify_and_versions_name_damage(store, run):
         (["rows", "keyed", "1", "--version", "9"], 1, "there is no version 9"),
         (["drop", "dense", "--metadata", "x"], 2, "'x' is not KEY=VALUE"),
         (["prune", "--save", "--dry-run"], 2, "cannot go with --save"),
+        (["rollback"], 2, "--to VERSION or --at TIME"),
+        (["rollback", "--to", "1", "--at", "1h"], 2, "not both"),
+        (["rollback", "--at", "2026-03-01 14:30"], 2, "has no time zone"),
+        (["rows", "keyed", "1", "--at", "yesterday"], 2, "is no time such as"),
+        (["prune", "--keep-every", "0m"], 2, "no length of time"),
         (["prune", "--keep-days", "nan"], 2, "--keep-days"),
     ],
 )

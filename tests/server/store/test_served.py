@@ -5,7 +5,7 @@ import os
 import signal
 import threading
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from pathlib import Path
 
 import numpy as np
@@ -69,17 +69,20 @@ def paused(server):
 class Dictionary(RuleBasedStateMachine):
     """`tables` is {name: {id: number}}, and `past` has it for every version."""
 
-    def __init__(self, store, client):
+    def __init__(self, store, client, clocks):
         super().__init__()
-        self.store, self.client = store, client
+        self.store, self.client, self.clocks = store, client, clocks
         self.tables, self.dense, self.generations, self.past = {}, set(), {}, {}
+        self.writes = {}  # By version, the one that last wrote each table.
         if store.state(store.head()).tables:
             drop(store, ["*"])
         prune(store, Retention(days=0))
         self.publish({"a": ({0: 1, 1: 2}, True), "b": ({-1: 3}, False)})
 
-    def committed(self, version):
+    def committed(self, version, written=()):
         assert version not in self.past
+        before = self.writes[max(self.writes)] if self.writes else {}
+        self.writes[version] = before | dict.fromkeys(written, version)
         self.past[version] = {name: dict(rows) for name, rows in self.tables.items()}, {*self.dense}
 
     def kept(self):
@@ -99,7 +102,7 @@ class Dictionary(RuleBasedStateMachine):
             tables[name] = Table(vectors(*rows.values()), None if dense else list(rows))
         version = publish(self.store.path, tables, replace=True, strict=False)
         self.generations |= dict.fromkeys(new, version)
-        self.committed(version)
+        self.committed(version, new)
 
     @precondition(lambda self: self.tables)
     @rule(data=st.data(), calls=st.lists(st.booleans(), min_size=1, max_size=3))
@@ -117,7 +120,7 @@ class Dictionary(RuleBasedStateMachine):
                     deleted[name] = sorted(data.draw(st.sets(ids, max_size=3)) - dict(pairs).keys())
                     self.tables[name] = {id: rows[id] for id in rows.keys() - deleted[name]}
             current = {name: self.generations[name] for name in written}
-            self.committed(self.write(through_server, written, deleted, current))
+            self.committed(self.write(through_server, written, deleted, current), written)
 
     @precondition(lambda self: self.tables)
     @rule(through_server=st.booleans())
@@ -151,18 +154,34 @@ class Dictionary(RuleBasedStateMachine):
         chosen = self.tables.keys() | tables.keys()
         patterns = [only] if only in chosen else []
         version = rollback(self.store, target, patterns)
-        for name in patterns or chosen:
+        then, now = self.writes[target], self.writes[max(self.writes)]
+        unchanged = {name for name in self.tables.keys() & tables if then[name] == now[name]}
+        changed = {*(patterns or chosen)} - unchanged
+        for name in changed:
             self.tables.pop(name, None)
             self.dense = self.dense - {name} | dense & {name}
             if name in tables:
                 self.tables[name], self.generations[name] = dict(tables[name]), version
-        self.committed(version)
+        self.committed(version, changed)
 
     @rule(days=st.sampled_from([0, 7]), compactions=st.integers(1, 2))
     def prune(self, days, compactions):
         prune(self.store, Retention(days, compactions))
         for version in self.kept():
             assert contents(self.store, version) == self.past[version][0]
+
+    @rule(days=st.sampled_from([-30, -8, 8, 30]), elsewhere=st.booleans(), data=st.data())
+    def write_and_prune_by_a_wrong_clock(self, days, elsewhere, data):
+        before = self.kept()
+        with self.clocks.on_another_host() if elsewhere else nullcontext():
+            local_disk = isinstance(self.store.path, Path) and not elsewhere
+            with self.clocks.wrong(days, storage=local_disk):
+                if self.tables:
+                    self.upsert(data, [False])
+                prune(self.store, Retention(compactions=1000))
+        prune(self.store, Retention(compactions=1000))
+        run = [each for each in before if {*range(each, before[-1])} <= {*before}]
+        assert {*run} <= {*self.kept()}
 
     @invariant()
     def the_store_is_the_dictionary(self):
@@ -184,10 +203,10 @@ class Dictionary(RuleBasedStateMachine):
         assert not verify(self.store).damage
 
 
-def test_store_and_server_behave_as_a_dictionary(served):
+def test_store_and_server_behave_as_a_dictionary(served, clocks):
     store, _, client = served
     run_state_machine_as_test(
-        lambda: Dictionary(store, client),
+        lambda: Dictionary(store, client, clocks),
         settings=settings(
             max_examples=20 if isinstance(store.path, Path) else 3,
             stateful_step_count=30,

@@ -50,6 +50,7 @@ class Backend(ABC, Generic[P]):
     layout: Layout[P]
     poll_s: float  # How often a server looks for a new version,
     recheck_s: float  # and for how long it then trusts that the store has not been replaced.
+    has_own_clock: bool  # Whether its files are surely stamped by another machine's clock.
     environment: Mapping[str, str] = {}  # For a child process that opens the same store.
 
     # Files.
@@ -131,6 +132,14 @@ class Backend(ABC, Generic[P]):
 
     @abstractmethod
     def attempt(self) -> AbstractContextManager[Attempt]: ...
+
+    @abstractmethod
+    def commit_times(self) -> dict[int, float]:
+        """By version, when each commit's file was written, by the clock of `now`."""
+
+    @abstractmethod
+    def now(self) -> float:
+        """Unix time by the clock that stamps the files. It writes, but needs no free space."""
 
     # Writers.
 

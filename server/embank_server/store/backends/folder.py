@@ -25,7 +25,7 @@ from embank_server.store.backends.durable import (
 from embank_server.store.backends.gaps import GapCheck
 from embank_server.store.errors import Damaged, DraftRemoved, InvalidInput, StoreError
 from embank_server.store.files import check_size, forever, local_size, locked, naming_full_disk
-from embank_server.store.layout import DRAFT_NAME, Identity, Layout
+from embank_server.store.layout import COMMIT_NAME, DRAFT_NAME, Identity, Layout
 from embank_server.store.log.commits import StoredFile
 from embank_server.store.tables.mappings import FileWatch, MappedFile
 
@@ -35,6 +35,7 @@ _MARK_NAME = re.compile(r"[0-9]{16}")
 class Folder(Backend[Path]):
     poll_s = 0.05
     recheck_s = 0.0
+    has_own_clock = False
 
     def __init__(self, root: Path) -> None:
         self.layout = layout = Layout(root)
@@ -140,6 +141,18 @@ class Folder(Backend[Path]):
                 if not attempt.may_have_committed:
                     self.delete(attempt.moved_in)
                 raise
+
+    def commit_times(self) -> dict[int, float]:
+        times = {}
+        for name in names_in(self.layout.commits, COMMIT_NAME):
+            with suppress(FileNotFoundError):
+                times[int(name[:16])] = (self.layout.commits / name).stat().st_mtime
+        return times
+
+    def now(self) -> float:
+        with self.layout.maintenance_lock.open("ab") as file:
+            os.utime(file.fileno())
+            return os.fstat(file.fileno()).st_mtime
 
     @contextmanager
     def founding(self) -> Iterator[None]:

@@ -104,6 +104,15 @@ class Erased:
                 times.append(int(later.min()) / 1000)
         return min(times, default=None)
 
+    def first_after(self, version: int) -> int | None:
+        """The version of the first erasure after `version`, if there is one."""
+        newer = [each for each in self.lists if each.version > version]
+        firsts = [each.version for each in newer if each.is_lost]
+        for listed in (self._read(each) for each in newer if not each.is_lost):
+            if len(later := listed.versions[listed.versions > version]):
+                firsts.append(int(later.min()))
+        return min(firsts, default=None)
+
     def newest_shared_with(self, other: "Erased") -> int:
         """The version of the last erasure that a copy of the store has too, or 0."""
         return max((version for version, _ in self._commits() & other._commits()), default=0)

@@ -43,6 +43,12 @@ def waiting_since(state: State) -> float | None:
     return min((each for each in times if each is not None), default=None)
 
 
+def first_waiting(state: State) -> int | None:
+    """The version of the first erasure whose rows the version's files and commits may hold."""
+    firsts = (erased.first_after(_swept(state.manifest, glob)) for glob, erased in _by_glob(state))
+    return min((each for each in firsts if each is not None), default=None)
+
+
 def _by_glob(state: State) -> Iterator[tuple[str, Erased]]:
     lists = defaultdict(list)
     for each in state.erasures:

@@ -158,6 +158,8 @@ class Manifest:
     erasures: Sequence[ErasureList] = ()  # All that were ever made, each glob's oldest first.
     erasure: Erasure | None = None
     dropped: int = 0  # Rows of erased ids that were left out.
+    boot: str = ""  # With `uptime_s`, the writer's second clock. See `clocks.py`.
+    uptime_s: float = 0.0
 
     @property
     def manifest_version(self) -> int:
@@ -229,6 +231,8 @@ class UpsertHeader:
     # Only in an erasure: the lists of every glob that has changed since the manifest.
     erasures: Sequence[ErasureList] = ()
     erasure: Erasure | None = None
+    boot: str = ""  # With `uptime_s`, the writer's second clock. See `clocks.py`.
+    uptime_s: float = 0.0
 
 
 Header = Manifest | UpsertHeader

@@ -7,15 +7,20 @@ from dataclasses import replace
 from pathlib import Path
 
 from embank_server.store.erasure.erased import ErasureFilter
-from embank_server.store.errors import Damaged
+from embank_server.store.errors import Damaged, VersionPruned
 from embank_server.store.log.commits import EMPTY, Metadata, StoredFile, TableEntry
 from embank_server.store.log.publishing import write_filtered
 from embank_server.store.log.transaction import Transaction, transact
+from embank_server.store.log.unchanged import unchanged_tables, written_since
 from embank_server.store.names import check_metadata, select_tables
 from embank_server.store.reader import State, Store
 from embank_server.store.tables.files import copy_table_file
 from embank_server.store.upkeep.compaction import fold
 from embank_server.store.upkeep.pruning import prune_after_rollout
+
+
+class _Overtaken(Exception):
+    """A table that was to be left as it is has been written to."""
 
 
 def rollback(
@@ -28,13 +33,29 @@ def rollback(
     """Restores the tables that the names or globs select, or all, and returns the new version.
 
     `version` is one of `backup`, whose files are then copied, or else of the store, and no base is
-    copied. A selected table that did not exist at `version` is dropped.
+    copied. A selected table that did not exist at `version` is dropped, and one that has not
+    changed since keeps its generation.
     """
     notes = check_metadata(metadata)
+    while True:
+        with suppress(_Overtaken):
+            return _roll_back(store, version, patterns, notes, backup)
+
+
+def _roll_back(
+    store: Store, version: int, patterns: Sequence[str], notes: Metadata, backup: Store | None
+) -> int:
     past = (backup or store).state(version)
     selected = set(past.tables)
     if patterns:
         selected = select_tables(selected | store.state(store.head()).tables.keys(), patterns)
+    names, head = selected & past.tables.keys(), store.head()
+    now, unchanged = None, set()
+    with suppress(Damaged, VersionPruned):
+        now = store.state(head)
+    if now:
+        unchanged = unchanged_tables(past, now, names)
+        names -= unchanged
 
     def build(commit: Transaction) -> int:
         if not backup:
@@ -46,13 +67,18 @@ def rollback(
         else:
             with suppress(Damaged):  # Getting past a damaged head is one use of a rollback.
                 changed = selected | commit.state.tables.keys()
+        if now and unchanged:
+            if unchanged & written_since(now, commit.state):
+                raise _Overtaken
+            tables |= {name: commit.state.tables[name] for name in unchanged}
+            backlog = commit.head.backlog_bytes
         for name, entry in restored.items():
             tables[name] = replace(
                 entry, generation=commit.version, covers=commit.version, updated_at=commit.time
             )
         return commit.commit_manifest(
             "restore" if backup else "rollback",
-            changed,
+            changed - unchanged,
             tables,
             backlog_bytes=backlog,
             metadata=notes,
@@ -61,7 +87,6 @@ def rollback(
             dropped=sum(row_filter.dropped for row_filter in filters.values()),
         )
 
-    names, head = selected & past.tables.keys(), store.head()
     filters: dict[str, ErasureFilter] = {}
     if backup:
         # Its versions say nothing about our erasures, so its rows are filtered like an import. Even

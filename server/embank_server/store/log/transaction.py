@@ -23,6 +23,7 @@ from embank_server.store.errors import (
     VersionTaken,
 )
 from embank_server.store.files import checksum, encode_record, forever, naming_full_disk
+from embank_server.store.log import clocks
 from embank_server.store.log.changes import Change
 from embank_server.store.log.commits import (
     Action,
@@ -201,6 +202,7 @@ class Transaction:
         """Refuses a commit that no server could load. `names` are the tables that it writes."""
         store, backend = self._store, self._store.backend
         identity = backend.read_identity()
+        header = replace(header, boot=clocks.boot_id(), uptime_s=clocks.uptime_s())
         record = encode_record({"store": store.id, **to_record(header)})
         backend.check_table_files(file for name in names for file in manifest.tables[name].files)
         store.check_needs(manifest, self.version)

@@ -1,6 +1,7 @@
 """Copying a store that is in use, with every version that it keeps, to a folder or a bucket."""
 
 import io
+from collections.abc import Iterable
 from contextlib import suppress
 from typing import Any, NamedTuple
 
@@ -8,7 +9,7 @@ from embank_server.store.backends.backend import Backend
 from embank_server.store.backends.opening import open_backend
 from embank_server.store.errors import Damaged, InvalidInput, VersionPruned
 from embank_server.store.files import MISMATCH, checksum, naming_full_disk, read_record
-from embank_server.store.layout import TABLE_FILE_NAME, StorePath
+from embank_server.store.layout import FORMAT, Identity, StorePath
 from embank_server.store.log.commits import StoredFile
 from embank_server.store.log.history import (
     History,
@@ -33,7 +34,8 @@ class Copied(NamedTuple):
 def copy(source: Store, path: StorePath) -> Copied:
     """Makes a copy, finishes one, or brings one up to date. It only reads `source`.
 
-    A new copy gets its identity last, so nothing opens it before it is whole.
+    A new copy gets its identity last, so nothing opens it before it is whole. An earlier copy keeps
+    its versions, and the source's erasures then apply to those too. Nothing is deleted.
     """
     target = open_backend(path)
     if target.layout.root == source.path:
@@ -41,16 +43,17 @@ def copy(source: Store, path: StorePath) -> Copied:
     sizes: list[int] = []
     with naming_full_disk(target.layout.root), target.founding(), target.maintenance_lock():
         _check_is_earlier_copy(source, target)
+        own = _whole_versions(target)
         while True:
             history, head = read_history(source.backend), source.head()
             try:
-                needs = _copy_files(source, target, history.versions(head), sizes)
+                _copy_files(source, target, history.versions(head), own, sizes)
                 break
             except (Damaged, VersionPruned):
                 if read_history(source.backend) == history:  # Or pruning got in the way.
                     raise
         source.lineage.witness(head)
-        _finish(source, target, history, head, needs)
+        _finish(source, target, _joined(history, own), head)
         Store(target).refresh_spares(head)
     return Copied(head, len(sizes), sum(sizes))
 
@@ -77,16 +80,34 @@ def _check_is_earlier_copy(source: Store, target: Backend[Any]) -> None:
         )
     # Once the source has pruned a version, only the mark shows where the target's came from.
     newest = max(versions, default=0)
-    if newest > read_copied(target) and source.backend.seal(newest) != target.seal(newest):
+    if newest > max([0, *read_copied(target)]) and source.backend.seal(newest) != target.seal(
+        newest
+    ):
         raise InvalidInput(
             f"version {newest} of {target.layout.root} did not come by `copy`, and {source.path} "
             "no longer has one to compare it with, so it might be lost; copy to a new place"
         )
 
 
+def _whole_versions(target: Backend[Any]) -> list[int]:
+    """Those that it keeps, less what a copy that was cut short has added."""
+    if target.size(target.layout.identity) is None:
+        return []
+    copied = read_copied(target)
+    head = copied[0] if len(copied) > 1 else target.newest_version()
+    return read_history(target).versions(head)
+
+
+def _joined(history: History, more: Iterable[int]) -> History:
+    oldest, earlier = history.oldest, {*history.landmarks, *more}
+    while oldest - 1 in earlier:
+        oldest -= 1
+    return History(oldest, tuple(sorted(each for each in earlier if each < oldest)))
+
+
 def _copy_files(
-    source: Store, target: Backend[Any], versions: list[int], sizes: list[int]
-) -> Needs:
+    source: Store, target: Backend[Any], versions: list[int], own: list[int], sizes: list[int]
+) -> None:
     """Checks each on the way, and leaves out those that are there already."""
     needs = Needs()
     for version in versions:
@@ -105,9 +126,8 @@ def _copy_files(
 
     with target.draft_folder() as draft:
         in_parallel(copy_table, needs.lasting_files, width=2)
-    write_copied(target, max(versions, default=0))
+    write_copied(target, {max(own, default=0), max(versions, default=0)})
     in_parallel(copy_commit, sorted(needs.commits - {*target.listed_versions()}))
-    return needs
 
 
 def _checked_bytes(source: Store, version: int) -> bytes:
@@ -122,20 +142,16 @@ def _checked_bytes(source: Store, version: int) -> bytes:
     return file.getvalue()
 
 
-def _finish(source: Store, target: Backend[Any], history: History, head: int, needs: Needs) -> None:
-    """Ends by deleting what the source has pruned, so that erased rows leave the copy too."""
+def _finish(source: Store, target: Backend[Any], history: History, head: int) -> None:
     layout = target.layout
-    read_retention(source.backend)
-    with suppress(FileNotFoundError):
-        target.replace(layout.retention, source.backend.read(source.layout.retention))
+    if target.size(layout.retention) is None:  # Or it has settings of its own.
+        read_retention(source.backend)
+        with suppress(FileNotFoundError):
+            target.replace(layout.retention, source.backend.read(source.layout.retention))
     with target.commit_lock():
         target.mark(head)
-        write_history(target, history)
-        target.replace(layout.identity, source.backend.read_identity().encode())
-        table_files = target.names(layout.tables, TABLE_FILE_NAME)
-        used = target.fence_writers(dry_run=False) | {file.name for file in needs.files}
+        write_history(target, history.following(read_history(target)))
+        target.replace(layout.identity, Identity(FORMAT, source.id).encode())
+        write_copied(target, {head})
         if target.newest_version() > head:
             raise InvalidInput(f"{layout.root} was written to during the copy; copy to a new place")
-    garbage = [layout.tables / name for name in table_files if name not in used]
-    old = (each for each in target.listed_versions() if each < history.oldest)
-    target.delete(garbage + [layout.commit(each) for each in old if each not in needs.commits])

@@ -2,20 +2,19 @@
 
 import logging
 import math
-import time
-from collections import defaultdict
-from collections.abc import Iterable
+from bisect import bisect_left, bisect_right
+from collections.abc import Callable, Mapping
 from contextlib import suppress
 from dataclasses import replace
 from typing import NamedTuple
 
-from embank_server.store.erasure.pending import forget_due_at, waiting_since
+from embank_server.store.erasure.pending import first_waiting, waiting_since
 from embank_server.store.errors import Damaged, StoreError
 from embank_server.store.files import naming_full_disk, never
 from embank_server.store.layout import TABLE_FILE_NAME
+from embank_server.store.log.clocks import Clock
 from embank_server.store.log.commits import Manifest
 from embank_server.store.log.history import (
-    DAY_S,
     History,
     Retention,
     read_history,
@@ -26,11 +25,11 @@ from embank_server.store.log.history import (
 from embank_server.store.log.transaction import Transaction, transact
 from embank_server.store.reader import State, Store
 from embank_server.store.upkeep.needs import Needs
+from embank_server.store.upkeep.retention import Version, choose
 from embank_server.store.upkeep.runners import Runner, at_once
 
 logger = logging.getLogger(__name__)
 
-_ROLLOUTS = "import", "drop", "rollback", "restore"
 _FENCE = {"why": "pruning took this version from a writer that had gone silent"}
 
 
@@ -73,7 +72,8 @@ def prune_locked(
     before, chosen_at = read_history(backend), store.head()
     store.lineage.witness(chosen_at)
     keep = retention or read_retention(backend)
-    history, needs = run(lambda: _choose(store, before, chosen_at, keep))
+    clock = Clock(backend)
+    history, needs = run(lambda: _choose(store, before, chosen_at, keep, clock))
 
     with naming_full_disk(store.path), backend.commit_lock():
         store.lineage.check()
@@ -83,6 +83,8 @@ def prune_locked(
         if not dry_run:
             backend.mark(chosen_at)
             write_history(backend, history)
+            clock.leave_mark()
+            backend.move_up(backend.read_identity())
         held = backend.fence_writers(dry_run)
         # Each file that was listed is now held, in a version up to `head`, or left over. Later
         # versions can use old files only by way of kept versions.
@@ -114,73 +116,58 @@ def _commit_nothing(commit: Transaction) -> None:
         commit.commit_manifest("drop", [], {}, backlog_bytes=0, metadata=_FENCE)
 
 
-class _Limits:
-    """What makes a version go before its time. It is asked about versions from the newest down."""
-
-    def __init__(self, newest: State, keep: Retention) -> None:
-        self._newest, self._keep = newest, keep
-        self._generations: dict[str, set[int]] = defaultdict(set)
-        self._allowed: dict[int, bool] = {}  # By manifest.
-        # Forgetting a version gains nothing for an erasure whose rows the newest has too.
-        self._unavoidable = waiting_since(newest) or math.inf
-
-    def allow(self, state: State) -> bool:
-        key = state.manifest.version
-        if key not in self._allowed:
-            self._allowed[key] = not self._holds_overdue_rows(state) and self._admit_imports(state)
-        return self._allowed[key]
-
-    def _holds_overdue_rows(self, state: State) -> bool:
-        since = waiting_since(
-            replace(self._newest, manifest=state.manifest, later=self._newest.erasures)
-        )
-        if since is None or since >= self._unavoidable:
-            return False
-        return forget_due_at(since, self._keep) <= time.time()
-
-    def _admit_imports(self, state: State) -> bool:
-        if (most := self._keep.imports) is None:
-            return True
-        seen, entries = self._generations, state.tables.values()
-        if any(len(seen[each.name] | {each.generation}) > most for each in entries):
-            return False
-        for each in entries:
-            seen[each.name].add(each.generation)
-        return True
-
-
-def _choose(store: Store, before: History, head: int, keep: Retention) -> tuple[History, Needs]:
+def _choose(
+    store: Store, before: History, head: int, keep: Retention, clock: Clock
+) -> tuple[History, Needs]:
     """Raises Damaged if a recent version is, since nothing then tells which files it needs."""
-    cutoff = time.time() - keep.days * DAY_S if keep.days else math.inf
-    needs, limits = Needs(), _Limits(store.state_at(store.header(head)), keep)
-    oldest, compactions = before.oldest, 0
-    for version in range(head, before.oldest - 1, -1):
-        header = store.header(version)
-        if not limits.allow(state := store.state_at(header)):
-            break
-        oldest = version
-        needs.add(state)
-        compactions += isinstance(header, Manifest) and header.action == "compact"
-        if header.time <= cutoff or compactions >= keep.compactions:
-            break
-
-    landmarks = []
-    candidates = _next_to_rollouts(store, before.versions(min(oldest, head)), cutoff)
-    for version in sorted(candidates, reverse=True):
-        if version < oldest and before.keeps(version):
-            with suppress(Damaged):
-                if limits.allow(state := store.state_at(store.header(version))):
-                    needs.add(state)
-                    landmarks.append(version)
-    return History(oldest, tuple(sorted(landmarks))), needs
-
-
-def _next_to_rollouts(store: Store, versions: Iterable[int], cutoff: float) -> set[int]:
-    """The versions just before and at each import, drop or rollback that came after `cutoff`."""
-    found = set()
-    for version in versions:
+    needs = Needs()
+    if not head:
+        return before, needs
+    headers, states = {}, {}
+    numbers = before.versions(head) if keep.days else [head]
+    for number in reversed(numbers):
         with suppress(Damaged):
-            header = store.header(version)
-            if isinstance(header, Manifest) and header.action in _ROLLOUTS and header.time > cutoff:
-                found |= {version - 1, version}
-    return found
+            headers[number] = store.header(number)
+            states[number] = store.state_at(headers[number])
+    newest = states.get(head) or store.state_at(store.header(head))
+    ages_s = clock.ages_s(headers.values())
+    erasure_age_s = _erasure_ages(newest, ages_s, clock.now.wall)
+
+    versions: list[Version] = []
+    by_manifest: dict[int, tuple[dict[str, int], float]] = {}
+    for number in reversed(numbers):
+        if not (state := states.get(number)):  # It is kept or forgotten as its successor would be.
+            versions.append(versions[-1]._replace(number=number, action="damaged"))
+            continue
+        if (key := state.manifest.version) not in by_manifest:
+            generations = {name: entry.generation for name, entry in state.tables.items()}
+            by_manifest[key] = generations, erasure_age_s(state)
+        header = headers[number]
+        action = header.action if isinstance(header, Manifest) else "upsert"
+        versions.append(Version(number, action, header.time, ages_s[number], *by_manifest[key]))
+
+    chosen = choose(versions[::-1], keep).following(before)
+    history = History(chosen.oldest, tuple(each for each in chosen.landmarks if each in states))
+    for number in history.versions(head):
+        needs.add(states.get(number) or store.state_at(store.header(number)))
+    return history, needs
+
+
+def _erasure_ages(
+    newest: State, ages_s: Mapping[int, float], now: float
+) -> Callable[[State], float]:
+    """Gives a version's `erasure_age_s`. `ages_s` ascends by version."""
+    numbers = list(ages_s)
+    # Forgetting a version gains nothing for an erasure whose rows the newest has too.
+    unavoidable = first_waiting(newest) or math.inf
+
+    def erasure_age_s(state: State) -> float:
+        held = replace(newest, manifest=state.manifest, later=newest.erasures)
+        if (erasure := first_waiting(held)) is None or erasure >= unavoidable:
+            return -math.inf
+        # Its commit may be pruned. Its own time then counts, between the ages of its neighbours.
+        before = numbers[max(0, bisect_right(numbers, erasure) - 1)]
+        after = numbers[bisect_left(numbers, erasure)]
+        return max(ages_s[after], min(ages_s[before], now - (waiting_since(held) or now)))
+
+    return erasure_age_s

@@ -237,9 +237,9 @@ def test_many_erasures_take_few_files(store):
     assert contents(store)["keyed"] == {}
 
 
-def test_rows_go_within_the_retention_and_other_history_stays(store, monkeypatch):
+def test_rows_go_within_the_retention_and_other_history_stays(store, clocks):
     def maintain_on_day(day):
-        monkeypatch.setattr(time, "time", lambda: start + day * DAY_S)
+        clocks.wait(seconds=start + day * DAY_S - time.time())
         maintain(store)
         return on_disk(store, [20, 7.5])
 

@@ -1,7 +1,5 @@
 """Compaction, rollback and pruning."""
 
-import time
-
 import numpy as np
 import pytest
 
@@ -16,7 +14,15 @@ from embank_server.store.upkeep import compaction
 from embank_server.store.upkeep.compaction import compact
 from embank_server.store.upkeep.pruning import prune, save_retention
 from embank_server.store.upkeep.verification import verify
-from tests.server.store.contents import FIRST, compact_to_patches, contents, files, put, vectors
+from tests.server.store.contents import (
+    FIRST,
+    compact_to_patches,
+    contents,
+    files,
+    put,
+    remove,
+    vectors,
+)
 
 NEWEST_ONLY = Retention(days=0)
 
@@ -149,6 +155,32 @@ def test_rollback_of_some_tables_leaves_the_others(store):
             rollback(store, version)
 
 
+@pytest.mark.parametrize("fold", [compact, compact_to_patches, lambda store: None])
+def test_a_rollback_stops_only_the_writers_of_tables_that_it_changes(store, fold):
+    good = put(store, "keyed", {40: 4})
+    put(store, "dense", {0: 8})
+    fold(store)
+    assert store.commit(rollback(store, good)).changed == ["dense"]
+    put(store, "keyed", {50: 5}, if_generation={"keyed": 1})
+    with pytest.raises(GenerationMismatch):
+        put(store, "dense", {0: 9}, if_generation={"dense": 1})
+    prune(store, NEWEST_ONLY)
+    assert contents(store) == FIRST | {"keyed": FIRST["keyed"] | {40: 4, 50: 5}}
+
+
+def test_a_write_that_overtakes_a_rollback_is_rolled_back_too(store, monkeypatch):
+    just_before_commit(monkeypatch, rolling_back, lambda: put(store, "dense", {0: 8}))
+    assert store.commit(rollback(store, 1)).changed == ["dense"]
+    assert contents(store) == FIRST
+
+
+def test_a_rollback_mends_a_table_whose_rows_have_not_changed(store):
+    good = put(store, "keyed", {40: 4})
+    remove(store.layout.tables / store.state(compact(store)).table("keyed").base.name)
+    rollback(store, good)
+    assert contents(store)["keyed"] == FIRST["keyed"] | {40: 4}
+
+
 def test_a_rollback_whose_version_is_pruned_under_it_fails(store, monkeypatch):
     publish(store.path, {"dense": Table(vectors(9))}, replace=True, strict=False)
     just_before_commit(monkeypatch, rolling_back, lambda: prune(store, NEWEST_ONLY))
@@ -157,7 +189,8 @@ def test_a_rollback_whose_version_is_pruned_under_it_fails(store, monkeypatch):
     assert contents(store) == FIRST | {"dense": {0: 9}}
 
 
-def test_pruning_keeps_recent_versions_and_those_next_to_a_rollout(store):
+def test_pruning_keeps_recent_versions_and_those_next_to_a_rollout(store, clocks):
+    clocks.wait_for_midnight()
     history = {1: FIRST}
 
     def note(version):
@@ -188,20 +221,15 @@ def test_pruning_keeps_recent_versions_and_those_next_to_a_rollout(store):
     assert contents(store) == history[6]
 
 
-def test_a_version_is_kept_for_days_after_it_is_superseded(store, monkeypatch):
-    start = time.time()
-
-    def on_day(day):
-        monkeypatch.setattr(time, "time", lambda: start + day * 86_400)
-
-    on_day(30)
+def test_a_version_is_kept_for_days_after_it_is_superseded(store, clocks):
+    clocks.wait(30)
     publish(store.path, {"dense": Table(vectors(9))}, replace=True, strict=False)
-    on_day(36.9)
+    clocks.wait(6.9)
     assert prune(store).versions_kept == 2
-    on_day(37.1)
+    clocks.wait(0.2)
     save_retention(store, Retention(days=8))
     assert prune(store).versions_kept == 2
-    on_day(38.1)
+    clocks.wait(1)
     assert prune(store).versions_kept == 1
     assert len(files(store.layout.tables)) == 2
 

@@ -6,7 +6,9 @@ from click.testing import CliRunner
 from embank_server import Table, erase, publish
 from embank_server.cli import main
 from embank_server.store.errors import Damaged, InvalidInput
-from embank_server.store.log.history import Retention
+from embank_server.store.log.history import Retention, read_history
+from embank_server.store.log.publishing import drop
+from embank_server.store.log.rollback import rollback
 from embank_server.store.reader import Store
 from embank_server.store.upkeep import copying
 from embank_server.store.upkeep.compaction import compact
@@ -40,8 +42,46 @@ def test_a_copy_and_its_copy_have_every_byte_and_follow_their_source(store, tmp_
     assert copy(store, there)[:2] == copy(store, back)[:2] == (7, 3)
     assert copy(store, back).files == 0
     assert follower.head() == 7 and contents(follower) == contents(store)
+    assert contents(follower, 1) == FIRST | {"keyed": {10: 10, 30: 30}}
+    assert not verify(follower).damage
+    prune(follower, Retention(days=0))
     assert not any(vectors(20).tobytes() in data for data in files(back).values())
     assert put(follower, "keyed", {50: 5}) == 8 and not verify(follower).damage
+
+
+def test_a_backup_loses_a_version_only_by_its_own_pruning(store, tmp_path, clocks):
+    for number in range(3):
+        put(store, "dense", {0: number})
+    copy(store, tmp_path / "backup")
+    save_retention(backup := Store(tmp_path / "backup"), Retention(days=30))
+    put(store, "dense", {0: 9})
+    drop(store, ["*"])
+    save_retention(store, Retention(days=0))
+    prune(store)
+    copy(store, backup.path)
+    assert read_history(backup.backend).versions(backup.head()) == [1, 2, 3, 4, 6]
+    assert not verify(backup).damage
+    clocks.wait(29)
+    prune(backup)
+    rollback(store, 4, backup=backup)
+    assert contents(store) == FIRST | {"dense": {0: 2, 1: 1, 2: 2}}
+    clocks.wait(2)
+    assert prune(backup).versions_kept == 1
+
+
+def test_a_later_copy_that_was_cut_short_leaves_no_broken_version(store, tmp_path):
+    copy(store, tmp_path / "backup")
+    for number in range(3):
+        put(store, "dense", {0: number})
+    overwrite(place := store.layout.commit(3), store.backend.read(place)[:-1] + b"\1")
+    with pytest.raises(Damaged):
+        copy(Store(store.path), tmp_path / "backup")
+    rollback(store, 2)
+    prune(store, Retention(days=0))
+    copy(store, tmp_path / "backup")
+    backup = Store(tmp_path / "backup")
+    assert read_history(backup.backend).versions(backup.head()) == [1, 5]
+    assert not verify(backup).damage
 
 
 def test_pruning_in_mid_copy_only_makes_it_newer(store, tmp_path, monkeypatch):

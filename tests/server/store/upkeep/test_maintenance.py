@@ -58,7 +58,8 @@ def test_compaction_is_due_by_commits_or_by_bytes(store):
 
 
 @pytest.mark.backend("folder")
-def test_endless_upserts_take_bounded_files_and_rewrite_no_large_base(store, monkeypatch):
+def test_endless_upserts_take_bounded_files_and_rewrite_no_large_base(store, monkeypatch, clocks):
+    clocks.wait_for_midnight()
     monkeypatch.setattr(compaction, "BACKLOG_COMMITS", 10)
     monkeypatch.setattr(Maintenance, "start", lambda *_, idle: maintain(store))
     publish(store.path, {"large": Table(np.zeros((10_000, 4)))})

@@ -44,6 +44,7 @@ class _Draft:
 class Bucket(Backend[Url]):
     poll_s = 0.25
     recheck_s = 1.0
+    has_own_clock = True
 
     def __init__(self, root: Url, settings: CacheSettings | None = None) -> None:
         self.layout = layout = Layout(root)
@@ -95,14 +96,16 @@ class Bucket(Backend[Url]):
 
     def delete(self, places: Collection[Url], dry_run: bool = False) -> int:
         names, tables = {place.name for place in places}, self.layout.tables
-        size_bytes = self._commits.delete(names, None if dry_run else self._now())
+        size_bytes = self._commits.delete(names, None if dry_run else self.now())
         files = [each for each in self._s3.entries(tables) if each.name in names]
         if not dry_run:
             self._s3.delete(tables / each.name for each in files)
         return size_bytes + sum(each.size_bytes for each in files)
 
-    def _now(self) -> float:
-        """By the clock that stamps the objects."""
+    def commit_times(self) -> dict[int, float]:
+        return self._commits.times()
+
+    def now(self) -> float:
         self._s3.write(clock := self.layout.root / "clock", b"")
         entry = self._s3.entry(clock)
         return entry.time if entry else -math.inf
@@ -207,7 +210,7 @@ class Bucket(Backend[Url]):
         return leased(self._s3, self.layout.maintenance_lock, wait)
 
     def remove_dead_drafts(self, commit_nothing: Callable[[], object]) -> None:
-        clear = partial(uploads.abort_dead, self._s3, self.layout, now := self._now())
+        clear = partial(uploads.abort_dead, self._s3, self.layout, now := self.now())
         claims.revoke_silent(self._s3, self.layout.drafts, now, commit_nothing, clear)
 
     def fence_writers(self, dry_run: bool) -> set[str]:

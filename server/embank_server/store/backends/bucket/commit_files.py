@@ -93,6 +93,9 @@ class CommitFiles:
     def listed(self) -> list[str]:
         return [each.name for each in self._entries() if each.size_bytes]
 
+    def times(self) -> dict[int, float]:
+        return {int(each.name[:16]): each.time for each in self._entries() if each.size_bytes}
+
     def _entries(self, after: str = "") -> list[Entry]:
         entries = self._s3.entries(self._layout.commits, after)
         return [each for each in entries if COMMIT_NAME.fullmatch(each.name)]
