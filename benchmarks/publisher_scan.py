@@ -95,6 +95,9 @@ def time_rewrites(store: Path, rows: int, through_client: bool, flushes: int) ->
                 last = client.rows("weight", [rows - 1], min_version=publisher.flush())
                 times.append(time.perf_counter() - start)
                 np.testing.assert_allclose(last[0], model.weight.data[-1], atol=0.02)
+    for thread in threading.enumerate():  # The store must outlast its last compaction.
+        if thread.name == "embank-maintenance":
+            thread.join()
     return [f"{Figure(times):.1f}", f"{most['memory'] / MB:.0f}", f"{most['disk'] / MB:.0f}"]
 
 
@@ -111,8 +114,8 @@ def report_rewrites(rows: int, flushes: int) -> None:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--only", choices=["scan", "rewrite"])
-    parser.add_argument("--rows", type=int, default=2_000_000)
-    parser.add_argument("--flushes", type=int, default=6)
+    parser.add_argument("--rows", type=int, default=1_000_000)
+    parser.add_argument("--flushes", type=int, default=20)
     options = parser.parse_args()
     torch.set_num_threads(1)
     if options.only != "rewrite":

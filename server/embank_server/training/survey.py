@@ -176,8 +176,9 @@ def _layers(layer: _Layer) -> Iterator[_Layer]:
         layer = layer._replace(is_compiled=True)
     if "_managed_collision_collection" in module._modules:
         layer = layer._replace(collisions=module)
-    elif pruner := module._modules.get("_itep_module"):
-        layer = layer._replace(pruned=frozenset(pruner.table_name_to_unpruned_hash_sizes))
+    elif "_itep_module" in module._modules:
+        pruned = module._itep_module.table_name_to_unpruned_hash_sizes
+        layer = layer._replace(pruned=frozenset(pruned))
     yield layer
     if not _is_sharded(module):
         for name, child in module._modules.items():

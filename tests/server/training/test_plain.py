@@ -43,7 +43,7 @@ def known_users(model):
     return RAW_IDS[torch.isin(RAW_IDS, models.collision_module(model)._mch_sorted_raw_ids)]
 
 
-@pytest.mark.filterwarnings("ignore::DeprecationWarning")
+@pytest.mark.filterwarnings("ignore::DeprecationWarning", "ignore::FutureWarning")
 def test_tables_are_those_of_an_import_of_the_checkpoint(tmp_path):
     model = Model(models.managed())
     for _ in range(5):
@@ -52,6 +52,7 @@ def test_tables_are_those_of_an_import_of_the_checkpoint(tmp_path):
     model.tower = torch.nn.DataParallel(Plain().bfloat16())
     model.twins = torch.nn.ModuleList(models.collection({"t": ["a"]}) for _ in range(2))
     model.tags = torch.nn.EmbeddingBag(7, 3).half()
+    model.norm = torch.jit.script(torch.nn.LayerNorm(3))
     model = torch.compile(model, backend="eager")
     torch.save(model.state_dict(), tmp_path / "model.pt")
     imported, published = Importer(tmp_path / "imported"), Importer(tmp_path / "published")
@@ -195,7 +196,9 @@ def test_rows_of_erased_ids_are_left_out(site, client):
     model({"item": torch.tensor([7, 8])})["item"].add_(1).sum().backward()
     optimizer.step()
     for write in publisher.flush, publisher.publish:
-        rows = client.rows(f"{site.prefix}items.weight", [7, 8], min_version=write())
+        rows = client.rows(
+            f"{site.prefix}items.weight", [7, 8], missing="zero", min_version=write()
+        )
         assert rows.tolist() == [[0] * 5, model.items.weight[8].tolist()]
 
 
@@ -372,11 +375,16 @@ def test_the_model_is_left_as_it_was_and_a_closed_publisher_says_so(site):
 
 
 def test_what_cannot_be_published_is_refused(tmp_path):
+    from torchrec.modules import itep_embedding_modules, itep_modules
+
     normed = Plain()
     torch.nn.utils.parametrizations.weight_norm(normed.items)
     configs = models.collection({"t": ["a"]}).embedding_bag_configs()
     fused = models.torchrec.modules.fused_embedding_modules.FusedEmbeddingBagCollection(
         configs, torch.optim.SGD, {"lr": 0.1}
+    )
+    pruned = itep_embedding_modules.ITEPEmbeddingBagCollection(
+        models.collection({"t": ["a"]}), itep_modules.GenericITEPModule({"t": 1000})
     )
     for model, options, message in [
         (torch.nn.Linear(2, 2), {}, "no embedding tables"),
@@ -388,6 +396,7 @@ def test_what_cannot_be_published_is_refused(tmp_path):
         (Plain(device="meta"), {}, "no plain parameter"),
         (normed, {}, "no plain parameter"),
         (fused, {}, "'t' is neither"),
+        (pruned, {}, "'t' is pruned"),
         (Plain(), {"max_commit_bytes": 0}, "max_commit_bytes is 0"),
     ]:
         with pytest.raises(StoreError, match=message):

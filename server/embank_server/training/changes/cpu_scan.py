@@ -10,10 +10,12 @@ import torch
 from torch import Tensor
 
 from embank_kernels.cpu.jit import kernel
+from embank_kernels.cpu.memory import prefetch
 from embank_server.training.changes.mixing import FIRST_FACTOR, SECOND_FACTOR
 
 _BYTES_A_THREAD = 8 << 20  # Less is not worth starting one for.
 _VECTOR_WORDS = 8
+_PREFETCH_BYTES = 4096
 
 
 def scan(words: Tensor, salts: Tensor, fingerprints: Tensor, flags: Tensor) -> None:
@@ -40,6 +42,8 @@ def _kernel_for(fixed_width: int) -> Callable[..., None]:
     def scan_rows(words: Any, salts: Any, fingerprints: Any, flags: Any) -> None:
         width, flat = fixed_width or len(salts), words.reshape(-1)
         for row in range(len(fingerprints)):
+            if not fixed_width:
+                prefetch(words.ctypes.data + row * words.strides[0] + _PREFETCH_BYTES)
             total = np.uint64(0)
             for column in range(width):
                 bits = np.uint64(flat[np.uint64(row * width + column)] + salts[column])
