@@ -5,7 +5,6 @@ own ids are the very same, and otherwise asks by itself, so a wrong guess costs 
 """
 
 import threading
-from collections import defaultdict
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -13,7 +12,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from embank.errors import DeadlineExceeded, EmbankError, Overloaded, Unavailable
+from embank.errors import DeadlineExceeded, Overloaded, Unavailable
 from embank.torch.reads import Plan, Read
 from embank.torch.recipes import Call, Given, NotYet, Recorder, Size, follow, generalize
 from embank.torch.versions import fetch_pinned
@@ -29,9 +28,9 @@ class _Guess:
     """A read that a recorded forward made.
 
     Attributes:
-        recipe: Makes the read's tensors, and then its `bags_per_key`.
+        recipe: Its arguments make the read's tensors, and then its `bags_per_key`.
         sizes: Those of the recorded forward's inputs.
-        last_use: The number of the last forward that took its result.
+        idle_forwards: How many in a row have had no use for it.
     """
 
     client: str
@@ -39,7 +38,7 @@ class _Guess:
     tensor_count: int
     recipe: Call
     sizes: dict[Size, int]
-    last_use: int
+    idle_forwards: int = 0
 
 
 class Habits:
@@ -50,145 +49,161 @@ class Habits:
     """
 
     def __init__(self) -> None:
-        self.guesses: list[_Guess] = []
-        self.forwards = 0
+        self._guesses: list[_Guess] = []
+        self._forwards = 0
         self._usual_requests = 1
         self._to_record = 1
         self._pause = 1
         self._pause_ends = 0
 
     def run(self, forward: Callable[..., Any], args: Any, kwargs: Any) -> Any:
-        self.forwards += 1
-        prefetch = _thread.prefetch = Prefetch(self, (args, kwargs))
+        self._forwards += 1
+        guesses = self._guesses if len(self._guesses) > 1 else []  # One read has none to join.
+        prefetch = Prefetch(guesses, (args, kwargs))
         try:
+            _thread.prefetch = prefetch
             if self._to_record > 0 and is_unobserved() and _recording.acquire(blocking=False):
                 try:
-                    prefetch.recorder = Recorder(prefetch.inputs)
+                    self._to_record -= 1
+                    prefetch.recorder = Recorder((args, kwargs))
                     with prefetch.recorder:
                         result = forward(*args, **kwargs)
                 finally:
                     _recording.release()
-                self._learn(prefetch)
             else:
                 result = forward(*args, **kwargs)
-                if prefetch.requests > self._usual_requests and self.forwards >= self._pause_ends:
-                    self._to_record, self._pause_ends = 2, self.forwards + self._pause
-                    self._pause = min(self._pause * 4, _MAX_PAUSE_FORWARDS)
         finally:
             _thread.prefetch = None
-        oldest = self.forwards - _MAX_IDLE_FORWARDS
-        if len(self.guesses) > 1 and any(guess.last_use < oldest for guess in self.guesses):
-            self.guesses = [guess for guess in self.guesses if guess.last_use >= oldest]
+        for guess in guesses:
+            guess.idle_forwards = 0 if guess in prefetch.taken else guess.idle_forwards + 1
+            if guess.idle_forwards > _MAX_IDLE_FORWARDS:
+                self._guesses = [each for each in self._guesses if each is not guess]
+        if prefetch.recorder:
+            self._learn(prefetch.recorded)
+        elif prefetch.requests > self._usual_requests and self._forwards >= self._pause_ends:
+            self._to_record, self._pause_ends = 2, self._forwards + self._pause
+            self._pause = min(self._pause * 4, _MAX_PAUSE_FORWARDS)
         return result
 
-    def _learn(self, prefetch: "Prefetch") -> None:
+    def _learn(self, recorded: list[_Guess | None]) -> None:
         """Guesses that this forward did not confirm stay, as they may be another branch's."""
-        learned = [guess for guess in prefetch.recorded if guess]
-        others = list(self.guesses)
+        learned = [guess for guess in recorded if guess]
+        others = list(self._guesses)
         for new in learned:
             for old in others:
                 same_read = (old.client, old.plan) == (new.client, new.plan)
                 if same_read and generalize(new.recipe, new.sizes, old.recipe, old.sizes):
                     others.remove(old)
                     break
-        self.guesses = learned + others
-        self._usual_requests = 1 + prefetch.recorded[1:].count(None)
-        self._to_record -= 1
+        self._guesses = learned + others
+        self._usual_requests = 1 + recorded[1:].count(None)
+
+
+@dataclass(slots=True)
+class _Fetched:
+    """A result, and the guesses that are yet to take it."""
+
+    result: Tensor | None
+    guesses: list[_Guess]
 
 
 class Prefetch:
     """The guesses of one forward.
 
     Attributes:
+        taken: The guesses that were right.
         recorded: While it is recorded, a guess for each read so far, or None if it has no recipe.
     """
 
-    def __init__(self, habits: Habits, inputs: Any) -> None:
-        self.inputs = inputs
+    def __init__(self, guesses: list[_Guess], inputs: Any) -> None:
         self.requests = 0
+        self.taken: set[_Guess] = set()
         self.recorder: Recorder | None = None
         self.recorded: list[_Guess | None] = []
-        self._number = habits.forwards
-        self._unsent = habits.guesses if len(habits.guesses) > 1 else []
+        self._inputs = inputs
+        self._unsent = guesses
         self._made: dict[Any, Any] = {}
-        self._guessed: dict[Any, list[_Guess]] = defaultdict(list)  # By `_key`, as is `_ready`.
-        self._ready: dict[Any, Tensor | None] = {}
+        self._fetched: dict[Any, _Fetched] = {}  # By `_key`.
 
     def read(self, client: str, reads: Sequence[Read]) -> list[Tensor]:
         if self.recorder:
-            for read in reads:
-                self._record(self.recorder, client, read)
-        if not self._unsent and not self._ready:
+            self.recorded += [_guess_of(self.recorder, client, read) for read in reads]
+        if not self._unsent and not self._fetched:
             self.requests += 1
             return fetch_pinned(client, reads)[0]
-        keys = [_key(client, read) for read in reads]
-        if len(keys) == 1 and self._ready.get(keys[0]) is not None:
-            return [self._take(keys[0], False)]
-        if absent := {
-            key: read for key, read in zip(keys, reads, strict=True) if self._ready.get(key) is None
-        }:
-            self._fetch(client, absent)
-        return [self._take(key, key in keys[at + 1 :]) for at, key in enumerate(keys)]
+        results: list[Any] = []
+        needed = {}
+        for read in reads:
+            key = _key(client, read)
+            results.append(result := self._take(key))
+            if result is None:
+                needed[len(results) - 1] = key
+        if needed:
+            fetched = self._fetch(client, [reads[at] for at in needed], list(needed.values()))
+            for at, result in zip(needed, fetched, strict=True):
+                results[at] = result
+        return results
 
-    def _record(self, recorder: Recorder, client: str, read: Read) -> None:
-        recipe = recorder.call(_as_tuple, [*read.tensors, *read.bags_per_key], {})
-        recorder.give(read.tensors[0], read.plan)
-        count = len(read.tensors)
-        if recipe is None:
-            self.recorded.append(None)
-        else:
-            guess = _Guess(client, read.plan, count, recipe, recorder.sizes, self._number)
-            self.recorded.append(guess)
+    def _take(self, key: Any) -> Tensor | None:
+        """The result is the layer's to change, so one that will be wanted again is copied."""
+        fetched = self._fetched.pop(key, None)
+        if fetched is None or (result := fetched.result) is None:
+            return None
+        self.taken.add(fetched.guesses.pop())
+        if fetched.guesses:
+            self._fetched[key] = fetched
+        elif result.is_inference() == torch.is_inference_mode_enabled():
+            return result
+        return result.clone()
 
-    def _fetch(self, client: str, needed: dict[Any, Read]) -> None:
-        for read in needed.values():
+    def _fetch(self, client: str, needed: list[Read], keys: list[Any]) -> list[Tensor]:
+        """The results of `needed`, from a request that also has all that can be foreseen by now."""
+        for read in needed:
             self._made.setdefault(Given(read.plan), read.tensors[0])
-        guessed = {key: read for key, read in self._guess(client).items() if key not in needed}
+        guessed = self._guess(client)
+        for key in keys:
+            if key in guessed and guessed[key][1]:
+                self.taken.add(guessed[key][1].pop())
+        guessed = {key: each for key, each in guessed.items() if each[1]}
         self.requests += 1
         try:
-            results, _ = fetch_pinned(client, list(needed.values()), list(guessed.values()))
-        except (Unavailable, DeadlineExceeded, Overloaded):
-            raise
-        except EmbankError:
-            if not guessed:
+            results, _ = fetch_pinned(client, needed, [read for read, _ in guessed.values()])
+        except Exception as error:
+            if not guessed or isinstance(error, Unavailable | DeadlineExceeded | Overloaded):
                 raise
-            guessed = {}  # The fault may be that of a read which this forward never makes.
-            results, _ = fetch_pinned(client, list(needed.values()))
-        self._ready.update(zip([*needed, *guessed], results, strict=True))
+            return fetch_pinned(client, needed)[0]  # The fault may have been a guess's.
+        for (key, (_, guesses)), result in zip(
+            guessed.items(), results[len(needed) :], strict=True
+        ):
+            self._fetched[key] = _Fetched(result, guesses)
+        return results[: len(needed)]
 
-    def _guess(self, client: str) -> dict[Any, Read]:
-        """The reads that can be foreseen by now."""
-        reads, later = {}, []
+    def _guess(self, client: str) -> dict[Any, tuple[Read, list[_Guess]]]:
+        """By `_key`, each read that can be foreseen by now, and the guesses that lead to it."""
+        guessed: dict[Any, tuple[Read, list[_Guess]]] = {}
+        later = []
         for guess in self._unsent:
             if guess.client != client:
                 later.append(guess)
                 continue
             try:
-                made = follow(guess.recipe, self.inputs, self._made)
+                made = [follow(each, self._inputs, self._made) for each in guess.recipe.args]
                 read = Read(guess.plan, made[: guess.tensor_count], made[guess.tensor_count :])
-                key = _key(client, read)
+                guessed.setdefault(_key(client, read), (read, []))[1].append(guess)
             except NotYet:
                 later.append(guess)
             except Exception:  # The recipe is not for inputs like these.
-                continue
-            else:
-                reads[key] = read
-                self._guessed[key].append(guess)
+                pass
         self._unsent = later
-        return reads
+        return guessed
 
-    def _take(self, key: Any, again: bool) -> Tensor:
-        """The result is the layer's to change, so one that is wanted again is copied."""
-        guesses = self._guessed[key]
-        if guesses:
-            guesses.pop(0).last_use = self._number
-        result = self._ready.pop(key)
-        assert result is not None
-        if guesses or again:
-            self._ready[key] = result
-        elif result.is_inference() == torch.is_inference_mode_enabled():
-            return result
-        return result.clone()
+
+def _guess_of(recorder: Recorder, client: str, read: Read) -> _Guess | None:
+    recipe = recorder.call(Read, [*read.tensors, *read.bags_per_key], {})
+    recorder.give(read.tensors[0], read.plan)
+    if recipe is None:
+        return None
+    return _Guess(client, read.plan, len(read.tensors), recipe, recorder.sizes)
 
 
 class _ThisThread(threading.local):
@@ -221,7 +236,3 @@ def _key(client: str, read: Read) -> tuple[Any, ...]:
         array = tensor.numpy(force=True)
         key += array.dtype, array.shape, array.tobytes()
     return tuple(key)
-
-
-def _as_tuple(*items: Any) -> tuple[Any, ...]:
-    return items

@@ -109,11 +109,16 @@ def split_bags(read: Read) -> list[Bags]:
     """The bags of each feature of a pooled read."""
     plan, tensors, bags_per_key = read
     ids, count = tensors[0], _bag_count(read)
+    if ids.dim() != 1 + (plan.form == "matrix"):
+        raise InvalidRequest(f"the ids of these bags cannot have shape {list(ids.shape)}")
+    if plan.weighted and tensors[-1].shape != ids.shape:
+        shapes = list(tensors[-1].shape), list(ids.shape)
+        raise InvalidRequest("the weights have shape {}, and the ids {}".format(*shapes))
     if plan.form == "matrix":
         return [Bags(slice(None), np.full(count, ids.shape[1]))]
     bounds = tensors[1].numpy(force=True)
     starts = [0, *accumulate(bags_per_key or [count // plan.key_count] * plan.key_count)]
-    if bounds.dtype.kind != "i" or count != starts[-1] or count < 0:
+    if bounds.dtype.kind != "i" or bounds.ndim != 1 or count != starts[-1] or count < 0:
         raise InvalidRequest(f"the offsets must be integers, for {max(starts[-1], 0)} bags")
     if plan.form == "starts":
         bounds = np.append(bounds, len(ids))

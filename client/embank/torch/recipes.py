@@ -69,9 +69,10 @@ class NotYet(Exception):
 
 def follow(recipe: Any, inputs: Any, made: dict[Any, Any]) -> Any:
     """The result of a recipe. `made` has each `Given` so far, and keeps the steps in between."""
+    if (kind := type(recipe)) not in _RECIPES:
+        return recipe
     if (result := made.get(recipe)) is not None:
         return result
-    kind = type(recipe)
     if kind is Call:
         args = [follow(arg, inputs, made) if type(arg) in _RECIPES else arg for arg in recipe.args]
         result = recipe.function(*args, **recipe.kwargs)
@@ -261,4 +262,6 @@ def _walk(inputs: Any) -> Iterator[tuple[Path, Any]]:
             yield path, value
             contents = _contents(value)
             items = contents.items() if isinstance(contents, dict) else enumerate(contents)
-            waiting.extend(((*path, key), item) for key, item in islice(items, _MAX_VISITS // 10))
+            for key, item in islice(items, _MAX_VISITS // 10):
+                if not isinstance(item, int | float | str):
+                    waiting.append(((*path, key), item))

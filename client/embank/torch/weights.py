@@ -138,10 +138,6 @@ def embedding_bag(
     if weights is not None:
         if mode != "sum":
             raise InvalidRequest(f"per_sample_weights need mode 'sum', not {mode!r}")
-        if weights.shape != input.shape:
-            raise InvalidRequest(
-                f"per_sample_weights have shape {weights.shape}, and the ids {input.shape}"
-            )
         tensors.append((weights.values() if weights.is_nested else weights).float())
     if padding_idx is not None and padding_idx < 0:
         padding_idx += weight.shape[0]

@@ -1,6 +1,7 @@
 """One request a forward, eager and in graphs, and right answers whatever the model does."""
 
 import copy
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 
 import pytest
@@ -180,6 +181,35 @@ def test_a_guess_neither_hides_nor_causes_an_error(offloaded, count):
     count(served, model, torch.zeros_like(ids()))  # The guessed weights are infinite.
     with pytest.raises(NotFound, match=r"small\.weight.* 5"):
         served(torch.full((2, 6), 5))
+
+
+def test_a_guess_that_does_not_fit_the_inputs_is_ignored(offloaded, count):
+    model = Model(lambda m, x: m.a(x).sum() + m.b(x).sum() + (m.mean(x) if x.dim() == 2 else 0))
+    served = offloaded(model, example_inputs=ids())
+    for x in ids()[0], ids()[None], ids()[0, 0]:
+        count(served, model, x)
+
+
+def test_many_threads_keep_to_one_request_each(offloaded, requests):
+    model = Model(lambda m, x: m.a(x[:, 0]) + m.b(x[:, 1]) + m.mean(x))
+    served, inputs = offloaded(model, example_inputs=ids()), [ids(1 + n % 9) for n in range(200)]
+    requests.clear()
+    with ThreadPoolExecutor(40) as pool:
+        assert_close(list(pool.map(served, inputs)), list(map(model, inputs)))
+    assert len(requests) == len(inputs)
+
+
+def test_a_compiled_part_and_a_higher_order_operator_run_while_recording(offloaded, count):
+    graphs = []
+    part = torch.compile(torch.sin, backend=lambda graph, _: graphs.append(graph) or graph)
+
+    def mixed(m, x):
+        rows = part(m.a(x).detach())
+        return torch.cond(x.sum() > 0, torch.cos, torch.exp, [rows]) + m.b(x)
+
+    model = Model(mixed)
+    served = offloaded(model)
+    assert [count(served, model, ids()) for _ in range(2)] == [2, 1] and graphs
 
 
 def test_guessing_repeats_no_side_effect(offloaded):

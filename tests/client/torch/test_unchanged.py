@@ -133,7 +133,7 @@ def test_the_recorded_forward_equals_the_later_ones(offloaded):
 
 def test_a_checkpoint_and_a_model_may_each_be_wrapped(imported, client):
     model = Tower().eval()
-    prefix = imported(torch.compile(nn.DataParallel(model)))
+    prefix = imported(torch.compile(nn.DataParallel(model), backend="eager"))
     compiled = torch.compile(copy.deepcopy(model), backend="eager")
     compiled(IDS)
     for each in copy.deepcopy(model), compiled:
