@@ -5,6 +5,7 @@ from typing import Literal
 
 from embank_kernels.backend import Keep, Metric, Side
 from embank_server.engine.tables.catalog import TableShape
+from embank_server.errors import quoted
 from embank_server.lookup.records import Options, Padding, Policy
 
 OutputName = Literal["sum", "mean", "max", "jagged", "padded", "scores", "stored"]
@@ -30,6 +31,7 @@ class Feature:
     report_missing: bool = False
     metric: Metric | None = None
     top_k: int | None = None
+    string_ids: bool = False
 
     @property
     def is_pooled(self) -> bool:
@@ -43,6 +45,7 @@ class Feature:
             format=shape.format.number,
             dim=shape.dim,
             stride=shape.format.stride(shape.dim),
+            dense_rows=shape.dense_rows,
             is_shared=self.shared,
             is_weighted=self.weighted,
             missing=Policy[self.missing.upper()],
@@ -54,8 +57,10 @@ class Feature:
             reports_missing=self.report_missing,
         )
 
-    def problem(self) -> str | None:
+    def problem(self, shape: TableShape) -> str | None:
         """What is wrong with the options that every output has."""
+        if self.string_ids and not shape.takes_strings:
+            return f"table {quoted(self.table)} has integer ids, and these are strings"
         if self.max_length == 0:
             return "max_length is 0, and must be at least 1"
         if self.keep and not self.max_length:

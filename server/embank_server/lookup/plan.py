@@ -124,7 +124,7 @@ def _checked_shapes(features: Sequence[Feature], catalog: Catalog) -> list[Table
         if feature.name in names:
             raise invalid(f"the schema has two features named {quoted(feature.name)}")
         names.add(feature.name)
-        shapes.append(catalog.shape(feature.table, feature.name))
-        if problem := feature.problem() or KINDS[feature.output].problem(feature, shapes[-1]):
+        shapes.append(shape := catalog.shape(feature.table, feature.name))
+        if problem := feature.problem(shape) or KINDS[feature.output].problem(feature, shape):
             raise invalid(f"feature {quoted(feature.name)}: {problem}")
     return shapes

@@ -16,8 +16,9 @@ from embank.v1.tensor_pb2 import Tensor
 from embank.wire import FORMAT_NAMES
 from embank_kernels.cpu.entry import EntryPoint, subroutine
 from embank_kernels.cpu.jit import routine
-from embank_kernels.formats import FORMATS, RowFormat
+from embank_kernels.formats import FORMATS
 from embank_kernels.records import Record, Span
+from embank_server.engine.tables.catalog import Shape
 from embank_server.engine.tables.descriptors import Counter, Descriptor
 from embank_server.errors import Refusal, quoted
 from embank_server.lookup.plan import Plan
@@ -38,12 +39,12 @@ _SEQUENCES, _MISSING_IDS = (
     key_of(pb.LookupResponse, name, SIZED) for name in ("sequences", "missing_ids")
 )
 _STORED, _DATA = key_of(pb.Sequence, "stored", SIZED), key_of(pb.StoredRows, "data", SIZED)
-_FORMAT, _DIM = (key_of(pb.StoredRows, name, VARINT) for name in ("format", "dim"))
+_FORMAT, _DIM, _DENSE_ROWS = (
+    key_of(pb.StoredRows, name, VARINT) for name in ("format", "dim", "dense_rows")
+)
 _ID_TENSOR, _TENSOR_DATA = key_of(pb.MissingIds, "ids", SIZED), key_of(Tensor, "data", SIZED)
 _INT64 = np.dtype(np.int64)
 _UNREAD_COUNTERS = Span.zeros(int, len(Counter))
-
-Shapes = dict[str, tuple[RowFormat, int]]
 
 
 class _Table(Record):
@@ -68,6 +69,7 @@ class _Shape(Record):
 
     format: int  # On the wire.
     dim: int
+    dense_rows: int
 
 
 class _Sought(Record):
@@ -129,10 +131,12 @@ class Sources:
         # A shard's errors name the feature that a single server would name.
         options: dict[str, Any] = {"shared": True, "report_missing": True}
         options |= {"output": pb.OUTPUT_STORED, "missing": pb.MISSING_SKIP}
-        features = [
-            pb.Feature(name=plan.schema[each[0]].name, table=name, **options)
-            for name, each in users.items()
-        ]
+        features = []
+        for name, positions in users.items():
+            first = min((plan.schema[at] for at in positions), key=lambda it: not it.string_ids)
+            features.append(
+                pb.Feature(name=first.name, table=name, string_ids=first.string_ids, **options)
+            )
         owned: dict[int, list[int]] = {}
         for table_number, owners in enumerate(all_owners):
             for shard in np.unique(owners[owners != NOBODY]).tolist():
@@ -205,12 +209,15 @@ class Fetch:
                 raise _fault(self._sources.shards[shard].address)
         return self._dealt.shapes.array.tobytes()
 
-    def shapes(self) -> Shapes:
+    def shapes(self) -> dict[str, Shape]:
         """A table may have been replaced since it was listed."""
         found = dict(zip(self._sources.names, self._dealt.shapes, strict=True))
         if any(each.format not in FORMAT_NAMES for each in found.values()):
             raise Refusal("SERVER_FAULT", "a shard has a row format of a later release")
-        return {name: (FORMATS[FORMAT_NAMES[it.format]], it.dim) for name, it in found.items()}
+        return {
+            name: Shape(FORMATS[FORMAT_NAMES[it.format]], it.dim, it.dense_rows)
+            for name, it in found.items()
+        }
 
     def collect(self, strides: Span[int]) -> None:
         """Copies the rows, which kernels need aligned, and indexes them by their ids."""
@@ -312,6 +319,7 @@ def _read_reply(dealt: _Dealt, reply: Buffer, shard: int, own: Span[int]) -> boo
             if shape.dim and (shape.format != format or shape.dim != dim):
                 return False
             shape.format, shape.dim = format, dim
+            shape.dense_rows = find_field(start, size, _DENSE_ROWS)[1]
             rows.address, rows.count = find_field(start, size, _DATA)
             sequences += 1
         elif key == _MISSING_IDS and lists < len(own):

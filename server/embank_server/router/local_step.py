@@ -36,7 +36,7 @@ class LocalPlan:
         shapes = fetch.shapes()
         self.catalog = Catalog(shapes)
         self.plan = Plan(sources.plan.schema, self.catalog, sources.plan.value_dtype)
-        strides = [format.stride(dim) for format, dim in shapes.values()]
+        strides = [each.format.stride(each.dim) for each in shapes.values()]
         self.strides, self.widest_stride = Span.of(int, strides), max(strides)
 
 

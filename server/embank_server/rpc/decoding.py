@@ -180,4 +180,5 @@ def _feature(message: lookup_pb2.Feature) -> Feature:
         report_missing=message.report_missing,
         metric=choice(_METRICS, message.metric, f"{whose}: metric"),
         top_k=message.top_k if message.HasField("top_k") else None,
+        string_ids=message.string_ids,
     )

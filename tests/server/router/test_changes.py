@@ -7,8 +7,18 @@ from contextlib import ExitStack
 import numpy as np
 import pytest
 
-from embank import Client, FailedPrecondition, Feature, NotFound, Unavailable
-from embank_server import Table, publish
+from embank import (
+    Client,
+    EmbankError,
+    FailedPrecondition,
+    Feature,
+    InvalidRequest,
+    NotFound,
+    Unavailable,
+)
+from embank_server import Table, erase, publish
+from embank_server.store.reader import Store
+from embank_server.store.upkeep.copying import copy
 from tests.server.router.clusters import free_address, only, route
 from tests.support.servers import serve, wait_until
 
@@ -83,6 +93,29 @@ def test_an_erasure_across_shards_is_one_commit(store, client):
     for number in 1, 2:  # Each shard has its turn.
         assert client.erase("?4", [1]) == before + number
         assert pooled(client, "a4", "b4", "b5") == [0, 0, 0, 0, 3, 3]
+        assert pooled(client, "a4", "b4", version=before) == [0, 0, 0, 0]
+
+
+@pytest.mark.slow
+def test_a_reply_has_an_erasure_from_all_shards_or_from_none(store, shards, tmp_path):
+    """One shard follows a copy of the store, so it lags until that is brought up to date."""
+    before = publish(store, {"a6": filled(1), "c6": filled(2)})
+    copy(Store(store), tmp_path / "copy")
+    with (
+        serve(tmp_path / "copy", *only("c*")) as lagging,
+        route(shards[0], lagging.address) as router,
+        Client(router.address, max_retries=0) as client,
+        Client(shards[0]) as leading,
+    ):
+        assert pooled(client, "a6", "c6", min_version=before) == [1, 1, 2, 2]
+        leading.tables(min_version=erase(store, "?6", [1]))
+        for options in {"version": before}, {}:
+            with pytest.raises(EmbankError, match=r"was not reached|[Dd]eadline"):
+                pooled(client, "a6", "c6", timeout_s=0.5, **options)
+        copy(Store(store), tmp_path / "copy")
+        assert pooled(client, "a6", "c6") == [0] * 4
+        with pytest.raises(InvalidRequest, match="feature 'c6': table 'c6' has integer ids"):
+            client.lookup([Feature("a6"), Feature("c6")], {"a6": [[1]], "c6": [["1"]]})
 
 
 def test_a_shard_that_is_down_fails_only_its_own_tables(store, shards):

@@ -11,10 +11,21 @@ if TYPE_CHECKING:
     from embank_server.store.log.commits import TableEntry
 
 
+class Shape(NamedTuple):
+    format: RowFormat
+    dim: int
+    dense_rows: int = 0  # With the erased ones. 0 in a keyed table.
+    takes_strings: bool = True  # A router leaves that to the shards, which know it at each version.
+
+
 class TableShape(NamedTuple):
+    """A `Shape`, and where the table is."""
+
     position: int  # In `Snapshot.descriptors`.
     format: RowFormat
     dim: int
+    dense_rows: int = 0
+    takes_strings: bool = True
 
 
 class Share(NamedTuple):
@@ -42,17 +53,17 @@ class Catalog:
 
     def __init__(
         self,
-        tables: Mapping[str, tuple[RowFormat, int]],
+        tables: Mapping[str, Shape],
         unloadable: Mapping[str, Unloadable] | None = None,
         shares: Mapping[str, Share] | None = None,
     ) -> None:
-        """`tables` has the format and dim of each that can be read, and `shares` those of them
+        """`tables` has each that can be read, and `shares` those of them
         that are not all here."""
         self.shares = shares or {}
         self.unloadable = unloadable or {}
         self.shapes = {
-            name: TableShape(position, format, dim)
-            for position, (name, (format, dim)) in enumerate(tables.items())
+            name: TableShape(position, *shape)
+            for position, (name, shape) in enumerate(tables.items())
         }
 
     def only(self, is_kept: Callable[[str], bool]) -> Self:

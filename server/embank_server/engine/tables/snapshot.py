@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from typing import Self
 
 from embank_kernels.records import Span
-from embank_server.engine.tables.catalog import Catalog, Share, Unloadable
+from embank_server.engine.tables.catalog import Catalog, Shape, Share, Unloadable
 from embank_server.engine.tables.descriptors import Descriptor
 from embank_server.engine.tables.table import Int64s, LoadedTable
 from embank_server.store.log.commits import TableEntry
@@ -27,7 +27,7 @@ class Snapshot:
         self.version = version
         self.erased_at = 0  # The version of the last erasure that the tables have taken.
         self.tables = dict(sorted(tables.items()))
-        shapes = {name: (each.entry.format, each.entry.dim) for name, each in self.tables.items()}
+        shapes = {name: _shape(each.entry) for name, each in self.tables.items()}
         shares = {
             name: Share(len(t.entry.partitions), t.entry.keyed, t.share.start, t.share.stop)
             for name, t in self.tables.items()
@@ -72,3 +72,8 @@ class Snapshot:
         other = copy.copy(self)
         other.version, other._earlier = version, {}
         return other
+
+
+def _shape(entry: TableEntry) -> Shape:
+    dense_rows = 0 if entry.keyed else entry.rows
+    return Shape(entry.format, entry.dim, dense_rows, entry.has_string_ids is not False)

@@ -32,7 +32,9 @@ class Stored(Jagged):
         as_fp32 = shape._replace(format=FP32, dim=stride // 4)
         source.options.format, source.options.dim = FP32.number, as_fp32.dim
         super().__init__(source._replace(shape=as_fp32), np.dtype(np.float32))
-        head = pb.StoredRows(format=FORMAT_NUMBERS[shape.format.name], dim=shape.dim)
+        head = pb.StoredRows(
+            format=FORMAT_NUMBERS[shape.format.name], dim=shape.dim, dense_rows=shape.dense_rows
+        )
         gap = Gap(Counted.RETURNED, source.position, Part.VALUES, stride)
         rows = [head.SerializeToString(), *nested(pb.StoredRows.DATA_FIELD_NUMBER, [gap])]
         self.template = self._with_lengths(nested(pb.Sequence.STORED_FIELD_NUMBER, rows))

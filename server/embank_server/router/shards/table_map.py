@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 
 from embank_kernels.formats import RowFormat
 from embank_server.access.rights import Rights
-from embank_server.engine.tables.catalog import Catalog
+from embank_server.engine.tables.catalog import Catalog, Shape
 from embank_server.router.shards.shard import Shard
 from embank_server.store.tables.partitions import share_of
 
@@ -50,7 +50,9 @@ class TableMap:
         holders: Mapping[str, tuple[Holder, ...]],
     ) -> None:
         self.shards, self.tables, self._holders = shards, tables, holders
-        self.catalog = Catalog({name: (each.format, each.dim) for name, each in tables.items()})
+        self.catalog = Catalog(
+            {name: Shape(each.format, each.dim) for name, each in tables.items()}
+        )
         self._owners = cache(self._choose_owners)  # Most tables are spread alike.
         self._variants: dict[tuple[str, Listed], TableMap] = {}
         self._views: WeakKeyDictionary[Rights, Self] = WeakKeyDictionary()

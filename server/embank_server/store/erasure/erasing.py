@@ -81,7 +81,7 @@ def erase(
             lists.add(listed._replace(lifted=np.ones_like(listed.ids)))
             return Erasure("lift", glob, len(listed.ids), []), 0
         # An id that is erased already keeps its time, so that a repeat puts off no deadline.
-        lists.erase(new := ids[~banned])
+        lists.erase(new := ids[~banned], strings)
         hidden_bytes = sum(count * before.tables[name].stride for name, count in hits.items())
         return Erasure("erase", glob, len(new), sorted(hits), sum(hits.values())), hidden_bytes
 
@@ -123,7 +123,7 @@ def mend(store: Store, glob: str, given: Any, metadata: Metadata | None = None) 
                 fewer = max(1, entry.ids - len(new) * entry.ids // lost_ids)
                 lists.own[lists.own.index(entry)] = replace(entry, ids=fewer)
             lost_ids -= len(new)
-        lists.erase(new)
+        lists.erase(new, strings)
         return Erasure("mend", glob, len(new), []), 0
 
     return _commit(store, glob, change, notes, forever), lost_ids
@@ -159,6 +159,18 @@ def _matching(state: State, glob: str, strings: bool) -> list[TableEntry]:
     return tables
 
 
+def check_erased_ahead(state: State, name: str, strings: bool | None) -> None:
+    """For the first table that a glob matches. Until then, nothing could check its kind of ids."""
+    for glob, last in {each.glob: each for each in state.erased(name).lists}.items():
+        is_other_kind = {last.string_ids, strings} == {True, False}
+        if is_other_kind and not any(matches(table, glob) for table in state.tables):
+            own, other = ("string", "integer") if strings else ("integer", "string")
+            raise InvalidInput(
+                f"table {name!r} has {own} ids, and the glob {glob!r} has erased only {other} ids, "
+                f"so it would miss their rows; first erase them as {own}s, with --ahead"
+            )
+
+
 def _check_new_glob(state: State, glob: str, lift: bool, caller: str | None) -> None:
     if lift:
         raise InvalidInput(
@@ -188,6 +200,7 @@ class _Lists:
         self.stamp: dict[str, Any] = {"written": commit.version, "time": commit.time}
         self._commit, self._glob, self._draft = commit, glob, draft
         self._caller = self.own[0].caller if self.own else caller
+        self._strings = self.own[-1].string_ids if self.own else None
         self._drafted: dict[ErasureList, IdList] = {}
 
     def erased(self) -> Erased:
@@ -196,7 +209,8 @@ class _Lists:
     def _read(self, entry: ErasureList) -> IdList:
         return self._drafted.get(entry) or self.state.id_list(entry)
 
-    def erase(self, ids: Int64s) -> None:
+    def erase(self, ids: Int64s, strings: bool) -> None:
+        self._strings = strings if not self.own or self._strings == strings else None
         columns = self._commit.version, int(self._commit.time * 1000), 0
         self.add(IdList(ids, *(np.full_like(ids, value) for value in columns)))
 
@@ -210,7 +224,9 @@ class _Lists:
 
     def written(self, listed: IdList) -> ErasureList:
         count, newest = len(listed.ids), int(listed.versions.max())
-        entry = ErasureList(self._glob, count, newest, **self.stamp, caller=self._caller)
+        entry = ErasureList(
+            self._glob, count, newest, **self.stamp, caller=self._caller, string_ids=self._strings
+        )
         if count <= INLINE_IDS:
             return replace(entry, inline=tuple(tuple(column.tolist()) for column in listed))
         if self._draft is None:

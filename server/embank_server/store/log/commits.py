@@ -126,6 +126,7 @@ class ErasureList:
     files: tuple[StoredFile, ...] = ()  # Copies of each other.
     inline: tuple[tuple[int, ...], ...] = ()  # The columns of an `IdList`.
     caller: str | None = None  # Who first used the glob.
+    string_ids: bool | None = None  # The kind of all ids that the glob had erased by then, if one.
 
     @property
     def is_lost(self) -> bool:

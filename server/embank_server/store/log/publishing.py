@@ -8,6 +8,7 @@ from pathlib import Path
 
 from embank_server.store.backends.opening import open_backend
 from embank_server.store.erasure.erased import ErasureFilter
+from embank_server.store.erasure.erasing import check_erased_ahead
 from embank_server.store.errors import Damaged, DuplicateKey, InvalidInput, VersionPruned
 from embank_server.store.files import naming_full_disk
 from embank_server.store.layout import StorePath
@@ -88,6 +89,8 @@ def publish_rows(
             check_generation(state, name, generation)
         if not replace:
             _refuse_existing(state, sources)
+        for name, source in sources.items():
+            check_erased_ahead(state, name, source.string_ids if source.keyed else False)
         for name in sorted(sources.keys() & state.tables.keys()) if strict else ():
             old = state.tables[name]
             _refuse_surprises(name, shape_surprises(old, sources[name]))

@@ -184,6 +184,8 @@ def test_a_glob_that_matches_no_table_needs_ahead_and_binds_later_tables(store):
     assert run("erase", store, "*/users", "ann", "--strings", "--ahead").output.endswith(
         "0 rows)\n"
     )
+    with pytest.raises(StoreError, match="has erased only string ids, so it would miss their rows"):
+        publish(store.path, {"tue/users": Table(vectors(1), keys=[7])})
     publish(store.path, {"tue/users": Table(vectors(1, 2), keys=["ann", "bo"])})
     assert list(contents(store)["tue/users"].values()) == [2]
     assert "has string ids" in run("erase", store, "*/users", 7).stderr

@@ -1,9 +1,22 @@
 """Erasure under running servers."""
 
+from functools import partial
+
 import numpy as np
 import pytest
 
-from embank import Bag, Client, DeadlineExceeded, EmbankError, Feature, InvalidRequest, NotFound
+from embank import (
+    Bag,
+    Batch,
+    Client,
+    DeadlineExceeded,
+    EmbankError,
+    Feature,
+    Hashed,
+    InvalidRequest,
+    NotFound,
+    hash_id,
+)
 from embank_server import Table, erase, publish
 from embank_server.store.log.history import DAY_S, Retention
 from embank_server.store.log.rollback import rollback
@@ -183,6 +196,51 @@ def test_the_bytes_go_unprompted_under_a_server_that_takes_no_writes(place):
         assert read(client, "t", [1, 2]) == [None, 2.5]
         wait_until(lambda: not is_on_disk(1.5) and not is_on_disk(3.5))
         assert read(client, "t", [1, 2], min_version=store.head()) == [None, 2.5]
+
+
+@pytest.mark.parametrize("partitions", [1, 2])
+def test_an_erased_dense_id_fails_no_request_and_is_never_ranked(store, client, partitions):
+    name, rows = f"ranked/{partitions}", np.float32([[3, 4], [5, 5], [-6, 8]])
+    publish(store.path, {name: Table(rows, partitions=partitions)})
+    assert client.erase(name, [2]).rows == 1
+    score = partial(client.score, name, [0, 1, 2], query=[1, 1], metric="l2")
+    for version in client.version, compact(store):
+        for missing in "error", "zero", "skip":
+            best = score(top_k=3, missing=missing, min_version=version)
+            assert (best.ids.tolist(), best.missing_counts["candidates"]) == ([0, 1], 1)
+        assert score().values[2] == np.inf
+        assert client.rows(name, [2]).tolist() == [[0, 0]]
+        assert client.rows(name, [2], missing="fallback", fallback_id=1).tolist() == [[5, 5]]
+        with pytest.raises(NotFound, match="id 3 is not in"):
+            client.rows(name, [2, 3])
+
+
+def test_strings_are_refused_by_a_table_of_integers(store, client):
+    tables = {"kind/int": Table(vectors(1), [42]), "kind/str": Table(vectors(2), ["42"])}
+    client.tables(min_version=publish(store.path, tables))
+    both = [Feature(name, missing="zero") for name in tables]
+    for call in (
+        lambda: client.rows("kind/int", ["42"], missing="zero"),
+        lambda: client.rows("kind/int", [42], missing="fallback", fallback_id="42"),
+        lambda: client.lookup(both, {"kind/int": [["42"]], "kind/str": [["42"]]}),
+        lambda: client.lookup(both, Batch([42, "42", "42"], [2, 1])),
+        lambda: client.score("kind/int", ["42"], query=[1] * 4, missing="skip"),
+        lambda: client.score("kind/str", ["42"], query=Bag("kind/int", ["42"], missing="skip")),
+        lambda: client.upsert({"kind/int": (["44"], vectors(1))}),
+        lambda: client.erase("kind/int", ["42"]),
+    ):
+        with pytest.raises(InvalidRequest, match="'kind/int' has integer ids, and these are str"):
+            call()
+    for call in (
+        lambda: client.erase("kind/str", [42]),
+        lambda: client.upsert(delete={"kind/str": [42]}),
+    ):
+        with pytest.raises(InvalidRequest, match="'kind/str' has string ids"):
+            call()
+    for inputs in Batch([42, "42"], [1, 1]), {"kind/int": [[42]], "kind/str": [[hash_id("42")]]}:
+        assert client.lookup(both, inputs).pooled.tolist() == [[1] * 4 + [2] * 4]
+    assert [client.tables()[name].string_ids for name in tables] == [False, True]
+    assert client.erase("kind/str", Hashed([hash_id("42")])).rows == 1
 
 
 @pytest.mark.parametrize("partitions", [1, 3])
