@@ -46,9 +46,8 @@ def rows_in(snapshot, ids_of):
     """{table: {id: number}} of these ids, as the kernels find them."""
     found = {}
     for name, ids in ids_of.items():
-        addresses = np.empty(len(ids), np.int64)
         descriptor = snapshot.tables[name].descriptor()
-        addressing.find_ids(descriptor, snapshot.version, np.array(ids), addresses)
+        addresses = addressing.find_ids(descriptor, snapshot.version, np.array(ids))
         pairs = zip(ids, addresses.tolist(), strict=True)
         found[name] = {id: ctypes.c_float.from_address(at).value for id, at in pairs if at != -1}
     return found
