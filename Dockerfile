@@ -38,9 +38,7 @@ COPY . /src
 RUN pip wheel --no-cache-dir --no-deps --wheel-dir /dist /src
 
 FROM python AS cpu
-# Where pip finds the CPU build of torch.
-ARG PIP_EXTRA_INDEX_URL=https://download.pytorch.org/whl/cpu
-ARG PIP_FIND_LINKS
+# The `server-cpu`, `s3` and `tracing` extras, at pinned versions: no torch and no CUDA.
 RUN pip install --no-cache-dir --group /src/pyproject.toml:image
 COPY --from=wheel /dist /src/deploy/install-in-image.sh /src/
 RUN sh /src/install-in-image.sh

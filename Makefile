@@ -80,7 +80,7 @@ gpu-wheels: .venv/pip
 	touch $@
 
 # Builds the native transport too, if there is Rust.
-.venv/embank: pyproject.toml setup.py $(wildcard server/native/Cargo.* server/native/src/*) .venv/pip
+.venv/embank: pyproject.toml setup.py $(wildcard server/native/Cargo.* server/native/src/* server/native/src/*/*) .venv/pip
 	$(BIN)/pip install -q --no-deps -e .
 	touch $@
 

@@ -14,7 +14,7 @@ import torch
 import trustme
 import yaml
 
-from embank import Client
+from embank import Client, __version__
 from embank_server import Table, publish
 from embank_server.monitoring.metrics import RouterMetrics, ServerMetrics
 from embank_server.store.reader import Store
@@ -173,8 +173,7 @@ def test_the_commands_of_the_cluster_page(shell):
 def test_the_helm_page():
     [[_, _, *arguments]] = commands(*blocks("helm.md", "sh"))
     rendered = subprocess.check_output([tool("helm"), "template", *arguments], cwd=ROOT, text=True)
-    version = re.search(r'^version = "(.*)"', (ROOT / "pyproject.toml").read_text(), re.M)[1]
-    assert f"registry.example.com/embank:{version}" in rendered
+    assert f"registry.example.com/embank:{__version__}" in rendered
 
     sharded, resharding = (render(yaml.safe_load(each)) for each in blocks("helm.md", "yaml"))
     assert "--device=cuda:0" in pod_of(sharded, "shard-items")["containers"][0]["args"]

@@ -9,7 +9,7 @@ from pathlib import Path
 
 import pytest
 
-from embank import Client
+from embank import Client, __version__
 from tests.support.servers import ROOT, serve
 from tests.support.tools import tool
 
@@ -109,6 +109,10 @@ def test_the_package_runs_from_a_wheel_built_from_a_git_url(tmp_path, has_rust):
     )
     assert rows.startswith("1:")
     assert (target / "embank/py.typed").exists()
+    assert (target / f"embank-{__version__}.dist-info").exists()
+    assert any(target.glob("embank/bench/_sender*.so")) == has_rust
+    shipped = sorted(each.name for each in target.glob("embank/proto/embank/v1/*"))
+    assert shipped == sorted(each.name for each in ROOT.glob("proto/embank/v1/*"))
     with serve(tmp_path / "store", env={"PYTHONPATH": str(target)}) as server:
         with Client(server.address) as client:
             assert client.rows("t", [1]).round().tolist() == [[0, 1]]

@@ -24,6 +24,7 @@ if TYPE_CHECKING:
     from embank.replies import Erasure, Reply, TableInfo
     from embank.scoring import Bag, Scores
 
+__version__ = "0.2.0"
 __all__ = [
     "AccessDenied",
     "AsyncClient",

@@ -6,6 +6,8 @@ The names load on first use, so that the command line starts without the kernels
 from importlib import import_module
 from typing import TYPE_CHECKING
 
+from embank import __version__ as __version__
+
 if TYPE_CHECKING:
     from embank_server.store.api import Table, erase, publish, upsert
     from embank_server.store.errors import StoreError

@@ -116,6 +116,14 @@ def test_workers_are_dealt_out_over_the_gpus(driver, error, option, workers, nam
     assert device_names(option, workers) == names.split()
 
 
+def test_a_server_without_torch_keeps_to_the_cpu(driver, monkeypatch):
+    driver.gpus = 2
+    monkeypatch.setitem(sys.modules, "torch", None)
+    assert device_names("auto", None) == ["cpu"]
+    with pytest.raises(ValueError, match="a GPU needs torch"):
+        device_names("cuda:0", None)
+
+
 @pytest.mark.parametrize("error", [802, 803, 999])
 def test_a_broken_driver_is_no_reason_to_use_the_cpu(driver, error, tmp_path, capsys):
     driver.error = error

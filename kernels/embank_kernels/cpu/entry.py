@@ -12,6 +12,7 @@ import contextlib
 import ctypes
 import functools
 import inspect
+import logging
 import operator
 import os
 import subprocess
@@ -29,6 +30,8 @@ from numba.extending import NativeValue, lower_builtin, lower_cast, models, regi
 from embank_kernels.cpu.jit import kernel, routine
 from embank_kernels.cpu.processor import require_fp16_conversion
 from embank_kernels.cpu.records import SpanType, numba_type
+
+log = logging.getLogger(__name__)
 
 Takes = ParamSpec("Takes")
 Returns = TypeVar("Returns")
@@ -153,12 +156,15 @@ def warm_up() -> None:
     cache from the other end of the list.
     """
     with contextlib.ExitStack() as stack:
-        may_start = (os.cpu_count() or 1) > 1
+        is_compiling = False
         for entry_point in _declared:
             is_new = not entry_point.dispatcher.overloads
             entry_point.compile()
-            if is_new and entry_point.dispatcher.stats.cache_misses and may_start:
-                may_start = False
+            if is_new and entry_point.dispatcher.stats.cache_misses and not is_compiling:
+                is_compiling = True
+                log.info("compiling the kernels for this CPU, which only a first start needs")
+                if os.cpu_count() == 1:
+                    continue
                 modules = dict.fromkeys(each.dispatcher.__module__ for each in _declared)
                 command = [sys.executable, "-P", "-c", _HELPER, *modules]
                 # Whatever goes wrong there, this process compiles the rest.

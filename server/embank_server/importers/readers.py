@@ -4,6 +4,7 @@ import contextlib
 import pkgutil
 from collections.abc import Iterator
 from dataclasses import replace
+from importlib.util import find_spec
 from pathlib import Path
 
 from embank_server.importers.file_types import FILE_TYPES, unpacked
@@ -85,6 +86,11 @@ def _read(kind: str, options: ImportOptions) -> list[Source]:
         raise InvalidInput(
             f"{options.file} is a torch.distributed checkpoint, whose metadata is a pickle that "
             "can run any code; if you trust it, pass --allow-pickle"
+        )
+    if kind == "torch-distributed" and find_spec("torch") is None:
+        raise InvalidInput(
+            f"{options.file} is a torch.distributed checkpoint, whose metadata only torch can "
+            "read: pip install torch"
         )
     if kind not in ("text", "word2vec-binary"):
         refuse_text_options(options)

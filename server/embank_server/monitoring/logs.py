@@ -22,7 +22,8 @@ def configure_logs(format: LogFormat, level: str) -> None:
     else:
         handler.setFormatter(_TextFormatter("%(asctime)s %(levelname)-7s %(message)s"))
     logging.basicConfig(handlers=[handler], level=logging.WARNING, force=True)
-    logging.getLogger("embank_server").setLevel(level.upper())
+    for package in "embank_server", "embank_kernels":
+        logging.getLogger(package).setLevel(level.upper())
     logging.captureWarnings(True)
 
 

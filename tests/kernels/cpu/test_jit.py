@@ -66,6 +66,22 @@ def test_a_second_start_loads_from_the_cache(start):
     assert advance(start()) == (11, True)
 
 
+def test_only_a_start_that_compiles_says_so(start, package, monkeypatch, caplog):
+    from embank_kernels.cpu import entry
+
+    source = (
+        "from embank_kernels.cpu.entry import EntryPoint\n@EntryPoint\ndef one() -> int: return 1"
+    )
+    (package / "kernels.py").write_text(source)
+    monkeypatch.setattr(entry.os, "cpu_count", lambda: 1)
+    caplog.set_level("INFO", "embank_kernels")
+    for _ in range(2):
+        monkeypatch.setattr(entry, "_declared", [])
+        start()
+        entry.warm_up()
+    assert caplog.text.count("compiling the kernels") == 1
+
+
 def test_a_change_to_an_imported_file_is_noticed(start, package):
     advance(start())
     (package / "constants.py").write_text("STEP = 2")
