@@ -35,6 +35,7 @@ class Rights:
         return found
 
     def check_upsert(self, tables: Iterable[str]) -> None:
+        self._check_is_writer()
         for table in tables:
             if not self._may_write(table):
                 message = f"caller {self.name!r} may not write a table named {quoted(table)}"
@@ -45,6 +46,7 @@ class Rights:
 
         An erasure also binds tables that are yet to come, and one named like the glob itself.
         """
+        self._check_is_writer()
         check_glob(glob)
         if not (self._may_write(glob) and any(covers(own, glob) for own in self.write)):
             raise Refusal(
@@ -75,8 +77,12 @@ class Rights:
             details["table"] = table
         return Refusal(refusal.reason, message, **details)
 
+    def _check_is_writer(self) -> None:
+        if not self.write:
+            raise Refusal("WRITE_DENIED", "this token may only read")
+
     def _may_write(self, table: str) -> bool:
         return self.writes_all or any(matches(table, glob) for glob in self.write)
 
 
-UNLIMITED = Rights(None, ["*"], ["*"])  # Of calls that no --access file speaks of.
+UNLIMITED = Rights(None, ["*"], ["*"])  # Of calls that need no token.

@@ -125,6 +125,11 @@ def host_settings(options: dict[str, Any], allow_writes: bool) -> HostSettings:
     settings = HostSettings(limits=limits, tls=cert and TlsFiles(cert, key, client_ca), **options)
     if settings.workers > 1 and not any(isinstance(each, TcpAddress) for each in settings.listen):
         raise click.UsageError("workers cannot share a Unix socket; also --listen on HOST:PORT")
+    if settings.access and (settings.read_tokens or settings.write_tokens):
+        raise click.UsageError(
+            "--access does not go with --read-tokens and --write-tokens; list their tokens in "
+            'its file, under a caller with read = ["*"], and write = ["*"] for writers'
+        )
     _check_writes(settings, allow_writes, anonymous)
     return settings
 

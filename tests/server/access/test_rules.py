@@ -1,5 +1,6 @@
 """The access file, its globs and the queue, without a server."""
 
+import hashlib
 import itertools
 import random
 from collections import Counter
@@ -129,3 +130,17 @@ def test_time_is_shared_by_weight_and_idleness_saves_nothing_up():
     queue.of(3).append("waiting")
     run(2000)
     assert used[3] / used[1] == pytest.approx(1, rel=0.02)
+
+
+def test_token_files_are_two_callers_that_reach_every_table(tmp_path):
+    def may_write(token):
+        number = callers.by_digest.get(hashlib.sha256(token).digest())
+        return number and callers.rights(number).writes_all
+
+    readers, writers = replace(tmp_path / "r", "r\nboth"), replace(tmp_path / "w", "w\nboth")
+    callers = Callers(None, readers, writers)
+    assert list(map(may_write, [b"r", b"w", b"both", b"x"])) == [False, True, True, None]
+    assert not (callers.names or callers.shares) and not Callers(None, None, writers).guards_reads
+    writers.unlink()
+    assert not callers.reread() and callers.reread() and callers.problems
+    assert list(map(may_write, [b"r", b"w", b"both"])) == [False, None, False]

@@ -54,7 +54,6 @@ def folder(tmp_path_factory):
     )
     overwrite(file_of(Store(path / "store"), "search/torn"), b"torn")
     replace(path / "access.toml", ADS, OTHERS)
-    (path / "old").write_text("old-secret")
     (path / "router").write_text("router-secret")
     return path
 
@@ -71,7 +70,7 @@ def start(folder):
             case "open":
                 return serve(*serving)
             case "guarded":
-                own = "--read-tokens", folder / "old", "--max-streams", MAX_STREAMS
+                own = "--max-streams", MAX_STREAMS
                 return serve(*serving, *flags, *access, *own)
             case "guarded router, open shard":
                 return route(get("open", "auto").address, flags=[*flags, *access])
@@ -275,14 +274,6 @@ def test_changes_reach_open_streams_cached_plans_and_waiting_calls(guard, folder
             assert guard.metric("embank_access_problems") == 1
             assert 'caller="router"' not in guard.get("/metrics")
         assert ads(geo) == "answered"
-
-
-def test_token_files_keep_their_meaning_beside_it(server):
-    wait_until(lambda: not server.metric("embank_access_problems"))
-    with client_of(server, "old") as old:
-        assert len(old.tables()) == 5
-        with pytest.raises(AccessDenied, match="may only read"):
-            old.upsert({"ads/users": ROW})
 
 
 def test_a_caller_holds_its_share_of_a_limit_however_many_connections_it_has(server):

@@ -39,6 +39,7 @@ def one_line_of_error(*arguments):
         (["--device", "cpu", "--host-tables", "t"], "applies to a GPU"),
         (["--tls-key", __file__], "both --tls-cert and --tls-key"),
         (["--write-tokens", __file__], "needs --allow-writes"),
+        (["--access", __file__, "--read-tokens", __file__], "does not go with"),
         (["--allow-writes", "--read-tokens", __file__], "needs --write-tokens"),
         (["--allow-writes", "--listen", "0.0.0.0:0"], "--allow-anonymous-writes"),
         (["--workers", "2", "--listen", "unix:/nowhere"], "cannot share a Unix socket"),

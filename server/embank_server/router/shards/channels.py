@@ -10,10 +10,10 @@ import grpc
 
 from embank.calls import WRITES
 from embank.channels import KEEPALIVE
+from embank_server.access.token_files import tokens_in
 from embank_server.errors import CannotServe
 from embank_server.rpc.hosting.host import Rpc
 from embank_server.rpc.hosting.methods import SERVICE
-from embank_server.rpc.hosting.tokens import tokens_in
 from embank_server.settings import RouteSettings
 
 Headers = tuple[tuple[str, str], ...]

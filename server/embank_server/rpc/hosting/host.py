@@ -19,7 +19,7 @@ from embank_server.rpc.hosting import standard
 from embank_server.rpc.hosting.methods import METHODS, REFLECTION, rpc_name
 from embank_server.rpc.hosting.rules import REFUSALS, rules_of
 from embank_server.rpc.hosting.tls import Certificates
-from embank_server.rpc.hosting.tokens import Tokens
+from embank_server.rpc.hosting.tokens import verdicts
 from embank_server.rpc.hosting.watchdog import Watchdog
 from embank_server.rpc.status import CODES, status_of
 from embank_server.settings import HostSettings
@@ -62,13 +62,12 @@ class Host:
         self._service = service
         self._loop = asyncio.get_running_loop()
         self._stopping: asyncio.Future[Exception | None] = self._loop.create_future()
-        self._callers = Callers(settings.access)
+        self._callers = Callers(settings.access, settings.read_tokens, settings.write_tokens)
         self._calls = Calls(settings.limits, service.metrics, self._callers, self.stop)
         self._health = standard.Health()
         self._is_ready = False
         self._watchdog = Watchdog(service.busy, self._update)
         self._tracing = _tracing(settings.trace_endpoint)
-        self._tokens = Tokens(settings.read_tokens, settings.write_tokens, self._callers)
         wiring = Wiring(
             listen=settings.listen,
             shares_port=settings.workers > 1,
@@ -159,12 +158,12 @@ class Host:
     def _update(self) -> None:
         """Also runs twice a second."""
         self._health.set(self._is_serving())
-        if self._tokens.reread():
+        if self._callers.reread():
             self._set_tokens()
 
     def _set_tokens(self) -> None:
         self._transport.set_shares(self._callers.shares)
-        self._transport.set_tokens(self._tokens.verdicts)
+        self._transport.set_tokens(verdicts(self._callers))
 
     def _export_metrics(self) -> None:
         metrics, held = self._service.metrics, self._transport.held
@@ -202,7 +201,7 @@ class Host:
 
 def _is_request(path: str, refusal: str) -> bool:
     """A stream's end and an unread reply are refusals, but no further requests."""
-    is_denied = REFUSALS[refusal].reason in ("BAD_TOKEN", "WRITE_DENIED")
+    is_denied = REFUSALS[refusal].reason == "BAD_TOKEN"
     return is_denied or (refusal != "stall" and not METHODS[path].reads_stream)
 
 

@@ -20,7 +20,6 @@ REFUSALS = {name: no_room(name) for name in OVERLOADS} | {
     "age": Refusal("NOT_SERVING", "the stream has reached its age; open a new one"),
     "no_token": Refusal("BAD_TOKEN", "this call needs the header `authorization: Bearer TOKEN`"),
     "unknown_token": Refusal("BAD_TOKEN", UNKNOWN_TOKEN),
-    "read_only": Refusal("WRITE_DENIED", "this token may only read"),
 }
 
 

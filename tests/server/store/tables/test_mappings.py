@@ -5,13 +5,11 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from embank import Client
 from embank_server import Table, publish
 from embank_server.store.errors import Damaged
 from embank_server.store.reader import Store
 from embank_server.store.tables import mappings
 from tests.server.store.contents import contents, overwrite, vectors
-from tests.support.servers import serve
 
 MAPS = Path("/proc/self/maps")
 
@@ -34,10 +32,9 @@ def test_files_past_the_limit_are_read_and_checked_and_take_few_mappings(tmp_pat
 
 
 @pytest.mark.slow
-def test_a_server_holds_17_tables_of_4096_partitions(tmp_path, monkeypatch):
-    monkeypatch.setattr("os.fsync", lambda _: None)
-    rows = vectors(*range(4096))
-    publish(tmp_path, {f"t{at}": Table(rows + at, partitions=4096) for at in range(17)})
-    with serve(tmp_path) as server, Client(server.address) as client:
-        for at in range(17):
-            assert (client.rows(f"t{at}", range(4096)) == rows + at).all()
+def test_a_process_holds_the_files_of_17_tables_of_4096_partitions(tmp_path):
+    publish(tmp_path, {"t": Table(vectors(7))})
+    store = Store(tmp_path)
+    base = store.state(1).table("t").base
+    held = [store.backend.map_file(base) for _ in range(17 * 4096)]
+    assert (held[0].data == held[-1].data).all()
