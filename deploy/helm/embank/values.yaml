@@ -18,6 +18,9 @@ store:
   existingClaim: ""
   volume: {} # Or any volume source, such as {csi: {...}}.
   subPath: ""
+  # Whether only one node can mount it, so that all servers must run there. By default, whether its
+  # claim is ReadWriteOnce. Set it for such an `existingClaim` if you use `helm template`.
+  oneNode: null
   # With neither, the chart makes this claim, and leaves it behind when it is uninstalled.
   claim:
     size: 20Gi
@@ -80,6 +83,21 @@ router:
   tolerations: []
   affinity: {}
 
+# A CronJob that does what servers with a read-only store cannot, such as removing erased rows.
+upkeep:
+  enabled: null # By default, on for a volume without `allowWrites`.
+  schedule: "17 * * * *"
+  resources:
+    requests: {cpu: 100m, memory: 512Mi}
+  env: [] # Such as a key that may write, for a bucket that the servers may only read.
+  podAnnotations: {}
+
+# Only pods in the release's namespace reach its ports, and these NetworkPolicy peers.
+networkPolicy:
+  enabled: true
+  callers: [] # Such as {namespaceSelector: {matchLabels: {team: ranking}}}.
+  scrapers: [] # Of the metrics, which name every table and caller.
+
 allowWrites: false # Needs `tokens`, client certificates or `allowAnonymousWrites`.
 allowAnonymousWrites: false
 
@@ -93,7 +111,7 @@ tokens:
   # The keys of that secret that are used. Without readKey and accessKey, reading needs no token.
   readKey: "" # Tokens, one a line.
   writeKey: ""
-  accessKey: "" # A file of named callers; see docs/teams.md.
+  accessKey: "" # In the place of those two, a file of named callers; see docs/teams.md.
   routerKey: "" # A token that may read every table, with which the router lists the shards' tables.
 
 serviceAccount:

@@ -115,6 +115,27 @@ def prune(
 
 @click.command()
 @store_argument
+@click.option("--missing-ok", is_flag=True, help="Do nothing if STORE has had no import yet.")
+def maintain(store: Path, missing_ok: bool) -> None:
+    """Do the upkeep that is due, such as removing erased rows from the disk.
+
+    A server that can write to STORE does this by itself. If none can, run this every hour.
+    """
+    from embank_server.store.backends.opening import open_backend
+    from embank_server.store.upkeep import chores
+
+    if missing_ok and not open_backend(store).newest_version():
+        click.echo("there is no store yet")
+        return
+    opened = open_store(store)
+    before = opened.head()
+    chores.maintain(opened)
+    if (version := opened.head()) != before:
+        announce(opened, version)
+
+
+@click.command()
+@store_argument
 def verify(store: Path) -> None:
     """Check every file of every kept version, and name those that are damaged or missing."""
     from embank_server.store.upkeep import verification
@@ -166,4 +187,4 @@ def _report(verified: "Verified") -> None:
     click.echo(f"no damage; versions: {verified.versions:,}, files: {verified.files:,}")
 
 
-COMMANDS: list[click.Command] = [compact, prune, verify, copy, repair]
+COMMANDS: list[click.Command] = [compact, prune, maintain, verify, copy, repair]

@@ -16,6 +16,8 @@ SHARDED = {
     "tls": {"secretName": "embank-tls", "requireClientCertificates": True},
     "tokens": {"secretName": "keys", "readKey": "read", "writeKey": "write", "routerKey": "router"},
 }
+RANKERS = {"namespaceSelector": {"matchLabels": {"team": "ranking"}}}
+MONITORING = {"namespaceSelector": {"matchLabels": {"kubernetes.io/metadata.name": "monitoring"}}}
 EVERYTHING = SHARDED | {
     "shards": {
         "users": {"tables": ["user*"], "replicas": 2, "autoscaling": {"enabled": True}},
@@ -26,6 +28,7 @@ EVERYTHING = SHARDED | {
     "store": {"existingClaim": "tables", "subPath": "production"},
     "serviceMonitor": {"enabled": True, "labels": {"release": "prometheus"}},
     "prometheusRule": {"enabled": True},
+    "networkPolicy": {"callers": [RANKERS], "scrapers": [MONITORING]},
 }
 IN_A_BUCKET = SHARDED | {
     "store": {"s3": {"url": "s3://models/embank", "region": "eu-west-1", "secretName": 7}},
@@ -55,9 +58,9 @@ def strings_as(value):
         "shards": {7: own | {"tables": [value]}, "labels": {"tables": [value]}},
         "allowWrites": True,
         "tls": {"secretName": value, "serverName": value},
-        "tokens": dict.fromkeys(
-            ["secretName", "readKey", "writeKey", "accessKey", "routerKey"], value
-        ),
+        "tokens": dict.fromkeys(["secretName", "readKey", "writeKey", "routerKey"], value),
+        "networkPolicy": {"callers": [{"namespaceSelector": {"matchLabels": labels}}]},
+        "upkeep": {"enabled": True, "env": variables},
         "service": {"annotations": labels},
         "serviceMonitor": {"enabled": True, "labels": labels},
         "prometheusRule": {"enabled": True, "labels": labels},
@@ -78,4 +81,8 @@ def render(values, release="embank"):
 
 
 def pod_of(objects, component):
+    if component == "upkeep":
+        return objects["CronJob", "embank-upkeep"]["spec"]["jobTemplate"]["spec"]["template"][
+            "spec"
+        ]
     return objects["Deployment", f"embank-{component}"]["spec"]["template"]["spec"]

@@ -27,20 +27,21 @@ class ApiServer:
         identity.private_key_pem.write_to_path(key := folder / "key.pem")
         (folder / "tokens").write_text(f"{self._token},test,1,system:masters\n")
         etcd = f"http://{free_address()}"
-        self._run(
+        self.run(
             "etcd",
             f"--data-dir={folder / 'etcd'}",
             f"--listen-client-urls={etcd}",
             f"--advertise-client-urls={etcd}",
             f"--listen-peer-urls=http://{free_address()}",
         )
-        process = self._run(
+        process = self.run(
             "kube-apiserver",
             f"--etcd-servers={etcd}",
             "--bind-address=127.0.0.1",
             "--advertise-address=127.0.0.1",
             f"--secure-port={self._address.partition(':')[2]}",
             "--endpoint-reconciler-type=none",
+            "--disable-admission-plugins=TaintNodesByCondition",
             "--service-cluster-ip-range=10.0.0.0/24",
             f"--tls-cert-file={cert}",
             f"--tls-private-key-file={key}",
@@ -52,7 +53,7 @@ class ApiServer:
         wait_until(lambda: process.poll() is not None or self.has("/readyz"), 120)
         assert process.poll() is None, (folder / "kube-apiserver.log").read_text()
 
-    def _run(self, program, *flags):
+    def run(self, program, *flags):
         log = self._stack.enter_context((self._folder / f"{program}.log").open("w"))
         process = subprocess.Popen([tool(program), *flags], stdout=log, stderr=log)
         self._stack.enter_context(process)
@@ -86,6 +87,7 @@ class ApiServer:
             "clusters": [{"name": "test", "cluster": cluster}],
             "users": [{"name": "test", "user": {"token": self._token}}],
             "contexts": [{"name": "test", "context": {"cluster": "test", "user": "test"}}],
+            "current-context": "test",
         }
         (path := self._folder / "kubeconfig").touch(0o600)
         path.write_text(json.dumps(config))
@@ -111,11 +113,12 @@ def define_without_schema(api, kind):
     wait_until(lambda: api.has(f"/apis/{group}/v1/{plural}"))
 
 
-@pytest.fixture
-def api(tmp_path, monkeypatch):
-    monkeypatch.setenv("KUBECACHEDIR", str(tmp_path / "cache"))
-    with ExitStack() as stack:
-        yield ApiServer(stack, tmp_path)
+@pytest.fixture(scope="module")
+def api(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("cluster")
+    with pytest.MonkeyPatch.context() as patch, ExitStack() as stack:
+        patch.setenv("KUBECACHEDIR", str(folder / "cache"))
+        yield ApiServer(stack, folder)
 
 
 def test_every_object_and_pod_is_accepted_under_the_restricted_level(api):
@@ -134,6 +137,11 @@ def test_every_object_and_pod_is_accepted_under_the_restricted_level(api):
     for deployment in deployments["items"]:
         spec = deployment["spec"]["template"]["spec"]
         api.create(pods, {"metadata": {"name": deployment["metadata"]["name"]}, "spec": spec})
+    job = json.loads(
+        api.request("/apis/batch/v1/namespaces/ranking/cronjobs/plain-embank-upkeep")[1]
+    )
+    spec = job["spec"]["jobTemplate"]["spec"]["template"]["spec"]
+    api.create(pods, {"metadata": {"name": "upkeep"}, "spec": spec})
     del spec["securityContext"]
     status, text = api.request(pods, {"metadata": {"name": "control"}, "spec": spec})
     assert status == 403 and "violates PodSecurity" in text
@@ -148,3 +156,33 @@ def test_every_object_and_pod_is_accepted_under_the_restricted_level(api):
         assert (done.returncode, done.stderr) == (0, "")
     upgraded = api.request("/apis/apps/v1/namespaces/ranking/deployments/plain-embank-server")[1]
     assert json.loads(upgraded)["spec"]["strategy"] == {"type": "Recreate"}
+
+
+def test_the_scheduler_puts_a_new_pod_beside_the_old_only_if_the_volume_needs_it(api):
+    def schedule(release, name):
+        path = f"/apis/apps/v1/namespaces/nodes/deployments/{release}-embank-server"
+        pod = json.loads(api.request(path)[1])["spec"]["template"]
+        pod["metadata"]["name"] = name = f"{release}-{name}"
+        pod["spec"]["volumes"][1] = {"name": "store", "emptyDir": {}}  # Nothing here binds a claim.
+        api.create(pods, pod)
+        return wait_until(
+            lambda: json.loads(api.request(f"{pods}/{name}")[1])["spec"].get("nodeName")
+        )
+
+    pods, room = "/api/v1/namespaces/nodes/pods", {"cpu": "64", "memory": "256Gi", "pods": "100"}
+    api.create("/api/v1/namespaces", {"metadata": {"name": "nodes"}})
+    for node in "abc":
+        metadata = {"name": node, "labels": {"kubernetes.io/hostname": node}}
+        api.create("/api/v1/nodes", {"metadata": metadata, "status": {"allocatable": room}})
+    api.run("kube-scheduler", api.helm_flags()[0], "--secure-port=0", "--leader-elect=false")
+    for release, mode, nodes in ("own", None, 1), ("once", "Once", 1), ("many", "Many", 3):
+        if mode:
+            spec = {
+                "accessModes": [f"ReadWrite{mode}"],
+                "resources": {"requests": {"storage": "1"}},
+            }
+            claim = {"metadata": {"name": release}, "spec": spec}
+            api.create("/api/v1/namespaces/nodes/persistentvolumeclaims", claim)
+        values = {"store": {"existingClaim": release if mode else ""}}
+        assert not helm("install", release, values, "--namespace=nodes", *api.helm_flags()).stderr
+        assert len({schedule(release, name) for name in ("old", "new", "third")}) == nodes

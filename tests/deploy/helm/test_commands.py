@@ -10,14 +10,20 @@ import numpy as np
 import pytest
 import trustme
 import yaml
+from click.testing import CliRunner
 
 from embank import Client, Feature, NotFound, Tls
 from embank_server import Table, publish
+from embank_server.cli import main
+from embank_server.store.erasure import erasing
 from embank_server.store.listing import describe
+from embank_server.store.log.history import Retention
 from embank_server.store.reader import Store
+from embank_server.store.upkeep.pruning import save_retention
 from tests.deploy.helm.chart import SHARDED, pod_of, render
 from tests.server.access.files import caller
 from tests.server.router.clusters import free_address
+from tests.server.store.contents import files, vectors
 from tests.support.manual import Shell, blocks
 from tests.support.servers import DIRECT, START_TIMEOUT_S, Server, launch, wait_until
 
@@ -31,14 +37,11 @@ def local_arguments(objects, component, folder, services):
     volumes = {each["name"] for each in pod["volumes"]}
     mounts = {each["mountPath"]: each["name"] for each in container["volumeMounts"]}
     assert set(mounts.values()) == volumes
-    ports = {each["name"]: each["containerPort"] for each in container["ports"]}
-    listening = [
-        f"--listen=0.0.0.0:{ports['grpc']}",
-        f"--metrics-listen=0.0.0.0:{ports['metrics']}",
-    ]
+    ports = {each["name"]: each["containerPort"] for each in container.get("ports", ())}
     arguments = list(container["args"])
-    for argument in listening:
-        arguments.remove(argument)  # `launch` picks free ports on loopback.
+    for flag, port in ("--listen", "grpc"), ("--metrics-listen", "metrics"):
+        if ports:
+            arguments.remove(f"{flag}=0.0.0.0:{ports[port]}")  # `launch` picks free ports.
 
     def local(argument):
         assert "$(" not in argument.replace("$$", "")
@@ -103,6 +106,30 @@ def test_the_default_server_waits_unready_for_its_store(tmp_path):
     assert server.process.returncode == 0
 
 
+def test_the_default_job_removes_erased_rows_from_the_read_only_store(tmp_path):
+    objects, path = render({}), tmp_path / "store"
+    path.mkdir()
+
+    def on_disk():
+        everything = b"".join(files(path).values())
+        return {number for number in (7.5, 8.5) if vectors(number).tobytes() in everything}
+
+    def run_job():
+        done = CliRunner().invoke(main, local_arguments(objects, "upkeep", tmp_path, {}))
+        assert done.exit_code == 0, done.output
+
+    assert not any(
+        each.get("readOnly") for each in pod_of(objects, "upkeep")["containers"][0]["volumeMounts"]
+    )
+    run_job()
+    publish(path, {"users": Table(vectors(7.5, 8.5), keys=[7, 8])})
+    save_retention(Store(path), Retention(days=0))
+    erasing.erase(Store(path), erasing.Asked("users", [7]))
+    assert on_disk() == {7.5, 8.5}
+    run_job()
+    assert on_disk() == {8.5}
+
+
 def test_the_documented_shards_follow_the_documented_rollout(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     (tmp_path / "store").symlink_to("models")
@@ -141,7 +168,8 @@ def test_shards_and_router_with_mutual_tls_and_tokens(tmp_path):
     for volume in "tls", "tokens":
         (tmp_path / volume).mkdir()
     team = caller("team", read=TABLES[:1], write=TABLES[:1])
-    for key, token in ("read", "r\nr2"), ("write", "w"), ("router", "r2"), ("access", team):
+    others = caller("router", read=["*"]) + caller("w", read=["*"], write=["*"])
+    for key, token in ("router", "router-secret"), ("access", team + others):
         (tmp_path / "tokens" / key).write_text(token)
     ca, name = trustme.CA(), "embank.ranking.svc"
     files = {each: tmp_path / "tls" / each for each in ("ca.crt", "tls.crt", "tls.key")}
@@ -150,7 +178,7 @@ def test_shards_and_router_with_mutual_tls_and_tokens(tmp_path):
     for pem, path in zip(pems, files.values(), strict=True):
         pem.write_to_path(path)
 
-    tokens = SHARDED["tokens"] | {"accessKey": "access"}
+    tokens = {"secretName": "keys", "accessKey": "access", "routerKey": "router"}
     objects = render(SHARDED | {"drainDelaySeconds": 0, "tokens": tokens})
     with ExitStack() as stack:
         services = {
@@ -160,7 +188,7 @@ def test_shards_and_router_with_mutual_tls_and_tokens(tmp_path):
         router = start(stack, objects, "router", tmp_path, services)
         assert router.metric("embank_shard_tables") == 2
         tls = Tls(ca=files["ca.crt"], cert=files["tls.crt"], key=files["tls.key"], server_name=name)
-        with Client(router.address, tls=tls, token="w") as client:
+        with Client(router.address, tls=tls, token="w-secret") as client:
             assert look_up(client) == [[0, 1]]
             client.upsert({name: ([1], [[7.0]]) for name in TABLES})
             assert look_up(client) == [[7, 7]]

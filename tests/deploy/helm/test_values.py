@@ -8,6 +8,8 @@ from tests.deploy.helm.chart import (
     CHART,
     EVERYTHING,
     IN_A_BUCKET,
+    MONITORING,
+    RANKERS,
     SHARDED,
     helm,
     pod_of,
@@ -19,7 +21,9 @@ from tests.deploy.helm.chart import (
 def test_the_default_is_one_read_only_server():
     objects = render({})
     assert sorted(objects) == [
+        ("CronJob", "embank-upkeep"),
         ("Deployment", "embank-server"),
+        ("NetworkPolicy", "embank"),
         ("PersistentVolumeClaim", "embank-store"),
         ("Service", "embank"),
         ("Service", "embank-server"),
@@ -39,6 +43,67 @@ def test_a_bucket_needs_no_claim_and_routers_get_no_credentials():
     assert shard["env"] == [{"name": "AWS_REGION", "value": "eu-west-1"}]
     assert shard["envFrom"] == [{"secretRef": {"name": "7"}}]
     assert not router["env"] and "envFrom" not in router
+
+
+def test_other_namespaces_reach_only_what_is_opened_to_them():
+    def peers(objects, component, port):
+        labels = objects["Deployment", f"embank-{component}"]["spec"]["selector"]["matchLabels"]
+        policies = [each["spec"] for (kind, _), each in objects.items() if kind == "NetworkPolicy"]
+        own = [
+            each
+            for each in policies
+            if each["podSelector"]["matchLabels"].items() <= labels.items()
+        ]
+        rules = [
+            rule for each in own for rule in each["ingress"] if {"port": port} in rule["ports"]
+        ]
+        return [peer for rule in rules for peer in rule["from"]] if own else "anyone"
+
+    namespace, default, opened = {"podSelector": {}}, render({}), render(EVERYTHING)
+    assert peers(default, "server", 50051) == peers(default, "server", 9464) == [namespace]
+    assert peers(opened, "router", 50051) == [namespace, RANKERS]
+    assert peers(opened, "shard-users", 50051) == [namespace]
+    assert peers(opened, "shard-users", 9464) == [namespace, MONITORING]
+    assert peers(render({"networkPolicy": {"enabled": False}}), "server", 50051) == "anyone"
+
+
+@pytest.mark.parametrize(
+    ("cache", "limits", "size_bytes"),
+    [
+        ({"emptyDir": {"sizeLimit": "100Gi"}}, {}, 100 << 30),
+        ({"emptyDir": {"sizeLimit": "1.5G"}}, {"ephemeral-storage": "1Ti"}, 15 * 10**8),
+        ({"emptyDir": {"sizeLimit": 2 * 10**9}}, {}, 2 * 10**9),
+        ({}, {"ephemeral-storage": "500Mi"}, 500 << 20),
+        ({"hostPath": {"path": "/cache"}}, {"ephemeral-storage": "500Mi"}, None),
+        ({}, {}, None),
+    ],
+)
+def test_the_cache_stays_under_the_size_at_which_its_pod_is_evicted(cache, limits, size_bytes):
+    store = {"s3": {"url": "s3://models", "cacheVolume": cache}}
+    objects = render({"store": store, "server": {"resources": {"limits": limits}}})
+    [container] = pod_of(objects, "server")["containers"]
+    flags = [each for each in container["args"] if each.startswith("--max-cache-bytes")]
+    assert flags == ([f"--max-cache-bytes={size_bytes // 10 * 9}"] if size_bytes else [])
+    has_scratch = {"name": "scratch", "mountPath": "/cache/scratch"} in container["volumeMounts"]
+    assert has_scratch == ("emptyDir" in cache)
+
+
+@pytest.mark.parametrize(
+    ("store", "one_node"),
+    [
+        ({}, True),
+        ({"claim": {"accessModes": ["ReadWriteMany"]}}, False),
+        ({"existingClaim": "tables", "oneNode": True}, True),
+        ({"s3": {"url": "s3://models"}}, False),
+    ],
+)
+def test_pods_that_share_one_nodes_volume_stay_together_and_can_leave_it(store, one_node):
+    values = {"store": store, "server": {"replicas": 2}, "upkeep": {"enabled": True}}
+    objects = render(values | {"shards": {"a": {"tables": ["*"]}}})
+    for component in "shard-a", "upkeep":
+        assert ("podAffinity" in pod_of(objects, component)["affinity"]) == one_node
+    assert (("PodDisruptionBudget", "embank-shard-a") in objects) != one_node
+    assert not pod_of(objects, "router")["affinity"]
 
 
 def test_services_and_budgets_select_their_own_pods():
@@ -151,6 +216,9 @@ def test_the_longest_names_fit():
         ({"allowAnonymousWrites": "false"}, "/allowAnonymousWrites"),
         ({"image": {"tag": 2**53 + 1}}, "tag: YAML has read"),
         ({"allowWrites": True}, "allowWrites needs"),
+        (SHARDED | {"tokens": SHARDED["tokens"] | {"accessKey": "a"}}, "does not go with"),
+        ({"service": {"type": "LoadBalancer"}}, "needs networkPolicy.callers"),
+        ({"store": {"claim": {"accessModes": ["ReadWriteOncePod"]}}}, "is ReadWriteOncePod"),
         ({"tokens": {"secretName": "keys"}}, "goes together with"),
         ({"tls": {"requireClientCertificates": True}}, "needs tls.secretName"),
         (SHARDED | {"tokens": SHARDED["tokens"] | {"routerKey": ""}}, "needs tokens.routerKey"),

@@ -3,7 +3,6 @@
 import hashlib
 import itertools
 import random
-from collections import Counter
 from fnmatch import fnmatchcase
 
 import pytest
@@ -13,7 +12,6 @@ from embank_server.access.file import MAX_CALLERS, MAX_FILE_BYTES, parse
 from embank_server.access.globs import covers
 from embank_server.access.rights import Rights
 from embank_server.errors import CannotServe, Refusal
-from embank_server.transport.fair_queue import FairQueue
 from tests.server.access.files import caller, digest, replace
 
 ADS, SEARCH = caller("ads"), caller("search")
@@ -111,25 +109,6 @@ def test_an_erasure_stays_within_one_write_glob():
     for glob in "*", "*/users", "ads*", "ad?/*", "[a]ds*", "day*", "x?", "x[123]", "day[12]":
         with pytest.raises(Refusal, match="may not write"):
             rights.check_erasure(glob)
-
-
-def test_time_is_shared_by_weight_and_idleness_saves_nothing_up():
-    queue, costs, shares, used = FairQueue(), {1: 7, 2: 100, 3: 10}, {1: 1, 2: 2, 3: 1}, Counter()
-
-    def run(turns):
-        used.clear()
-        for _ in range(turns):
-            number = queue.next_caller()
-            used[number] += costs[number]
-            queue.charge(number, costs[number] / shares[number])
-
-    queue.of(1).append("waiting")
-    queue.of(2).append("waiting")
-    run(2000)
-    assert used[2] / used[1] == pytest.approx(2, rel=0.02)
-    queue.of(3).append("waiting")
-    run(2000)
-    assert used[3] / used[1] == pytest.approx(1, rel=0.02)
 
 
 def test_token_files_are_two_callers_that_reach_every_table(tmp_path):

@@ -17,9 +17,26 @@
 {{- define "embank.storeArguments" -}}
 {{- with (.s3).url -}}
 - {{ replace "$" "$$" . | toJson }}
-- --cache-dir=/cache
 {{- else -}}
 - /store
+{{- end }}
+{{- end }}
+
+{{/*
+Takes a list of a pod's cache volume and its resources. The kubelet evicts a pod whose emptyDir
+passes either limit, and the free room on its disk shows neither.
+*/}}
+{{- define "embank.cacheArguments" -}}
+- --cache-dir=/cache
+{{- if hasKey (first .) "emptyDir" }}
+{{- $least := 0 }}
+{{- range compact (list ((first .).emptyDir).sizeLimit (get ((last .).limits | default dict) "ephemeral-storage")) }}
+{{- $bytes := include "embank.bytes" . | int64 }}
+{{- $least = $least | default $bytes | min $bytes }}
+{{- end }}
+{{- with $least }}
+- --max-cache-bytes={{ mul (div . 10) 9 }}
+{{- end }}
 {{- end }}
 {{- end }}
 
@@ -83,13 +100,15 @@
 {{- $tokens := or .tokens.readKey .tokens.writeKey .tokens.accessKey -}}
 {{- if ne (empty $tokens) (empty .tokens.secretName) -}}
   {{- fail "tokens.secretName goes together with tokens.readKey, tokens.writeKey or tokens.accessKey" -}}
+{{- else if and .tokens.accessKey (or .tokens.readKey .tokens.writeKey) -}}
+  {{- fail "tokens.accessKey does not go with tokens.readKey and tokens.writeKey" -}}
 {{- else if and .tls.requireClientCertificates (not .tls.secretName) -}}
   {{- fail "tls.requireClientCertificates needs tls.secretName" -}}
 {{- else if and (not .allowWrites) (or .tokens.writeKey .allowAnonymousWrites) -}}
   {{- fail "tokens.writeKey and allowAnonymousWrites need allowWrites" -}}
 {{- else if and .allowAnonymousWrites $tokens -}}
   {{- fail "allowAnonymousWrites does not go with tokens" -}}
-{{- else if and .allowWrites .tokens.readKey (not (or .tokens.writeKey .tokens.accessKey)) -}}
+{{- else if and .allowWrites .tokens.readKey (not .tokens.writeKey) -}}
   {{- fail "with tokens.readKey, allowWrites needs tokens.writeKey" -}}
 {{- else if and .allowWrites (not (or $tokens .tls.requireClientCertificates .allowAnonymousWrites)) -}}
   {{- fail "allowWrites needs tokens.writeKey, tokens.accessKey, tls.requireClientCertificates or allowAnonymousWrites" -}}

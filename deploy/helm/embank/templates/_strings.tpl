@@ -52,3 +52,15 @@ nothing else. Every template calls it on .Values first.
   {{- toJson $value -}}
 {{- end -}}
 {{- end }}
+
+{{/* A Kubernetes quantity, such as 1.5Gi, as a whole number. */}}
+{{- define "embank.bytes" -}}
+{{- $units := dict "" 1 "k" 1e3 "M" 1e6 "G" 1e9 "T" 1e12 "P" 1e15
+  "Ki" 1024 "Mi" 1048576 "Gi" 1073741824 "Ti" 1099511627776 "Pi" 1125899906842624 -}}
+{{- $number := regexFind "^[0-9]*[.]?[0-9]+([eE][+]?[0-9]+)?" (toString .) -}}
+{{- $unit := trimPrefix $number (toString .) -}}
+{{- if not (and $number (hasKey $units $unit)) -}}
+  {{- fail (printf "%v is not a size such as 100Gi" .) -}}
+{{- end -}}
+{{- mulf $number (get $units $unit) | int64 -}}
+{{- end }}

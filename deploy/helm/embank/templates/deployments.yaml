@@ -5,9 +5,7 @@
 {{- $selector := printf "%s\napp.kubernetes.io/component: %s" (include "embank.releaseLabels" $) $component }}
 {{- $resources := deepCopy ($own.resources | default dict) }}
 {{- $s3 := and $serves ($.Values.store.s3).url | empty | ternary (dict) $.Values.store.s3 }}
-{{- $env := list }}
-{{- with $s3.region }}{{ $env = append $env (dict "name" "AWS_REGION" "value" .) }}{{ end }}
-{{- with $s3.endpoint }}{{ $env = append $env (dict "name" "AWS_ENDPOINT_URL" "value" .) }}{{ end }}
+{{- $cache := $s3.cacheVolume | default (dict "emptyDir" (dict)) }}
 {{- if $own.gpus }}
 {{- $resources = mergeOverwrite $resources (dict "limits" (dict "nvidia.com/gpu" $own.gpus)) }}
 {{- end }}
@@ -35,21 +33,11 @@ spec:
       labels: {{- $selector | nindent 8 }}
       annotations: {{ toJson $own.podAnnotations }}
     spec:
-      serviceAccountName: {{ $name }}
-      automountServiceAccountToken: false
-      # A service's variables, such as EMBANK_SHARD_..., would share the prefix of our options.
-      enableServiceLinks: false
+      {{- include "embank.podBasics" $ | nindent 6 }}
       terminationGracePeriodSeconds: {{ add $.Values.drainDelaySeconds $.Values.drainTimeoutSeconds 10 }}
-      securityContext: {{ toJson $.Values.podSecurityContext }}
-      {{- with $.Values.image.pullSecrets }}
-      imagePullSecrets:
-        {{- range . }}
-        - name: {{ quote . }}
-        {{- end }}
-      {{- end }}
       nodeSelector: {{ toJson $own.nodeSelector }}
       tolerations: {{ toJson $own.tolerations }}
-      affinity: {{ toJson $own.affinity }}
+      affinity: {{ $serves | ternary (include "embank.storeAffinity" (list $ $own.affinity)) (toJson $own.affinity) }}
       topologySpreadConstraints:
         - maxSkew: 1
           topologyKey: kubernetes.io/hostname
@@ -58,13 +46,14 @@ spec:
             matchLabels: {{- $selector | nindent 14 }}
       initContainers: {{ toJson $own.initContainers }}
       containers:
-        - name: embank
-          image: "{{ $.Values.image.repository }}:{{ $.Values.image.tag | default $.Chart.AppVersion }}"
-          imagePullPolicy: {{ $.Values.image.pullPolicy }}
+        - {{- include "embank.containerBasics" $ | nindent 10 }}
           args:
             {{- if $serves }}
             - serve
             {{- include "embank.storeArguments" $.Values.store | nindent 12 }}
+            {{- if $s3 }}
+            {{- include "embank.cacheArguments" (list $cache $resources) | nindent 12 }}
+            {{- end }}
             {{- include "embank.serveArguments" $own | nindent 12 }}
             {{- else }}
             {{- include "embank.routeArguments" $ | nindent 12 }}
@@ -74,10 +63,7 @@ spec:
             {{- range $own.extraArgs }}
             - {{ toJson . }}
             {{- end }}
-          env: {{ concat $env ($own.env | default list) | default list | toJson }}
-          {{- with $s3.secretName }}
-          envFrom: [{secretRef: {name: {{ quote . }}}}]
-          {{- end }}
+          {{- include "embank.variables" (list $s3 $own.env) | nindent 10 }}
           ports:
             - {name: grpc, containerPort: 50051}
             - {name: metrics, containerPort: 9464}
@@ -97,14 +83,14 @@ spec:
             timeoutSeconds: 5
             failureThreshold: 6
           resources: {{ toJson $resources }}
-          securityContext:
-            allowPrivilegeEscalation: false
-            readOnlyRootFilesystem: true
-            capabilities: {drop: [ALL]}
           volumeMounts:
             - {name: tmp, mountPath: /tmp}
             {{- if $s3 }}
             - {name: cache, mountPath: /cache}
+            {{- if ($cache.emptyDir).sizeLimit }}
+            # What a compaction writes is no part of the cache, and must not count toward its limit.
+            - {name: scratch, mountPath: /cache/scratch}
+            {{- end }}
             {{- else if $serves }}
             - name: store
               mountPath: /store
@@ -119,10 +105,12 @@ spec:
       volumes:
         - {name: tmp, emptyDir: {}}
         {{- if $s3 }}
-        - {{ $s3.cacheVolume | default (dict "emptyDir" (dict)) | merge (dict "name" "cache") | toJson }}
+        - {{ merge (dict "name" "cache") $cache | toJson }}
+        {{- if ($cache.emptyDir).sizeLimit }}
+        - {name: scratch, emptyDir: {}}
+        {{- end }}
         {{- else if $serves }}
-        {{- $claim := dict "claimName" ($.Values.store.existingClaim | default (printf "%s-store" $name)) }}
-        - {{ $.Values.store.volume | default (dict "persistentVolumeClaim" $claim) | merge (dict "name" "store") | toJson }}
+        - {{ include "embank.storeVolume" $ }}
         {{- end }}
         {{- range $secret := list "tls" "tokens" }}
         {{- with (get $.Values $secret).secretName }}

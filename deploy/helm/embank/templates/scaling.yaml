@@ -1,7 +1,9 @@
 {{- include "embank.restoreStrings" .Values }}
 {{- $name := include "embank.name" . }}
 {{- range $component, $own := include "embank.workloads" . | fromJson }}
-{{- if or $own.autoscaling.enabled (gt (int $own.replicas) 1) }}
+{{- /* Pods that share a node must leave it together, or it can never be drained. */}}
+{{- $movesAlone := or (eq $component "router") (not (include "embank.storeIsOnOneNode" $)) }}
+{{- if and $movesAlone (or $own.autoscaling.enabled (gt (int $own.replicas) 1)) }}
 ---
 apiVersion: policy/v1
 kind: PodDisruptionBudget
