@@ -44,6 +44,7 @@ class AsyncClient(Session):
     score = _awaitable(scoring.score)
     tables = _awaitable(table_calls.tables)
     upsert = _awaitable(table_calls.upsert)
+    sources = _awaitable(table_calls.sources)
     erase = _awaitable(table_calls.erase)
     convert = _awaitable(tensor_calls.convert)
     rebatch = _awaitable(tensor_calls.rebatch)

@@ -20,7 +20,7 @@ from embank.string_ids import with_string
 
 T = TypeVar("T")
 
-WRITES = ("Upsert", "Erase")
+WRITES = ("Upsert", "Erase", "ListSources")  # Only writers may call these.
 RPCS = ("Lookup", "Score", "Convert", "Rebatch", "Pad", "ListTables", *WRITES)
 _STREAMED = ("Lookup", "Score")
 FIRST_PAUSE_S = 0.01
@@ -119,6 +119,7 @@ class Call(Generic[T]):
                 self.headers += _checked_headers(headers)
                 self.may_stream = False  # A stream has one set of headers for all its requests.
         self.rpc = rpc
+        self.is_repeatable = rpc not in WRITES
         self.request = request
         self.decode = decode
         self.deadline = time.monotonic() + timeout_s
@@ -146,7 +147,7 @@ class Call(Generic[T]):
     def _may_repeat(self, error: EmbankError) -> bool:
         if isinstance(error, Overloaded):
             return True
-        if self.rpc in WRITES:  # It may have been written, and others since.
+        if not self.is_repeatable:  # It may have been written, and others since.
             return False
         # A gRPC server that is stopping cancels the calls that it has not yet read.
         dropped = error.code is StatusCode.CANCELLED and not self._session._closed

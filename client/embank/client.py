@@ -48,6 +48,7 @@ class Client(Session):
     score = _blocking(scoring.score)
     tables = _blocking(table_calls.tables)
     upsert = _blocking(table_calls.upsert)
+    sources = _blocking(table_calls.sources)
     erase = _blocking(table_calls.erase)
     convert = _blocking(tensor_calls.convert)
     rebatch = _blocking(tensor_calls.rebatch)

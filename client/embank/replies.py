@@ -153,7 +153,7 @@ def table_info(table: table_pb2.TableInfo) -> TableInfo:
         table.size_bytes,
         _PLACEMENTS.get(table.placement, "unknown"),
         decode_tensor(table.sample_ids, "sample_ids").astype(np.int64),
-        table.string_ids if table.HasField("string_ids") else None,
+        None if table.any_ids else table.string_ids,
     )
 
 

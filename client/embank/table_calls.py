@@ -164,6 +164,7 @@ def upsert(
     *,
     delete: Mapping[str, Any] | None = None,
     if_generation: Mapping[str, int] | None = None,
+    source: tuple[str, int] | None = None,
     metadata: Mapping[str, str] | None = None,
     **options: Unpack[CallOptions],
 ) -> Call[int]:
@@ -174,6 +175,8 @@ def upsert(
             kind: integers, or else strings or `Hashed`.
         delete: For each keyed table, the ids to remove.
         if_generation: Write nothing unless each of these tables has this generation.
+        source: The name of a stream of events, and the offset in it that the rows reach. Nothing is
+            written unless it is higher than the last, so this call is safe to repeat.
         metadata: Kept with the commit.
     """
     given = {"rows": rows, "delete": delete, "if_generation": if_generation}
@@ -186,6 +189,12 @@ def upsert(
             f"if_generation names table {name!r}, which the upsert does not change"
         )
     request = pb.UpsertRequest(metadata=_checked_metadata(metadata))
+    if source is not None:
+        if not (
+            isinstance(source, tuple | list) and len(source) == 2 and isinstance(source[0], str)
+        ):
+            raise InvalidRequest(f"source must be a pair of (name, offset), not {source!r:.60}")
+        request.source.name, request.source.offset = source[0], unsigned("offset", source[1])
     for name in dict.fromkeys([*rows, *delete]):
         table, kinds = request.tables.add(table=name), set()
         if name in rows:
@@ -208,7 +217,22 @@ def upsert(
     def decode(message: memoryview) -> int:
         return self._saw(pb.UpsertResponse.FromString(bytes(message)).version)
 
-    return Call(self, "Upsert", request.SerializeToString(), decode, options)
+    call = Call(self, "Upsert", request.SerializeToString(), decode, options)
+    call.is_repeatable = source is not None
+    return call
+
+
+def sources(self: Session, **options: Unpack[CallOptions]) -> Call[dict[str, int]]:
+    """The last offset that this caller has upserted from each source."""
+
+    def decode(message: memoryview) -> dict[str, int]:
+        response = pb.ListSourcesResponse.FromString(bytes(message))
+        self._saw(response.version)
+        return {each.name: each.offset for each in response.sources}
+
+    call = Call(self, "ListSources", b"", decode, options)
+    call.is_repeatable = True
+    return call
 
 
 def _set_ids(tensor: Tensor, ids: Any, what: str) -> set[bool]:

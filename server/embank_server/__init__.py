@@ -9,10 +9,10 @@ from typing import TYPE_CHECKING
 from embank import __version__ as __version__
 
 if TYPE_CHECKING:
-    from embank_server.store.api import Table, erase, publish, upsert
+    from embank_server.store.api import Table, erase, publish, sources, upsert
     from embank_server.store.errors import StoreError
 
-__all__ = ["StoreError", "Table", "erase", "publish", "upsert"]
+__all__ = ["StoreError", "Table", "erase", "publish", "sources", "upsert"]
 
 
 def __getattr__(name: str) -> object:

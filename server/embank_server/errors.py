@@ -40,6 +40,11 @@ def invalid(message: str) -> Refusal:
     return Refusal("INVALID_REQUEST", message)
 
 
+def check_versions(version: int, min_version: int) -> None:
+    if 0 < min_version < version:
+        raise invalid(f"min_version {min_version} is below version {version}; give one of the two")
+
+
 def too_large(what: str, size: int, limit: str, allowed: int) -> Refusal:
     """`what` has a place for the size; `limit` is the name of a field of `Limits`."""
     flag = "--" + limit.replace("_", "-")

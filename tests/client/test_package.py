@@ -31,6 +31,7 @@ def test_the_public_names():
         "rebatch",
         "rows",
         "score",
+        "sources",
         "tables",
         "upsert",
         "version",

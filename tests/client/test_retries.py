@@ -55,6 +55,11 @@ def test_a_write_is_repeated_only_if_the_server_did_nothing(connect, method, arg
     assert len(echo.requests) == 3
 
 
+def test_an_upsert_with_a_source_is_repeated_after_any_loss(connect):
+    with serving(Echo([BROKEN])) as address, connect(address) as client:
+        assert client.upsert(ROW, source=("clicks/3", 200)) == 1
+
+
 @pytest.mark.parametrize("max_retries", [0, 2])
 def test_max_retries_limits_the_attempts(connect, max_retries):
     echo = Echo(itertools.repeat(OVERLOADED))

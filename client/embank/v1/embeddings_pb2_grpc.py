@@ -37,7 +37,7 @@ class EmbeddingsStub(object):
 
     Replies often exceed gRPC's default of 4 MiB, so raise the channel's limit on received messages.
     Where the server asks for tokens, send `authorization: Bearer TOKEN` with every call. See
-    ErrorReason for failures. Every call but Upsert and Erase is safe to repeat.
+    ErrorReason for failures. Every call is safe to repeat but Erase, and Upsert without a source.
     """
 
     def __init__(self, channel):
@@ -91,6 +91,11 @@ class EmbeddingsStub(object):
                 request_serializer=embank_dot_v1_dot_table__pb2.EraseRequest.SerializeToString,
                 response_deserializer=embank_dot_v1_dot_table__pb2.EraseResponse.FromString,
                 _registered_method=True)
+        self.ListSources = channel.unary_unary(
+                '/embank.v1.Embeddings/ListSources',
+                request_serializer=embank_dot_v1_dot_table__pb2.ListSourcesRequest.SerializeToString,
+                response_deserializer=embank_dot_v1_dot_table__pb2.ListSourcesResponse.FromString,
+                _registered_method=True)
 
 
 class EmbeddingsServicer(object):
@@ -98,7 +103,7 @@ class EmbeddingsServicer(object):
 
     Replies often exceed gRPC's default of 4 MiB, so raise the channel's limit on received messages.
     Where the server asks for tokens, send `authorization: Bearer TOKEN` with every call. See
-    ErrorReason for failures. Every call but Upsert and Erase is safe to repeat.
+    ErrorReason for failures. Every call is safe to repeat but Erase, and Upsert without a source.
     """
 
     def Lookup(self, request, context):
@@ -167,6 +172,13 @@ class EmbeddingsServicer(object):
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
+    def ListSources(self, request, context):
+        """Tells a writer the last offset that it has upserted from each source.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
 
 def add_EmbeddingsServicer_to_server(servicer, server):
     rpc_method_handlers = {
@@ -215,6 +227,11 @@ def add_EmbeddingsServicer_to_server(servicer, server):
                     request_deserializer=embank_dot_v1_dot_table__pb2.EraseRequest.FromString,
                     response_serializer=embank_dot_v1_dot_table__pb2.EraseResponse.SerializeToString,
             ),
+            'ListSources': grpc.unary_unary_rpc_method_handler(
+                    servicer.ListSources,
+                    request_deserializer=embank_dot_v1_dot_table__pb2.ListSourcesRequest.FromString,
+                    response_serializer=embank_dot_v1_dot_table__pb2.ListSourcesResponse.SerializeToString,
+            ),
     }
     generic_handler = grpc.method_handlers_generic_handler(
             'embank.v1.Embeddings', rpc_method_handlers)
@@ -228,7 +245,7 @@ class Embeddings(object):
 
     Replies often exceed gRPC's default of 4 MiB, so raise the channel's limit on received messages.
     Where the server asks for tokens, send `authorization: Bearer TOKEN` with every call. See
-    ErrorReason for failures. Every call but Upsert and Erase is safe to repeat.
+    ErrorReason for failures. Every call is safe to repeat but Erase, and Upsert without a source.
     """
 
     @staticmethod
@@ -464,6 +481,33 @@ class Embeddings(object):
             '/embank.v1.Embeddings/Erase',
             embank_dot_v1_dot_table__pb2.EraseRequest.SerializeToString,
             embank_dot_v1_dot_table__pb2.EraseResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def ListSources(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/embank.v1.Embeddings/ListSources',
+            embank_dot_v1_dot_table__pb2.ListSourcesRequest.SerializeToString,
+            embank_dot_v1_dot_table__pb2.ListSourcesResponse.FromString,
             options,
             channel_credentials,
             insecure,

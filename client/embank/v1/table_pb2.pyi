@@ -19,7 +19,7 @@ PLACEMENT_GPU: Placement
 PLACEMENT_PINNED_HOST: Placement
 
 class TableInfo(_message.Message):
-    __slots__ = ("name", "format", "dim", "rows", "keyed", "generation", "size_bytes", "placement", "sample_ids", "partitions", "string_ids")
+    __slots__ = ("name", "format", "dim", "rows", "keyed", "generation", "size_bytes", "placement", "sample_ids", "partitions", "string_ids", "any_ids")
     NAME_FIELD_NUMBER: _ClassVar[int]
     FORMAT_FIELD_NUMBER: _ClassVar[int]
     DIM_FIELD_NUMBER: _ClassVar[int]
@@ -31,6 +31,7 @@ class TableInfo(_message.Message):
     SAMPLE_IDS_FIELD_NUMBER: _ClassVar[int]
     PARTITIONS_FIELD_NUMBER: _ClassVar[int]
     STRING_IDS_FIELD_NUMBER: _ClassVar[int]
+    ANY_IDS_FIELD_NUMBER: _ClassVar[int]
     name: str
     format: _tensor_pb2.RowFormat
     dim: int
@@ -42,7 +43,8 @@ class TableInfo(_message.Message):
     sample_ids: _tensor_pb2.Tensor
     partitions: int
     string_ids: bool
-    def __init__(self, name: _Optional[str] = ..., format: _Optional[_Union[_tensor_pb2.RowFormat, str]] = ..., dim: _Optional[int] = ..., rows: _Optional[int] = ..., keyed: bool = ..., generation: _Optional[int] = ..., size_bytes: _Optional[int] = ..., placement: _Optional[_Union[Placement, str]] = ..., sample_ids: _Optional[_Union[_tensor_pb2.Tensor, _Mapping]] = ..., partitions: _Optional[int] = ..., string_ids: bool = ...) -> None: ...
+    any_ids: bool
+    def __init__(self, name: _Optional[str] = ..., format: _Optional[_Union[_tensor_pb2.RowFormat, str]] = ..., dim: _Optional[int] = ..., rows: _Optional[int] = ..., keyed: bool = ..., generation: _Optional[int] = ..., size_bytes: _Optional[int] = ..., placement: _Optional[_Union[Placement, str]] = ..., sample_ids: _Optional[_Union[_tensor_pb2.Tensor, _Mapping]] = ..., partitions: _Optional[int] = ..., string_ids: bool = ..., any_ids: bool = ...) -> None: ...
 
 class Share(_message.Message):
     __slots__ = ("index", "count")
@@ -89,7 +91,7 @@ class TableUpsert(_message.Message):
     def __init__(self, table: _Optional[str] = ..., ids: _Optional[_Union[_tensor_pb2.Tensor, _Mapping]] = ..., vectors: _Optional[_Union[_tensor_pb2.Tensor, _Mapping]] = ..., delete_ids: _Optional[_Union[_tensor_pb2.Tensor, _Mapping]] = ..., if_generation: _Optional[int] = ..., string_ids: bool = ...) -> None: ...
 
 class UpsertRequest(_message.Message):
-    __slots__ = ("tables", "metadata")
+    __slots__ = ("tables", "metadata", "source")
     class MetadataEntry(_message.Message):
         __slots__ = ("key", "value")
         KEY_FIELD_NUMBER: _ClassVar[int]
@@ -99,9 +101,31 @@ class UpsertRequest(_message.Message):
         def __init__(self, key: _Optional[str] = ..., value: _Optional[str] = ...) -> None: ...
     TABLES_FIELD_NUMBER: _ClassVar[int]
     METADATA_FIELD_NUMBER: _ClassVar[int]
+    SOURCE_FIELD_NUMBER: _ClassVar[int]
     tables: _containers.RepeatedCompositeFieldContainer[TableUpsert]
     metadata: _containers.ScalarMap[str, str]
-    def __init__(self, tables: _Optional[_Iterable[_Union[TableUpsert, _Mapping]]] = ..., metadata: _Optional[_Mapping[str, str]] = ...) -> None: ...
+    source: Source
+    def __init__(self, tables: _Optional[_Iterable[_Union[TableUpsert, _Mapping]]] = ..., metadata: _Optional[_Mapping[str, str]] = ..., source: _Optional[_Union[Source, _Mapping]] = ...) -> None: ...
+
+class Source(_message.Message):
+    __slots__ = ("name", "offset")
+    NAME_FIELD_NUMBER: _ClassVar[int]
+    OFFSET_FIELD_NUMBER: _ClassVar[int]
+    name: str
+    offset: int
+    def __init__(self, name: _Optional[str] = ..., offset: _Optional[int] = ...) -> None: ...
+
+class ListSourcesRequest(_message.Message):
+    __slots__ = ()
+    def __init__(self) -> None: ...
+
+class ListSourcesResponse(_message.Message):
+    __slots__ = ("version", "sources")
+    VERSION_FIELD_NUMBER: _ClassVar[int]
+    SOURCES_FIELD_NUMBER: _ClassVar[int]
+    version: int
+    sources: _containers.RepeatedCompositeFieldContainer[Source]
+    def __init__(self, version: _Optional[int] = ..., sources: _Optional[_Iterable[_Union[Source, _Mapping]]] = ...) -> None: ...
 
 class UpsertResponse(_message.Message):
     __slots__ = ("version",)

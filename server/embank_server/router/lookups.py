@@ -13,7 +13,7 @@ from typing import Any, TypeVar
 
 from embank.v1.lookup_pb2 import LookupRequest
 from embank_kernels.records import Span
-from embank_server.errors import Refusal, no_room, quoted, too_large
+from embank_server.errors import Refusal, check_versions, no_room, quoted, too_large
 from embank_server.lookup.errors import explain, reply_too_large
 from embank_server.lookup.plan import Plan
 from embank_server.lookup.protobuf.decode import split_messages
@@ -104,11 +104,13 @@ class RoutedLookups:
 
     async def _answer(self, call: Call) -> Reply:
         headers, request, parsed = forwarded(call.message.headers()), RoutedRequest(call.body), None
-        version = request.version or request.min_version
+        versions = request.version, request.min_version
         if not request.is_usual:
             call.charge(parsed_bytes(call.body, LookupRequest, self._limits))
             parsed = parse_lookup(call.body)
-            version = parsed.version or parsed.min_version
+            versions = parsed.version, parsed.min_version
+        check_versions(*versions)
+        version = versions[0] or versions[1]
         tables, attempts = self._directory.tables, _MAX_ATTEMPTS + len(self._directory.shards)
         told: set[str] = set()  # The tables whose partitions a shard has had to tell.
         while True:

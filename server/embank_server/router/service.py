@@ -193,7 +193,7 @@ def _check_write(rpc: Rpc, request: bytes, rights: Rights) -> dict[str, int]:
     if rpc == "Erase":
         rights.check_erasure(EraseRequest.FromString(request).tables)
         return {}
-    tables = UpsertRequest.FromString(request).tables
+    tables = UpsertRequest.FromString(request).tables if rpc == "Upsert" else ()
     rights.check_upsert(each.table for each in tables)
     return {each.table: each.ids.ByteSize() for each in tables}
 

@@ -39,6 +39,8 @@ class TableService:
             return [await self._tables.describe(call)]
         if rpc == "Upsert":
             return [await self._tables.upsert(call)]
+        if rpc == "ListSources":
+            return [await self._tables.sources(call)]
         if rpc == "Erase":
             return [await self._tables.erase(call)]
         return [await self._transforms.answer(rpc, call)]

@@ -1,4 +1,4 @@
-"""The ListTables, Upsert and Erase RPCs."""
+"""The ListTables, Upsert, ListSources and Erase RPCs."""
 
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
@@ -21,6 +21,7 @@ from embank_server.store.erasure.erasing import Asked
 from embank_server.store.log.commits import TableEntry
 from embank_server.store.log.edits import Edit
 from embank_server.store.log.writer import UpsertWriter
+from embank_server.store.names import CALLER_KEY
 from embank_server.transport.interface import Bytes
 
 _INLINE_BYTES = 1 << 20
@@ -61,14 +62,26 @@ class Tables:
         decode = partial(_decode_upsert, call.body, call.rights(), limits)
         is_small = len(call.body) <= _INLINE_BYTES
         with call.waiting("writers"):
-            edits, metadata = decode() if is_small else await outcome(self._thread.submit(decode))
+            edits, metadata, source = (
+                decode() if is_small else await outcome(self._thread.submit(decode))
+            )
             written = {name: as_ids(edit.ids) for name, edit in edits.items()}
             reach = partial(self._engine.snapshot, 0, timeout_s=call.remaining_s())
             async with self._engine.room.reserve(written, reach) as reserved:
-                job = writer.submit(edits, with_author(metadata, call))
+                job = writer.submit(edits, with_author(metadata, call), source)
                 version = reserved.version = await outcome(job)
         self._engine.follower.wake()
         return pb.UpsertResponse(version=version).SerializeToString()
+
+    async def sources(self, call: Call) -> bytes:
+        writer, caller = self._writer(), with_author({}, call).get(CALLER_KEY, "")
+        call.rights().check_upsert([])
+        with call.waiting("writers"):
+            version, offsets = await outcome(self._thread.submit(writer.offsets, caller))
+        sources = [pb.Source(name=name, offset=offsets[name]) for name in sorted(offsets)]
+        reply = pb.ListSourcesResponse(version=version, sources=sources).SerializeToString()
+        call.reserve_reply(len(reply))
+        return reply
 
     async def erase(self, call: Call) -> bytes:
         """Erases from every table of the store that the glob matches, loaded here or not."""
@@ -135,6 +148,7 @@ def _stored_fields(entry: TableEntry) -> dict[str, Any]:
         "dim": entry.dim,
         "keyed": entry.keyed,
         "string_ids": entry.has_string_ids,
+        "any_ids": entry.has_string_ids is None,
         "generation": entry.generation,
         "partitions": len(entry.partitions) if len(entry.partitions) > 1 else 0,
     }
@@ -142,7 +156,7 @@ def _stored_fields(entry: TableEntry) -> dict[str, Any]:
 
 def _decode_upsert(
     data: Bytes, rights: Rights, limits: Limits
-) -> tuple[dict[str, Edit], dict[str, str]]:
+) -> tuple[dict[str, Edit], dict[str, str], tuple[str, int] | None]:
     request = pb.UpsertRequest.FromString(cast(bytes, data))  # It takes a view too.
     if (tables := len(request.tables)) > limits.max_features:
         raise too_large("the upsert has {} tables", tables, "max_features", limits.max_features)
@@ -165,4 +179,5 @@ def _decode_upsert(
         )
     if count > limits.max_ids:
         raise too_large("the request has {} ids", count, "max_ids", limits.max_ids)
-    return edits, dict(request.metadata)
+    source = (request.source.name, request.source.offset) if request.HasField("source") else None
+    return edits, dict(request.metadata), source

@@ -11,12 +11,12 @@ from embank_server.store.errors import InvalidInput, Replaced
 from embank_server.store.layout import Place, StorePath
 from embank_server.store.log.edits import Edit
 from embank_server.store.log.publishing import publish_tables
-from embank_server.store.log.writer import Job, commit_jobs
+from embank_server.store.log.writer import Job, commit_jobs, offsets_of
 from embank_server.store.reader import Store
 from embank_server.store.tables.table import Table
 from embank_server.store.upkeep.maintenance import Maintenance
 
-__all__ = ["Table", "erase", "publish", "upsert"]
+__all__ = ["Table", "erase", "publish", "sources", "upsert"]
 
 
 def publish(
@@ -44,12 +44,16 @@ def upsert(
     *,
     delete: Mapping[str, Any] | None = None,
     if_generation: Mapping[str, int] | None = None,
+    source: tuple[str, int] | None = None,
     metadata: Mapping[str, str] | None = None,
 ) -> int:
     """Writes `(ids, vectors)` and deletes ids, in any tables, as one durable commit.
 
     Returns the new version. Vectors are quantized to each table's format, and of duplicate ids the
     last wins. Nothing is written unless each table in `if_generation` has that generation.
+
+    `source` names a stream of events, and the offset in it that the rows reach. It is committed
+    with them, and nothing is written unless it is higher than the source's last.
 
     Once upserts have piled up, this starts a compaction in the background. The interpreter waits
     for it before it exits.
@@ -63,9 +67,14 @@ def upsert(
         if not isinstance(pair, tuple | list) or len(pair) != 2:
             raise InvalidInput(f"table {name!r} takes a pair of (ids, vectors)")
         edits[name] = Edit(pair[0], pair[1], deleted.get(name), generations.get(name))
-    path, job = locate(store), Job(edits, metadata)
+    path, job = locate(store), Job(edits, metadata, source)
     commit_jobs(_current_store(path), [job], _maintenance_of(path))
     return job.result()
+
+
+def sources(store: StorePath) -> dict[str, int]:
+    """The last offset that was upserted from each source, by writers without a caller's name."""
+    return dict(offsets_of(_current_store(locate(store)), "")[1])
 
 
 def erase(

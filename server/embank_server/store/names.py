@@ -11,12 +11,16 @@ MAX_METADATA_BYTES = 64 << 10
 CALLER_KEY = "embank.caller"  # In the metadata of a commit that a server made for a named caller.
 
 
-def check_table_name(name: str) -> None:
-    size = _utf8_size(name, "a table name")
+def check_name(name: str, of: str) -> None:
+    size = _utf8_size(name, f"a {of} name")
     if not 1 <= size <= MAX_NAME_BYTES:
         raise InvalidInput(
-            f"table name {name[:40]!r} has {size} bytes; a name has from 1 to {MAX_NAME_BYTES}"
+            f"{of} name {name[:40]!r} has {size} bytes; a name has from 1 to {MAX_NAME_BYTES}"
         )
+
+
+def check_table_name(name: str) -> None:
+    check_name(name, "table")
 
 
 def check_glob(glob: str) -> None:

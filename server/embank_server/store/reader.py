@@ -29,6 +29,7 @@ from embank_server.store.log.commits import (
     ErasureList,
     Header,
     Manifest,
+    Offsets,
     StoredFile,
     TableEntry,
     Upsert,
@@ -38,6 +39,7 @@ from embank_server.store.log.commits import (
 )
 from embank_server.store.log.history import read_history
 from embank_server.store.log.lineage import Lineage
+from embank_server.store.log.offsets import joined
 from embank_server.store.names import matches
 from embank_server.store.tables.bases import Base, read_base, read_patch
 from embank_server.store.tables.contents import Contents
@@ -67,6 +69,7 @@ class Store:
         self._manifest = b"", EMPTY
         # Likewise the last erasure, by its seal, and all the lists that it leaves the store with.
         self._erasures: tuple[bytes, Sequence[ErasureList]] = b"", ()
+        self._offsets: tuple[bytes, Offsets] = b"", {}
         self._id_lists: dict[ErasureList, IdList] = {}
 
     def head(self) -> int:
@@ -185,6 +188,20 @@ class Store:
                 raise Damaged(self.layout.commit(header.version), "names no erasure")
             _, erasures = self._erasures = seal, spares.overlay(manifest.erasures, named.erasures)
         return erasures
+
+    def offsets(self, header: Header) -> Offsets:
+        """Where every source stood at that version."""
+        return joined(self.state_at(header).manifest.offsets or {}, self.moved_offsets(header))
+
+    def moved_offsets(self, header: Header) -> Offsets:
+        """Those that have moved since the version's manifest."""
+        if (version := header.offsets_version) in (0, header.version):
+            return (header.offsets or {}) if version else {}
+        seal, (known, offsets) = self.backend.seal(version), self._offsets
+        if seal != known or not seal:
+            with self.needed_by(header.version):
+                _, offsets = self._offsets = seal, self.header(version).offsets or {}
+        return offsets
 
     def open_base(self, entry: TableEntry, partition: int = 0) -> Base:
         """Maps the base, and checks all of it without the GIL and without a copy."""

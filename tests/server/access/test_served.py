@@ -201,6 +201,17 @@ def test_writes_stay_within_the_globs_and_are_recorded_for_the_real_caller(front
     assert any(line.endswith("0 deleted) by ads caller=search") for line in versions("--all"))
 
 
+def test_each_caller_has_its_own_sources(front, request):
+    name = request.node.name
+    with client_of(front, "ads") as ads, client_of(front, "search") as search:
+        written = ads.upsert({"ads/items": ROW}, source=(name, 7))
+        assert ads.upsert({"ads/items": ([0], [[6.0, 6.0]])}, source=(name, 7)) >= written
+        assert ads.rows("ads/items", [0]).tolist() == ROW[1]
+        assert name not in search.sources()
+        search.upsert(source=(name, 0))
+        assert (ads.sources()[name], search.sources()[name]) == (7, 0)
+
+
 def test_metrics_count_by_caller(guard):
     def counts(name):
         read = partial(guard.metric, caller=name)

@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 from embank_server.engine.tables.snapshot import Snapshot
 from embank_server.engine.tables.table import LoadedTable
-from embank_server.errors import Refusal, invalid, quoted
+from embank_server.errors import Refusal, check_versions, quoted
 
 KEEP_SUPERSEDED_S = 5.0
 # How many superseded versions a share keeps beyond that while they are read, and for how long.
@@ -112,8 +112,7 @@ class Versions:
         newest = self.newest
         if not version:
             return newest if newest.version >= min_version else None
-        if 0 < min_version < version:
-            raise invalid("version and min_version exclude each other")
+        check_versions(version, min_version)
         if run := self._readable.get(version):
             if self._holds:
                 self._read_at[version] = time.monotonic()

@@ -32,7 +32,7 @@ if TYPE_CHECKING:
 
 log = logging.getLogger(__name__)
 
-Rpc = Literal["Convert", "Rebatch", "Pad", "ListTables", "Upsert", "Erase"]
+Rpc = Literal["Convert", "Rebatch", "Pad", "ListTables", "Upsert", "Erase", "ListSources"]
 
 
 class Service(Protocol):

@@ -20,6 +20,7 @@ from embank_server.store.log.changes import Change
 T = TypeVar("T")
 Action = Literal["create", "import", "drop", "rollback", "restore", "compact", "erase", "lift"]
 Metadata = Mapping[str, str]
+Offsets = Mapping[str, Mapping[str, int]]  # By caller, and then by source. See `offsets.py`.
 
 MAX_PARTITIONS = 4096
 
@@ -158,6 +159,7 @@ class Manifest:
     tables: Mapping[str, TableEntry]
     erasures: Sequence[ErasureList] = ()  # All that were ever made, each glob's oldest first.
     erasure: Erasure | None = None
+    offsets: Offsets | None = None
     dropped: int = 0  # Rows of erased ids that were left out.
     boot: str = ""  # With `uptime_s`, the writer's second clock. See `clocks.py`.
     uptime_s: float = 0.0
@@ -168,6 +170,10 @@ class Manifest:
 
     @property
     def erasures_version(self) -> int:
+        return 0
+
+    @property
+    def offsets_version(self) -> int:
         return 0
 
     @property
@@ -232,6 +238,8 @@ class UpsertHeader:
     # Only in an erasure: the lists of every glob that has changed since the manifest.
     erasures: Sequence[ErasureList] = ()
     erasure: Erasure | None = None
+    offsets_version: int = 0  # Of the newest upsert with a source since the manifest.
+    offsets: Offsets | None = None  # Only in such an upsert: all that have moved since then.
     boot: str = ""  # With `uptime_s`, the writer's second clock. See `clocks.py`.
     uptime_s: float = 0.0
 
@@ -253,15 +261,17 @@ def to_record(header: Header) -> Record:
 def from_record(record: Record) -> Header:
     """Reads every format. A field that an older one lacks gets its default."""
     erasures = {"erasures": lists_from(record), "erasure": _erasure_from(record)}
+    for own in (record.get("offsets") or {}).values():
+        if any(type(offset) is not int or not 0 <= offset < 2**64 for offset in own.values()):
+            raise ValueError("a source has an impossible offset")
     if record["action"] == "upsert":
         sizes = {name: _build(ChangeSize, size) for name, size in record["sizes"].items()}
         if not 0 <= record["manifest_version"] < record["version"]:
             raise ValueError(f"manifest_version is {record['manifest_version']}")
         header = _build(UpsertHeader, record, sizes=sizes, **erasures)
-        if (
-            newest := header.erasures_version
-        ) and not header.manifest_version < newest <= header.version:
-            raise ValueError(f"erasures_version is {newest}")
+        for named in header.erasures_version, header.offsets_version:
+            if named and not header.manifest_version < named <= header.version:
+                raise ValueError(f"it rests on version {named}")
         return header
     tables = {table["name"]: _entry_from(table, record["version"]) for table in record["tables"]}
     return _build(Manifest, record, tables=tables, **erasures)

@@ -24,8 +24,6 @@ class Edit(NamedTuple):
 
 def encode_edits(edits: Mapping[str, Edit], state: State) -> dict[str, Change]:
     """The changes may still repeat an id."""
-    if not edits:
-        raise InvalidInput("an upsert needs at least one table")
     for name, edit in edits.items():
         check_generation(state, name, edit.if_generation)
     return {name: _encode(edit, state.table(name)) for name, edit in edits.items()}

@@ -47,6 +47,8 @@ def _roll_back(
 ) -> int:
     past = (backup or store).state(version)
     selected = set(past.tables)
+    # They tell which events the tables hold, and no commit tells which tables a source feeds.
+    offsets = None if patterns else past.store.offsets(past.store.header(version))
     if patterns:
         selected = select_tables(selected | store.state(store.head()).tables.keys(), patterns)
     names, head = selected & past.tables.keys(), store.head()
@@ -83,6 +85,7 @@ def _roll_back(
             backlog_bytes=backlog,
             metadata=notes,
             restored=version,
+            offsets=offsets,
             draft=draft,
             dropped=sum(row_filter.dropped for row_filter in filters.values()),
         )

@@ -32,12 +32,14 @@ from embank_server.store.log.commits import (
     Header,
     Manifest,
     Metadata,
+    Offsets,
     TableEntry,
     UpsertHeader,
     to_payload,
     to_record,
 )
 from embank_server.store.log.history import read_history
+from embank_server.store.log.offsets import Progress
 from embank_server.store.reader import State, Store
 
 T = TypeVar("T")
@@ -93,9 +95,17 @@ class Transaction:
     def state(self) -> State:
         return self._store.state_at(self.head)
 
+    def progress(self) -> Progress:
+        return Progress(self.state.manifest.offsets or {}, self._store.moved_offsets(self.head))
+
     def commit_upsert(
-        self, changes: Mapping[str, Change], metadata: list[Metadata], dropped: int = 0
+        self,
+        changes: Mapping[str, Change],
+        metadata: list[Metadata],
+        dropped: int = 0,
+        offsets: Offsets | None = None,
     ) -> UpsertHeader:
+        """`offsets` are all that have moved since the manifest, if this commit moves any."""
         sizes, payload = to_payload(changes)
         header = UpsertHeader(
             version=self.version,
@@ -107,6 +117,8 @@ class Transaction:
             payload_checksum=checksum(*payload),
             dropped=dropped,
             erasures_version=self.head.erasures_version,
+            offsets_version=self.version if offsets else self.head.offsets_version,
+            offsets=offsets,
         )
         self._write(header, payload, self.state.manifest, changes)
         return header
@@ -146,6 +158,7 @@ class Transaction:
             sizes={},
             payload_checksum=checksum(),
             erasures_version=self.version,
+            offsets_version=self.head.offsets_version,
             erasures=tuple(each for each in erasures if each.glob in recent),
             erasure=erasure,
         )
@@ -163,12 +176,15 @@ class Transaction:
         draft: Path | None = None,
         erasures: Sequence[ErasureList] | None = None,
         erasure: Erasure | None = None,
+        offsets: Offsets | None = None,
         dropped: int = 0,
     ) -> int:
         """Moves in those of the changed tables' files that are in `draft`. Returns the version.
 
-        The store's erasures carry over, unless `erasures` is given.
+        The store's erasures and offsets carry over, unless they are given.
         """
+        if offsets is None:
+            offsets = self._store.offsets(self.head)
         if erasures is None:
             erasures = self._store.newest_erasures(self.version - 1)
         # A table that was up to date still is, and needs none of the commits before this one.
@@ -187,6 +203,7 @@ class Transaction:
             tables=tables,
             erasures=tuple(erasures),
             erasure=erasure,
+            offsets=offsets,
             dropped=dropped,
         )
         written = tables.keys() & manifest.changed

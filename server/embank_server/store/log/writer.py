@@ -9,21 +9,23 @@ from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import Future
 from contextlib import suppress
 from functools import partial
+from typing import Any
 
 from embank import Erasure
 from embank_server.store.erasure.erasing import Asked, erase
 from embank_server.store.erasure.hits import InMemory
-from embank_server.store.errors import VersionPruned, WriterClosed
+from embank_server.store.errors import InvalidInput, VersionPruned, WriterClosed
 from embank_server.store.files import forever
 from embank_server.store.log.changes import Change, last_wins
-from embank_server.store.log.commits import Manifest, Metadata, UpsertHeader
+from embank_server.store.log.commits import Header, Manifest, Metadata, Offsets, UpsertHeader
 from embank_server.store.log.edits import Edit, drop_erased, encode_edits
+from embank_server.store.log.offsets import Source, checked_source
 from embank_server.store.log.transaction import Transaction, transact
-from embank_server.store.names import check_metadata
+from embank_server.store.names import CALLER_KEY, check_metadata
 from embank_server.store.reader import State, Store
 from embank_server.store.upkeep.maintenance import Maintenance
 
-__all__ = ["Edit", "Job", "UpsertWriter", "commit_jobs"]
+__all__ = ["Edit", "Job", "UpsertWriter", "commit_jobs", "offsets_of"]
 
 _CLOSING_PATIENCE_S = 1.0  # For the commit lock.
 
@@ -31,9 +33,12 @@ _CLOSING_PATIENCE_S = 1.0  # For the commit lock.
 class Job(Future[int]):
     """An upsert, and the future of its version. It lets go of its rows as soon as it is done."""
 
-    def __init__(self, edits: Mapping[str, Edit], metadata: Metadata | None) -> None:
+    def __init__(
+        self, edits: Mapping[str, Edit], metadata: Metadata | None, source: Any = None
+    ) -> None:
         super().__init__()
-        self.edits, self.metadata = edits, metadata
+        self.edits, self.metadata, self._given_source = edits, metadata, source
+        self.source: Source | None = None
         self.changes: Mapping[str, Change] = {}
         self.dropped: Mapping[str, int] = {}  # By table, the rows of erased ids.
         self._encoded_for: object = None
@@ -46,6 +51,10 @@ class Job(Future[int]):
             return
         try:
             self.metadata = check_metadata(self.metadata)
+            if self._given_source is not None:
+                self.source = checked_source(self._given_source, self.metadata.get(CALLER_KEY, ""))
+            elif not self.edits:
+                raise InvalidInput("an upsert needs at least one table")
             self.changes, self.dropped = drop_erased(encode_edits(self.edits, state), state)
             self._encoded_for = tables
         except Exception as error:
@@ -81,13 +90,15 @@ class UpsertWriter:
         self._thread = threading.Thread(target=self._run, name="embank-upserts", daemon=True)
         self._thread.start()
 
-    def submit(self, edits: Mapping[str, Edit], metadata: Metadata | None = None) -> Future[int]:
+    def submit(
+        self, edits: Mapping[str, Edit], metadata: Metadata | None = None, source: Any = None
+    ) -> Future[int]:
         """The future has the version once it is durable. Until then the arrays must not change.
 
         May be called from any thread. Until the writer has the store's lock, the future can be
         cancelled: then nothing is written, and the arrays are let go of at once.
         """
-        job = Job(edits, metadata)
+        job = Job(edits, metadata, source)
         with self._changed:
             if self._closed_at < math.inf:
                 raise WriterClosed
@@ -106,6 +117,10 @@ class UpsertWriter:
             raise WriterClosed from None
         self._maintenance.start_after(self._store, version)
         return version
+
+    def offsets(self, caller: str) -> tuple[int, Mapping[str, int]]:
+        """The store's newest version, and where the caller's sources stand in it. Blocks."""
+        return offsets_of(self._store, caller)
 
     def close(self) -> None:
         """Commits what was submitted, unless another writer keeps the lock, and abandons a
@@ -163,13 +178,14 @@ def _commit_together(
     def is_wanted() -> bool:
         return not all(job.done() for job in jobs)
 
-    def build(commit: Transaction) -> tuple[Manifest, UpsertHeader] | None:
+    def build(commit: Transaction) -> tuple[Manifest, Header, list[Job]]:
         state = commit.state
         for job in jobs:
             job.encode(state)  # A table may have been replaced since the rows were quantized.
-        begun = [job for job in jobs if job.begin()]
-        count = sum(sum(job.dropped.values()) for job in begun)
-        return (state.manifest, commit.commit_upsert(*_combine(begun), count)) if begun else None
+        new, offsets = _without_replays([job for job in jobs if job.begin()], commit)
+        count = sum(sum(job.dropped.values()) for job in new)
+        header = commit.commit_upsert(*_combine(new), count, offsets) if new else commit.head
+        return state.manifest, header, new
 
     try:
         with suppress(VersionPruned):  # The transaction reads the head again.
@@ -183,11 +199,35 @@ def _commit_together(
             job.fail(WriterClosed() if isinstance(error, BlockingIOError) else error)
         return
     if written:
-        for job in filter(Job.running, jobs):
-            if dropped is not None:
+        manifest, header, new = written
+        if dropped is not None:
+            for job in new:
                 dropped.update(job.dropped)
-            job.set_result(written[1].version)
-        maintenance.pacer.count(*written)
+        for job in filter(Job.running, jobs):
+            job.set_result(header.version)
+        if new and isinstance(header, UpsertHeader):
+            maintenance.pacer.count(manifest, header)
+
+
+def _without_replays(jobs: list[Job], commit: Transaction) -> tuple[list[Job], Offsets | None]:
+    """The jobs to write, and the offsets to commit with them."""
+    if not any(job.source for job in jobs):
+        return jobs, None
+    progress, new = commit.progress(), []
+    for job in jobs:
+        try:
+            if job.source is None or progress.advance(job.source):
+                new.append(job)
+        except InvalidInput as error:
+            job.fail(error)
+    return new, progress.since if any(job.source for job in new) else None
+
+
+def offsets_of(store: Store, caller: str) -> tuple[int, Mapping[str, int]]:
+    while True:
+        with suppress(VersionPruned):  # By others, since we read the head.
+            head = store.header(store.lineage.checked_head())
+            return head.version, store.offsets(head).get(caller, {})
 
 
 def _combine(jobs: Sequence[Job]) -> tuple[dict[str, Change], list[Metadata]]:
