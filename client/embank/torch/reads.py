@@ -102,7 +102,7 @@ def result_shape(read: Read) -> tuple[int, ...]:
 
 def _bag_count(read: Read) -> int:
     form = read.plan.form
-    return read.tensors[form != "matrix"].shape[0] - (form == "bounds")
+    return read.tensors[form != "matrix"].shape[0] - int(form == "bounds")
 
 
 def split_bags(read: Read) -> list[Bags]:
