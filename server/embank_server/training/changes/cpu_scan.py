@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from embank_kernels.cpu.jit import kernel
-from embank_kernels.cpu.memory import prefetch
+from embank_kernels.cpu.memory import CACHE_LINE, prefetch
 from embank_server.training.changes.mixing import FIRST_FACTOR, SECOND_FACTOR
 
 _BYTES_A_THREAD = 8 << 20  # Less is not worth starting one for.
@@ -42,8 +42,10 @@ def _kernel_for(fixed_width: int) -> Callable[..., None]:
     def scan_rows(words: Any, salts: Any, fingerprints: Any, flags: Any) -> None:
         width, flat = fixed_width or len(salts), words.reshape(-1)
         for row in range(len(fingerprints)):
-            if not fixed_width:
-                prefetch(words.ctypes.data + row * words.strides[0] + _PREFETCH_BYTES)
+            if not fixed_width:  # The processor's own prefetching is late for short rows.
+                ahead = words.ctypes.data + row * words.strides[0] + _PREFETCH_BYTES
+                prefetch(ahead)
+                prefetch(ahead + CACHE_LINE)
             total = np.uint64(0)
             for column in range(width):
                 bits = np.uint64(flat[np.uint64(row * width + column)] + salts[column])
