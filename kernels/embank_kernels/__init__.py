@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING
 if TYPE_CHECKING:
     from embank_kernels.ops import (
         EmbeddingBags,
+        check_cuda_graphs,
         dequantize_rows,
         from_fp8,
         lengths_to_offsets,
@@ -21,6 +22,7 @@ if TYPE_CHECKING:
 
 __all__ = [
     "EmbeddingBags",
+    "check_cuda_graphs",
     "dequantize_rows",
     "from_fp8",
     "lengths_to_offsets",

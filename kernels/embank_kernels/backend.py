@@ -3,6 +3,9 @@
 from collections.abc import Sequence
 from typing import Literal, Protocol, TypeVar
 
+import numpy as np
+from numpy.typing import NDArray
+
 from embank_kernels.formats import RowFormat
 from embank_kernels.pooling import PoolLayout
 
@@ -27,7 +30,7 @@ class Backend(Protocol[Array]):
 
     The four lookups trust their arguments and write every element of their outputs. The other
     functions return new arrays, and raise ValueError, naming the cause, for inconsistent shapes,
-    lengths or values.
+    lengths or values. A `total_length` must be the number of entries in the result.
     """
 
     def pool(
@@ -67,11 +70,19 @@ class Backend(Protocol[Array]):
     ) -> None:
         """Splits rows with a header into uint8 [n, code bytes], fp32 [n] and fp32 [n]."""
 
-    def row_addresses(self, ids: Array, lengths: Array, tables: Array) -> tuple[Array, Array]:
-        """Checks feature-major bags of dense ids, and returns `pool`'s addresses and offsets.
+    def pool_ids(
+        self,
+        ids: Array,
+        lengths: Array,
+        weights: Array | None,
+        tables: NDArray[np.int64],
+        layout: PoolLayout,
+        out: Array,
+    ) -> None:
+        """Like `pool`, for feature-major bags of dense ids, which it checks.
 
-        ids, lengths: int32 or int64. tables: int64 [features, 3], holding the address, row count
-        and stride of each feature's table.
+        ids, lengths: int32 or int64. tables: on the host, [features, 3], holding the address, row
+        count and stride of each feature's table.
         """
 
     def quantize_rows(
@@ -101,7 +112,12 @@ class Backend(Protocol[Array]):
         """codes * scale, for any pair that `to_fp8` returns."""
 
     def rebatch(
-        self, values: Array, lengths: Array, batch_sizes: Sequence[int], broadcast: bool = False
+        self,
+        values: Array,
+        lengths: Array,
+        batch_sizes: Sequence[int],
+        broadcast: bool = False,
+        total_length: int | None = None,
     ) -> tuple[Array, Array]:
         """Reorders bags from [request][feature][sample] to [feature][sample].
 
@@ -119,7 +135,9 @@ class Backend(Protocol[Array]):
     ) -> Array:
         """Jagged [n, ...] to [bags, max_length, ...]. `pad_bytes` is one element of `values`."""
 
-    def unpad(self, dense: Array, lengths: Array, side: Side = "right") -> Array:
+    def unpad(
+        self, dense: Array, lengths: Array, side: Side = "right", total_length: int | None = None
+    ) -> Array:
         """[bags, max_length, ...] to jagged [sum of lengths, ...]."""
 
     def lengths_to_offsets(self, lengths: Array) -> Array:

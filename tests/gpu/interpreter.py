@@ -1,7 +1,8 @@
 """Importing this makes Triton's interpreter as strict as a GPU, safe for threads, and quicker.
 
 A CPU forgives a misaligned access and a false promise of alignment, and a GPU loses its context
-over either, so both raise here. It also serves as a pytest plugin: `-p tests.gpu.interpreter`.
+over either, so both raise here. It also puts the stand-in for the driver in place, and serves as a
+pytest plugin: `-p tests.gpu.interpreter`.
 """
 
 import os
@@ -12,6 +13,8 @@ os.environ["TRITON_INTERPRET"] = "1"
 import numpy as np
 import triton.language as tl
 from triton.runtime import interpreter
+
+from tests.gpu import driver
 
 _builder = interpreter.interpreter_builder
 _launch = interpreter.GridExecutor.__call__
@@ -73,6 +76,7 @@ def patch_language_once():
     interpreter._patch_lang = lambda function: interpreter._LangPatchScope()
 
 
+driver.install(driver.StandIn())
 patch_language_once()
 interpreter.GridExecutor.__call__ = launch
 interpreter.InterpretedFunction.__call__ = call_device_function

@@ -7,7 +7,23 @@ import numpy as np
 import torch
 
 from embank_server.engine.devices.cuda.runtime import CudaRuntime
+from tests.gpu.driver import STREAMS
 from tests.gpu.target import ON_GPU
+
+
+class HostStream:
+    """Has nothing to wait for. It is also its own event, and what the driver's stand-in asks."""
+
+    def __init__(self, runtime):
+        self._runtime = runtime
+        self.cuda_stream, self.cuda_event = id(self), id(self) + 1
+
+    def check(self):
+        assert self._runtime.has_context(), "invalid device context"
+        assert not self._runtime.broken, "device-side assert triggered"
+
+    def wait(self):
+        self._runtime.wait(self)
 
 
 class HostRuntime:
@@ -15,14 +31,25 @@ class HostRuntime:
 
     def __init__(self, index, workers_on_gpu=1):
         self.device = torch.device("cuda", index)
-        self.broken = False
+        self.broken, self._thread = False, threading.local()
 
     def new_stream(self):
         self.wait(None)
-        return object()
+        stream = HostStream(self)
+        STREAMS[stream.cuda_stream] = stream
+        return stream
+
+    def new_event(self, stream):
+        return stream
+
+    def enter(self):
+        self._thread.has_context = True
+
+    def has_context(self):
+        return hasattr(self._thread, "has_context")
 
     def use(self, stream):
-        pass
+        self.enter()
 
     def wait(self, stream):
         if self.broken:
@@ -49,12 +76,11 @@ class HostRuntime:
 
 
 class SmallRuntime(CudaRuntime if ON_GPU else HostRuntime):
-    """A GPU, or its stand-in, that has little memory, counts its copies and can be made to fail."""
+    """A GPU, or its stand-in, that has little memory and can be made to fail."""
 
     def __init__(self, index, workers_on_gpu=1):
         super().__init__(index)
         self.total_bytes = 32 << 20
-        self.copies = 0
         self._blocks = weakref.WeakSet()
         self._counting = threading.Lock()
 
@@ -64,10 +90,6 @@ class SmallRuntime(CudaRuntime if ON_GPU else HostRuntime):
         with self._counting:
             self._blocks.add(block.untyped_storage())
         return block
-
-    def copy(self, target, source):
-        self.copies += 1
-        super().copy(target, source)
 
     def used_bytes(self):
         with self._counting:

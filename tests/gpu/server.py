@@ -16,8 +16,8 @@ from tests.gpu.runtimes import SmallRuntime
 
 
 class BreakableRuntime(SmallRuntime):
-    def use(self, stream):
-        super().use(stream)
+    def enter(self):
+        super().enter()
         if "BREAK_GPU" in os.environ and Path(os.environ["BREAK_GPU"]).exists():
             self.break_context()
 

@@ -50,6 +50,7 @@ class Served:
         self.loans = []
         self.reads_replies = True
         self._stepper = Stepper(device, Limits(**limits), self._new_batch)
+        self.stages = self._stepper.step._stages
         self.snapshot = Snapshot(0, {})
         self.load()
 

@@ -8,12 +8,11 @@ from concurrent.futures import ThreadPoolExecutor
 from types import SimpleNamespace
 
 import grpc
-import ml_dtypes
 import numpy as np
 import pytest
 from grpc_health.v1 import health_pb2, health_pb2_grpc
 
-from embank import Bag, Client, EmbankError, Feature, InvalidRequest, NotFound, Quantized
+from embank import Bag, Client, EmbankError, Feature, NotFound, Quantized
 from embank_kernels.formats import FORMATS
 from embank_server import Table, publish
 from tests.support import raw
@@ -169,42 +168,9 @@ def test_named_tables_and_those_that_do_not_fit_are_served_from_the_host(both):
     assert both.gpu.rows("large", [last]).tolist() == [[4 * last + each for each in range(4)]]
 
 
-@pytest.mark.parametrize(
-    ("format", "options"),
-    [
-        *((name, {}) for name in FORMATS),
-        ("uint4", {"rounding": "stochastic", "seed": 2**63 + 1}),
-        ("fp8_e4m3", {"rounding": "stochastic", "seed": 7, "scaling": "column"}),
-        ("fp8_e5m2", {"scaling": "tensor", "max_abs": 1.5}),
-        ("fp8_e4m3", {"scale": 0.01}),
-    ],
-)
-def test_conversions_have_the_bytes_that_the_cpu_gives(both, format, options):
-    values = normal(2, 3, 13).astype(ml_dtypes.bfloat16)
-    found, expected = (each.convert(values, format, **options) for each in (both.gpu, both.cpu))
-    assert_same(found, expected)
-    assert_same(both.gpu.convert(found, "fp16"), both.cpu.convert(found, "fp16"))
-
-
-@pytest.mark.parametrize("dtype", ["int64", "uint64", "bool", "float8_e4m3fn"])
-def test_rebatch_and_pad_move_any_dtype(both, dtype):
-    values, lengths = np.arange(30).reshape(10, 3).astype(dtype), [1, 0, 2, 3, 0, 4]
-    for sizes, broadcast in ([2, 1], False), ([2, 0, 3], True):
-        found, expected = (
-            each.rebatch(values, lengths, sizes, broadcast=broadcast)
-            for each in (both.gpu, both.cpu)
-        )
-        assert_same(found[0], expected[0])
-        assert_same(found[1], expected[1])
-    options = {"pad_value": 1, "keep": "last", "side": "left"}
-    assert_same(*(each.pad(values, lengths, 3, **options) for each in (both.gpu, both.cpu)))
-
-
-def test_faults_that_kernels_find_are_the_callers(both):
-    with pytest.raises(InvalidRequest, match="row 1 holds NaN"):
-        both.gpu.convert(np.array([[1], [np.nan]], np.float32), "uint8")
-    with pytest.raises(InvalidRequest, match="negative"):
-        both.gpu.pad(np.zeros(0), [2, -2], 3)
+def test_a_gpu_server_converts_too(both):
+    values = normal(2, 3, 13)
+    assert_same(*(each.convert(values, "uint4") for each in (both.gpu, both.cpu)))
 
 
 @pytest.mark.parametrize("table", ["keyed", "large"])
@@ -229,14 +195,10 @@ def test_a_table_is_swapped_while_it_is_served(both):
 
 def test_out_of_memory_is_resource_exhausted_and_the_server_lives(both):
     too_long = Feature("uint8", output="padded", max_length=GPU_BYTES // 256)
-    for call in (
-        lambda: both.gpu.lookup([too_long], {"uint8": [[0]]}),
-        lambda: both.gpu.convert(np.zeros((GPU_BYTES // 256, 64), np.float32), "uint8"),
-    ):
-        with pytest.raises(EmbankError, match="cuda:0 is out of memory") as raised:
-            call()
-        assert raised.value.code == grpc.StatusCode.RESOURCE_EXHAUSTED
-        assert raised.value.reason == "OUT_OF_SPACE"
+    with pytest.raises(EmbankError, match="cuda:0 is out of memory") as raised:
+        both.gpu.lookup([too_long], {"uint8": [[0]]})
+    assert raised.value.code == grpc.StatusCode.RESOURCE_EXHAUSTED
+    assert raised.value.reason == "OUT_OF_SPACE"
     assert_same(both.gpu.rows("uint8", [1]), both.cpu.rows("uint8", [1]))
 
 

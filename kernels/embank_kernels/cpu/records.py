@@ -5,6 +5,7 @@ cannot hold an array, so a stage would take a dozen of them by position.
 """
 
 import operator
+from collections.abc import Callable
 from enum import IntEnum
 from typing import Any, get_args, get_origin
 
@@ -26,7 +27,7 @@ from numba.extending import (
 )
 
 from embank_kernels.cpu.memory import emit_scratch
-from embank_kernels.records import Byte, Float32, Record, Span, dtype_of, is_ref, is_subclass
+from embank_kernels.records import Byte, Float32, Item, Record, Span, dtype_of, is_ref, is_subclass
 
 _INT64 = ir.IntType(64)
 _NUMBERS = {int: types.int64, bool: types.boolean, float: types.float64}
@@ -160,6 +161,18 @@ def viewer(record: type[Record]) -> Any:
 
 
 # Spans.
+
+
+def spanner(item: type[Item]) -> Callable[[int, int], Span[Item]]:
+    """Makes the function by which a kernel sees `length` such records from an address on."""
+
+    def view(typing: Any, address: Any, length: Any) -> Any:
+        return SpanType(item)(types.int64, types.int64), generate
+
+    def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+        return _span(builder, builder.inttoptr(arguments[0], cgutils.voidptr_t), arguments[1])
+
+    return intrinsic(view)  # type: ignore[no-any-return]
 
 
 @templates.infer_getattr

@@ -1,17 +1,25 @@
 """FP8 tensors with their scales beside them: one for each row, each column or the whole tensor."""
 
+import numpy as np
 import torch
 import triton.language as tl
 
 from embank_kernels import checks
 from embank_kernels.backend import Scaling
-from embank_kernels.formats import FORMATS, HEADER_BYTES, RowFormat
+from embank_kernels.formats import FORMATS, RowFormat
+from embank_kernels.gpu.calls import Call, mark
 from embank_kernels.gpu.codecs import READERS, code_limits
 from embank_kernels.gpu.codecs.fp8 import encode, fit
 from embank_kernels.gpu.codecs.scales import rounding_arguments
-from embank_kernels.gpu.indexing import new_report, places, report
+from embank_kernels.gpu.indexing import places
 from embank_kernels.gpu.jit import Pointer, device_function, kernel, programs_for
-from embank_kernels.gpu.quantizing import encode_rows, max_abs_bits, refuse_bad_row
+from embank_kernels.gpu.quantizing import (
+    BAD_VALUES,
+    Matrix,
+    encode_rows,
+    max_abs_bits,
+    refuse_bad_row,
+)
 from embank_kernels.gpu.values import (
     GROUP,
     INFINITY_BITS,
@@ -21,6 +29,7 @@ from embank_kernels.gpu.values import (
     load_values,
     magnitude_bits,
     store_values,
+    trimmed,
     typed,
 )
 
@@ -41,90 +50,96 @@ def to_fp8(
 ) -> tuple[torch.Tensor, torch.Tensor]:
     given_shape = None if scale is None else scale.shape
     scale_shape = checks.check_to_fp8(values.shape, format, scaling, given_shape, max_abs, seed)
-    dtype = format_number("values", values)
     count, dim = values.shape
-    groups = programs_for(dim, GROUP.value)
-    codes = values.new_empty((count, groups * GROUP.value), dtype=torch.uint8)
+    pitch = programs_for(dim, GROUP.value) * GROUP.value
+    codes = values.new_empty((count, pitch), dtype=getattr(torch, format.dtype))
+    # Scales by column are read in groups.
+    width = 1 if scale_shape[1] == 1 else pitch
+    used = values.new_empty((scale_shape[0], width), dtype=torch.float32)
     if scale is None and scaling == "row":
-        headers = codes.new_empty((count, HEADER_BYTES))
-        encode_rows(values, format, headers, codes, seed, max_abs=max_abs)
-        scale = headers.view(torch.float32)[:, :1].clone(memory_format=torch.contiguous_format)
+        headers, rows = Matrix(used.data_ptr(), 4, 4), Matrix(codes.data_ptr(), pitch, pitch)
+        encode_rows(values, format, headers, rows, seed, max_abs=max_abs)
+        return trimmed(codes, dim), used
+
+    call, grouped = Call(values), in_groups(values)
+    report = call.report(BAD_VALUES if scale is None else f"{BAD_VALUES}, or a bad scale")
+    if scale is None:
+        _fit(call, grouped, format, max_abs, used)
     else:
-        grouped = in_groups(values)
-        scale = _fit(grouped, format, scale_shape, max_abs) if scale is None else _checked(scale)
-        first_bad = new_report(values.device)
-        _encode(
-            programs_for(count * groups, _GROUPS.value),
-            grouped,
-            dtype,
-            count,
-            dim,
-            *_scale_arguments(scale),
-            *code_limits(format),
-            codes,
-            *rounding_arguments(seed),
-            first_bad,
-        )
-        refuse_bad_row(first_bad, values, format)
-    return _trimmed(codes, dim).view(getattr(torch, format.dtype)), scale
+        check_dtype("scale", scale, ("float32",))
+        programs = programs_for(scale.numel(), _SCALES.value)
+        call.launch(_copy_scales, programs, scale, scale.numel(), used, report)
+    call.launch(
+        _encode,
+        programs_for(codes.numel(), GROUP.value * _GROUPS.value),
+        grouped,
+        format_number("values", values),
+        count,
+        dim,
+        used,
+        int(scale_shape[0] != 1),
+        int(width != 1),
+        *code_limits(format),
+        codes,
+        *rounding_arguments(seed),
+        report,
+    )
+    call.check(lambda: _refuse(values, format, scale))
+    return trimmed(codes, dim), trimmed(used, scale_shape[1])
 
 
 def from_fp8(codes: torch.Tensor, scale: torch.Tensor, dtype: RowFormat) -> torch.Tensor:
     checks.check_from_fp8(codes.shape, scale.shape, dtype)
     check_dtype("codes", codes, checks.FP8_DTYPES)
     check_dtype("scale", scale, ("float32",))
-    count, dim = codes.shape
-    grouped = in_groups(codes.view(torch.uint8))
+    call, (count, dim), grouped = Call(codes), codes.shape, in_groups(codes.view(torch.uint8))
     out = codes.new_empty(grouped.shape, dtype=getattr(torch, dtype.dtype))
-    programs = programs_for(grouped.numel(), GROUP.value * _GROUPS.value)
-    source = grouped, count, dim, *_scale_arguments(scale)
-    _decode(programs, *source, out, format_number("out", out), variant=str(codes.dtype))
-    return _trimmed(out, dim)
+    by_column = scale.shape[1] != 1
+    call.launch(
+        _decode,
+        programs_for(grouped.numel(), GROUP.value * _GROUPS.value),
+        grouped,
+        count,
+        dim,
+        in_groups(scale) if by_column else scale,
+        int(scale.shape[0] != 1),
+        int(by_column),
+        out,
+        dtype.number,
+        variant=str(codes.dtype),
+    )
+    call.run()
+    return trimmed(out, dim)
 
 
-def _trimmed(matrix: torch.Tensor, dim: int) -> torch.Tensor:
-    if matrix.shape[1] == dim:
-        return matrix
-    return matrix[:, :dim].clone(memory_format=torch.contiguous_format)
-
-
-def _checked(scale: torch.Tensor) -> torch.Tensor:
-    check_dtype("scale", scale, ("float32",))
-    bad = scale[~((scale > 0) & scale.isfinite())]
-    if len(bad):
-        raise checks.bad_scale(float(bad[0]))
-    return scale.clone()
+def _refuse(values: torch.Tensor, format: RowFormat, scale: torch.Tensor | None) -> None:
+    if scale is not None:
+        for bad in scale[~((scale > 0) & scale.isfinite())][:1].tolist():
+            raise checks.bad_scale(bad)
+    refuse_bad_row(values, format)
 
 
 def _fit(
-    grouped: torch.Tensor, format: RowFormat, shape: tuple[int, int], max_abs: float | None
-) -> torch.Tensor:
-    """The scale of each column, or the one scale of all values."""
-    scale, size = grouped.new_zeros(shape, dtype=torch.float32), grouped.numel()
-    pitch = GROUP.value if shape[1] == 1 else grouped.shape[1]
+    call: Call, grouped: torch.Tensor, format: RowFormat, max_abs: float | None, out: torch.Tensor
+) -> None:
+    """Finds the scale of each column, or the one scale of all values."""
+    size, scales, dtype = grouped.numel(), out.numel(), format_number("values", grouped)
+    pitch = max(scales, GROUP.value)
     width = pitch * max(1, _STRIP.value // pitch)
-    strips, steps = (
-        programs_for(width, _STRIP.value),
-        programs_for(size, width * _ROWS_IN_FLIGHT.value),
-    )
+    strips = programs_for(width, _STRIP.value)
+    steps = programs_for(size, width * _ROWS_IN_FLIGHT.value)
     rounds = max(1, programs_for(strips * steps, _MAX_PEAK_PROGRAMS))
-    source = grouped, format_number("values", grouped), size, pitch, width
-    _find_peaks(strips * programs_for(steps, rounds), *source, rounds, shape[1], scale)
-    programs = programs_for(shape[1], _SCALES.value)
-    _peaks_to_scales(programs, scale, shape[1], int(format.largest), max_abs_bits(max_abs))
-    return scale
-
-
-def _scale_arguments(scale: torch.Tensor) -> tuple[torch.Tensor, int, int]:
-    """A kernel's `scales`, `by_row` and `by_column`."""
-    by_column = scale.shape[1] != 1
-    return in_groups(scale) if by_column else scale, int(scale.shape[0] != 1), int(by_column)
+    call.upload(np.zeros(scales, np.float32), out.data_ptr())
+    programs = strips * programs_for(steps, rounds)
+    call.launch(_find_peaks, programs, grouped, dtype, size, pitch, width, rounds, scales, out)
+    programs = programs_for(scales, _SCALES.value)
+    call.launch(_peaks_to_scales, programs, out, scales, int(format.largest), max_abs_bits(max_abs))
 
 
 @kernel(4)
 def _find_peaks(
     source: Pointer,
-    dtype: tl.int64,
+    value_format: tl.int64,
     size: tl.int64,
     pitch: tl.int64,
     width: tl.int64,
@@ -145,7 +160,7 @@ def _find_peaks(
         rows = first + round * _ROWS_IN_FLIGHT + tl.arange(0, _ROWS_IN_FLIGHT)[:, None]
         index = rows * (width // GROUP * GROUP) + columns
         inside = (columns < width // GROUP * GROUP) & (index < size // GROUP * GROUP)
-        found = tl.maximum(found, magnitude_bits(load_values(source, dtype, index, inside)))
+        found = tl.maximum(found, magnitude_bits(load_values(source, value_format, index, inside)))
     targets = peaks.to(tl.pointer_type(tl.int32))
     if scales == 1:
         tl.atomic_max(targets, tl.max(found), sem="relaxed")
@@ -162,6 +177,15 @@ def _peaks_to_scales(
     pointers = scales.to(tl.pointer_type(tl.float32)) + index
     peaks = tl.load(pointers, index < count, other=0.0)
     tl.store(pointers, fit(peaks, peaks, max_abs_bits, (largest,))[0], index < count)
+
+
+@kernel(4)
+def _copy_scales(scales: Pointer, count: tl.int64, out: Pointer, report: Pointer) -> None:
+    """Marks the report unless they are positive and finite."""
+    index = tl.program_id(0).to(tl.int64) * _SCALES + tl.arange(0, _SCALES)
+    bits = tl.load(scales.to(tl.pointer_type(tl.int32)) + index, index < count, other=1)
+    tl.store(out.to(tl.pointer_type(tl.int32)) + index, bits, index < count)
+    mark(report, (bits <= 0) | (bits >= INFINITY_BITS))
 
 
 @device_function
@@ -184,7 +208,7 @@ def _scaled_tile(
 @kernel(4)
 def _encode(
     source: Pointer,
-    dtype: tl.int64,
+    value_format: tl.int64,
     count: tl.int64,
     dim: tl.int64,
     scales: Pointer,
@@ -197,15 +221,15 @@ def _encode(
     stochastic: tl.int64,
     key_low: tl.int64,
     key_high: tl.int64,
-    first_bad: Pointer,
+    report: Pointer,
 ) -> None:
     rows, columns, index, live, scale = _scaled_tile(count, dim, scales, by_row, by_column)
-    values = load_values(source, dtype, index, live)
+    values = load_values(source, value_format, index, live)
     elements = (rows * dim)[:, None] + columns
     limits = largest, fraction_bits, lowest_power
     codes = encode(values, (scale,), limits, stochastic, elements, key_low, key_high)
     tl.store(typed(out, index, tl.int8, GROUP), codes.to(tl.int8), live)
-    report(first_bad, rows, tl.max(magnitude_bits(values), 1) >= INFINITY_BITS)
+    mark(report, tl.max(magnitude_bits(values), 1) >= INFINITY_BITS)
 
 
 @kernel(4, {f"torch.{f.dtype}": READERS[f.name][:2] for f in FORMATS.values() if f.kind == "fp8"})
@@ -217,11 +241,11 @@ def _decode(
     by_row: tl.int64,
     by_column: tl.int64,
     out: Pointer,
-    dtype: tl.int64,
+    value_format: tl.int64,
     DECODE: tl.constexpr,
     FACTOR: tl.constexpr,
 ) -> None:
     _, _, index, live, scale = _scaled_tile(count, dim, scales, by_row, by_column)
     codes = tl.load(typed(source, index, tl.int8, GROUP), live, other=0).to(tl.int32)
     values = DECODE(codes, tl.full(codes.shape, 0, tl.int32), BITS=8, KEEP_NAN=True) * FACTOR
-    store_values(out, dtype, index, values * scale, live, GROUP)
+    store_values(out, value_format, index, values * scale, live, GROUP)

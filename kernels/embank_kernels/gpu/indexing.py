@@ -1,11 +1,40 @@
 """How a program finds its share of the work. Every index that reaches memory has 64 bits."""
 
-import torch
+from collections import namedtuple
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
 import triton.language as tl
 
 from embank_kernels.gpu.jit import device_function
+from embank_kernels.records import Record
 
-NONE_BAD = 2**63 - 1
+
+class Fields(tl.constexpr):  # type: ignore[misc]
+    """Where the fields of a record are, for kernels. With `ROW = Fields(Row)`, the
+    `dim` of row i is at `int64s(rows) + i * ROW.words + ROW.dim`. A field that is itself a
+    record starts at `ROW.range.at`, and has its own fields, such as `ROW.range.end`.
+
+    Triton's cache notices when a constexpr changes, and not when a module's constant does.
+    """
+
+    def __init__(self, record: type[Record]) -> None:
+        super().__init__(_word_offsets(record.dtype, 0))
+        for name, offset in self.value._asdict().items():  # The interpreter does not look inside.
+            setattr(self, name, offset)
+
+    if TYPE_CHECKING:
+
+        def __getattr__(self, name: str) -> Any: ...
+
+
+def _word_offsets(dtype: np.dtype[Any], first_byte: int) -> Any:
+    if dtype.fields is None:
+        return first_byte // 8
+    found = {name: _word_offsets(at[0], first_byte + at[1]) for name, at in dtype.fields.items()}
+    found |= {"at": first_byte // 8, "words": dtype.itemsize // 8}
+    declare: Any = namedtuple
+    return declare("offsets", found)(**found)
 
 
 @device_function
@@ -54,11 +83,10 @@ def load_integers(
 
 
 @device_function
-def report(first_bad: tl.tensor, index: tl.tensor, bad: tl.tensor) -> None:
-    """Lowers `first_bad`, made by `new_report`, to the least index that is bad."""
-    pointers = tl.broadcast_to(int64s(first_bad), index.shape)
-    tl.atomic_min(pointers, index, bad, sem="relaxed")
-
-
-def new_report(device: torch.device) -> torch.Tensor:
-    return torch.full((), NONE_BAD, dtype=torch.int64, device=device)
+def store_integers(
+    out: tl.tensor, itemsize: tl.tensor, index: tl.tensor, integers: tl.tensor, mask: tl.tensor
+) -> None:
+    if itemsize == 8:
+        tl.store(int64s(out) + index, integers, mask)
+    else:
+        tl.store(out.to(tl.pointer_type(tl.int32)) + index, integers.to(tl.int32), mask)

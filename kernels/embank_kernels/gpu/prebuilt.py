@@ -13,7 +13,7 @@ from types import SimpleNamespace
 import triton
 from triton.backends.compiler import GPUTarget
 
-from embank_kernels.gpu.jit import KERNELS, warm_up
+from embank_kernels.gpu.jit import KERNELS, SERVED
 
 FOLDER = Path(sys.prefix) / "share/embank/triton"
 
@@ -30,6 +30,7 @@ def pretend_gpu(arch: int) -> None:
             # What a block gets on every GPU without asking for more.
             get_device_properties=lambda device: {"max_shared_mem": 48 * 1024},
             load_binary=lambda *arguments: ("module", "function", 0, 0, 1024),
+            unload_module=lambda module: None,
         ),
     )
     triton.runtime.driver.set_active(driver)
@@ -38,11 +39,13 @@ def pretend_gpu(arch: int) -> None:
 
 
 def build(archs: Iterable[int], folder: Path = FOLDER) -> None:
-    """Compiles every kernel that has been imported. The process cannot use a GPU afterwards."""
+    """Compiles the kernels that a server launches. The process cannot use a GPU afterwards."""
     triton.knobs.cache.dir = str(folder)
     for arch in archs:
         pretend_gpu(arch)
-        warm_up()
+        for kernel in SERVED:
+            for variant in kernel.variants:
+                kernel.load(variant)
 
 
 def adopt(folder: Path = FOLDER) -> None:

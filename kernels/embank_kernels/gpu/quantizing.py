@@ -1,15 +1,17 @@
 """Quantizing with a scale for each row, and the cast to plain rows."""
 
 import struct
+from typing import NamedTuple
 
 import torch
 import triton.language as tl
 
 from embank_kernels import checks, formats
 from embank_kernels.formats import HEADER_BYTES, RowFormat
+from embank_kernels.gpu.calls import Call, mark
 from embank_kernels.gpu.codecs import CODECS, code_limits
 from embank_kernels.gpu.codecs.scales import rounding_arguments
-from embank_kernels.gpu.indexing import NONE_BAD, int64s, new_report, places, report
+from embank_kernels.gpu.indexing import int64s, places
 from embank_kernels.gpu.jit import Pointer, device_function, kernel, programs_for
 from embank_kernels.gpu.values import (
     GROUP,
@@ -19,6 +21,7 @@ from embank_kernels.gpu.values import (
     load_values,
     magnitude_bits,
     store_values,
+    trimmed,
     typed,
 )
 
@@ -30,33 +33,47 @@ _CAST_GROUPS = tl.constexpr(512)
 _OVERFLOW_BITS = {"fp32": INFINITY_BITS.value, "fp16": 0x477FF000, "bf16": 0x7F7F8000}
 
 
+BAD_VALUES = "a conversion got NaN, infinity or a value beyond the range of its format"
+
+
+class Matrix(NamedTuple):
+    """Rows of bytes on the device."""
+
+    address: int
+    stride: int
+    row_bytes: int
+
+
 def quantize_rows(
     values: torch.Tensor, format: RowFormat, seed: int | None = None, first_row: int = 0
 ) -> torch.Tensor:
     checks.check_quantize_rows(values.shape, format, seed, first_row)
     if format.kind == "plain":
         return _cast_rows(values, format, first_row)
-    rows = values.new_empty((len(values), format.stride(values.shape[1])), dtype=torch.uint8)
-    encode_rows(values, format, rows, rows[:, HEADER_BYTES:], seed, first_row=first_row)
+    count, dim = values.shape
+    stride = format.stride(dim)
+    rows = values.new_empty((count, stride), dtype=torch.uint8)
+    headers = Matrix(rows.data_ptr(), stride, HEADER_BYTES)
+    codes = Matrix(headers.address + HEADER_BYTES, stride, stride - HEADER_BYTES)
+    encode_rows(values, format, headers, codes, seed, first_row=first_row)
     return rows
 
 
 def encode_rows(
     values: torch.Tensor,
     format: RowFormat,
-    headers: torch.Tensor,
-    codes: torch.Tensor,
+    headers: Matrix,
+    codes: Matrix,
     seed: int | None,
     first_row: int = 0,
     max_abs: float | None = None,
 ) -> None:
-    """Puts scale and bias at the start of each row of `headers`, and fills the rows of `codes`.
-    Both are uint8 and may be views; `codes` is a whole number of groups wide."""
-    dtype = format_number("values", values)
-    count, dim = values.shape
+    """A row of `headers` gets the scale and, if it has room, the bias. A row of `codes` is a whole
+    number of groups wide."""
+    call, dtype, (count, dim) = Call(values), format_number("values", values), values.shape
     tile = _WIDE if dim >= _WIDE[1] else _NARROW
-    first_bad = new_report(values.device)
-    _encode_rows(
+    call.launch(
+        _encode_rows,
         programs_for(count, tile[0]),
         in_groups(values),
         dtype,
@@ -64,17 +81,18 @@ def encode_rows(
         dim,
         *code_limits(format),
         max_abs_bits(max_abs),
-        headers,
-        headers.stride(0),
-        codes,
-        codes.stride(0),
-        codes.shape[1] * 8 // format.bits // GROUP.value,
+        headers.address,
+        headers.stride,
+        headers.row_bytes,
+        codes.address,
+        codes.stride,
+        codes.row_bytes * 8 // format.bits // GROUP.value,
         first_row,
         *rounding_arguments(seed),
-        first_bad,
+        call.report(BAD_VALUES),
         variant=(format.name, tile),
     )
-    refuse_bad_row(first_bad, values, format, first_row)
+    call.check(lambda: refuse_bad_row(values, format, first_row))
 
 
 def max_abs_bits(max_abs: float | None) -> int:
@@ -82,48 +100,51 @@ def max_abs_bits(max_abs: float | None) -> int:
     return int.from_bytes(struct.pack("<f", bound), "little")
 
 
-def refuse_bad_row(
-    first_bad: torch.Tensor, values: torch.Tensor, format: RowFormat, first_row: int = 0
-) -> None:
-    row = int(first_bad)
-    if row == NONE_BAD:
-        return
-    if values[row].isfinite().all():
-        raise checks.out_of_range(first_row + row, format)
-    raise checks.not_finite(first_row + row)
+def refuse_bad_row(values: torch.Tensor, format: RowFormat, first_row: int = 0) -> None:
+    """Raises for the first row that `format` cannot hold."""
+    ends = torch.stack(values.aminmax(dim=1), dim=1).float()
+    is_finite = fits = ends.isfinite().all(1)
+    if format.kind == "plain":
+        fits = ends.to(getattr(torch, format.dtype)).isfinite().all(1)
+    elif format.kind == "affine":
+        fits = (ends[:, 1] - ends[:, 0]).isfinite()
+    for (row,) in (~fits).nonzero()[:1].tolist():
+        if is_finite[row]:
+            raise checks.out_of_range(first_row + row, format)
+        raise checks.not_finite(first_row + row)
 
 
 def _cast_rows(values: torch.Tensor, format: RowFormat, first_row: int) -> torch.Tensor:
-    dtype = format_number("values", values)
-    grouped = in_groups(values)
+    call, dtype, grouped = Call(values), format_number("values", values), in_groups(values)
     count, pitch = grouped.shape
     rows = values.new_empty((count, format.code_bytes(pitch)), dtype=torch.uint8)
-    groups = pitch // GROUP.value
-    first_bad = new_report(values.device)
+    groups, report = pitch // GROUP.value, call.report(BAD_VALUES)
     programs = programs_for(count * groups, _CAST_GROUPS.value)
     overflow = _OVERFLOW_BITS[format.name]
-    _cast(programs, grouped, dtype, count, groups, rows, format.number, overflow, first_bad)
-    refuse_bad_row(first_bad, values, format, first_row)
-    return rows[:, : format.stride(values.shape[1])].contiguous()
+    call.launch(
+        _cast, programs, grouped, dtype, count, groups, rows, format.number, overflow, report
+    )
+    call.check(lambda: refuse_bad_row(values, format, first_row))
+    return trimmed(rows, format.stride(values.shape[1]))
 
 
 @kernel(4)
 def _cast(
     source: Pointer,
-    dtype: tl.int64,
+    value_format: tl.int64,
     count: tl.int64,
     groups_per_row: tl.int64,
     out: Pointer,
     format: tl.int64,
     overflow_bits: tl.int64,
-    first_bad: Pointer,
+    report: Pointer,
 ) -> None:
     rows, groups = places(tl.program_id(0), groups_per_row, _CAST_GROUPS)
     index = ((rows * groups_per_row + groups) * GROUP)[:, None] + tl.arange(0, GROUP)[None, :]
     live = (rows < count)[:, None]
-    values = load_values(source, dtype, index, live)
+    values = load_values(source, value_format, index, live)
     store_values(out, format, index, values, live, GROUP)
-    report(first_bad, rows, tl.max(magnitude_bits(values), 1) >= overflow_bits.to(tl.int32))
+    mark(report, tl.max(magnitude_bits(values), 1) >= overflow_bits.to(tl.int32))
 
 
 @device_function
@@ -161,7 +182,7 @@ def _pack(codes: tl.tensor, BITS: tl.constexpr) -> tl.tensor:
 )
 def _encode_rows(
     source: Pointer,
-    dtype: tl.int64,
+    value_format: tl.int64,
     count: tl.int64,
     dim: tl.int64,
     largest: tl.int64,
@@ -170,6 +191,7 @@ def _encode_rows(
     max_abs_bits: tl.int64,
     headers: Pointer,
     header_stride: tl.int64,
+    header_bytes: tl.int64,
     out: Pointer,
     out_stride: tl.int64,
     out_groups: tl.int64,
@@ -177,7 +199,7 @@ def _encode_rows(
     stochastic: tl.int64,
     key_low: tl.int64,
     key_high: tl.int64,
-    first_bad: Pointer,
+    report: Pointer,
     FIT: tl.constexpr,
     ENCODE: tl.constexpr,
     BITS: tl.constexpr,
@@ -194,7 +216,7 @@ def _encode_rows(
     highs = tl.full([ROWS, COLUMNS], float("-inf"), tl.float32)
     for tile in range((dim + COLUMNS - 1) // COLUMNS):
         columns = tile * COLUMNS + tile_columns
-        values = _load_tile(source, dtype, dim, rows, live, columns)
+        values = _load_tile(source, value_format, dim, rows, live, columns)
         lows = tl.where(columns < dim, tl.minimum(lows, values), lows)
         highs = tl.where(columns < dim, tl.maximum(highs, values, tl.PropagateNan.ALL), highs)
     # A reduction would pass over NaN.
@@ -204,14 +226,18 @@ def _encode_rows(
     grid = FIT(lowest, highest, max_abs_bits, limits)
     worst = tl.maximum(magnitude_bits(lowest), magnitude_bits(highest))
     worst = tl.maximum(worst, magnitude_bits(grid[0]))
-    report(first_bad, rows[:, None], live[:, None] & (worst >= INFINITY_BITS))
-    header = grid[1].to(tl.int32, bitcast=True).to(tl.int64) << 32
-    header |= grid[0].to(tl.uint32, bitcast=True).to(tl.int64)
-    tl.store(int64s(headers) + (rows * (header_stride // 8))[:, None], header, live[:, None])
+    mark(report, live[:, None] & (worst >= INFINITY_BITS))
+    scales = headers.to(tl.pointer_type(tl.float32)) + (rows * (header_stride // 4))[:, None]
+    if header_bytes == 4:
+        tl.store(scales, grid[0], live[:, None])
+    else:
+        header = grid[1].to(tl.int32, bitcast=True).to(tl.int64) << 32
+        header |= grid[0].to(tl.uint32, bitcast=True).to(tl.int64)
+        tl.store(int64s(scales), header, live[:, None])
 
     for tile in range((out_groups * GROUP + COLUMNS - 1) // COLUMNS):
         columns = tile * COLUMNS + tile_columns
-        values = _load_tile(source, dtype, dim, rows, live, columns)
+        values = _load_tile(source, value_format, dim, rows, live, columns)
         elements = ((first_row + rows) * dim)[:, None] + columns
         codes = ENCODE(values, grid, limits, stochastic, elements, key_low, key_high)
         codes = _pack(tl.where(columns < dim, codes, 0), BITS)

@@ -1,4 +1,4 @@
-"""Scores of rows against queries, in one launch that writes nothing but the scores.
+"""Scores of rows against queries, by a kernel that writes nothing but the scores.
 
 Eight neighbouring threads share a row and read neighbouring words of it. Its terms are added in
 an order that depends on the dim alone.
@@ -9,13 +9,15 @@ import triton.language as tl
 
 from embank_kernels.backend import COSINE, L2, METRICS, Metric
 from embank_kernels.formats import RowFormat
+from embank_kernels.gpu.calls import Call
 from embank_kernels.gpu.codecs import READERS
 from embank_kernels.gpu.indexing import int64s, search
 from embank_kernels.gpu.jit import Pointer, device_function, kernel, programs_for
-from embank_kernels.gpu.values import aligned, typed
+from embank_kernels.gpu.values import typed
 from embank_kernels.gpu.words import MAX_PER_WORD, dequantize_words, load_words
 
-_ROWS, _WORDS = tl.constexpr(16), tl.constexpr(8)  # Of a program, which has a thread for each pair.
+ROWS, _WORDS = tl.constexpr(16), tl.constexpr(8)  # Of a program, which has a thread for each pair.
+_COLUMNS = tl.constexpr(128)
 _COSINE, _L2 = tl.constexpr(COSINE), tl.constexpr(L2)
 
 
@@ -27,26 +29,59 @@ def score(
     metric: Metric,
     out: torch.Tensor,
 ) -> None:
-    (bags, dim), count = queries.shape, len(addresses)
-    if metric == "cosine":  # In fp64, where no square of an fp32 is lost.
-        queries = torch.nn.functional.normalize(queries.double(), eps=1e-300).float()
-    if spare := -dim % MAX_PER_WORD.value:  # So that a word's part of a query is loaded whole.
-        queries = torch.nn.functional.pad(queries, (0, spare))
-    _score(
-        programs_for(count, _ROWS.value),
-        *(addresses, count, offsets, bags),
-        *(aligned(queries, 16), dim + spare, dim, METRICS.index(metric), out),
+    call, (bags, dim), count = Call(out), queries.shape, len(addresses)
+    pitch, number = query_pitch(dim), METRICS.index(metric)
+    prepared = call.scratch(bags * pitch // 2)
+    call.launch(prepare_queries, bags, queries, dim, number, prepared, pitch)
+    call.launch(
+        score_rows,
+        programs_for(count, ROWS.value),
+        addresses,
+        count,
+        offsets,
+        bags,
+        prepared,
+        pitch,
+        dim,
+        number,
+        out,
         variant=format.name,
     )
+    call.run()
+
+
+def query_pitch(dim: int) -> int:
+    """The values from one prepared query to the next, so that a word's part is loaded whole."""
+    return programs_for(dim, MAX_PER_WORD.value) * int(MAX_PER_WORD.value)
+
+
+@kernel(_COLUMNS.value // 32, is_served=True)
+def prepare_queries(
+    queries: Pointer, dim: tl.int64, metric: tl.int64, out: Pointer, pitch: tl.int64
+) -> None:
+    """A program has one query. It fills it up with zeros, and for a cosine makes its norm 1."""
+    source = queries.to(tl.pointer_type(tl.float32)) + tl.program_id(0).to(tl.int64) * dim
+    target = out.to(tl.pointer_type(tl.float32)) + tl.program_id(0).to(tl.int64) * pitch
+    lanes = tl.arange(0, _COLUMNS).to(tl.int64)
+    squares = tl.full([_COLUMNS], 0.0, tl.float64)  # In fp64, no square of an fp32 is lost.
+    for first in range(0, tl.where(metric == _COSINE, dim, 0), _COLUMNS):
+        values = tl.load(source + first + lanes, first + lanes < dim, other=0.0).to(tl.float64)
+        squares += values * values
+    norm = tl.sqrt(tl.sum(squares))
+    for first in range(0, pitch, _COLUMNS):
+        query = tl.load(source + first + lanes, first + lanes < dim, other=0.0)
+        if norm > 0:
+            query = (query.to(tl.float64) / norm).to(tl.float32)
+        tl.store(target + first + lanes, query, first + lanes < pitch)
 
 
 @device_function
 def _sum_rows(partial_sums: tl.tensor) -> tl.tensor:
-    return tl.sum(tl.reshape(partial_sums, [_ROWS, _WORDS]), axis=1)
+    return tl.sum(tl.reshape(partial_sums, [ROWS, _WORDS]), axis=1)
 
 
-@kernel(_ROWS.value * _WORDS.value // 32, READERS)
-def _score(
+@kernel(ROWS.value * _WORDS.value // 32, READERS, is_served=True)
+def score_rows(
     addresses: Pointer,
     count: tl.int64,
     offsets: Pointer,
@@ -62,13 +97,13 @@ def _score(
     HEADER_VALUES: tl.constexpr,
 ) -> None:
     PER_WORD: tl.constexpr = min(64 // BITS, MAX_PER_WORD)
-    first, threads = tl.program_id(0).to(tl.int64) * _ROWS, tl.arange(0, _ROWS * _WORDS)
+    first, threads = tl.program_id(0).to(tl.int64) * ROWS, tl.arange(0, ROWS * _WORDS)
     rows = first + threads // _WORDS
     own = tl.load(int64s(addresses) + rows, rows < count, other=0)
     query_starts = search(offsets, 1, bags, rows) * pitch
 
-    sums = tl.full([_ROWS * _WORDS], 0.0, tl.float32)
-    squares = tl.full([_ROWS * _WORDS], 0.0, tl.float32)
+    sums = tl.full([ROWS * _WORDS], 0.0, tl.float32)
+    squares = tl.full([ROWS * _WORDS], 0.0, tl.float32)
     for first_word in range(0, (dim + PER_WORD - 1) // PER_WORD, _WORDS):
         words = first_word + threads % _WORDS
         inside = words * PER_WORD < dim
@@ -90,5 +125,5 @@ def _score(
         scores = tl.minimum(tl.maximum(cosines, -1.0), 1.0) + (norms - norms)
     elif metric == _L2:
         scores = norms
-    places = first + tl.arange(0, _ROWS)
+    places = first + tl.arange(0, ROWS)
     tl.store(out.to(tl.pointer_type(tl.float32)) + places, scores, places < count)

@@ -41,6 +41,13 @@ def in_groups(matrix: torch.Tensor) -> torch.Tensor:
     return aligned(matrix, GROUP.value * matrix.itemsize)
 
 
+def trimmed(matrix: torch.Tensor, columns: int) -> torch.Tensor:
+    """The matrix, or a copy without the columns that `in_groups` led to."""
+    if matrix.shape[1] == columns:
+        return matrix
+    return matrix[:, :columns].clone(memory_format=torch.contiguous_format)
+
+
 @device_function
 def typed(
     base: tl.tensor, index: tl.tensor, DTYPE: tl.constexpr, TOGETHER: tl.constexpr

@@ -66,6 +66,8 @@ def seed_arguments(rounding: Rounding, seed: int | None) -> tuple[int | None, Te
 
 def backend_seed(seed: int | None, drawn_seed: Tensor | None) -> int | None:
     if drawn_seed is not None:
+        if torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing():
+            raise ValueError("a CUDA graph would round with one seed on every replay; pass a seed")
         return int(drawn_seed)
     return None if seed is None else seed % 2**64
 
@@ -79,8 +81,3 @@ def size_from_data(given: int | None, way_out: str) -> Any:
     except RuntimeError:
         raise ValueError(f"meta tensors cannot tell the size of the result; {way_out}") from None
     return context.new_dynamic_size()
-
-
-def check_total_length(total_length: int | None, actual: int) -> None:
-    if total_length is not None and total_length != actual:
-        raise ValueError(f"total_length is {total_length}, but the result has {actual} entries")

@@ -5,6 +5,7 @@ import operator
 from collections.abc import Sequence
 from typing import Any, Literal
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -108,7 +109,7 @@ def _batch_size(ids: Tensor, lengths: Tensor, weights: Tensor | None, features: 
     return bags // features
 
 
-# Checked tables in the form that `row_addresses` reads. The key, read from the tensors of the
+# Checked tables in the form that `pool_ids` reads. The key, read from the tensors of the
 # current call, says which bytes they own, so an entry cannot point at any others.
 _directories: dict[tuple[Any, ...], Any] = {}
 
@@ -133,9 +134,8 @@ def _directory(tables: Sequence[Tensor], layout: PoolLayout, device: torch.devic
         return None
     if len(_directories) >= _CACHED_MODULES:
         _directories.clear()
-    entries = torch.tensor([(rows.data_ptr(), *rows.shape) for rows in tables], device=device)
-    directory = _directories[key] = target_for(device).array(entries)
-    return directory
+    entries = [(rows.data_ptr(), *rows.shape) for rows in tables]
+    return _directories.setdefault(key, np.array(entries, np.int64))
 
 
 def _launch(
@@ -155,9 +155,9 @@ def _launch(
         tables = [aligned(rows) for rows in tables]
         directory = _directory(tables, layout, device)
     backend, array, tensor, empty = target_for(device)
-    addresses, offsets = backend.row_addresses(array(ids), array(lengths), directory)
     out = empty(ids, (batch, layout.total_dim), dtype)
-    backend.pool(addresses, offsets, None if weights is None else array(weights), layout, out)
+    factors = None if weights is None else array(weights)
+    backend.pool_ids(array(ids), array(lengths), factors, directory, layout, out)
     return tensor(out)
 
 

@@ -10,7 +10,6 @@ from embank_kernels.backend import Keep, Side
 from embank_kernels.ops.arguments import (
     check_choice,
     check_indices,
-    check_total_length,
     known,
     size_from_data,
 )
@@ -134,9 +133,7 @@ def _check_unpad(dense: Tensor, lengths: Tensor, side: str) -> None:
 def _launch_unpad(dense: Tensor, lengths: Tensor, total_length: int | None, side: Side) -> Tensor:
     _check_unpad(dense, lengths, side)
     backend, array, tensor, _ = target_for(dense.device)
-    values = tensor(backend.unpad(array(dense), array(lengths), side))
-    check_total_length(total_length, len(values))
-    return values
+    return tensor(backend.unpad(array(dense), array(lengths), side, total_length))
 
 
 def _fake_unpad(dense: Tensor, lengths: Tensor, total_length: int | None, side: Side) -> Tensor:

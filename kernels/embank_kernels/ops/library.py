@@ -15,7 +15,7 @@ from torch.utils._python_dispatch import is_in_torch_dispatch_mode
 
 _OPTION_TYPES = {type(None), bool, int, float, str, tuple, torch.dtype}
 _LIBRARY = torch.library.Library("embank", "DEF")
-# Every op waits for its checks of the data, which a CUDA graph cannot do.
+# In a CUDA graph an op cannot raise for bad data, so torch.compile must not put it in one unasked.
 _TAGS = (torch.Tag.pt2_compliant_tag, torch.Tag.cudagraph_unsafe)
 
 

@@ -9,7 +9,6 @@ from torch import Tensor
 from embank_kernels.ops.arguments import (
     as_integer,
     check_indices,
-    check_total_length,
     size_from_data,
 )
 from embank_kernels.ops.jagged import check_jagged, gradient_by_source
@@ -55,8 +54,9 @@ def _launch(
     _check(values, lengths, batch_sizes)
     sizes = listed_sizes if batch_sizes is None else batch_sizes.tolist()
     backend, array, tensor, _ = target_for(values.device)
-    merged, merged_lengths = backend.rebatch(array(values), array(lengths), sizes, broadcast)
-    check_total_length(total_length, len(merged))
+    merged, merged_lengths = backend.rebatch(
+        array(values), array(lengths), sizes, broadcast, total_length
+    )
     return tensor(merged), tensor(merged_lengths)
 
 

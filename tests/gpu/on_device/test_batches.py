@@ -1,21 +1,25 @@
 """Whole batches on the GPU, held to the tests' model and to the bytes and words of the CPU."""
 
+from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 from types import SimpleNamespace
 
 import numpy as np
 import pytest
+from torch.autograd.profiler import profile
 
 from embank import Feature
 from embank.replies import Reply
 from embank.v1 import lookup_pb2 as pb
 from embank.wire import decode_tensor, encode_tensor
-from embank_kernels.gpu.jit import Kernel
+from embank_kernels.cpu.entry import _declared
 from embank_server import Table, erase, publish, upsert
 from embank_server.engine.devices.cpu import CpuDevice
 from embank_server.engine.devices.cuda.device import CudaDevice
-from embank_server.engine.tables.table import CACHE_HITS
+from embank_server.engine.tables.descriptors import Counter
 from embank_server.errors import Refusal
 from embank_server.transport import interface
+from tests.gpu.driver import watching
 from tests.gpu.stepping import Served, request_of
 from tests.server.rpc import model
 from tests.server.rpc.model import ABSENT, POOLED, ROWS, TABLES
@@ -49,7 +53,9 @@ def same_answers(both, requests, **options):
 def assert_same_counters(both):
     for name, table in both.cpu.snapshot.tables.items():
         ours = both.gpu.snapshot.tables[name].counters
-        assert ours[:CACHE_HITS].tolist() == table.counters[:CACHE_HITS].tolist(), name
+        assert (
+            ours[: Counter.CACHE_HITS].tolist() == table.counters[: Counter.CACHE_HITS].tolist()
+        ), name
 
 
 def check_reply(reply, features, bags, weights, report_missing):
@@ -99,7 +105,7 @@ def test_a_bad_request_gets_the_words_of_the_cpu_and_leaves_its_batch_alone(both
         *(ask([-7], [1, ROWS, -1], [1.0] * 3), ask([], [2**62], [1.0])),
         *(ask([], [1, ROWS, 3], [1.0, np.inf, np.nan]), ask([], [1], []), good),
     ]
-    for kind in interface.UNARY, interface.TAGGED:
+    for kind in interface.Kind.UNARY, interface.Kind.TAGGED:
         answers = same_answers(both, requests, kind=kind)
         assert [isinstance(each, bytes) for each in answers] == [0, 1, 0, 0, 0, 0, 1]
     assert "feature 'list': id -7 (18446744073709551609 as uint64) is not in" in str(answers[0])
@@ -160,24 +166,47 @@ def test_scores_are_those_of_the_cpu(both, options, pool):
 
 
 @pytest.mark.parametrize("output", ["sum", "jagged", "padded"])
-def test_a_batch_takes_two_copies_and_no_more_launches_for_more_features(both, monkeypatch, output):
-    launches, launch = [], Kernel.__call__
-
-    def counted(kernel, *arguments, **options):
-        launches.append(kernel)
-        return launch(kernel, *arguments, **options)
-
-    monkeypatch.setattr(Kernel, "__call__", counted)
-    runtime, seen = both.gpu.device._runtime, []
+def test_a_batch_takes_three_compiled_calls_no_torch_op_and_no_more_launches_for_more_features(
+    both, monkeypatch, output
+):
+    calls, launches = [], 4 if output == "sum" else 5
     for count in 1, 12:
         tables = ["fp32", "keyed/fp32"] * count
         features = [Feature(f"f{n}", tables[n], output, max_length=1) for n in range(count)]
         bags = {each.name: [TABLES[each.table].ids[:1]] for each in features}
-        launches.clear()
-        runtime.copies = 0
-        same_answers(both, [request_of(features, bags)[1]])
-        seen.append((len(launches), runtime.copies))
-    assert seen == [(4 if output == "sum" else 5, 2)] * 2
+        requests = [request_of(features, bags)[1]] * 2
+        expected = same_answers(both, requests)
+        with monkeypatch.context() as patch, watching() as seen, profile() as torch_ops:
+            for each in filter(lambda each: "compiled" in vars(each), _declared):
+                patch.setattr(each, "compiled", partial(note_call, calls, each.compiled))
+            assert both.gpu.answers(requests) == expected
+        both.cpu.answers(requests)
+        copy, wait = "cuMemcpyAsync", "cuStreamSynchronize"
+        assert seen == [copy, *["cuLaunchKernel"] * launches, copy, wait]
+        assert not [each.name for each in torch_ops.function_events if "aten::" in each.name]
+    assert len(calls) == 2 * 3
+
+
+def note_call(calls, compiled, *arguments):
+    calls.append(compiled)
+    return compiled(*arguments)
+
+
+def test_any_thread_may_run_a_step(both):
+    request = request_of([Feature("fp32")], {"fp32": [[1]]})[1]
+    with ThreadPoolExecutor(1) as thread:
+        assert (
+            same_answers(both, [request]) == thread.submit(same_answers, both, [request]).result()
+        )
+
+
+def test_a_thread_sleeps_through_a_large_batch_which_gets_buffers_of_its_own(both, monkeypatch):
+    request = request_of([Feature("fp32", output="padded", max_length=9000)], {"fp32": [[1]]})[1]
+    monkeypatch.setattr(both.gpu.stages._lane, "spin_bytes", 100_000)
+    with watching() as seen:
+        same_answers(both, [request])
+    assert seen[-3:] == ["cuMemcpyAsync", "cuEventRecord", "cuEventSynchronize"]
+    assert not both.gpu.loans
 
 
 def test_replies_are_sent_from_pinned_memory_until_slow_callers_hold_every_spare(both):
@@ -188,7 +217,7 @@ def test_replies_are_sent_from_pinned_memory_until_slow_callers_hold_every_spare
     try:
         for id in range(14):
             body = request_of(features, {"f": [[id, -1]], "fp32": [[id]]})[1]
-            same_answers(both, [body], kind=interface.TAGGED)
+            same_answers(both, [body], kind=interface.Kind.TAGGED)
             lent.append(len(gpu.loans))
         assert lent == [*range(1, 13), 12, 12]
         assert len(set(map(id_of_array, gpu.loans))) == 12, "a buffer was reused while it was lent"
@@ -227,7 +256,7 @@ def test_every_version_has_its_own_rows_through_upserts_erasures_and_swaps(tmp_p
         for served in both.gpu, both.cpu:
             assert served.answers([request], served.snapshot.as_of(version)) == history[version]
     follow(erase(tmp_path, "*", [0, 5, 30]))
-    hits = both.gpu.snapshot.tables["keyed"].counters[CACHE_HITS]
+    hits = both.gpu.snapshot.tables["keyed"].counters[Counter.CACHE_HITS]
     assert (hits > 0) == bool(host_tables)
 
     publish(tmp_path, {"keyed": Table(rng.random((9, 5)), ids[10:19])}, replace=True, strict=False)
@@ -236,4 +265,28 @@ def test_every_version_has_its_own_rows_through_upserts_erasures_and_swaps(tmp_p
     for _ in range(2):
         same_answers(both, [request])
         both.gpu.device.tend_tables()
-    assert both.gpu.snapshot.tables["keyed"].counters[CACHE_HITS] == hits + 9 * bool(host_tables)
+    assert both.gpu.snapshot.tables["keyed"].counters[Counter.CACHE_HITS] == hits + 9 * bool(
+        host_tables
+    )
+
+
+def test_an_erased_id_of_a_dense_table_fails_no_request_and_never_wins(tmp_path):
+    publish(tmp_path, {"t": Table(-np.arange(1.0, 13).reshape(6, 2))})
+    both = serve_both(tmp_path)
+    version = erase(tmp_path, "t", [2])
+    both.gpu.follow(version)
+    both.cpu.follow(version)
+    for missing in "error", "zero", "skip":
+        features = [Feature("t", output="jagged", missing=missing)]
+        bags = [1, 2, 3], [2] * 300 + [9, 2, 7]
+        answers = same_answers(both, [request_of(features, {"t": [bag]})[1] for bag in bags])
+        assert isinstance(answers[0], bytes)
+        assert ("id 9 is not in" in str(answers[1])) == (missing == "error")
+    for options, expected in ({}, [-7, -np.inf, -3]), ({"top_k": 3}, [-3, -7]):
+        features = [{"name": "c", "table": "t", "output": "OUTPUT_SCORES", **options}]
+        request = lookup_request(
+            features, [1, 2, 0], [3], 1, queries=encode_tensor(np.ones(2, "f4"))
+        )
+        [answer] = same_answers(both, [request.SerializeToString()])
+        scores = pb.LookupResponse.FromString(answer).scores
+        assert decode_tensor(scores.values, "values").tolist() == expected

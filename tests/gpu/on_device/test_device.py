@@ -9,11 +9,13 @@ import pytest
 from benchmarks.workloads import Workload
 from embank import Feature
 from embank.replies import Reply
+from embank_kernels.gpu import driver
 from embank_server import Table, publish
 from embank_server.engine.devices.cuda import device as cuda
 from embank_server.engine.devices.cuda import streams as cuda_streams
 from embank_server.engine.devices.device import DeviceError
-from embank_server.engine.tables.table import CACHE_HITS, CACHE_MISSES
+from embank_server.engine.tables.descriptors import Counter
+from tests.gpu.driver import watching
 from tests.gpu.stepping import Served, request_of
 from tests.gpu.target import ON_GPU
 
@@ -111,8 +113,10 @@ def test_the_cache_keeps_to_its_size_follows_the_hot_ids_and_gives_way_to_a_tabl
             device.tend_tables()
         counters[:] = 0
         assert read(served, "t", ids) == ids.tolist()
-        assert counters[CACHE_HITS] + counters[CACHE_MISSES] == 500
-        assert counters[CACHE_HITS] > 300  # The best possible is 70%, and a stale cache gets 10%.
+        assert counters[Counter.CACHE_HITS] + counters[Counter.CACHE_MISSES] == 500
+        assert (
+            counters[Counter.CACHE_HITS] > 300
+        )  # The best possible is 70%, and a stale cache gets 10%.
         assert device.gauges()["cache_bytes"] == room_bytes
     room = device._memory.room_bytes()
     assert device.place("u", rows_of(room + room_bytes // 2), None).placement == "gpu"
@@ -141,22 +145,12 @@ def test_calls_overlap_on_streams_that_were_made_before_traffic(device):
     assert device.gauges()["memory_used_bytes"] == used_bytes > 0
 
 
-@pytest.mark.parametrize("dtype", ["bool", "uint64", "float64", "bfloat16", "float8_e4m3fn"])
-@pytest.mark.parametrize("shape", [(), (0, 3), (5, 1)])
-def test_apply_carries_any_array_both_ways(device, dtype, shape):
-    array = np.ones(shape, dtype)
-    (result,) = device.apply(lambda kernels, nothing, values: [values], None, array)
-    assert (result.dtype, result.shape, result.tobytes()) == (array.dtype, shape, array.tobytes())
-
-
 def test_running_out_of_memory_fails_one_call(device, tmp_path):
     publish(tmp_path, {"t": numbered(1024)})
     served = Served(device, tmp_path)
     padded = [Feature("t", output="padded", max_length=MIB)]
     with pytest.raises(MemoryError, match="cuda:0 is out of memory"):
         served.answers([request_of(padded, {"t": [[0]]})[1]])
-    with pytest.raises(MemoryError, match="cuda:0 is out of memory"):
-        device.apply(lambda kernels, values: [values], np.zeros(40 * MIB, np.uint8))
     assert read(served, "t", [5]) == [5]
 
 
@@ -169,18 +163,31 @@ def test_running_out_of_memory_fails_one_call(device, tmp_path):
     ],
 )
 def test_a_failed_call_is_not_taken_for_a_dead_device(device, raised, seen):
-    def fail(kernels):
+    with pytest.raises(seen), device.streams.use():
         raise raised
-
-    with pytest.raises(seen):
-        device.apply(fail)
     assert device.gauges()["memory_total_bytes"] == 32 * MIB
+
+
+@pytest.mark.skipif(ON_GPU, reason="the driver cannot be made to fail")
+@pytest.mark.parametrize(("words", "seen"), [("out of memory", MemoryError), ("bad", RuntimeError)])
+def test_a_launch_that_fails_fails_one_batch(device, tmp_path, monkeypatch, words, seen):
+    def refuse(*arguments):
+        raise ValueError(words)
+
+    publish(tmp_path, {"t": numbered(1024)})
+    served = Served(device, tmp_path)
+    with monkeypatch.context() as patch, watching() as calls, pytest.raises(seen, match=words):
+        patch.setattr(driver.current(), "cuLaunchKernel", refuse)
+        read(served, "t", [5])
+    assert calls == ["cuMemcpyAsync", "cuLaunchKernel"]
+    assert read(served, "t", [5]) == [5]
 
 
 @pytest.mark.skipif(ON_GPU, reason="it would take the other tests' context with it")
 def test_a_dead_context_fails_every_call_on_every_thread(device, tmp_path):
     publish(tmp_path, {"t": numbered(1024)})
     served = Served(device, tmp_path)
+    assert read(served, "t", [0]) == [0]
     device._runtime.break_context()
     message = "^cuda:0 has failed: CUDA error: device-side assert triggered$"
     with ThreadPoolExecutor(1) as thread:

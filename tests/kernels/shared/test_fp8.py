@@ -169,3 +169,9 @@ def test_a_scale_or_bound_that_is_not_positive_and_finite_is_refused(bad):
         run(ek.to_fp8, torch.ones(2, 2), "fp8_e4m3", scale=torch.tensor([[1.0], [bad]]))
     with pytest.raises(ValueError, match="max_abs must be positive and finite"):
         run(ek.to_fp8, torch.ones(2, 2), "fp8_e4m3", max_abs=bad)
+
+
+@pytest.mark.parametrize("shape", [(3, 1), (1, 5)])
+def test_a_learned_scale_comes_back_without_a_gradient(shape):
+    values, scale = (torch.ones(each, requires_grad=True) for each in ((3, 5), shape))
+    assert not [each for each in run(ek.to_fp8, values, "fp8_e4m3", scale=scale) if each.grad_fn]

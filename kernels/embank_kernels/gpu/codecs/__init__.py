@@ -9,6 +9,7 @@ A codec is device functions, which a kernel takes as the constexpr arguments of 
 - `encode(values, grid, limits, stochastic, elements, key_low, key_high)` gives int32 codes.
 """
 
+import functools
 import math
 from typing import Any, NamedTuple
 
@@ -44,6 +45,7 @@ READERS = {
 }
 
 
+@functools.cache
 def code_limits(format: RowFormat) -> tuple[int, int, int]:
     """An encoder's `limits`, which let formats share a binary: the largest code's value and, for
     FP8, the bits of its fraction and the power of two of its smallest normal value."""

@@ -1,6 +1,6 @@
 """The CPU as a device: kernels read the store's mapped files where they lie."""
 
-from collections.abc import Callable, Hashable, Mapping, Sequence
+from collections.abc import Hashable, Mapping
 from typing import Any
 
 import numpy as np
@@ -42,11 +42,6 @@ class CpuDevice:
 
     def mirror_updates(self, *_: Any) -> None:
         return None
-
-    def apply(
-        self, call: Callable[..., Sequence[Any]], *inputs: NDArray[Any] | None
-    ) -> list[NDArray[Any]]:
-        return list(call(cpu, *inputs))
 
     def gauges(self) -> dict[str, float]:
         return {}

@@ -1,12 +1,11 @@
 """`Device`: the interface between the engine and the hardware that holds the tables."""
 
-from collections.abc import Callable, Hashable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Mapping
 from typing import Any, Literal, Protocol
 
 import numpy as np
 from numpy.typing import NDArray
 
-from embank_kernels.backend import Backend
 from embank_kernels.records import Span
 
 Placement = Literal["cpu", "gpu", "pinned_host"]
@@ -67,11 +66,6 @@ class Device(Protocol):
         """Makes entries[i] the newest of ids[i] in a copy of the update index, if the device needs
         one. `before` is the table's last result, which stays good for earlier versions."""
 
-    def apply(
-        self, call: Callable[..., Sequence[Any]], *inputs: NDArray[Any] | None
-    ) -> list[NDArray[Any]]:
-        """Returns `call(kernels, *inputs)`, with the arrays copied to the device and back."""
-
     def gauges(self) -> dict[str, float]:
         """The values of `ServerMetrics.gpu`, as far as they are known.
 
@@ -82,6 +76,3 @@ class Device(Protocol):
 
     def busy(self) -> Mapping[Hashable, int]:
         """For the watchdog: the calls that are waiting for the device. It does not block."""
-
-
-Kernels = Backend[Any]

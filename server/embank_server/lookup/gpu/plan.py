@@ -1,73 +1,99 @@
-"""What a GPU needs to know of a plan, worked out once."""
+"""The launches that a plan takes on a GPU. They depend only on formats and kinds of output."""
 
-from typing import NamedTuple
+from collections.abc import Callable, Hashable
 
 import numpy as np
 
-from embank_kernels.formats import RowFormat
-from embank_kernels.gpu.gathering import job_words
-from embank_server.lookup import features as fs
-from embank_server.lookup.gpu import columns as cs
-from embank_server.lookup.outputs import missing, sequences
-from embank_server.lookup.outputs.output import Source
+from embank_kernels.formats import FORMATS, RowFormat
+from embank_kernels.gpu import gathering, pooling, scoring
+from embank_kernels.gpu.commands import LAUNCH_WORDS, MAX_PARAMETERS, Binary
+from embank_kernels.gpu.jit import Kernel
+from embank_kernels.records import Span
+from embank_server.lookup.gpu import kernels
+from embank_server.lookup.gpu.records import (
+    Gathered,
+    Gathering,
+    GpuPlanRecord,
+    Origin,
+    Pooling,
+    Tensor,
+)
 from embank_server.lookup.outputs.pooled import Pooled
-from embank_server.lookup.outputs.scores import Scores
 from embank_server.lookup.outputs.sequences import Jagged, Padded
-from embank_server.lookup.plan import KINDS, Plan
-from embank_server.lookup.protobuf import template as tp
+from embank_server.lookup.plan import Plan
+from embank_server.lookup.records import Op, Part, Range
 
-# The columns of `GpuPlan.tensors`, after those of a `template.Gap`.
-COUNTED_BY, UNIT_BYTES, FEATURE, PART, TALLY_COLUMN, ORIGIN = range(6)
-# The columns of `GpuPlan.gathers`. The first is its feature's position.
-POSITION, LAUNCH, ROW_WORDS, PROGRAM_WORDS, WIDTH = range(5)
+Load = Callable[[Kernel, Hashable], Binary]
 
-
-class Gather(NamedTuple):
-    """One launch, for all the jagged and padded features that it can serve."""
-
-    format: RowFormat | None  # None for those that keep their codes.
-    dtype: RowFormat
-    first_job: int
-    jobs: int
+# For each format, sums and maxima of two tensors and gathers to two dtypes. The rest are few.
+_MOST_LAUNCHES, _OTHER_COMMANDS = 6 * len(FORMATS), 16
+COMMAND_WORDS = (_MOST_LAUNCHES + _OTHER_COMMANDS) * (LAUNCH_WORDS + MAX_PARAMETERS)
 
 
-class GpuPlan:
-    """A plan as the arrays that the GPU's kernels read.
+class GpuPlan(GpuPlanRecord):
+    """Holds no reference to its `plan`, so that it can be cached under that."""
 
-    Holds no reference to its `plan`, so that it can be cached under that.
-    """
+    def __init__(self, plan: Plan, load: Load) -> None:
+        self.find, self.rebatch = load(kernels.find, None), load(kernels.rebatch, None)
+        self.pad, self.move = load(kernels.pad, None), load(kernels.move, None)
+        self.tensors = _tensors(plan)
+        self._add_poolings([each for each in plan.outputs if isinstance(each, Pooled)], load)
+        self._add_gatherings([e for e in plan.outputs if isinstance(e, Jagged | Padded)], load)
+        assert len(self.poolings) + len(self.gatherings) <= _MOST_LAUNCHES
+        if plan.has_scores:
+            candidates = plan.features[0]
+            [format] = [each for each in FORMATS.values() if each.number == candidates.format]
+            self.query_pitch = scoring.query_pitch(candidates.dim)
+            self.prepare_queries = load(scoring.prepare_queries, None)
+            self.score = load(scoring.score_rows, format.name)
 
-    def __init__(self, plan: Plan) -> None:
-        self.pooled = [each for each in plan.outputs if isinstance(each, Pooled)]
-        self.scores = next((each for each in plan.outputs if isinstance(each, Scores)), None)
-        gathered = [each for each in plan.outputs if isinstance(each, Jagged | Padded)]
+    def _add_poolings(self, outputs: list[Pooled], load: Load) -> None:
+        poolings, entries = [], np.empty(0, pooling.Entry.dtype)
+        for output in outputs:
+            launches = pooling.launches_of(output.layout)
+            for group in launches.groups:
+                start = len(entries) + group.first_entry
+                poolings.append(
+                    Pooling(
+                        binary=load(group.kernel, group.format),
+                        first=output.source.position,
+                        total_dim=output.layout.total_dim,
+                        entries=Range(start=start, end=start + group.features),
+                        most_words=group.most_words,
+                    )
+                )
+            entries = np.concatenate([entries, launches.entries])
+        self.poolings, self.pool_entries = Span.of(Pooling, poolings), Span(entries, pooling.Entry)
 
-        self.features = np.zeros((len(plan.features), cs.FEATURE_COLUMNS), np.int64)
-        self.features[:, : fs.OPTION_COLUMNS] = plan.options
-        for row, feature in zip(self.features, plan.features, strict=True):
-            row[cs.PADDED_LENGTH] = row[fs.MAX_LENGTH] * (feature.output == "padded")
-            row[cs.PADS_LEFT] = feature.side == "left"
-            row[cs.HAS_SLOTS] = KINDS[feature.output] is not Pooled
-        self.tensors = np.array([(*gap, self._origin(gap)) for gap in plan.template.gaps], np.int64)
+    def _add_gatherings(self, outputs: list[Jagged | Padded], load: Load) -> None:
+        alike: dict[tuple[RowFormat | None, RowFormat], list[Gathered]] = {}
+        for output in outputs:
+            feature, shape = output.source.feature, output.source.shape
+            job = gathering.job_shape(shape.format, shape.dim, as_codes=feature.quantized)
+            key = None if feature.quantized else shape.format, output.dtype
+            own = Gathered(position=output.source.position, **job._asdict())
+            alike.setdefault(key, []).append(own)
+        gatherings: list[Gathering] = []
+        gathered: list[Gathered] = []
+        for (format, dtype), features in alike.items():
+            kernel = gathering.gather_values if format else gathering.gather_stored
+            gatherings.append(
+                Gathering(
+                    binary=load(kernel, format and format.name),
+                    keeps_codes=format is None,
+                    reply_format=dtype.number,
+                    features=Range(start=len(gathered), end=len(gathered) + len(features)),
+                )
+            )
+            gathered += features
+        self.gatherings, self.gathered = Span.of(Gathering, gatherings), Span.of(Gathered, gathered)
 
-        alike: dict[tuple[RowFormat | None, RowFormat], list[Source]] = {}
-        for output in gathered:
-            feature, shape = output.source[:2]
-            kernel = None if feature.quantized else shape.format, output.dtype
-            alike.setdefault(kernel, []).append(output.source)
-        self.launches: list[Gather] = []
-        jobs: list[tuple[int, ...]] = []
-        for launch, ((format, dtype), sources) in enumerate(alike.items()):
-            self.launches.append(Gather(format, dtype, len(jobs), len(sources)))
-            for source in sources:
-                shape = source.shape
-                words = job_words(shape.format, shape.dim, as_codes=format is None)
-                jobs.append((source.position, launch, *words))
-        self.gathers = np.array(jobs, np.int64).reshape(-1, WIDTH + 1)
 
-    def _origin(self, gap: tp.Gap) -> int:
-        if gap.part == missing.PART:
-            return cs.MISSING_IDS
-        if self.scores is not None and gap.feature == self.scores.source.position:
-            return cs.FROM_HOST
-        return cs.KEPT_LENGTHS if gap.part == sequences.LENGTHS_PART else cs.TENSORS
+def _tensors(plan: Plan) -> Span[Tensor]:
+    gaps = plan.pieces.array[plan.pieces.array["op"] == Op.GAP]
+    tensors = Span.zeros(Tensor, len(gaps))
+    tensors.array["piece"], origins = gaps, tensors.array["origin"]
+    origins[gaps["part"] == Part.LENGTHS] = Origin.KEPT_LENGTHS
+    origins[(gaps["feature"] == 0) & plan.has_scores] = Origin.HOST
+    origins[gaps["part"] == Part.MISSING_IDS] = Origin.MISSING_IDS
+    return tensors

@@ -2,13 +2,14 @@
 
 import triton.language as tl
 
-from embank_kernels.gpu.indexing import int64s
+from embank_kernels.gpu.indexing import Fields, int64s
 from embank_kernels.gpu.jit import device_function
-from embank_server.engine.tables import addressing
-from embank_server.lookup.gpu import columns as cs
+from embank_server.engine.tables import descriptors
+from embank_server.lookup.gpu.records import Table
 from embank_server.store.tables import key_index
 
-MISSING, _EMPTY = tl.constexpr(addressing.MISSING), tl.constexpr(key_index.EMPTY)
+MISSING, _EMPTY = tl.constexpr(descriptors.MISSING), tl.constexpr(key_index.EMPTY)
+_TABLE, _ENTRY = Fields(Table), Fields(descriptors.Entry)
 # The constants of `key_index.home_slot`, as int64.
 _GAMMA = tl.constexpr(0x9E3779B97F4A7C15 - 2**64)
 _FIRST_FACTOR = tl.constexpr(0xBF58476D1CE4E5B9 - 2**64)
@@ -48,40 +49,48 @@ def _probe(
 
 
 @device_function
-def _updated(features: tl.tensor, ids: tl.tensor, live: tl.tensor, version: tl.tensor) -> tl.tensor:
+def _updated(tables: tl.tensor, ids: tl.tensor, live: tl.tensor, version: tl.tensor) -> tl.tensor:
     """The address of each id's newest entry that is no later than `version`, or 0."""
-    slots, capacity = tl.load(features + cs.UPDATE_SLOTS), tl.load(features + cs.UPDATE_CAPACITY)
+    slots, capacity = (
+        tl.load(tables + _TABLE.updates.slots),
+        tl.load(tables + _TABLE.updates.capacity),
+    )
     entries = _probe(slots, capacity, ids, live, FREE=0, IS_GROWING=True)
     unsure = entries != 0
     while tl.max(unsure.to(tl.int32)) > 0:
         at = int64s(entries)
-        unsure &= tl.load(at + addressing.VERSION, unsure, other=0, volatile=True) > version
-        earlier = tl.load(at + addressing.PREVIOUS, unsure, other=0, volatile=True)
+        unsure &= tl.load(at + _ENTRY.version, unsure, other=0, volatile=True) > version
+        earlier = tl.load(at + _ENTRY.previous, unsure, other=0, volatile=True)
         entries = tl.where(unsure, earlier, entries)
         unsure &= entries != 0
     return entries
 
 
 @device_function
-def find_rows(features: tl.tensor, ids: tl.tensor, live: tl.tensor, version: tl.tensor) -> tl.tuple:
+def find_rows(tables: tl.tensor, ids: tl.tensor, live: tl.tensor, version: tl.tensor) -> tl.tuple:
     """Each id's address or MISSING, whether that is in a cache, and whether in the base.
 
-    `features` points to the row of each id's feature.
+    `tables` points to each id's Table.
     """
-    entries = _updated(features, ids, live, version)
-    at = int64s(entries) + addressing.ADDRESS
+    entries = _updated(tables, ids, live, version)
+    at = int64s(entries) + _ENTRY.address
     addresses = tl.load(at, entries != 0, other=MISSING, volatile=True)
-    left, stride = live & (entries == 0), tl.load(features + cs.STRIDE)
+    left, stride = live & (entries == 0), tl.load(tables + _TABLE.stride)
 
-    slots, capacity = tl.load(features + cs.CACHE_SLOTS), tl.load(features + cs.CACHE_CAPACITY)
+    slots, capacity = (
+        tl.load(tables + _TABLE.base.cache.slots),
+        tl.load(tables + _TABLE.base.cache.capacity),
+    )
     rows = _probe(slots, capacity, ids, left, FREE=_EMPTY, IS_GROWING=False)
     is_cached = rows != _EMPTY
-    addresses = tl.where(is_cached, tl.load(features + cs.CACHED_ROWS) + rows * stride, addresses)
+    addresses = tl.where(
+        is_cached, tl.load(tables + _TABLE.base.cached_rows) + rows * stride, addresses
+    )
     left &= rows == _EMPTY
 
-    slots, capacity = tl.load(features + cs.KEY_SLOTS), tl.load(features + cs.KEY_CAPACITY)
+    slots, capacity = tl.load(tables + _TABLE.base.key_slots), tl.load(tables + _TABLE.key_capacity)
     rows = _probe(slots, capacity, ids, left, FREE=_EMPTY, IS_GROWING=False)
     rows = tl.where(slots == 0, ids, rows)
-    is_in_base = left & (rows >= 0) & (rows < tl.load(features + cs.ROW_COUNT))
-    addresses = tl.where(is_in_base, tl.load(features + cs.ROWS) + rows * stride, addresses)
+    is_in_base = left & (rows >= 0) & (rows < tl.load(tables + _TABLE.rows))
+    addresses = tl.where(is_in_base, tl.load(tables + _TABLE.base.rows) + rows * stride, addresses)
     return addresses, is_cached, is_in_base

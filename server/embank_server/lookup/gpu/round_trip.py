@@ -1,154 +1,171 @@
-"""One batch's round trip to the GPU. Its launches depend only on formats and kinds of output."""
+"""The commands of a batch's round trip: one copy in, the launches, one copy out and one wait."""
 
-from typing import Any
+from embank_kernels.cpu.entry import EntryPoint, subroutine
+from embank_kernels.cpu.jit import routine
+from embank_kernels.cpu.records import spanner, viewer
+from embank_kernels.gpu import gathering, pooling, scoring
+from embank_kernels.gpu.commands import (
+    COPY_WORDS,
+    WAIT_WORDS,
+    Binary,
+    Kind,
+    copy_at,
+    launch_at,
+    run_commands,
+    wait_at,
+)
+from embank_server.lookup.gpu import kernels
+from embank_server.lookup.gpu.memory import (
+    ENTRY_BYTES,
+    JOB_BYTES,
+    features_of,
+    jobs_of,
+    on_host,
+    segments_of,
+    slots_of,
+)
+from embank_server.lookup.gpu.records import GpuPlanRecord, Lane, Trip
+from embank_server.lookup.raw_memory import clear
+from embank_server.lookup.records import Part, PlanRecord, Work
+from embank_server.lookup.rules import size
 
-import numpy as np
-import torch
+_trips = spanner(Trip)
+_IDS, _SLOTS, _WORDS = kernels.IDS.value, kernels.SLOTS.value, kernels.WORDS.value
+_POOLED_WORDS, _SCORED_ROWS = pooling.THREADS.value, scoring.ROWS.value
 
-from embank_kernels import gpu
-from embank_kernels.gpu import gathering
-from embank_kernels.gpu.jit import programs_for
-from embank_server.engine.devices.cuda.device import CudaDevice
-from embank_server.engine.devices.cuda.streams import Stream, typed
-from embank_server.engine.devices.device import Int64s
-from embank_server.engine.tables.snapshot import Snapshot
-from embank_server.lookup.gpu import columns as cs
-from embank_server.lookup.gpu import kernels, staging
-from embank_server.lookup.gpu.plan import GpuPlan
-from embank_server.lookup.outputs.scores import Scores
-from embank_server.lookup.plan import Plan
-from embank_server.lookup.workspace import Workspace
-
-_INT64, _FLOAT32 = np.dtype(np.int64), np.dtype(np.float32)
+_find, _rebatch = viewer(kernels.find.command), viewer(kernels.rebatch.command)
+_pad, _move = viewer(kernels.pad.command), viewer(kernels.move.command)
+_pool = viewer(pooling.pool_sums.command)
+_gather_values = viewer(gathering.gather_values.command)
+_gather_stored = viewer(gathering.gather_stored.command)
+_prepare, _score = viewer(scoring.prepare_queries.command), viewer(scoring.score_rows.command)
+assert pooling.pool_maxima.command.dtype == pooling.pool_sums.command.dtype
 
 
-class RoundTrip:
-    """Stages one batch, copies it in, launches its kernels and copies the replies out.
+@EntryPoint
+def make_trip(lane: Lane, work: Work, plan: PlanRecord, own: GpuPlanRecord) -> int:
+    """Returns the driver's status. If that is 0, the findings and replies are in pinned memory."""
+    trip, areas, start = lane.trip, lane.trip.areas, lane.device.address
+    _trips(lane.pinned.address, 1)[0] = trip
+    lane.command_words = 0
+    _copy(lane, start, lane.pinned.address, lane.sent_bytes)
+    _find(_launch(lane, own.find, _programs(trip.id_count, _IDS))).trip = start
+    _rebatch(_launch(lane, own.rebatch, trip.member_count * trip.feature_count)).trip = start
+    if trip.has_outputs:
+        _add_poolings(lane, work, own)
+        _add_pad(lane, own, areas.addresses, areas.slots)
+        _add_gatherings(lane, work, plan, own)
+        if own.query_pitch and trip.slot_count:
+            _add_scores(lane, work, plan, own)
+        _move(_launch(lane, own.move, _programs(trip.word_count, _WORDS))).trip = start
+    received_bytes = start + lane.pinned_bytes - areas.segments
+    _copy(lane, on_host(lane, areas.segments), areas.segments, received_bytes)
+    wait = wait_at(_add(lane, WAIT_WORDS))
+    wait.kind = Kind.SPIN if lane.pinned_bytes < lane.spin_bytes else Kind.SLEEP
+    wait.words, wait.event = WAIT_WORDS, lane.event
+    first = lane.commands.address
+    return run_commands(lane.driver, first, first + 8 * lane.command_words, lane.stream)
 
-    Making one lays out the members' replies, which a dry `frame` has sized. If one may be over
-    `max_reply_bytes`, the trip has no outputs, and only finds their true sizes.
-    """
 
-    def __init__(
-        self, stream: Stream, work: Workspace, plan: Plan, own: GpuPlan, max_reply_bytes: int
-    ) -> None:
-        self._stream, self._work, self._plan, self._own = stream, work, plan, own
-        self._members = work.requests, work.members, work.count
-        self.areas = np.empty(cs.AREAS + 1, np.int64)
-        work.samples, self._bags, self._slots, self.has_outputs = staging.measure.compiled(
-            *(*self._members, own.features, work.tallies, len(own.tensors)),
-            *(plan.has_scores, max_reply_bytes, self.areas),
+@subroutine
+def _programs(count: int, each: int) -> int:
+    return (count + each - 1) // each
+
+
+@subroutine
+def _add(lane: Lane, words: int) -> int:
+    """The address of a new command, all zeros."""
+    address = lane.commands[lane.command_words : lane.command_words + words].address
+    lane.command_words += words
+    clear(address, 8 * words)
+    return address
+
+
+@routine
+def _copy(lane: Lane, target: int, source: int, size_bytes: int) -> None:
+    command = copy_at(_add(lane, COPY_WORDS))
+    command.kind, command.words = Kind.COPY, COPY_WORDS
+    command.target, command.source, command.size_bytes = target, source, size_bytes
+
+
+@routine
+def _launch(lane: Lane, binary: Binary, programs: int) -> int:
+    """The address of a new launch, whose parameters are still to be set."""
+    address = _add(lane, binary.words)
+    launch = launch_at(address)
+    launch.binary, launch.programs = binary, programs
+    return address
+
+
+@routine
+def _add_poolings(lane: Lane, work: Work, own: GpuPlanRecord) -> None:
+    areas = lane.trip.areas
+    for each in own.poolings:
+        feature, first_bag = (
+            features_of(lane)[each.first],
+            segments_of(lane, 0)[each.first].first_bag,
         )
-        self._offsets: list[int] = self.areas.tolist()
-        self.pinned, self._memory = stream.buffers(self._offsets[cs.REPLIES + 1], self._offsets[-1])
-        self._sides = self.pinned.address, self._memory.data_ptr()
-        self._at = [self._sides[1] + offset for offset in self._offsets]
-        width = len(plan.features)
-        self.segments = self._table(cs.SEGMENTS, (work.count + 1) * width, cs.SEGMENT_COLUMNS)
+        batch = work.member_count if feature.options.is_shared else work.samples
+        programs = _programs(batch * each.most_words, _POOLED_WORDS)
+        pool = _pool(_launch(lane, each.binary, size(each.entries) * programs))
+        pool.addresses, pool.weights = areas.addresses, areas.weights
+        pool.starts, pool.ends = areas.starts + 8 * first_bag, areas.ends + 8 * first_bag
+        pool.entries = areas.pool_entries + each.entries.start * ENTRY_BYTES
+        pool.programs_per_feature, pool.batch = programs, batch
+        pool.out, pool.total_dim = feature.outputs[Part.VALUES], each.total_dim
+        pool.value_format = feature.options.reply_format
 
-    @property
-    def reply_bytes(self) -> int:
-        return self._offsets[cs.REPLIES + 1] - self._offsets[cs.REPLIES]
 
-    def stage(self, device: CudaDevice, snapshot: Snapshot, places: Int64s) -> None:
-        work, own, areas, segments = self._work, self._own, self.areas, self.segments
-        self._directory = device.bases.directory  # It keeps the tables' memory until the end.
-        features = self._table(cs.FEATURES, *own.features.shape)
-        reads_host = staging.describe_features.compiled(
-            own.features, snapshot.descriptors, self._directory.columns, features
+@routine
+def _add_pad(lane: Lane, own: GpuPlanRecord, values: int, slots: int) -> None:
+    pad = _pad(_launch(lane, own.pad, _programs(lane.trip.slot_count, _SLOTS)))
+    pad.trip, pad.values, pad.slots = lane.device.address, values, slots
+
+
+@routine
+def _add_gatherings(lane: Lane, work: Work, plan: PlanRecord, own: GpuPlanRecord) -> None:
+    areas = lane.trip.areas
+    for each in own.gatherings:
+        programs = 0
+        for number in range(each.features.start, each.features.end):
+            gathered, job = own.gathered[number], jobs_of(lane, own)[number]
+            position, outputs = gathered.position, features_of(lane)[gathered.position].outputs
+            job.first_program, job.count, job.width = programs, 0, gathered.width
+            job.addresses = areas.slots + 8 * segments_of(lane, 0)[position].first_slot
+            job.out = outputs[Part.VALUES]
+            job.scales, job.biases = outputs[Part.SCALES], outputs[Part.BIASES]
+            for request in work.members[: work.member_count]:
+                job.count += slots_of(plan.features[position], request.tallies[position])
+            programs += _programs(job.count * gathered.row_words, gathered.program_words)
+        jobs, at = (
+            areas.jobs + each.features.start * JOB_BYTES,
+            _launch(lane, each.binary, programs),
         )
-        self._ids = staging.stage_requests.compiled(
-            *self._members, features, self._plan.order, work.tallies, areas, *self._sides, segments
-        )
-        if reads_host and (wanted := device.hot_rows.wanted) > 0:
-            sample = np.empty((min(wanted, self._ids), 2), np.int64)
-            to_host = self._sides[0] - self._sides[1]
-            taken = staging.sample_ids.compiled(features, segments, to_host, sample)
-            device.hot_rows.add_sample(sample[:taken].copy())
-        if not self.has_outputs:
-            return
-        self._outputs = np.zeros((len(features), staging.PARTS), np.int64)
-        moves = self._table(cs.MOVES, work.count * len(own.tensors), cs.MOVE_COLUMNS)
-        self._moves, self._words = staging.stage_replies.compiled(
-            *(*self._members, own.tensors, work.tallies, segments, areas, *self._sides),
-            *(places, self._outputs, moves),
-        )
-        if own.launches:
-            self._programs = np.zeros(len(own.launches), np.int64)
-            jobs = self._table(cs.JOBS, len(own.gathers), gathering.JOB_COLUMNS)
-            staging.stage_gathers.compiled(
-                *(own.gathers, work.count, features, work.tallies, segments, self._outputs),
-                *(self._at[cs.SLOTS], self._sides[1], jobs, self._programs),
+        if each.keeps_codes:
+            codes = _gather_stored(at)
+            codes.jobs, codes.job_count = jobs, size(each.features)
+        else:
+            values = _gather_values(at)
+            values.jobs, values.job_count, values.value_format = (
+                jobs,
+                size(each.features),
+                each.reply_format,
             )
 
-    def run(self, version: int) -> None:
-        """Returns when the reports and the replies are in pinned memory."""
-        stream, pinned, memory, at = self._stream, self.pinned.tensor, self._memory, self._at
-        sent = slice(self._offsets[cs.SEGMENTS + 1])
-        received = slice(self._offsets[cs.SEGMENTS], self._offsets[cs.REPLIES + 1])
-        width = len(self._plan.features)
-        batch = at[cs.FEATURES], width, at[cs.SEGMENTS], self._work.count * width
 
-        stream.copy(memory[sent], pinned[sent])
-        programs = programs_for(self._ids, kernels.IDS.value)
-        kernels.find(programs, *batch, self._ids, version, *at[cs.ADDRESSES : cs.FACTORS + 1])
-        kernels.rebatch(batch[-1], *batch, *at[cs.ADDRESSES : cs.KEPT_LENGTHS + 1])
-        if self.has_outputs:
-            self._pool()
-            self._pad(cs.ADDRESSES, cs.SLOTS)
-            self._gather()
-            if self._own.scores is not None:
-                self._score(self._own.scores)
-            programs = programs_for(self._words, kernels.WORDS.value)
-            kernels.move(programs, at[cs.MOVES], self._moves, self._words)
-        stream.copy(pinned[received], memory[received])
-        stream.wait()
-
-    def _pool(self) -> None:
-        memory, offsets = self._memory, self._offsets
-        for output in self._own.pooled:
-            first, bags = output.source.bags(self._work)
-            start = self._outputs.item(output.source.position, 0)
-            gpu.pool(
-                memory[offsets[cs.ADDRESSES] :],
-                memory[offsets[cs.STARTS] + 8 * first :],
-                memory[offsets[cs.FACTORS] :],
-                output.layout,
-                typed(memory, start, (bags, output.layout.total_dim), self._plan.dtype),
-                ends=memory[offsets[cs.ENDS] + 8 * first :],
-            )
-
-    def _pad(self, values: int, slots: int) -> None:
-        if self._slots:
-            at, programs = self._at, programs_for(self._slots, kernels.SLOTS.value)
-            bags = at[cs.STARTS], at[cs.FIRST_SLOTS], at[cs.KEPT_LENGTHS], self._bags
-            kernels.pad(programs, *bags, at[values], at[slots], self._slots)
-
-    def _gather(self) -> None:
-        for number, (format, dtype, first_job, jobs) in enumerate(self._own.launches):
-            table = self._memory[self._offsets[cs.JOBS] + 8 * gathering.JOB_COLUMNS * first_job :]
-            gathering.gather_jobs(table, jobs, self._programs.item(number), format, dtype)
-
-    def _score(self, output: Scores) -> None:
-        feature, (_, format, dim) = output.source[:2]
-        first, bags = output.source.bags(self._work)
-        is_pooled = len(self._plan.features) > 1
-        queries = self._outputs.item(1, 0) if is_pooled else self._offsets[cs.QUERIES]
-        if self._slots:
-            self._pad(cs.WIDE_IDS, cs.SCORED_IDS)
-            gpu.score(
-                self._view(cs.SLOTS, 0, self._slots, _INT64),
-                self._view(cs.FIRST_SLOTS, first, bags, _INT64),
-                typed(self._memory, queries, (bags, dim), _FLOAT32),
-                format,
-                feature.metric or "dot",
-                self._view(cs.SCORES, 0, self._slots, _FLOAT32),
-            )
-        lengths = self._view(cs.KEPT_LENGTHS, first, bags, np.dtype(np.int32))
-        self._view(cs.SCORED_LENGTHS, 0, bags, np.dtype(np.int32)).copy_(lengths)
-
-    def _table(self, area: int, rows: int, columns: int) -> Int64s:
-        return np.ndarray((rows, columns), _INT64, self.pinned.array, self._offsets[area])
-
-    def _view(self, area: int, first: int, count: int, dtype: np.dtype[Any]) -> torch.Tensor:
-        return typed(self._memory, self._offsets[area] + first * dtype.itemsize, (count,), dtype)
+@routine
+def _add_scores(lane: Lane, work: Work, plan: PlanRecord, own: GpuPlanRecord) -> None:
+    trip, areas, feature = lane.trip, lane.trip.areas, plan.features[0]
+    _add_pad(lane, own, areas.ids, areas.scored_ids)
+    prepare = _prepare(_launch(lane, own.prepare_queries, work.samples))
+    prepare.queries = areas.queries if plan.query_dim else features_of(lane)[1].outputs[Part.VALUES]
+    prepare.dim, prepare.metric = feature.dim, feature.metric
+    prepare.out, prepare.pitch = areas.prepared_queries, own.query_pitch
+    score = _score(_launch(lane, own.score, _programs(trip.slot_count, _SCORED_ROWS)))
+    score.addresses, score.count = areas.slots, trip.slot_count
+    score.offsets, score.bags = (
+        areas.first_slots + 8 * segments_of(lane, 0)[0].first_bag,
+        work.samples,
+    )
+    score.queries, score.pitch = areas.prepared_queries, own.query_pitch
+    score.dim, score.metric, score.out = feature.dim, feature.metric, areas.scores

@@ -1,132 +1,208 @@
-"""Answers a group's requests on a GPU. The host does nothing for each id."""
+"""Answers a group's requests on a GPU, with no torch op and no launcher of Triton's on the way."""
 
-from functools import partial
-from time import monotonic_ns
+import weakref
+from enum import IntEnum, auto
 from typing import ClassVar
-from weakref import WeakKeyDictionary
 
-import numpy as np
+import torch
 
+from embank_kernels.cpu.entry import EntryPoint
+from embank_kernels.gpu import driver
+from embank_kernels.records import Span
+from embank_server.engine.devices.cuda.bases import Whereabouts
 from embank_server.engine.devices.cuda.device import CudaDevice
-from embank_server.engine.devices.cuda.streams import Stream
-from embank_server.engine.devices.device import Device, Int64s
+from embank_server.engine.devices.cuda.streams import PinnedBuffer, Stream
+from embank_server.engine.devices.device import Device
+from embank_server.engine.tables.descriptors import Descriptor
 from embank_server.engine.tables.snapshot import Snapshot
-from embank_server.limits import Limits
-from embank_server.lookup.gpu import finishing, staging
-from embank_server.lookup.gpu.plan import GpuPlan
-from embank_server.lookup.gpu.round_trip import RoundTrip
+from embank_server.lookup.admit import drop_failed, enlist
+from embank_server.lookup.checks import judge
+from embank_server.lookup.counting import Histograms, count_answers
+from embank_server.lookup.gpu.finishing import (
+    collect_scores,
+    copy_tensors,
+    count_slots,
+    offer_replies,
+    take_findings,
+)
+from embank_server.lookup.gpu.memory import lay_out
+from embank_server.lookup.gpu.plan import COMMAND_WORDS, GpuPlan
+from embank_server.lookup.gpu.records import GpuPlanRecord, Lane, Memory, Seat
+from embank_server.lookup.gpu.round_trip import make_trip
+from embank_server.lookup.gpu.staging import (
+    sample_ids,
+    stage_features,
+    stage_outputs,
+    stage_requests,
+)
 from embank_server.lookup.plan import Plan
-from embank_server.lookup.protobuf.frame import frame
-from embank_server.lookup.stages import Moments, Turn
-from embank_server.lookup.workspace import Workspace
+from embank_server.lookup.protobuf.frame import forecast, frame_replies, size_replies
+from embank_server.lookup.raw_memory import now_ns
+from embank_server.lookup.records import PlanRecord, Turn, Work
 from embank_server.transport.interface import Batch
 
-_NO_LIMIT = 2**62
 _MIN_LENT = 1 / 128  # Of a buffer. Fewer bytes are copied, and do not keep a whole one in use.
 
-_plans: WeakKeyDictionary[Plan, GpuPlan] = WeakKeyDictionary()
+
+class _Outcome(IntEnum):
+    BACK = 0
+    NO_MEMBERS = auto()
+    NEEDS_MEMORY = auto()
+    FAILED = auto()
 
 
 class GpuStages:
+    """Keeps a stream and its buffers. A step for heavy requests borrows them for each."""
+
     # A launch costs as much as a small batch, so a turn is far larger than on the CPU.
     turn: ClassVar = Turn(
         work_bytes=64 << 20, entries=1 << 20, reply_bytes=16 << 20, message_bytes=8 << 20
     )
 
-    def __init__(self, device: Device, work: Workspace, limits: Limits) -> None:
+    def __init__(self, device: Device, work: Work, histograms: Histograms) -> None:
         assert isinstance(device, CudaDevice)
-        self._device, self._work, self._max_reply_bytes = device, work, limits.max_reply_bytes
-
-    def answer(
-        self, batch: Batch, rows: int, group: int, plan: Plan, snapshot: Snapshot
-    ) -> Moments:
-        work, step, started = self._work, len(plan.features) + 1, monotonic_ns()
-        own = _plans.get(plan) or _plans.setdefault(plan, GpuPlan(plan))
-        work.count = staging.forecast.compiled(
-            work.requests, rows, group, plan.options, own.features, work.members, work.tallies
+        self._device, self._work, self._histograms = device, work, histograms
+        self._lane = Lane(
+            spin_bytes=4 << 20,
+            commands=Span.zeros(int, COMMAND_WORDS),
+            seats=Span.zeros(Seat, len(work.requests)),
+            samples=Span.empty(int, 2 * self.turn.entries),
         )
-        places = np.empty((work.count * step, staging.PLACE_COLUMNS), np.int64)
-        size_replies = partial(self._size_replies, plan, snapshot, places)
-        size_replies(_NO_LIMIT)
-        with self._device.streams.use(patience=None) as stream:  # The watchdog sees the step.
-            # Only if a reply may be too large is there a second trip, with the true sizes.
-            for limit in self._max_reply_bytes, _NO_LIMIT:
-                if not work.count:
-                    return 0, 0, 0, 0, 0, 0
-                trip = RoundTrip(stream, work, plan, own, limit)
-                trip.stage(self._device, snapshot, places)
-                staged = monotonic_ns()
-                trip.run(snapshot.version)
-                returned = monotonic_ns()
-                finishing.judge.compiled(
-                    *(work.requests, work.members, work.count, plan.options, plan.order),
-                    *(snapshot.descriptors, trip.segments, work.tallies, limit != _NO_LIMIT),
-                )
-                size_replies(self._max_reply_bytes)
-                if trip.has_outputs:
-                    break
-            if self._reserve(batch, rows, step, own, stream, trip, places):
-                self._drop_failed(step, places)
-            self._write(plan, own, snapshot, trip, places)
-        ended = monotonic_ns()
-        return started, staged, staged, staged + ended - returned, 0, ended
+        self._stream: Stream | None = None
 
-    def _frame(self, plan: Plan, snapshot: Snapshot, max_reply_bytes: int, is_dry: bool) -> None:
-        work, template = self._work, plan.template
-        frame.compiled(
-            *(work.messages, work.requests, work.members, work.count, len(plan.features)),
-            *(work.tallies, template.program, template.literals, snapshot.version),
-            *(max_reply_bytes, is_dry),
-        )
+    @staticmethod
+    def prepare(device: Device, plan: Plan) -> GpuPlan:
+        assert isinstance(device, CudaDevice)
+        plans = _plans.get(device) or _plans.setdefault(device, weakref.WeakKeyDictionary())
+        return plans.get(plan) or plans.setdefault(plan, GpuPlan(plan, device.load_kernel))
 
-    def _size_replies(self, plan: Plan, snapshot: Snapshot, places: Int64s, limit: int) -> None:
-        self._frame(plan, snapshot, limit, is_dry=True)
-        self._drop_failed(len(plan.features) + 1, places)
+    def answer(self, batch: Batch, plan: Plan, snapshot: Snapshot) -> None:
+        streams = self._device.streams
+        if self._work.takes_heavy:
+            with streams.use(patience=None) as stream:  # The watchdog sees the step.
+                self._attach(stream)
+                self._answer(batch, plan, snapshot, stream)
+            return
+        streams.enter()
+        if self._stream is None:
+            self._stream = streams.keep(self)
+            self._attach(self._stream)
+        self._answer(batch, plan, snapshot, self._stream)
 
-    def _drop_failed(self, step: int, places: Int64s) -> None:
-        work = self._work
-        work.count = finishing.drop_failed.compiled(
-            work.requests, work.members, work.count, step, work.tallies, places
-        )
+    def _attach(self, stream: Stream) -> None:
+        lane = self._lane
+        lane.driver, lane.stream, lane.event = driver.current().functions, stream.raw, stream.event
+        self._use_memory(stream.pinned, stream.memory)
 
-    def _reserve(
-        self,
-        batch: Batch,
-        rows: int,
-        step: int,
-        own: GpuPlan,
-        stream: Stream,
-        trip: RoundTrip,
-        places: Int64s,
-    ) -> int:
-        """Lends the transport the stream's buffer, if there is a spare one to take its place."""
-        work, streams, buffer = self._work, self._device.streams, trip.pinned
-        is_worth_it = buffer is stream.pinned and trip.reply_bytes >= buffer.array.size * _MIN_LENT
-        if not is_worth_it or (spare := streams.take_spare()) is None:
-            return batch.reserve(rows)
+    def _use_memory(self, pinned: PinnedBuffer, memory: torch.Tensor) -> None:
+        lane = self._lane
+        lane.pinned = Memory(address=pinned.address, size_bytes=pinned.array.size)
+        lane.device = Memory(address=memory.data_ptr(), size_bytes=memory.numel())
+        lane.loan = Span(pinned.loan)
+
+    def _answer(self, batch: Batch, plan: Plan, snapshot: Snapshot, stream: Stream) -> None:
+        device, lane, work, tables = self._device, self._lane, self._work, snapshot.descriptors
+        own = self.prepare(device, plan)
+        directory = device.bases.directory  # It keeps the tables' memory until the end.
+        lane.samples_wanted, larger = device.hot_rows.wanted, None
         try:
-            finishing.offer_replies.compiled(
-                *(work.requests, work.members, work.count, step, own.tensors),
-                *(work.tallies, places, buffer.loan),
-            )
-            return batch.reserve(rows, buffer.loan)
+            while outcome := _go.compiled(lane, work, plan, own, tables, directory.whereabouts):
+                if outcome == _Outcome.NO_MEMBERS:
+                    return
+                with device.streams.use(patience=None):  # It tells what kind of failure it is.
+                    if outcome == _Outcome.FAILED:
+                        stream.wait()
+                        raise driver.current().error(lane.status)
+                    larger = stream.buffers(lane.pinned_bytes, lane.device_bytes)
+                self._use_memory(*larger)
+            if lane.sampled:
+                device.hot_rows.add_sample(
+                    lane.samples.array[: 2 * lane.sampled].reshape(-1, 2).copy()
+                )
+            self._reserve(batch, stream, may_lend=larger is None or larger[0] is stream.pinned)
+            _write_replies.compiled(lane, work, plan, own, tables, self._histograms)
+        finally:
+            if lane.pinned.address != stream.pinned.address or larger:
+                self._use_memory(stream.pinned, stream.memory)
+
+    def _reserve(self, batch: Batch, stream: Stream, may_lend: bool) -> None:
+        """Lends the transport the stream's buffer, if there is a spare one to take its place."""
+        streams, buffer, rows = self._device.streams, stream.pinned, self._work.request_count
+        is_worth_it = may_lend and self._lane.reply_bytes >= buffer.array.size * _MIN_LENT
+        if not is_worth_it or (spare := streams.take_spare()) is None:
+            batch.reserve(rows)
+            return
+        try:
+            batch.reserve(rows, buffer.loan)
         finally:
             if buffer.loan[0]:  # It stays so until the replies are sent, which is after the step.
                 stream.pinned, spare = spare, buffer
             streams.give_spare(spare)
 
-    def _write(
-        self, plan: Plan, own: GpuPlan, snapshot: Snapshot, trip: RoundTrip, places: Int64s
-    ) -> None:
-        work = self._work
-        self._frame(plan, snapshot, self._max_reply_bytes, is_dry=False)
-        finishing.copy_tensors.compiled(
-            *(work.requests, work.members, work.count, own.features, snapshot.descriptors),
-            *(own.tensors, work.tallies, places),
-        )
-        if own.scores is not None:
-            finishing.collect_scores.compiled(
-                *(work.count, len(plan.features) + 1, places, trip.segments, trip.areas),
-                *(trip.pinned.address, work.offsets, work.scores, work.ids),
-            )
-            own.scores.write(work, work.offsets)
+
+_plans: weakref.WeakKeyDictionary[Device, weakref.WeakKeyDictionary[Plan, GpuPlan]]
+_plans = weakref.WeakKeyDictionary()
+
+
+@EntryPoint
+def _go(
+    lane: Lane,
+    work: Work,
+    plan: PlanRecord,
+    own: GpuPlanRecord,
+    tables: Span[Descriptor],
+    bases: Span[Whereabouts],
+) -> int:
+    """Takes the group to the GPU and back, and sizes its replies. Returns an _Outcome.
+
+    Only if a reply may be too large is there a second trip, with the true sizes.
+    """
+    enlist(work, plan)
+    for request in work.members[: work.member_count]:
+        forecast(request, plan, work.version)
+    while work.member_count:
+        if not lay_out(lane, work, plan, own):
+            return _Outcome.NEEDS_MEMORY.value
+        stage_features(lane, plan, tables, bases)
+        stage_requests(lane, work, plan)
+        if lane.trip.has_outputs:
+            stage_outputs(lane, work, own)
+        lane.sampled = 0
+        sample_ids(lane, work)
+        work.moments.rebatched = now_ns()
+        lane.status = make_trip(lane, work, plan, own)
+        if lane.status:
+            return _Outcome.FAILED.value
+        lane.returned_ns = now_ns()
+        take_findings(lane, work, plan, tables)
+        judge(work, plan, tables)
+        size_replies(work, plan)
+        drop_failed(work)
+        if lane.trip.has_outputs and work.member_count:
+            offer_replies(lane, work, own)
+            return _Outcome.BACK.value
+    return _Outcome.NO_MEMBERS.value
+
+
+@EntryPoint
+def _write_replies(
+    lane: Lane,
+    work: Work,
+    plan: PlanRecord,
+    own: GpuPlanRecord,
+    tables: Span[Descriptor],
+    histograms: Histograms,
+) -> None:
+    drop_failed(work)  # Those for whose reply the transport has no room.
+    if not work.member_count:
+        return
+    frame_replies(work, plan)
+    copy_tensors(lane, work, own)
+    count_slots(work, plan, tables)
+    if own.query_pitch:
+        collect_scores(lane, work, plan)
+    # The stages are counted as if the host's finishing came before the trip, as its framing does.
+    at = work.moments
+    at.resolved, at.pad_ns = at.rebatched, 0
+    at.framed = at.resolved + now_ns() - lane.returned_ns
+    count_answers(work, plan, histograms)

@@ -15,15 +15,24 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
+from embank_kernels.records import Record, Span
 from embank_server.engine.devices.cuda.memory import Block, TableMemory
 from embank_server.engine.devices.device import Int64s, Placement
+from embank_server.engine.tables.descriptors import Index
 from embank_server.store.names import matches
 
 log = logging.getLogger(__name__)
 
-# The columns of a directory. All but the first two and the last are addresses, or else 0.
-NUMBER, IS_ON_HOST, ROWS, KEY_SLOTS, CACHED_ROWS, CACHE_SLOTS, CACHE_CAPACITY = range(7)
-DIRECTORY_COLUMNS = 7
+
+class Whereabouts(Record):
+    """A `Location` as kernels read it. An address is 0 for what the base does not have."""
+
+    number: int
+    is_on_host: bool
+    rows: int
+    key_slots: int
+    cached_rows: int
+    cache: Index
 
 
 class Cache(NamedTuple):
@@ -50,18 +59,22 @@ class Location:
         count, stride = self.shape
         return self.rows.memory.numpy()[: count * stride].reshape(count, stride)
 
-    def columns(self) -> tuple[int, ...]:
-        keys = self.key_slots.address if self.key_slots else 0
-        own = self.rows.placement != "gpu", self.rows.address, keys
-        if (cache := self.cache) is None:
-            return *own, 0, 0, 0
-        return *own, cache.block.address, cache.block.address + cache.index_at, cache.capacity
+    def whereabouts(self, number: int) -> Whereabouts:
+        found = Whereabouts(number=number, is_on_host=self.rows.placement != "gpu")
+        found.rows, found.key_slots = (
+            self.rows.address,
+            self.key_slots.address if self.key_slots else 0,
+        )
+        if cache := self.cache:
+            found.cached_rows = cache.block.address
+            found.cache = Index(slots=cache.block.address + cache.index_at, capacity=cache.capacity)
+        return found
 
 
 class Directory:
     """The location of every base at one moment.
 
-    Never changes, and keeps alive all the memory that `columns` points to.
+    Never changes, and keeps alive all the memory that `whereabouts` points to.
     """
 
     def __init__(self, locations: Mapping[int, Location]) -> None:
@@ -69,8 +82,8 @@ class Directory:
         self.on_host = {
             n: location for n, location in locations.items() if location.rows.placement != "gpu"
         }
-        rows = [(number, *location.columns()) for number, location in sorted(locations.items())]
-        self.columns = np.array(rows, np.int64).reshape(-1, DIRECTORY_COLUMNS)
+        in_order = [locations[number].whereabouts(number) for number in sorted(locations)]
+        self.whereabouts = Span.of(Whereabouts, in_order)
 
     @property
     def cached_bytes(self) -> int:

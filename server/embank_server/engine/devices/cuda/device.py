@@ -1,19 +1,20 @@
 """A GPU as a device. Its lookups are in `lookup/gpu/`."""
 
-from collections.abc import Callable, Hashable, Mapping, Sequence
+from collections.abc import Hashable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-from embank_kernels import gpu
-from embank_kernels.gpu import prebuilt
+from embank_kernels.gpu import driver, prebuilt
+from embank_kernels.gpu.commands import Binary
+from embank_kernels.gpu.jit import SERVED, Kernel
 from embank_kernels.records import Span
 from embank_server.engine.devices.cuda.bases import Bases
 from embank_server.engine.devices.cuda.cache import HotRows
 from embank_server.engine.devices.cuda.memory import TableMemory
 from embank_server.engine.devices.cuda.runtime import CudaRuntime
-from embank_server.engine.devices.cuda.streams import STEPS, StreamPool, to_host
+from embank_server.engine.devices.cuda.streams import STEPS, StreamPool
 from embank_server.engine.devices.cuda.updates import Mirror, mirror_updates
 from embank_server.engine.devices.device import DeviceError, Int64s, Region, TakeRoom
 from embank_server.engine.devices.host_memory import memory_bytes
@@ -34,7 +35,7 @@ class CudaDevice:
         workers_on_gpu: int = 1,
         workers_on_host: int = 1,
     ) -> None:
-        self.name = f"cuda:{index}"
+        self.name, self._index = f"cuda:{index}", index
         self._runtime = runtime = CudaRuntime(index, workers_on_gpu)
         share_bytes = runtime.total_bytes // workers_on_gpu
         self.streams = StreamPool(runtime, min(_BUFFER_BYTES, share_bytes >> 16 << 8))
@@ -49,7 +50,7 @@ class CudaDevice:
         with self.streams.use(patience=None):
             try:
                 prebuilt.adopt()
-                gpu.warm_up()
+                driver.warm_up(SERVED)
             except Exception as error:
                 raise DeviceError(
                     f"cannot build the kernels for {self.name}: {error} (Triton needs a C "
@@ -67,12 +68,10 @@ class CudaDevice:
     ) -> Mirror:
         return mirror_updates(self._memory, before, ids, entries, capacity, take_room)
 
-    def apply(
-        self, call: Callable[..., Sequence[Any]], *inputs: NDArray[Any] | None
-    ) -> list[NDArray[Any]]:
-        with self.streams.use() as stream:
-            tensors = [None if each is None else stream.to_device(each) for each in inputs]
-            return [to_host(each) for each in call(gpu, *tensors)]
+    def load_kernel(self, kernel: Kernel, variant: Hashable) -> Binary:
+        """After `warm_up`, this does not call the driver."""
+        self.streams.enter()
+        return driver.current().binary(self._index, kernel, variant)
 
     def gauges(self) -> dict[str, float]:
         """Its wait for a stream is what finds a GPU that hangs while there are no requests."""

@@ -26,19 +26,25 @@ class CudaRuntime:
         self._thread = threading.local()
 
     def new_stream(self) -> torch.cuda.Stream:
-        self._enter_context()
+        self.enter()
         return torch.cuda.Stream(self.device)
 
-    def use(self, stream: torch.cuda.Stream) -> None:
-        """Also gives the calling thread the context that the other methods need."""
-        if not hasattr(self._thread, "event"):
-            self._enter_context()
-        torch.cuda.set_stream(stream)
+    def new_event(self, stream: torch.cuda.Stream) -> torch.cuda.Event:
+        """One that a thread sleeps on. Torch makes the driver's only when it is first recorded."""
+        event = torch.cuda.Event(blocking=True)
+        event.record(stream)
+        return event
 
-    def _enter_context(self) -> None:
-        torch.cuda.set_device(self.device)
-        torch.cuda.default_stream(self.device).query()  # Torch binds a context only on first use.
-        self._thread.event = torch.cuda.Event(blocking=True)
+    def enter(self) -> None:
+        """Gives the calling thread the context that the driver and the other methods need."""
+        if not hasattr(self._thread, "event"):
+            torch.cuda.set_device(self.device)
+            torch.cuda.default_stream(self.device).query()  # Torch binds it only on first use.
+            self._thread.event = torch.cuda.Event(blocking=True)
+
+    def use(self, stream: torch.cuda.Stream) -> None:
+        self.enter()
+        torch.cuda.set_stream(stream)
 
     def wait(self, stream: torch.cuda.Stream) -> None:
         """Sleeps until the stream is idle. Its own `synchronize` would spin on a core."""

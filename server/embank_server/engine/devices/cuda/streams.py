@@ -2,13 +2,12 @@
 
 import contextlib
 import functools
-import math
 import threading
+import weakref
 from collections import deque
 from collections.abc import Hashable, Iterator, Mapping
 from typing import Any
 
-import ml_dtypes  # noqa: F401 (it teaches NumPy the names of bf16 and FP8)
 import numpy as np
 import torch
 from numpy.typing import NDArray
@@ -36,11 +35,17 @@ class PinnedBuffer:
 
 
 class Stream:
-    """A CUDA stream and its buffers. Call its methods only inside `StreamPool.use`."""
+    """A CUDA stream and its buffers. Call its methods only inside `StreamPool.use`.
+
+    `raw` and `event` are the driver's handles, for a list of commands.
+    """
 
     def __init__(self, runtime: CudaRuntime, buffer_bytes: int) -> None:
         self._runtime, self._buffer_bytes = runtime, buffer_bytes
         self.handle = runtime.new_stream()
+        self._event = runtime.new_event(self.handle)
+        self.raw, self.event = self.handle.cuda_stream, self._event.cuda_event
+        self.is_kept = False
 
     @functools.cached_property
     def pinned(self) -> PinnedBuffer:
@@ -81,10 +86,10 @@ class Stream:
             self.copy(target[start : start + len(part)], self.pinned.tensor[: len(part)])
             self.wait()
 
-    def to_device(self, array: NDArray[Any]) -> torch.Tensor:
-        memory = self._runtime.allocate(array.nbytes + -array.nbytes % 16 + 16)
-        self.upload(array, memory)
-        return typed(memory, 0, array.shape, array.dtype)
+    def to_device(self, integers: NDArray[np.int64]) -> torch.Tensor:
+        memory = self._runtime.allocate(integers.nbytes)
+        self.upload(integers, memory)
+        return memory.view(torch.int64).view(integers.shape)
 
 
 class StreamPool:
@@ -93,6 +98,7 @@ class StreamPool:
     def __init__(self, runtime: CudaRuntime, buffer_bytes: int) -> None:
         self._runtime = runtime
         self.buffer_bytes = buffer_bytes
+        self.enter = runtime.enter
         self._idle: deque[Stream] = deque()
         self._spares: list[PinnedBuffer] = []
         self._taking_spare = threading.Lock()
@@ -131,8 +137,21 @@ class StreamPool:
                 stream.wait()
             finally:
                 self._busy.pop(call, None)
-                is_warm = "memory" in vars(stream)  # Such streams are taken first.
-                (self._idle.append if is_warm else self._idle.appendleft)(stream)
+                if not stream.is_kept:
+                    self._give_back(stream)
+
+    def keep(self, owner: object) -> Stream:
+        """A stream that is the owner's for as long as that lives. The owner leaves it idle, and
+        calls `enter` on each thread that it is used from."""
+        with self.use(patience=None) as stream:
+            _ = stream.pinned, stream.memory
+            stream.is_kept = True
+        weakref.finalize(owner, self._give_back, stream)
+        return stream
+
+    def _give_back(self, stream: Stream) -> None:
+        stream.is_kept, is_warm = False, "memory" in vars(stream)  # Warm ones are taken first.
+        (self._idle.append if is_warm else self._idle.appendleft)(stream)
 
     def busy(self) -> Mapping[Hashable, int]:
         return self._busy.copy()
@@ -157,27 +176,6 @@ class StreamPool:
             raise _failure(self._runtime.device, error) from error
 
 
-def to_host(tensor: torch.Tensor) -> NDArray[Any]:
-    """Copies a tensor to NumPy, by way of bytes, since torch hands over neither bf16 nor FP8."""
-    dtype = np.dtype(str(tensor.dtype).removeprefix("torch."))
-    flat = tensor.contiguous().cpu().as_strided((tensor.numel(),), (1,))
-    return flat.view(torch.uint8).numpy().view(dtype).reshape(tensor.shape)
-
-
-def typed(
-    memory: torch.Tensor, start: int, shape: tuple[int, ...], dtype: np.dtype[Any]
-) -> torch.Tensor:
-    """A view of the bytes from `start` on."""
-    size_bytes = math.prod(shape) * dtype.itemsize
-    return memory[start : start + size_bytes].view(_torch_dtype(dtype)).view(shape)
-
-
 def _failure(device: torch.device, error: Exception) -> DeviceError:
     """A DeviceError with CUDA's own words, without torch's lines of advice on debugging."""
     return DeviceError(f"{device} has failed: {str(error).strip().splitlines()[0]}")
-
-
-@functools.cache
-def _torch_dtype(dtype: np.dtype[Any]) -> torch.dtype:
-    found: torch.dtype = getattr(torch, dtype.name)
-    return found
