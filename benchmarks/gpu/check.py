@@ -2,10 +2,11 @@
 
 Every part is a process of its own with a time limit, and one that fails or lacks a package does
 not stop the others. The folder gets each part's log and gpu-check.json. The exit status is 0 if
-every part ran and passed; a missed target shows in the table only. The targets are for an H100.
+every part ran and passed, though FBGEMM's may be left out. A missed target shows in the table only.
+The targets are for an H100.
 
-It needs no Rust and no network. Servers use the native transport if the tree has it built, and
-grpcio otherwise. A package that this Python lacks is taken from a wheel in build/gpu-wheels.
+It needs no Rust and no network. Servers and senders are native if the tree has the extension built,
+by any Python. A package that this Python lacks is taken from a wheel in build/gpu-wheels.
 
 --rehearse runs the same parts at tiny sizes under Triton's interpreter, and reports no figures.
 """
@@ -22,7 +23,9 @@ import time
 import zipfile
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import asdict, dataclass, field
+from functools import partial
 from importlib import metadata
+from importlib.machinery import EXTENSION_SUFFIXES
 from pathlib import Path
 from typing import Any
 
@@ -32,11 +35,14 @@ ROOT = Path(__file__).parents[2]
 WHEELS = ROOT / "build/gpu-wheels"
 REHEARSAL = "REHEARSAL under Triton's interpreter: no GPU was used and nothing was measured"
 
-KERNELS = "numpy", "torch", "triton"
+TOTAL_LIMIT_S = 570
+EXTENSIONS = "server/embank_server/transport/_native", "client/embank/bench/_sender"
+
+KERNELS = "numpy", "numba", "torch", "triton"
 SERVER = (
     *KERNELS,
     *("click", "cuda-bindings", "googleapis-common-protos", "grpcio", "grpcio-health-checking"),
-    *("grpcio-reflection", "ml-dtypes", "numba", "nvidia-ml-py", "prometheus-client", "protobuf"),
+    *("grpcio-reflection", "ml-dtypes", "nvidia-ml-py", "prometheus-client", "protobuf"),
     *("python-json-logger", "rich", "uvloop", "xxhash"),
 )
 TESTS = "pytest", "pytest-timeout"
@@ -49,7 +55,8 @@ class Part:
     name: str
     packages: tuple[str, ...]
     arguments: tuple[str, ...]
-    limit_s: int
+    limit_s: float
+    is_optional: bool = False
 
 
 @dataclass
@@ -61,9 +68,9 @@ class Result:
 
 
 def stages(rehearse: bool) -> list[list[Part]]:
-    """The parts of a stage run side by side, so each timed part has a stage to itself. The limits
-    of the stages add up to 560 seconds."""
+    """The parts of a stage run side by side, so each timed part has a stage to itself."""
     plugin = ("-p", "tests.gpu.interpreter") if rehearse else ()
+    peer = "fbgemm-gpu-cpu" if rehearse else "fbgemm-gpu"
     return [
         [Part("compile", SERVER, ("-c", COMPILE), 130)],
         [
@@ -71,10 +78,13 @@ def stages(rehearse: bool) -> list[list[Part]]:
             Part("device-tests", SERVER + TESTS, (*PYTEST, *plugin, "tests/gpu/on_device"), 130),
             Part("server-tests", SERVER + TESTS, (*PYTEST, "tests/gpu/test_serving.py"), 130),
         ],
-        [Part("bandwidth", KERNELS, ("-m", "benchmarks.gpu.bandwidth"), 60)],
-        [Part("engine", SERVER, ("-m", "benchmarks.gpu.engine"), 100)],
-        [Part("server", SERVER, ("-m", "benchmarks.gpu.server"), 70)],
+        [Part("server", SERVER, ("-m", "benchmarks.gpu.server"), 150)],
+        [Part("races", SERVER, ("-m", "benchmarks.gpu.races"), 100)],
+        [Part("crowded", SERVER, ("-m", "benchmarks.gpu.crowded"), 120)],
         [Part("load", SERVER, ("-m", "benchmarks.gpu.load"), 70)],
+        [Part("bandwidth", KERNELS, ("-m", "benchmarks.gpu.bandwidth"), 60)],
+        [Part("fbgemm", (*KERNELS, peer), ("-m", "benchmarks.gpu.fbgemm"), 90, is_optional=True)],
+        [Part("engine", SERVER, ("-m", "benchmarks.gpu.engine"), 100)],
     ]
 
 
@@ -94,6 +104,19 @@ def unpack_missing_packages() -> None:
     sys.path.append(str(WHEELS / "unpacked"))
 
 
+def link_extension() -> bool:
+    """Whether the tree has the extension, which is one library under two names.
+
+    Any Python can load it, but an editable install may name it for its own alone.
+    """
+    built = [path for name in EXTENSIONS for path in ROOT.glob(f"{name}.*.so") if path.exists()]
+    for name in EXTENSIONS if built else ():
+        if not any((ROOT / f"{name}{suffix}").exists() for suffix in EXTENSION_SUFFIXES):
+            (link := ROOT / f"{name}.abi3.so").unlink(missing_ok=True)  # One that leads nowhere.
+            link.symlink_to(os.path.relpath(built[0], link.parent))
+    return bool(built)
+
+
 def environment(rehearse: bool) -> dict[str, str]:
     folders = [str(ROOT / each) for each in ("", "client", "kernels", "server")]
     folders.append(str(WHEELS / "unpacked"))
@@ -111,12 +134,14 @@ def gpu_name() -> str | None:
     return subprocess.run(command, capture_output=True, text=True).stdout.strip() or None
 
 
-def run(part: Part, out: Path, rehearse: bool) -> Result:
+def run(part: Part, out: Path, rehearse: bool, left_s: float = TOTAL_LIMIT_S) -> Result:
     missing = [each for each in part.packages if version_of(each) is None]
     if missing:
         return Result(part.name, "not run", f"needs {', '.join(missing)}")
+    if left_s < part.limit_s / 2 and not rehearse:
+        return Result(part.name, "not run", f"out of time; run it with --parts {part.name}")
     log = out / f"{part.name}.log"
-    limit_s = part.limit_s * (5 if rehearse else 1)
+    limit_s = part.limit_s * 5 if rehearse else min(part.limit_s, int(left_s))
     with log.open("w") as output:
         process = subprocess.Popen(
             [sys.executable, *part.arguments],
@@ -167,6 +192,8 @@ def main() -> None:
         sys.exit(f"torch in {sys.executable} finds no GPU; --rehearse runs without one")
     options.out.mkdir(parents=True, exist_ok=True)
     versions = {"python": platform.python_version()} | {each: version_of(each) for each in KERNELS}
+    is_native = link_extension() and os.environ.get("EMBANK_TRANSPORT") != "grpcio"
+    versions["transport"] = "native" if is_native else "grpcio"
     title = f"{gpu or REHEARSAL} ({', '.join(f'{name} {v}' for name, v in versions.items())})"
     summary = {"rehearsal": options.rehearse, "gpu": gpu, "versions": versions}
 
@@ -174,7 +201,9 @@ def main() -> None:
     with ThreadPoolExecutor(1 if options.rehearse else None) as threads:
         for stage in stages(options.rehearse):
             parts = [part for part in stage if part.name in options.parts]
-            for result in threads.map(lambda part: run(part, options.out, options.rehearse), parts):
+            left_s = TOTAL_LIMIT_S - (time.monotonic() - start)
+            run_part = partial(run, out=options.out, rehearse=options.rehearse, left_s=left_s)
+            for result in threads.map(run_part, parts):
                 results.append(result)
                 elapsed_s = time.monotonic() - start
                 print(f"{elapsed_s:4.0f} s  {result.part}: {result.outcome}", file=sys.stderr)
@@ -185,7 +214,8 @@ def main() -> None:
     print_table(["part", "outcome", "detail"], [(r.part, r.outcome, r.detail) for r in results])
     findings = [finding_row(finding) for result in results for finding in result.findings]
     print_table(["measure", "median (range)", "target on an H100", "verdict"], findings)
-    sys.exit(any(result.outcome != "passed" for result in results))
+    excused = {(p.name, "not run") for s in stages(options.rehearse) for p in s if p.is_optional}
+    sys.exit(any(r.outcome != "passed" and (r.part, r.outcome) not in excused for r in results))
 
 
 if __name__ == "__main__":

@@ -23,7 +23,7 @@ from embank_kernels.formats import UINT8
 from embank_server import Table, publish
 from embank_server.engine.devices.cpu import CpuDevice
 from embank_server.engine.devices.cuda import device as cuda
-from embank_server.engine.tables.table import CACHE_HITS, CACHE_MISSES
+from embank_server.engine.tables.descriptors import Counter
 from tests.gpu.runtimes import SmallRuntime
 from tests.gpu.stepping import Served, request_of
 
@@ -99,7 +99,7 @@ def cache_tables_on_the_host(store: Path) -> None:
         table.counters[:] = 0
     found = rates(contenders)
     counters = sum(table.counters for table in cached.snapshot.tables.values())
-    hits, misses = counters[[CACHE_HITS, CACHE_MISSES]].tolist()
+    hits, misses = counters[[Counter.CACHE_HITS, Counter.CACHE_MISSES]].tolist()
     assert hits, "the cache was never hit"
     report("hit rate of the cache, Zipf", Figure([100 * hits / (hits + misses)]), "%")
     gains = [a / b for a, b in zip(found["cached"].rounds, found["uncached"].rounds, strict=True)]

@@ -15,7 +15,7 @@ from pathlib import Path
 import numpy as np
 import torch
 
-from benchmarks.gpu.part import report, run_sections, sized
+from benchmarks.gpu.part import PATIENT, SERVER_MODULE, report, run_sections, sized
 from benchmarks.measure import Figure
 from benchmarks.workloads import RANK
 from embank import Batch, Client, Feature
@@ -66,14 +66,13 @@ def change(store: Path, client: Client, live: np.ndarray, number: int) -> int:
 
 def serve_under_load() -> None:
     flags = "--device", "cuda:0", "--workers", "2", "--allow-writes", "--host-tables", "table1*"
-    flags += sized((), ("--max-queue-wait-ms", "60000"))
     with tempfile.TemporaryDirectory() as folder:
         store = Path(folder) / "store"
         decoded = publish_tables(store)
         live = np.zeros(LIVE_SHAPE, np.float32)
         history = {publish(store, {"live": Table(live)}): live.copy()}
         with (
-            serve(store, *flags, module=sized("embank_server", "tests.gpu.server")) as server,
+            serve(store, *flags, *PATIENT, module=SERVER_MODULE) as server,
             Client(server.address, timeout_s=60, connections=8) as unary,
             Client(server.address, timeout_s=60, connections=8, stream=True) as streaming,
             ThreadPoolExecutor(CALLERS) as callers,

@@ -30,6 +30,11 @@ def sized(full: T, tiny: T) -> T:
     return full if ON_GPU else tiny
 
 
+# A server has its default flags, but the interpreter is slow enough for it to shed load.
+SERVER_MODULE = sized("embank_server", "tests.gpu.server")
+PATIENT = sized((), ("--max-queue-wait-ms", "60000"))
+
+
 def time_us(contenders: Mapping[str, Callable[[int], object]], calls: int) -> dict[str, Figure]:
     return take_turns(contenders, sized(calls, 1), rounds=sized(7, 1))
 

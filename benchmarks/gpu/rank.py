@@ -1,20 +1,26 @@
-"""`rank` for the GPU's benchmarks: its tables and requests, and two ways to send those."""
+"""Tables and requests for the GPU's benchmarks, and two ways to send those."""
 
+import contextlib
 import ctypes
-import time
-from collections import deque
+from collections.abc import Mapping
 from pathlib import Path
 from types import SimpleNamespace
+from typing import NamedTuple
 
 import numpy as np
 
+from benchmarks.measure import Figure
 from benchmarks.workloads import Workload
 from embank import Feature
+from embank.bench.generator import Load
+from embank.bench.processes import Generators
+from embank.bench.sender import Target
 from embank.features import schema_of
 from embank.v1 import lookup_pb2 as pb
-from embank.wire import DTYPE_NUMBERS, encode_tensor, field_header
+from embank.wire import DTYPE_NUMBERS, encode_tensor
 from embank_server import Table, publish
 from embank_server.engine.devices.device import Device
+from embank_server.engine.devices.host_memory import usable_cores
 from embank_server.engine.following.loader import Loader
 from embank_server.engine.tables.snapshot import Snapshot
 from embank_server.limits import Limits
@@ -74,13 +80,10 @@ class Turns:
     def __init__(self, device: Device, snapshot: Snapshot, bodies: list[bytes]) -> None:
         self._step = Step(self, SimpleNamespace(newest=snapshot), device, Limits(), ServerMetrics())
         self._bodies, self._plan, self._loan = bodies, None, None
-        self._messages = np.zeros((len(bodies), interface.MESSAGE_COLUMNS), np.int64)
-        self._messages[:, interface.ADDRESS] = [*map(address_of, bodies)]
-        self._messages[:, interface.SIZE] = [*map(len, bodies)]
-        self._messages[:, [interface.DEADLINE_NS, interface.QUEUED_NS]] = (
-            interface.NO_DEADLINE,
-            2**62,
-        )
+        self._messages = np.zeros(len(bodies), interface.Arrival.dtype)
+        self._messages["address"] = [*map(address_of, bodies)]
+        self._messages["size_bytes"] = [*map(len, bodies)]
+        self._messages["deadline_ns"], self._messages["queued_ns"] = interface.NO_DEADLINE, 2**62
         self._own = np.zeros((BATCH, 1 << 20), np.uint8)  # For replies that are not lent.
         self._addresses = self._own.ctypes.data + np.arange(BATCH) * self._own.shape[1]
 
@@ -99,7 +102,7 @@ class Turns:
             self._loan[0], self._loan = 0, None
 
     def last_reply(self) -> pb.LookupResponse:
-        size_bytes, _, address = self._step.requests[self._rows - 1, 1:4].tolist()
+        address, size_bytes = self._step.replies[["address", "size_bytes"]][self._rows - 1].tolist()
         return pb.LookupResponse.FromString(ctypes.string_at(address, size_bytes))
 
     def reserve(self, count: int, loan: np.ndarray | None = None) -> int:
@@ -107,7 +110,7 @@ class Turns:
         if loan is not None:
             addresses = np.where(loan[1 : 1 + count], loan[1 : 1 + count], addresses)
             loan[0], self._loan = 1, loan
-        self._step.requests[:count, interface.REPLY] = addresses
+        self._step.replies["address"][:count] = addresses
         return 0
 
     def plan(self, schema, dtype, catalog) -> Plan:
@@ -119,7 +122,7 @@ class Turns:
     def check_schema_size(self, size_bytes: int) -> None:
         pass
 
-    def refuse(self, batch, work, row, error) -> None:
+    def refuse(self, batch, request, error) -> None:
         raise error
 
 
@@ -129,27 +132,34 @@ def call(server: Server, body: bytes) -> pb.LookupResponse:
     return pb.LookupResponse.FromString(reply)
 
 
-def press(server: Server, bodies: list[bytes], count: int, bundled: bool) -> dict[str, float]:
-    """Sends `count` requests, BATCH at a time: as calls, or as the messages of a stream."""
-    names = "process_cpu_seconds_total", "embank_batch_requests_sum", "embank_batch_requests_count"
-    with raw.connect(server.address) as stub:
-        before, start = np.array([*map(server.metric, names)]), time.perf_counter()
-        if bundled:
-            tagged = [
-                field_header(pb.TaggedRequest.REQUEST_FIELD_NUMBER, len(b)) + b for b in bodies
-            ]
-            field = pb.LookupStreamRequest.REQUESTS_FIELD_NUMBER
-            parts = [field_header(field, len(each)) + each for each in tagged]
-            bundles = [b"".join(parts[at : at + BATCH]) for at in range(0, len(parts), BATCH)]
-            messages = (bundles[number % len(bundles)] for number in range(count // BATCH))
-            deque(stub.channel.stream_stream(f"{_SERVICE}/LookupStream")(messages, 120), 0)
-        else:
-            lookup, waiting = stub.channel.unary_unary(f"{_SERVICE}/Lookup"), deque()
-            for number in range(count):
-                waiting.append(lookup.future(bodies[number % len(bodies)], 120))
-                while len(waiting) >= (BATCH if number < count - 1 else 1):
-                    waiting.popleft().result()
-        took_s = time.perf_counter() - start
-    cpu_s, answered, batches = np.array([*map(server.metric, names)]) - before
-    assert answered == count, f"{answered:.0f} of {count} requests were answered"
-    return {"cpu_us": cpu_s / count * 1e6, "rate": count / took_s, "batch": count / batches}
+class Pressed(NamedTuple):
+    rate: Figure
+    p50_us: Figure
+    cpu_us: Figure  # The server's, for each request.
+
+
+def press(
+    servers: Mapping[str, Server], bodies: list[bytes], callers: int, round_s: float, rounds: int
+) -> dict[str, Pressed]:
+    """The servers take turns at a closed loop from `embank bench`, after a round to warm up."""
+    processes = max(1, min(usable_cores() // 3, callers))
+    load, found = Load(concurrency=callers, duration_s=round_s), {}
+    counters = "process_cpu_seconds_total", "embank_batch_requests_sum"
+    with contextlib.ExitStack() as stack:
+        generators = {}
+        for name, server in servers.items():
+            target = Target(server.address, connections=min(callers, 4), timeout_s=60)
+            generators[name] = stack.enter_context(Generators(target, bodies, processes))
+        for _ in range(1 + rounds):
+            for name, server in servers.items():
+                before = np.array([*map(server.metric, counters)])
+                tally = generators[name].run(load)
+                cpu_s, answered = np.array([*map(server.metric, counters)]) - before
+                assert answered and not tally.errors, f"{name}: {tally.errors}"
+                figures = (
+                    tally.throughput,
+                    tally.latency.percentile(50) * 1e6,
+                    cpu_s / answered * 1e6,
+                )
+                found.setdefault(name, []).append(figures)
+    return {name: Pressed(*map(Figure, zip(*own[1:], strict=True))) for name, own in found.items()}

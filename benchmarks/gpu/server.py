@@ -1,7 +1,7 @@
-"""The whole GPU server beside the CPU server, on `rank`. A part of `make gpu-check`.
+"""The whole GPU server beside the CPU server, both with default flags. A part of `make gpu-check`.
 
-One Python caller keeps a stream full of bundles of 32 requests, and the servers take turns. The
-caller may be what limits the rate; CPU time is the server's own.
+The load comes from `embank bench`'s generators, which share the cores with the server. The servers
+take turns, and CPU time is the server's own.
 """
 
 import tempfile
@@ -11,41 +11,54 @@ from pathlib import Path
 import numpy as np
 
 from benchmarks.gpu import rank as gpu_rank
-from benchmarks.gpu.part import report, run_sections, sized
+from benchmarks.gpu.part import PATIENT, SERVER_MODULE, report, run_sections, sized
 from benchmarks.measure import Figure
-from benchmarks.workloads import RANK
+from benchmarks.workloads import LONG, RANK, SINGLE, Workload
 from embank.wire import decode_tensor
-from tests.support.servers import serve
+from tests.support.servers import Server, serve
 
-WORK = sized(RANK, replace(RANK, tables=1, rows=50, samples=1))
+SATURATING = sized(192, 2)
+# Callers, and the target of the GPU server: a median in us for one caller, and otherwise a rate.
+LOADS = [
+    (SINGLE, 1, 150),
+    (RANK, 1, 350),
+    (replace(RANK, name="keyed rank", keyed=True), SATURATING, 25_400),
+    (LONG, SATURATING, None),
+    (SINGLE, SATURATING, None),
+]
+
+
+def scaled(work: Workload) -> Workload:
+    return sized(work, replace(work, tables=1, rows=50, samples=1, shortest_bag=2, longest_bag=2))
+
+
+def compare(servers: dict[str, Server], work: Workload, callers: int, target: int | None) -> None:
+    bodies = gpu_rank.requests(scaled(work), gpu_rank.KINDS[work.keyed], sized(256, 2))
+    replies = (gpu_rank.call(each, bodies[0]).pooled for each in servers.values())
+    np.testing.assert_allclose(*(decode_tensor(r.values, "values") for r in replies), rtol=2e-3)
+    found = gpu_rank.press(servers, bodies, callers, sized(0.7, 0.2), rounds=sized(3, 1))
+    for name, own in found.items():
+        what, goal = f"{name} server, {work.name}", target if name == "GPU" else None
+        if callers == 1:
+            report(f"{what}, lone, p50", own.p50_us, "us", under=goal)
+        else:
+            report(f"{what}, saturated", own.rate, "a second", at_least=goal)
+            report(f"{what}, saturated, host CPU", own.cpu_us, "us")
+    if callers > 1 and target:
+        pairs = zip(found["GPU"].rate.rounds, found["CPU"].rate.rounds, strict=True)
+        gain = Figure([ours / theirs for ours, theirs in pairs])
+        report(f"{work.name}, GPU server against CPU server", gain, "x", at_least=3)
 
 
 def beside_the_cpu_server() -> None:
     with tempfile.TemporaryDirectory() as folder:
-        gpu_rank.publish_tables(store := Path(folder) / "store", WORK)
-        flags = "--max-queue-wait-ms", "60000"
-        module = sized("embank_server", "tests.gpu.server")
+        gpu_rank.publish_tables(store := Path(folder) / "store", scaled(RANK))
         with (
-            serve(store, "--device", "cuda:0", *flags, module=module) as on_gpu,
-            serve(store, *flags) as on_cpu,
+            serve(store, "--device", "cuda:0", *PATIENT, module=SERVER_MODULE) as on_gpu,
+            serve(store) as on_cpu,
         ):
-            servers = {"GPU": on_gpu, "CPU": on_cpu}
-            transport = "native" if on_gpu.metric("embank_transport", name="native") else "grpcio"
-            for kind in gpu_rank.KINDS:
-                bodies = gpu_rank.requests(WORK, kind, sized(8, 1) * gpu_rank.BATCH)
-                replies = (gpu_rank.call(each, bodies[0]).pooled for each in servers.values())
-                np.testing.assert_allclose(
-                    *(decode_tensor(r.values, "values") for r in replies), rtol=2e-3
-                )
-                rounds = {name: [] for name in servers}
-                for _ in range(sized(5, 1)):
-                    for name, server in servers.items():
-                        count = sized(40, 1) * gpu_rank.BATCH
-                        rounds[name].append(gpu_rank.press(server, bodies, count, bundled=True))
-                for name, own in rounds.items():
-                    what = f"{name} server over {transport}, {kind} rank"
-                    report(what, Figure([each["rate"] for each in own]), "a second")
-                    report(f"{what}, host CPU", Figure([each["cpu_us"] for each in own]), "us")
+            for work, callers, target in LOADS:
+                compare({"GPU": on_gpu, "CPU": on_cpu}, work, callers, target)
 
 
 if __name__ == "__main__":

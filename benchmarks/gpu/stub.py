@@ -1,15 +1,14 @@
-"""`embank-server` on a STUB of a GPU, whose copies and kernels take no time and do nothing.
+"""`embank-server` on a STUB of a GPU, whose driver returns at once from every call.
 
-Its answers are garbage. All of the host's work is done, down to Triton's Python for each launch,
-but for the calls into the driver. Importing this sets the stub up.
+Its answers are garbage. All of the host's work is done but the driver's own.
 """
 
+import numba
 import torch
 
-from embank_kernels import gpu
-from embank_kernels.gpu import prebuilt
 from embank_server.cli import main
 from embank_server.engine.devices.cuda import device as cuda
+from tests.gpu import driver
 from tests.gpu.runtimes import HostRuntime
 
 
@@ -29,9 +28,15 @@ class StubRuntime(HostRuntime):
         return 0
 
 
+@numba.cfunc("int32()")
+def succeed():
+    return 0
+
+
 cuda.CudaRuntime = StubRuntime
-gpu.warm_up = lambda: None  # Only the few kernels that are launched get compiled.
-prebuilt.pretend_gpu(90)
+driver.install(stub := driver.StandIn())
+for name in stub.functions.hints:
+    setattr(stub.functions, name, succeed.address)
 
 if __name__ == "__main__":
     main()

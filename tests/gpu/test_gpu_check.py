@@ -20,7 +20,7 @@ def check(*arguments, **environment):
 @pytest.mark.slow
 @pytest.mark.timeout(900)
 def test_a_rehearsal_without_the_native_transport_checks_its_answers_and_gives_no_figure(tmp_path):
-    parts = ["bandwidth", "engine", "server"]
+    parts = ["server", "races", "crowded", "bandwidth", "fbgemm", "engine"]
     done = check("--out", tmp_path, "--rehearse", "--parts", *parts, EMBANK_TRANSPORT="grpcio")
     assert done.returncode == 0, done.stdout
     assert "REHEARSAL" in done.stdout
@@ -29,12 +29,15 @@ def test_a_rehearsal_without_the_native_transport_checks_its_answers_and_gives_n
     assert outcomes == dict.fromkeys(parts, "passed")
     findings = {each["measure"]: each for part in summary["parts"] for each in part["findings"]}
     assert (summary["rehearsal"], summary["gpu"]) == (True, None)
+    assert summary["versions"]["transport"] == "grpcio"
     for measure, target in [
         ("pooled uint8", "at least 70"),
         ("pooled fp8_e4m3", "at least 70"),
         ("keyed rank, bytes in to pinned bytes out", "at least 25000"),
         ("rank on the host, Zipf, cached against not", "at least 3"),
-        ("GPU server over grpcio, keyed rank, host CPU", None),
+        ("GPU server, single, lone, p50", "under 150"),
+        ("longest lookup during a crowded swap", "under 50"),
+        ("pooled fp16, small, against FBGEMM", "at least 1"),
     ]:
         assert findings[measure].get("target") == target
     assert not [each for each in findings.values() if each.keys() & {"rounds", "met"}]
@@ -83,5 +86,18 @@ def test_a_part_that_fails_hangs_or_lacks_a_package_does_not_stop_the_rest(
     assert statuses == [True]
 
 
-def test_the_time_limits_leave_it_under_10_minutes():
-    assert sum(max(part.limit_s for part in stage) for stage in gpu_check.stages(False)) <= 560
+def test_a_part_gets_only_the_time_that_is_left(tmp_path):
+    part = Part("hangs", (), ("-c", "import signal; signal.pause()"), 0.8)
+    assert "stopped after 0 s" in gpu_check.run(part, tmp_path, False, left_s=0.5).detail
+    assert "--parts hangs" in gpu_check.run(part, tmp_path, False, left_s=0.3).detail
+
+
+def test_an_extension_that_another_python_has_named_is_found(tmp_path, monkeypatch):
+    monkeypatch.setattr(gpu_check, "ROOT", tmp_path)
+    names = [tmp_path / each for each in gpu_check.EXTENSIONS]
+    for name in names:
+        name.parent.mkdir(parents=True)
+    assert not gpu_check.link_extension()
+    names[0].with_suffix(".cpython-39-x86_64-linux-gnu.so").write_text("built")
+    assert gpu_check.link_extension()
+    assert [name.with_suffix(".abi3.so").read_text() for name in names] == ["built"] * 2

@@ -1,6 +1,7 @@
 """The ops as torch sees them: schemas, fake implementations, compilation, export and gradients."""
 
 import io
+import warnings
 
 import pytest
 import torch
@@ -15,7 +16,10 @@ from tests.kernels.shared.backend import DEVICE, INTERPRETED, to_device
 from tests.kernels.shared.calls import CALLS, UNSIZED_CALLS, bags, jagged
 from tests.kernels.shared.samples import assert_same_bytes, embeddings
 
-pytestmark = pytest.mark.skipif(INTERPRETED, reason="tracing is the same for every back end")
+pytestmark = [
+    pytest.mark.skipif(INTERPRETED, reason="tracing is the same for every back end"),
+    pytest.mark.filterwarnings("ignore::DeprecationWarning:torch"),  # Its use of its own parts.
+]
 ALL_CALLS = CALLS | UNSIZED_CALLS
 
 
@@ -45,7 +49,8 @@ def assert_same_results(results, expected):
 
 
 def compile_counting(function, backend="aot_eager"):
-    torch.compiler.reset()
+    with warnings.catch_warnings(action="ignore", category=DeprecationWarning):
+        torch.compiler.reset()  # With a GPU, torch 2.11 warns here.
     counter = CompileCounterWithBackend(backend)
     return torch.compile(function, fullgraph=True, dynamic=True, backend=counter), counter
 
@@ -59,8 +64,8 @@ def export(function, inputs):
 def test_opcheck_passes(name):
     function, make_inputs = ALL_CALLS[name]
     inputs = to_device(make_inputs(4))
-    for tensor in inputs:
-        tensor.requires_grad_(tensor.dtype == torch.float32)
+    for tensor in inputs:  # To check gradients it sums the results, and CUDA cannot sum FP8.
+        tensor.requires_grad_(tensor.dtype == torch.float32 and not name.startswith("to_fp8"))
     with RecordedOps() as recorded:
         function(*inputs)
     [(op, arguments)] = recorded.calls
