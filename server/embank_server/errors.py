@@ -35,6 +35,10 @@ class Refusal(Exception):
         self.reason = reason
         self.metadata = metadata
 
+    def copy(self) -> "Refusal":
+        """Without the traceback, which would keep all that its frames refer to."""
+        return Refusal(self.reason, str(self), **self.metadata)
+
 
 def invalid(message: str) -> Refusal:
     return Refusal("INVALID_REQUEST", message)

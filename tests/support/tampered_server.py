@@ -9,6 +9,8 @@ from pathlib import Path
 
 from embank_server.cli import main
 from embank_server.engine.tables.versions import Versions
+from embank_server.lookup.step import Step
+from embank_server.rpc import decoding
 from embank_server.rpc.hosting import rules, watchdog
 from embank_server.rpc.lookups import Lookups
 
@@ -24,12 +26,38 @@ def faults():
             ctypes.PyDLL(None).sleep(600)  # It keeps the GIL.
         return plan(lookups, schema, *others)
 
-    def faulty_refuse(lookups, batch, work, row, error):
+    def faulty_refuse(lookups, batch, request, error):
         assert "buggy" not in str(error)
-        refuse(lookups, batch, work, row, error)
+        refuse(lookups, batch, request, error)
 
     Lookups.plan, Lookups.refuse = faulty_plan, faulty_refuse
     watchdog.UNHEALTHY_TICKS = 2
+
+
+def slow_steps():
+    """A step takes one request, and 20 ms of no CPU. The log tells how many run at once."""
+    step, running = Step.__call__, []
+
+    def slow_step(self, batch, count, most=1, visible=None):
+        running.append(self)
+        sys.stderr.write(f"steps at once: {len(running)}\n")
+        time.sleep(0.02)
+        running.remove(self)
+        return step(self, batch, count, 1, visible)
+
+    Step.__call__ = slow_step
+
+
+def stuck_compiler():
+    """A schema with the word "stuck" compiles only once $UNSTUCK_BY exists."""
+    decode = decoding.decode_schema
+
+    def slow_decode(schema, limits):
+        while b"stuck" in schema and not Path(os.environ["UNSTUCK_BY"]).exists():
+            time.sleep(0.01)
+        return decode(schema, limits)
+
+    decoding.decode_schema = slow_decode
 
 
 def early_exit():

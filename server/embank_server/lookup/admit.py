@@ -6,7 +6,7 @@ from embank_server.lookup.checks import check_request, has_too_many
 from embank_server.lookup.protobuf.decode import put_back
 from embank_server.lookup.raw_memory import now_ns
 from embank_server.lookup.records import PlanRecord, Request, State, Work
-from embank_server.transport.interface import REFUSED
+from embank_server.transport.interface import REFUSED, Kind
 
 
 @EntryPoint
@@ -17,6 +17,9 @@ def admit(work: Work) -> None:
     turn, work_bytes, reply_bytes, entries = work.turn, 0.0, 0.0, 0
     for request in work.requests[: work.request_count]:
         request.state = _state_on_arrival(work, request)
+        if request.state == State.UNPLANNED and request.message.kind == Kind.BUNDLE:
+            put_back(work, request.row + 1)  # The rest of its message is to wait with it.
+            break
         if request.state != State.OK:
             continue
         costs, ids = work.groups[request.group].costs, request.ids.count

@@ -34,7 +34,8 @@ class Owner(Protocol):
     """
 
     def plan(self, schema: bytes, dtype: int, catalog: Catalog) -> Plan | None:
-        """None if it has not been compiled. Its requests are then set aside as UNPLANNED."""
+        """None if it has not been compiled. Its requests are then set aside as UNPLANNED, and
+        of a stream's message no later one is taken."""
 
     def check_schema_size(self, size_bytes: int) -> None: ...
 

@@ -5,13 +5,17 @@ to be compiled, or if it is heavy. Once it is ready, it goes back into the trans
 """
 
 import asyncio
+import contextlib
+import ctypes
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
+
+from google.protobuf.message import DecodeError
 
 from embank.v1.lookup_pb2 import LookupRequest
 from embank_server.engine.engine import Engine
 from embank_server.engine.tables.catalog import Catalog
-from embank_server.errors import no_room
+from embank_server.errors import Refusal, no_room
 from embank_server.lookup.plan import Plan
 from embank_server.lookup.records import Request, State
 from embank_server.lookup.step import Step, stages_for
@@ -23,10 +27,12 @@ from embank_server.rpc.calls import Call, Calls, outcome, stream_tag
 from embank_server.rpc.decoding import parse_lookup
 from embank_server.rpc.field_count import parsed_bytes
 from embank_server.rpc.schema_cache import SchemaCache
+from embank_server.rpc.status import as_refusal
 from embank_server.transport import interface
 from embank_server.transport.interface import Batch
 
 _INLINE_BYTES = 256 << 10  # Parsing more could hold up the event loop for a millisecond.
+_REFUSAL_BYTES = 4096  # What a refusal counts for in the cache of plans.
 _UINT64 = 2**64 - 1
 
 
@@ -39,8 +45,9 @@ class Lookups:
         self._limits = calls.limits
         self._metrics = metrics
         self._loop = asyncio.get_running_loop()
-        self._plans: SchemaCache[Plan] = SchemaCache(
-            self._limits.plan_bytes, lambda plan: plan.size_bytes
+        self._plans: SchemaCache[Plan | Refusal] = SchemaCache(
+            self._limits.plan_bytes,
+            lambda found: found.size_bytes if isinstance(found, Plan) else _REFUSAL_BYTES,
         )
         self._parser = ThreadPoolExecutor(1, "embank-parse")
         self.steps: list[Step] = []
@@ -65,15 +72,10 @@ class Lookups:
             return step
         return CallerStep(step, self._calls.callers, self._calls.usage, self._traffic)
 
-    def plan(self, schema: bytes, dtype: int, catalog: Catalog) -> Plan:
-        if plan := self._plans.get((schema, dtype, catalog)):
-            return plan
-        key = schema, dtype, catalog
-        return self._plans.add(key, partial(self._new_plan, *key))
-
-    def _new_plan(self, schema: bytes, dtype: int, catalog: Catalog) -> Plan:
-        features = decoding.decode_schema(schema, self._limits)
-        return Plan(features, catalog, decoding.value_dtype(dtype))
+    def plan(self, schema: bytes, dtype: int, catalog: Catalog) -> Plan | None:
+        if isinstance(found := self._plans.get((schema, dtype, catalog)), Refusal):
+            raise found.copy()
+        return found
 
     def check_schema_size(self, size_bytes: int) -> None:
         decoding.check_schema_size(size_bytes, self._limits)
@@ -82,8 +84,11 @@ class Lookups:
         self._calls.refuse(batch.message(request.reply.message), stream_tag(request), error)
 
     def set_aside(self, batch: Batch, request: Request) -> None:
-        message = batch.message(request.reply.message)
-        if request.message.kind == interface.Kind.BUNDLE:
+        message, is_unplanned = (
+            batch.message(request.reply.message),
+            request.state == State.UNPLANNED,
+        )
+        if request.message.kind == interface.Kind.BUNDLE and not is_unplanned:
             # Charging the reply now stops the stream before it has set aside all that it asks for.
             reply_bytes = request.tensor_bytes if request.state == State.HEAVY else 0
             reply_bytes *= reply_bytes <= self._limits.max_reply_bytes
@@ -91,30 +96,54 @@ class Lookups:
         else:
             request.message.next = interface.KEPT
             call = Call(self._calls, message)
-        if call is not None:
-            prepare = partial(self._prepare, call, request.copy())
-            self._loop.call_soon_threadsafe(lambda: call.run(prepare()))
+        if call is None:
+            return
+        # The addresses in the copy do not last.
+        work = partial(self._prepare, call, request.copy())
+        if is_unplanned:
+            schema = ctypes.string_at(request.key.schema.address, request.key.schema.count)
+            work = partial(self._await_plan, call, request.copy(), schema)
+        self._loop.call_soon_threadsafe(lambda: call.run(work()))
 
     async def _prepare(self, call: Call, request: Request) -> None:
-        """The addresses in `request` may no longer be valid."""
         state, key, body = request.state, request.key, None
         if state == State.HEAVY:
             call.charge(scratch_bytes(request))
-        elif state == State.UNUSUAL:
-            body = await self._rewrite(call)
+        elif state == State.EARLY:
+            await self._wait(call, key.version & _UINT64, key.min_version & _UINT64)
         else:
-            catalog = await self._wait(call, key.version & _UINT64, key.min_version & _UINT64)
-            if state == State.UNPLANNED:
-                call.charge(key.schema.count)
-                start = key.schema.address - request.body.address if key.schema.count else 0
-                schema = bytes(call.body[start : start + key.schema.count])
-                await self._compile(call, schema, key.reply_dtype, catalog)
+            body = await self._rewrite(call)
         if not call.message.requeue(body, is_heavy=state == State.HEAVY):
             raise no_room("backlog")
 
+    async def _await_plan(self, call: Call, request: Request, schema: bytes) -> None:
+        """On a stream, the rest of the request's message waits too: it mostly has the same schema,
+        and one by one its requests would not keep to the stream's limits."""
+        message, key = call.message, request.key
+        with contextlib.suppress(Refusal):  # The step then meets it too, and refuses the request.
+            versions = key.version & _UINT64, key.min_version & _UINT64
+            if snapshot := self._engine.versions.find(*versions):
+                catalog = self._calls.callers.rights(message.caller).visible(snapshot.catalog)
+                del snapshot  # Its tables must not wait for the compiler.
+                await self._compile(call, schema, key.reply_dtype, catalog)
+        if request.is_tagged and message.tag is None:
+            message.resume(request.start)
+        else:
+            message.requeue()
+
     async def _compile(self, call: Call, schema: bytes, dtype: int, catalog: Catalog) -> None:
-        key = schema, dtype, catalog
-        await self._plans.compiled(key, partial(self._new_plan, *key), call.message)
+        """Raises if the schema is not valid. That is kept too, for the step to find."""
+
+        def make() -> Plan | Refusal:
+            try:
+                features = decoding.decode_schema(schema, self._limits)
+                return Plan(features, catalog, decoding.value_dtype(dtype))
+            except (Refusal, DecodeError) as error:
+                return as_refusal(error).copy()
+
+        found = await self._plans.compiled((schema, dtype, catalog), make, call.message)
+        if isinstance(found, Refusal):
+            raise found.copy()
 
     async def _wait(self, call: Call, version: int, min_version: int) -> Catalog:
         """Returns the tables that the caller may read."""

@@ -21,7 +21,7 @@ from embank_server.lookup.records import NO_GROUP, Buffer, GroupKey, Request, St
 from embank_server.transport.interface import DONE, NO_DEADLINE, Arrival, Kind
 
 MAX_BUNDLE_REQUESTS = 1 << 20
-# Of a turn's distinct schemas, unless one is alone. Python may have to compile them all.
+# Of a turn's distinct schemas, unless one is alone. Python copies and hashes each.
 _TURN_SCHEMA_BYTES = 128 << 10
 
 _REQUESTS = key_of(LookupStreamRequest, "requests", SIZED)
