@@ -47,7 +47,7 @@ Waiting = TypeVar("Waiting", bound=Queued)
 @dataclass
 class _CallerQueue(Generic[Waiting]):
     waiting: list[tuple[tuple[int, int], Waiting]] = field(default_factory=list)  # A heap.
-    # The position of the message that was taken last, and of each connection's newest.
+    # The position of the message that began the last turn, and of each connection's newest.
     front: int = 0
     backs: dict[Hashable, int] = field(default_factory=dict)
     used: float = 0.0
@@ -80,27 +80,28 @@ class FairQueue(Generic[Waiting]):
     def put_back(self, message: Waiting) -> None:
         """Gives a message that was taken its place again."""
         queue, connection = self._queues[message.caller], message.connection_id
-        queue.front = min(queue.front, position := message.place[0])
-        queue.backs[connection] = max(position, queue.backs.get(connection, 0))
+        queue.backs[connection] = max(message.place[0], queue.backs.get(connection, 0))
         heapq.heappush(queue.waiting, (message.place, message))
         self._length += 1
 
     def next_caller(self, skipped: Collection[int] = ()) -> int | None:
+        """Begins a turn."""
         queues = self._queues.items()
         ready = [(each.used, at) for at, each in queues if each.waiting and at not in skipped]
         if not ready:
             return None
         used, caller = min(ready)
         self._least_used = max(self._least_used, used)
+        (self._queues[caller].front, _), _ = self._queues[caller].waiting[0]
         return caller
 
     def pop(self, caller: int) -> Waiting | None:
         """The caller's next message. Those of streams that have no room for answers are parked."""
         queue = self._queues[caller]
         while queue.waiting:
-            (queue.front, _), message = heapq.heappop(queue.waiting)
+            (position, _), message = heapq.heappop(queue.waiting)
             self._length -= 1
-            if queue.backs.get(message.connection_id) == queue.front:
+            if queue.backs.get(message.connection_id) == position:
                 del queue.backs[message.connection_id]
             if not message.park():
                 return message

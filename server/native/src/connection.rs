@@ -6,9 +6,10 @@ use std::io;
 use std::os::fd::OwnedFd;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicI64, AtomicU64, Ordering::Relaxed};
+use std::task::{Context, Waker};
 use std::time::Duration;
 
-use h2::{Ping, PingPong};
+use h2::{Ping, PingPong, Reason};
 use parking_lot::Mutex;
 use pyo3::prelude::*;
 use tokio::io::{AsyncRead, AsyncWrite};
@@ -196,13 +197,20 @@ where
         }
     };
     tokio::pin!(silent, retired);
-    let (mut is_retired, mut window) = (false, rules.window_bytes);
+    let (mut is_retired, mut window, mut resets) = (false, rules.window_bytes, 0_usize);
     let work = async move {
         loop {
             select! {
                 biased;
                 accepted = connection.accept() => {
-                    let (request, respond) = accepted?.ok()?;
+                    let (request, mut respond) = accepted?.ok()?;
+                    // `h2` counts only those of one turn, and a turn reads few calls.
+                    let mut context = Context::from_waker(Waker::noop());
+                    let is_reset = respond.poll_reset(&mut context).is_ready();
+                    resets = if is_reset { resets + 1 } else { resets.saturating_sub(1) };
+                    if resets > MAX_UNSEEN_RESETS {
+                        connection.abrupt_shutdown(Reason::ENHANCE_YOUR_CALM);
+                    }
                     peer.active_ns.store(now_ns(), Relaxed);
                     tokio::spawn(call::serve(hub.clone(), peer.clone(), request, respond));
                 }

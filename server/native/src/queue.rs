@@ -23,7 +23,7 @@ pub struct Newcomer {
 #[derive(Default)]
 struct CallerQueue {
     waiting: BTreeMap<Place, Message>,
-    /// The position of the message that was taken last, and of each connection's newest.
+    /// The position of the message that began the last turn, and of each connection's newest.
     front: u64,
     backs: HashMap<usize, u64>,
     used_ns: f64,
@@ -69,16 +69,18 @@ impl FairQueue {
     pub fn put_back(&mut self, message: Message) {
         let (queue, (position, _)) = (&mut self.queues[message.exchange.caller], message.place);
         let back = queue.backs.entry(message.connection_id()).or_default();
-        (queue.front, *back) = (queue.front.min(position), position.max(*back));
+        *back = position.max(*back);
         queue.waiting.insert(message.place, message);
         self.len += 1;
     }
 
+    /// Begins a turn.
     pub fn next_caller(&mut self, skipped: &[usize]) -> Option<usize> {
-        let (caller, queue) = (self.queues.iter().enumerate())
+        let (caller, queue) = (self.queues.iter_mut().enumerate())
             .filter(|(caller, queue)| !queue.waiting.is_empty() && !skipped.contains(caller))
             .min_by(|a, b| a.1.used_ns.total_cmp(&b.1.used_ns))?;
         self.least_used_ns = self.least_used_ns.max(queue.used_ns);
+        queue.front = queue.waiting.first_key_value()?.0.0;
         Some(caller)
     }
 
@@ -87,7 +89,7 @@ impl FairQueue {
         let queue = &mut self.queues[caller];
         loop {
             let ((position, _), message) = queue.waiting.pop_first()?;
-            (queue.front, self.len) = (position, self.len - 1);
+            self.len -= 1;
             if queue.backs.get(&message.connection_id()) == Some(&position) {
                 queue.backs.remove(&message.connection_id());
             }

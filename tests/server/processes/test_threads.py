@@ -75,8 +75,8 @@ def test_steps_that_run_at_once_mix_up_no_reply_and_lose_no_count(store):
 
 
 def test_lookups_are_answered_while_a_plan_compiles(store, tmp_path):
-    features = [{"name": f"stuck {n}", "table": "t"} for n in range(1000)]
-    long = lookup_request(features, [1] * 1000, [1] * 1000)
+    features = [{"name": f"stuck {n}", "table": "t"} for n in range(2000)]
+    long = lookup_request(features, [1] * 2000, [1] * 2000)
     broken = lookup_request([{"name": "absent"}], [], [0])
     flag = tmp_path / "flag"
     with (
@@ -109,6 +109,7 @@ def test_at_the_default_queue_wait_a_flood_is_refused_and_another_connection_is_
         widest, calls, windows = flood.settings.get(INITIAL_WINDOW), [], set()
         for _ in range(15):
             calls += [flood.start("Lookup", large) for _ in range(8)]
+            flood.flush()
             own = modest.start("Lookup", framed(total([2])))
             pump_until([flood, modest], lambda own=own: own.has_ended)
             assert own.outcome == "OK"

@@ -30,6 +30,7 @@ ROUTED = "upserts", "deaf streams", "unread replies", "waits", "tiny elements"
 
 def flags(transport):
     limits = "--max-queued-bytes", LIMIT_MIB * MIB, "--max-queued-requests", 1024
+    limits += "--max-request-bytes", LIMIT_MIB * MIB  # A request that is alone may have that much.
     return "--transport", transport, "--allow-writes", "--max-stream-stall-s", 2, *limits
 
 

@@ -75,23 +75,34 @@ def queue_of(*waiters):
     return queue
 
 
-def test_busy_callers_get_turns_in_proportion_to_their_shares():
-    queue, shares, turns = queue_of(*map(Waiter, [1, 2] * 40)), {1: 1, 2: 3}, []
-    for _ in range(40):
-        turns.append(caller := queue.pop(queue.next_caller()).caller)
-        queue.charge(caller, 3000 / shares[caller], 100)
-    assert Counter(turns) == {1: 10, 2: 30}
+def test_time_is_shared_by_weight_and_idleness_saves_nothing_up():
+    queue, costs, shares = queue_of(Waiter(1), Waiter(2)), {1: 7, 2: 100, 3: 10}, {1: 1, 2: 2, 3: 1}
+
+    def run(turns):
+        used = Counter()
+        for _ in range(turns):
+            caller = queue.next_caller()
+            used[caller] += costs[caller]
+            queue.charge(caller, costs[caller] / shares[caller], 0)
+        return used
+
+    used = run(2000)
+    assert used[2] / used[1] == pytest.approx(2, rel=0.02)
+    queue.push(Waiter(3))
+    used = run(2000)
+    assert used[3] / used[1] == pytest.approx(1, rel=0.02)
 
 
 def test_connections_take_turns_by_bytes_and_what_is_put_back_keeps_its_place():
     a1, a2, a3, b = Waiter(), Waiter(), Waiter(), Waiter(0, "b", 150)
     queue = queue_of(a1, a2, a3, b)
+    assert queue.next_caller() == 0
     assert [queue.pop(0) for _ in range(5)] == [a1, b, a2, a3, None]
+    queue.push(during_the_turn := Waiter(0, "c", 150))
     queue.put_back(a3)
     queue.put_back(a2)
     queue.push(a4 := Waiter())
-    queue.push(c := Waiter(0, "c", 10))
-    assert [queue.pop(0) for _ in range(4)] == [a2, c, a3, a4] and not queue
+    assert [queue.pop(0) for _ in range(4)] == [a2, during_the_turn, a3, a4] and not queue
 
 
 def test_the_expected_wait_is_the_bytes_ahead_at_the_pace_of_the_queue(clock):
@@ -99,7 +110,7 @@ def test_the_expected_wait_is_the_bytes_ahead_at_the_pace_of_the_queue(clock):
     assert not queue.would_wait(Waiter(), 100)  # Nothing has waited yet.
     for _ in range(10):
         clock.now_ns += 100
-        queue.charge(0, 100, queue.pop(0).turn_bytes)
+        queue.charge(0, 100, queue.pop(queue.next_caller()).turn_bytes)
     assert queue.would_wait(Waiter(), 3999) and not queue.would_wait(Waiter(), 4000)
     newcomer = Waiter(0, "b", 300)
     assert queue.would_wait(newcomer, 299) and not queue.would_wait(newcomer, 300)
