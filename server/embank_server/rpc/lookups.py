@@ -137,9 +137,14 @@ class Lookups:
         def make() -> Plan | Refusal:
             try:
                 features = decoding.decode_schema(schema, self._limits)
-                return Plan(features, catalog, decoding.value_dtype(dtype))
+                plan = Plan(features, catalog, decoding.value_dtype(dtype))
             except (Refusal, DecodeError) as error:
                 return as_refusal(error).copy()
+            if (device := self._engine.device).name != "cpu":
+                from embank_server.lookup.gpu.stages import GpuStages
+
+                GpuStages.prepare(device, plan)
+            return plan
 
         found = await self._plans.compiled((schema, dtype, catalog), make, call.message)
         if isinstance(found, Refusal):
