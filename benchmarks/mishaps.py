@@ -2,6 +2,8 @@
 
 import os
 import shutil
+import subprocess
+import sys
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor, wait
 from contextlib import ExitStack, contextmanager
@@ -13,13 +15,26 @@ import numpy as np
 from embank import Client, EmbankError
 from embank_server import Table, erase, publish, upsert
 from embank_server.store.files import locked
+from embank_server.store.log.history import read_history
 from embank_server.store.log.rollback import rollback
 from embank_server.store.reader import Store
+from embank_server.store.upkeep.pruning import prune_locked
 from embank_server.store.upkeep.repairing import repair
 from tests.support.servers import serve, wait_until
 
 ROOM_BYTES = 16 << 20  # The server's --max-table-bytes.
 _TABLE, _ERASED, _ROWS = "operated", "erased", 40
+# Its parent holds the maintenance lock.
+_BY_A_WRONG_CLOCK = """
+import sys, time
+path, table, days = sys.argv[1], sys.argv[2], float(sys.argv[3])
+time.time = lambda right=time.time: right() + days * 86_400
+from embank_server import upsert
+from embank_server.store.reader import Store
+from embank_server.store.upkeep.pruning import prune_locked
+upsert(path, {table: ([1], [[days]])})
+prune_locked(Store(path))
+"""
 
 
 class Mishaps:
@@ -37,6 +52,7 @@ class Mishaps:
             self.files_copied_over,
             self.imports_too_large,
             self.stores_swapped,
+            self.clocks_wrong,
             self.erasures_at_start_up,
         ]
 
@@ -110,6 +126,18 @@ class Mishaps:
                 with Client(address, max_retries=0) as client:
                     found = client.rows(_ERASED, [0, *ids], missing="skip", min_version=version)
                     assert len(found) == 1
+
+    def clocks_wrong(self) -> None:
+        """A host that is 8 days behind commits and prunes, and then one that is 30 days ahead."""
+        store = self._store
+        with self._fresh_table() as client:
+            first = self._write(client)
+            for days in -8, 30:
+                command = [sys.executable, "-c", _BY_A_WRONG_CLOCK, str(store.path), _TABLE]
+                subprocess.run([*command, str(days)], check=True)
+            prune_locked(store)
+            assert read_history(store.backend).oldest < first
+            assert client.rows(_TABLE, [1], min_version=store.head()).tolist() == [[30]]
 
     @contextmanager
     def _fresh_table(self) -> Iterator[Client]:

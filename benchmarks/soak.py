@@ -8,8 +8,8 @@ version that it names.
 
 An operator is at work too. Two writers race while their lock is deleted, a commit goes missing, a
 table's file is copied over, a table too large to load is imported, the store is swapped for an
-older copy, and a second server starts amid erasures. Each of these must have its documented
-outcome, and disturb no other table.
+older copy, hosts with wrong clocks commit and prune, and a second server starts amid erasures. Each
+of these must have its documented outcome, and disturb no other table.
 
 The clients of `serving.hogs` take turns as well, and must make no other call fail.
 

@@ -14,7 +14,7 @@ from embank_kernels.formats import FP32
 from embank_server.store.errors import Damaged, InvalidInput, VersionPruned
 from embank_server.store.files import Record
 from embank_server.store.log.changes import Change
-from embank_server.store.log.clocks import read_stamps
+from embank_server.store.log.clocks import USUAL_SKEW_S, read_stamps
 from embank_server.store.log.commits import Header, Manifest, Metadata
 from embank_server.store.log.history import read_history
 from embank_server.store.names import CALLER_KEY
@@ -24,7 +24,6 @@ from embank_server.store.tables.partitions import split_ids
 
 _NAMES_SHOWN = 5
 _RUN_END_SHOWN = 5
-_USUAL_SKEW_S = 60.0
 
 
 def kept_versions(store: Store) -> Iterator[Record]:
@@ -60,7 +59,7 @@ def version_at(store: Store, unix_s: float) -> Header:
         if not (found := max((v for v in times if times[v] // 1 <= unix_s), default=0)):
             break
         latest = max((v for v in times if v <= found), key=times.__getitem__)
-        if times[latest] <= times[found] + _USUAL_SKEW_S:
+        if times[latest] <= times[found] + USUAL_SKEW_S:
             return headers[found]
         problem = f"a clock was wrong: version {latest} has a later time than version {found}"
     raise InvalidInput(f"{problem}; choose one by its number from `embank-server versions`")

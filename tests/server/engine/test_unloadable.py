@@ -116,6 +116,7 @@ def test_a_table_loads_with_its_upserts_once_there_is_room(store, client):
 def test_a_damaged_patch_costs_only_its_table(server, store, client):
     publish(store.path, {"patched": filled(1)})
     version = upsert(store.path, {"patched": ([0], [[2.0, 2.0]])})
+    upsert(store.path, {"patched": ([0], [[3.0, 3.0]])})
     with paused(server):
         version = rollback(store, version, ["patched"])
         (store.layout.tables / store.state(version).table("patched").patch.name).unlink()

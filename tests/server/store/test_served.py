@@ -14,6 +14,7 @@ from hypothesis import HealthCheck, settings
 from hypothesis import strategies as st
 from hypothesis.stateful import (
     RuleBasedStateMachine,
+    initialize,
     invariant,
     precondition,
     rule,
@@ -155,8 +156,11 @@ class Dictionary(RuleBasedStateMachine):
         patterns = [only] if only in chosen else []
         version = rollback(self.store, target, patterns)
         then, now = self.writes[target], self.writes[max(self.writes)]
-        unchanged = {name for name in self.tables.keys() & tables if then[name] == now[name]}
-        changed = {*(patterns or chosen)} - unchanged
+        unwritten = {name for name in self.tables.keys() & tables if then[name] == now[name]}
+        changed = {*self.store.header(version).changed}
+        assert changed <= {*(patterns or chosen)} - unwritten
+        for name in {*(patterns or chosen)} - changed:
+            assert self.tables[name] == tables[name]
         for name in changed:
             self.tables.pop(name, None)
             self.dense = self.dense - {name} | dense & {name}
@@ -170,8 +174,13 @@ class Dictionary(RuleBasedStateMachine):
         for version in self.kept():
             assert contents(self.store, version) == self.past[version][0]
 
-    @rule(days=st.sampled_from([-30, -8, 8, 30]), elsewhere=st.booleans(), data=st.data())
-    def write_and_prune_by_a_wrong_clock(self, days, elsewhere, data):
+    @initialize(elsewhere=st.booleans())
+    def choose_the_wrong_clock(self, elsewhere):
+        self.wrong_elsewhere = elsewhere
+
+    @rule(days=st.sampled_from([-30, -8, 8, 30]), data=st.data())
+    def write_and_prune_by_the_wrong_clock(self, days, data):
+        elsewhere = self.wrong_elsewhere
         before = self.kept()
         with self.clocks.on_another_host() if elsewhere else nullcontext():
             local_disk = isinstance(self.store.path, Path) and not elsewhere

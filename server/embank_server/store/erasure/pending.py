@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 from embank_server.store.erasure.erased import Erased
 from embank_server.store.layout import TABLE_FILE_NAME
+from embank_server.store.log.clocks import USUAL_SKEW_S
 from embank_server.store.log.commits import Manifest
 from embank_server.store.log.history import DAY_S, Retention, read_history
 from embank_server.store.names import matches
@@ -27,8 +28,9 @@ class GlobStatus(NamedTuple):
     in_newest: bool  # Whether the newest version is one of those.
 
 
-def sweep_due_at(since: float, keep: Retention) -> float:
-    return since + keep.days * DAY_S * _SWEEP_AFTER
+def sweep_due_at(since: float, keep: Retention, now: float) -> float:
+    """An erasure from the future was made by a wrong clock, which must not put it off."""
+    return now if since > now + USUAL_SKEW_S else since + keep.days * DAY_S * _SWEEP_AFTER
 
 
 def forget_due_at(since: float, keep: Retention) -> float:

@@ -62,12 +62,12 @@ class Sweeper(threading.Thread):
         if (seen := (state.manifest.version, state.erasures)) != self._looked_at:
             self._waiting_since, self._looked_at = waiting_since(state), seen
         keep, since = read_retention(store.backend), self._waiting_since
-        self._sweep_at = math.inf if since is None else sweep_due_at(since, keep)
+        self._sweep_at = math.inf if since is None else sweep_due_at(since, keep, time.time())
         pause_s = min(keep.days * DAY_S / _PRUNINGS_PER_RETENTION or math.inf, _LONGEST_PAUSE_S)
         # With no days to keep, a pruning is due after every erasure, swept or not.
         changed_at = max(state.manifest.time, *(each.time for each in state.erasures))
         fresh = not keep.days and changed_at > self._started_at
-        due = self.overdue_s or fresh or time.time() >= self._started_at + pause_s
+        due = self.overdue_s or fresh or abs(time.time() - self._started_at) >= pause_s
         may_start = due and store.backend.is_writable() and not self._stopping.is_set()
         if may_start and self._maintenance.start(idle=False):
             self._started_at = time.time()

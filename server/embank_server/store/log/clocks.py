@@ -19,6 +19,7 @@ from typing import Any, NamedTuple
 from embank_server.store.backends.backend import Backend
 from embank_server.store.log.commits import Header
 
+USUAL_SKEW_S = 60.0  # Clocks that differ by more are not both right.
 _SEEN_NAME = re.compile(r"seen-[0-9]{12}-[0-9a-f]{16}")
 
 

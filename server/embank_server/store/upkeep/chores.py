@@ -13,8 +13,9 @@ from embank_server.store.upkeep.runners import Runner, at_once
 
 def next_sweep_at(state: State) -> float:
     """The Unix time at which the version's erased rows are due to leave its files, or infinity."""
-    since = waiting_since(state)
-    return math.inf if since is None else sweep_due_at(since, read_retention(state.store.backend))
+    if (since := waiting_since(state)) is None:
+        return math.inf
+    return sweep_due_at(since, read_retention(state.store.backend), time.time())
 
 
 def maintain(store: Store, run: Runner = at_once) -> None:

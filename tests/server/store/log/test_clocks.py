@@ -68,6 +68,15 @@ def test_a_commit_from_the_future_does_not_stop_history_from_ageing(store, clock
     assert kept(store) == [3]
 
 
+def test_an_erasure_from_the_future_is_not_put_off(store, clocks):
+    with clocks.on_another_host(), clocks.wrong(30):
+        erase(store.path, "keyed", [20])
+    maintain(store)
+    clocks.wait(6.1)
+    maintain(store)
+    assert kept(store) == [3]
+
+
 @folder
 def test_a_folder_without_commits_ages_though_its_host_restarts_daily(store, clocks):
     put(store, "dense", {0: 5})

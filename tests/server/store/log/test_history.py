@@ -168,6 +168,13 @@ def test_a_rollback_stops_only_the_writers_of_tables_that_it_changes(store, fold
     assert contents(store) == FIRST | {"keyed": FIRST["keyed"] | {40: 4, 50: 5}}
 
 
+@pytest.mark.parametrize("fold", [compact, lambda store: None])
+def test_an_upsert_of_no_rows_is_no_change_to_roll_back(store, fold):
+    put(store, "dense", {0: 8}, if_generation={"keyed": 1})
+    fold(store)
+    assert store.commit(rollback(store, 1)).changed == ["dense"]
+
+
 def test_a_write_that_overtakes_a_rollback_is_rolled_back_too(store, monkeypatch):
     just_before_commit(monkeypatch, rolling_back, lambda: put(store, "dense", {0: 8}))
     assert store.commit(rollback(store, 1)).changed == ["dense"]
