@@ -1,8 +1,8 @@
 """What a router costs: its CPU, its shards' CPU, and the latency that it adds.
 
 One server holds every table. Two shards hold the first and the second half of the schema, behind
-today's router and behind that of release 0.1.0. With --shares, every table is in 16 partitions
-instead, and 2 or 8 shards each hold a share of them.
+a router. With --shares, every table is in 16 partitions instead, and 2 or 8 shards each hold a
+share of them.
 
 All are real processes on loopback, and answers are checked first. Contenders take turns on fresh
 ids. CPU is measured with 16 callers and latency with one. With fewer cores than processes, the
@@ -28,8 +28,7 @@ from benchmarks.serving.links import Link, connect
 from benchmarks.serving.lookups import dialect_of, publish_tables, table_name
 from benchmarks.serving.meters import cpu_seconds
 from benchmarks.workloads import RANK, SINGLE, Workload
-from tests.support.release import unpack
-from tests.support.servers import ROOT, launch, serve
+from tests.support.servers import launch, serve
 
 PARTITIONS = 16
 ONE = "one server"
@@ -44,9 +43,9 @@ def start_all(stack: AsyncExitStack, servers: Iterable[AbstractContextManager[An
         return list(threads.map(stack.enter_context, servers))
 
 
-def router_of(shards: list[Any], env: dict[str, str] | None = None) -> AbstractContextManager[Any]:
+def router_of(shards: list[Any]) -> AbstractContextManager[Any]:
     router: AbstractContextManager[Any]
-    router = launch("route", *(f"--shard={shard.address}" for shard in shards), env=env)
+    router = launch("route", *(f"--shard={shard.address}" for shard in shards))
     return router
 
 
@@ -54,9 +53,7 @@ def start_whole_tables(stack: AsyncExitStack, store: Path) -> Contenders:
     names = [f"--tables={table_name(number)}" for number in range(RANK.tables)]
     half = len(names) // 2
     one, *shards = start_all(stack, (serve(store, *f) for f in ([], names[:half], names[half:])))
-    (releases := ROOT / "build" / "releases").mkdir(parents=True, exist_ok=True)
-    new, old = start_all(stack, [router_of(shards), router_of(shards, unpack(releases).env)])
-    return {ONE: [one], "router, 2 shards": [new, *shards], "0.1.0's router": [old, *shards]}
+    return {ONE: [one], "router, 2 shards": [stack.enter_context(router_of(shards)), *shards]}
 
 
 def start_shares(stack: AsyncExitStack, store: Path) -> Contenders:

@@ -1,3 +1,0 @@
-from tests.support.release import release
-
-__all__ = ["release"]
