@@ -1,8 +1,8 @@
 """The server's CPU for one Convert, Rebatch or Pad, beside what it cannot do without.
 
-A request of 64 KB stands beside a lookup that moves as many bytes. One of 8 MB stands beside its
-kernel plus TCP alone: a thread that receives and sends as many bytes, and does nothing else. The
-native sender keeps the server busy over loopback, cases take turns, and answers are checked first.
+A request of 64 KB stands beside a lookup that moves as many bytes, each from 32 callers. One of
+8 MB stands beside its kernel plus TCP alone, which is a thread that only receives and sends as many
+bytes, each from one caller. The two take turns over loopback, after the answer has been checked.
 """
 
 import argparse
@@ -10,8 +10,8 @@ import multiprocessing
 import socket
 import tempfile
 import time
-from collections import defaultdict
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from functools import partial
 from pathlib import Path
 from typing import NamedTuple
 
@@ -30,10 +30,11 @@ from embank.v1 import transform_pb2 as pb
 from embank.wire import encode_tensor
 from embank_kernels import cpu
 from embank_kernels.formats import FORMATS
-from tests.support.servers import serve
+from tests.support.servers import Server, serve
 
 DIM, SMALL_ROWS, LARGE_ROWS = 128, 128, 16_384
 SMALL_TARGET, LARGE_TARGET = 1.5, 1.3
+CALLERS = 32
 FP8, FP32 = FORMATS["fp8_e4m3"], FORMATS["fp32"]
 rng = np.random.default_rng(0)
 
@@ -42,6 +43,14 @@ class Case(NamedTuple):
     rpc: str
     request: bytes
     kernel: Callable[[], np.ndarray]  # The reply must hold what it returns.
+
+
+class Contest(NamedTuple):
+    name: str
+    ours: Callable[[], float]  # Takes a turn, and returns the microseconds of CPU for one request.
+    beside: str
+    theirs: Callable[[], float]
+    most: float  # The target for their ratio.
 
 
 def cases(rows: int) -> dict[str, Case]:
@@ -127,52 +136,41 @@ def checked_reply_bytes(address: str, case: Case) -> int:
     return len(reply)
 
 
+def contests(server: Server, turn_s: float) -> Iterator[Contest]:
+    def turn(requests: list[bytes], rpc: str, callers: int) -> Callable[[], float]:
+        sender = NativeSender(Target(server.address, connections=min(callers, 4)), requests, rpc)
+        return partial(server_us, sender, server.process.pid, callers, turn_s)
+
+    def floor_us(case: Case, reply_bytes: int) -> float:
+        return tcp_us(len(case.request), reply_bytes) + thread_us(case.kernel)
+
+    for name, case in cases(SMALL_ROWS).items():
+        lookup = lookup_moving(len(case.request) + checked_reply_bytes(server.address, case))
+        requests = [dialect_of(lookup).encode(lookup.draw(rng)) for _ in range(1000)]
+        ours, theirs = turn([case.request], case.rpc, CALLERS), turn(requests, "Lookup", CALLERS)
+        yield Contest(f"{name}, 64 KB", ours, "a lookup", theirs, SMALL_TARGET)
+    for name, case in cases(LARGE_ROWS).items():
+        ours = turn([case.request], case.rpc, 1)
+        theirs = partial(floor_us, case, checked_reply_bytes(server.address, case))
+        yield Contest(f"{name}, 8 MB", ours, "TCP and the kernel", theirs, LARGE_TARGET)
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--rounds", type=int, default=5)
     parser.add_argument("--turn-s", type=float, default=0.4)
     options = parser.parse_args()
     keep_freed_memory()
-    small, large = cases(SMALL_ROWS), cases(LARGE_ROWS)
-    own: dict[str, list[float]] = defaultdict(list)
-    floor: dict[str, list[float]] = defaultdict(list)
+    lines = []
     with tempfile.TemporaryDirectory() as folder:
         publish_tables(store := Path(folder, "store"), lookup_moving(0))
         with serve(store) as server:
-            target, pid, turns = Target(server.address), server.process.pid, {}
-            for name, case in small.items():
-                lookup = lookup_moving(
-                    len(case.request) + checked_reply_bytes(server.address, case)
-                )
-                requests = [dialect_of(lookup).encode(lookup.draw(rng)) for _ in range(1000)]
-                beside = NativeSender(target, requests)
-                turns[f"{name}, 64 KB"] = (
-                    case,
-                    32,
-                    lambda s=beside: server_us(s, pid, 32, options.turn_s),
-                )
-            for name, case in large.items():
-                sizes = len(case.request), checked_reply_bytes(server.address, case)
-                turns[f"{name}, 8 MB"] = (
-                    case,
-                    4,
-                    lambda c=case, s=sizes: tcp_us(*s) + thread_us(c.kernel),
-                )
-            for _ in range(1 + options.rounds):
-                for name, (case, callers, floor_us) in turns.items():
-                    sender = NativeSender(target, [case.request], case.rpc)
-                    own[name].append(server_us(sender, pid, callers, options.turn_s))
-                    floor[name].append(floor_us())
-    lines = []
-    for name in own:
-        ours, theirs = Figure(own[name][1:]), Figure(floor[name][1:])  # Round one warms up.
-        beside, most = (
-            ("a lookup", SMALL_TARGET) if "KB" in name else ("TCP and the kernel", LARGE_TARGET)
-        )
-        ratio = ours.median / theirs.median
-        lines.append(
-            [name, ours, beside, theirs, f"{ratio:.2f}x", f"{most}x: {verdict(ratio <= most)}"]
-        )
+            for each in contests(server, options.turn_s):
+                _, *rounds = [(each.ours(), each.theirs()) for _ in range(1 + options.rounds)]
+                ours, theirs = map(Figure, zip(*rounds, strict=True))
+                ratio = ours.median / theirs.median
+                target = f"{each.most}x: {verdict(ratio <= each.most)}"
+                lines.append([each.name, ours, each.beside, theirs, f"{ratio:.2f}x", target])
     print_table(["request", "server CPU, us", "beside", "its us", "ratio", "target"], lines)
 
 

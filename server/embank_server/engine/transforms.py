@@ -98,8 +98,8 @@ def dequantize(
         scaling, column = _as_row_scale(given, axes, dim, name)
         if scaling == "column" and format.kind != "fp8":
             raise ValueError(f"{name} has one for each column, which only FP8 allows")
-        if not np.isfinite(column).all():
-            raise ValueError(f"{name} holds {column[~np.isfinite(column)][0]}")
+        if np.count_nonzero(finite := np.isfinite(column)) < column.size:  # Quicker than `all`.
+            raise ValueError(f"{name} holds {column[~finite][0]}")
         columns.append(column)
 
     def write(values: Array) -> None:

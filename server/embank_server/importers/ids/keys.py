@@ -126,7 +126,7 @@ def _read_json(path: Path, options: ImportOptions) -> Keys:
     except (ValueError, RecursionError) as error:
         raise InvalidInput(f"{path} is not valid JSON: {error}") from None
     tensor = StoredTensor.of_ids(path, saved) if isinstance(saved, list | dict) else None
-    if tensor is None and isinstance(saved, dict) and int in map(type, saved.values()):
+    if tensor is None and isinstance(saved, dict) and {int, float} & set(map(type, saved.values())):
         raise InvalidInput(f"{path} {vocabulary_problem(saved)}")
     if tensor is None:
         raise InvalidInput(f"{path} holds neither a list of ids nor an object of ids and rows")

@@ -79,6 +79,7 @@ def test_a_vocab_json_gives_each_token_its_row(importer, vectors, saved, tokens)
         ('{"a": 0, "b": 1, "c": 1}', "see the entry 'c': 1"),
         ('{"a": 0, "b": -1, "c": 2}', "see the entry 'b': -1"),
         ('{"a": 0, "b": 1.5, "c": 2}', "see the entry 'b': 1.5"),
+        ('{"a": 0.0, "b": 1.0, "c": 2.0}', "see the entry 'a': 0.0"),
         ('{"a": 0, "b": "1", "c": 2}', "see the entry 'b': '1'"),
         ('{"a": 0, "b": true, "c": null}', "see the entry 'b': True"),
         ('{"0": "a", "7": "b", "2": "c"}', "see the entry '7': 'b'"),
