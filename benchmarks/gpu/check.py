@@ -38,11 +38,11 @@ REHEARSAL = "REHEARSAL under Triton's interpreter: no GPU was used and nothing w
 TOTAL_LIMIT_S = 570
 EXTENSIONS = "server/embank_server/transport/_native", "client/embank/bench/_sender"
 
-KERNELS = "numpy", "numba", "torch", "triton"
+KERNELS = "numpy", "ml-dtypes", "numba", "torch", "triton"
 SERVER = (
     *KERNELS,
     *("click", "cuda-bindings", "googleapis-common-protos", "grpcio", "grpcio-health-checking"),
-    *("grpcio-reflection", "ml-dtypes", "nvidia-ml-py", "prometheus-client", "protobuf"),
+    *("grpcio-reflection", "nvidia-ml-py", "prometheus-client", "protobuf"),
     *("python-json-logger", "rich", "uvloop", "xxhash"),
 )
 TESTS = "pytest", "pytest-timeout"

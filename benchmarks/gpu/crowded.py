@@ -8,6 +8,7 @@ import tempfile
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import closing
 from pathlib import Path
 
 import numpy as np
@@ -79,7 +80,7 @@ def publish_and_offload() -> None:
     model = torch.nn.Sequential(torch.nn.EmbeddingBag(50, 8), torch.nn.Linear(8, 1)).to(DEVICE)
     ids, optimizer = torch.randint(50, (4, 3)).to(DEVICE), torch.optim.SGD(model.parameters(), 0.1)
     with tempfile.TemporaryDirectory() as folder:
-        with Publisher(model, store := Path(folder) / "store") as publisher:
+        with closing(Publisher(model, store := Path(folder) / "store")) as publisher:
             publisher.publish()
             model(ids).sum().backward()
             optimizer.step()

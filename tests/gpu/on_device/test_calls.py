@@ -122,6 +122,14 @@ def test_a_graph_replays_an_op_on_new_data_and_keeps_its_error_until_it_is_asked
     replays_right()
 
 
+def test_a_graph_cannot_draw_a_seed_for_each_replay(monkeypatch):
+    values = Inputs().values
+    for name in "is_initialized", "is_current_stream_capturing":
+        monkeypatch.setattr(torch.cuda, name, lambda: True)
+    with pytest.raises(ValueError, match="pass a seed"):
+        ek.quantize_rows(values, "uint8", "stochastic")
+
+
 @pytest.mark.filterwarnings("ignore:The CUDA Graph is empty")
 def test_a_graph_cannot_hold_a_result_of_unknown_size():
     given = Inputs()
