@@ -100,13 +100,14 @@ class Awaited:
 
     def __init__(self, *args, **kwargs):
         self._client = AsyncClient(*args, **kwargs)
+        self._loop = background_loop()  # Now, or threads that call at once would each make one.
 
     def __getattr__(self, name):
         member = getattr(self._client, name)
         if not callable(member):
             return member
         return lambda *args, **kwargs: asyncio.run_coroutine_threadsafe(
-            member(*args, **kwargs), background_loop()
+            member(*args, **kwargs), self._loop
         ).result()
 
     def __enter__(self):
