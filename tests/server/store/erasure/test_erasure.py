@@ -2,6 +2,7 @@
 
 import random
 import time
+from dataclasses import replace
 from functools import partial
 
 import numpy as np
@@ -361,6 +362,24 @@ def test_an_erased_dense_row_is_missing_until_it_is_written_again(store, tmp_pat
     publish(tmp_path / "other", {"x": Table(vectors(1))})
     rollback(other := Store(tmp_path / "other"), store.head(), backup=store)
     assert missing(other) == [1, 3]
+
+
+@pytest.mark.backend("folder")
+def test_a_dense_row_that_format_2_only_zeroed_is_missing_too(store):
+    def without_patch(commit):
+        entry = commit.state.tables["dense"]
+        old = replace(entry.partitions[0], patch=None, only_zeroed=True)
+        tables = commit.state.tables | {"dense": replace(entry, partitions=(old,))}
+        commit.commit_manifest("compact", [], tables, backlog_bytes=0, metadata={})
+
+    erase(store.path, "dense", [1])
+    compact(store)
+    transaction.transact(store, without_patch)
+    assert contents(store)["dense"] == {0: 0, 2: 2}
+    put(store, "dense", {2: 5})
+    compact(store)
+    assert contents(store)["dense"] == {0: 0, 2: 5}
+    assert not store.state(store.head()).table("dense").partitions[0].only_zeroed
 
 
 def test_an_id_lifted_under_one_glob_stays_banned_under_another(store):
