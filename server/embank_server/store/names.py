@@ -60,6 +60,13 @@ def matches(name: str, glob: str) -> bool:
     return name == glob or fnmatchcase(name, glob)
 
 
+def matching(names: Collection[str], glob: str) -> list[str]:
+    """Those that `matches` finds. A plain name takes no look at the others."""
+    if set(glob).isdisjoint("*?["):
+        return [glob] if glob in names else []
+    return [name for name in names if matches(name, glob)]
+
+
 def select_tables(names: Collection[str], patterns: Iterable[str]) -> set[str]:
     """A pattern that is a table's name selects only that table; any other is a glob."""
     selected = set()

@@ -27,7 +27,7 @@ AFTER = {
     "compact": BEFORE,
     "rollback": {"dense": {0: 0, 1: 1}, "keyed": {10: 10, 40: 4}},
     "drop": {"dense": BEFORE["dense"]},
-    "erase": {"dense": {0: 5, 1: 0}, "keyed": {40: 4}},
+    "erase": {"dense": {0: 5}, "keyed": {40: 4}},
     "prune": BEFORE,
 }
 
@@ -49,7 +49,9 @@ def check_what_is_left(path, write, allowed):
     state = store.state(store.head())
     needed = {f"tables/{file.name}" for file in state.files}
     left = {name for name in files(path) if not name.startswith("commits/")}
-    assert left == needed | {"embank-store.json"}
+    spares = {name for name in left if name.startswith("erasures/")}
+    assert left - spares == needed | {"embank-store.json"}
+    assert len(spares) == len({each.glob for each in state.erasures})
     assert contents(store) in [each | {"next": {0: 1}} for each in allowed]
 
     if write == "compact":  # The sweep that was cut short can be made again.

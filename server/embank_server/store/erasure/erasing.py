@@ -25,7 +25,7 @@ from embank_server.store.errors import Damaged, InvalidInput, StoreError, Versio
 from embank_server.store.files import forever
 from embank_server.store.log.commits import Erasure, ErasureList, Metadata, TableEntry
 from embank_server.store.log.transaction import Transaction, transact
-from embank_server.store.names import CALLER_KEY, check_glob, check_metadata, matches
+from embank_server.store.names import CALLER_KEY, check_glob, check_metadata, matching
 from embank_server.store.reader import State, Store
 from embank_server.store.tables.arrays import check_id_kind
 
@@ -153,7 +153,7 @@ def _newest(store: Store) -> State:
 
 
 def _matching(state: State, glob: str, strings: bool) -> list[TableEntry]:
-    tables = [entry for name, entry in state.tables.items() if matches(name, glob)]
+    tables = [state.tables[name] for name in matching(state.tables, glob)]
     for entry in tables:
         check_id_kind(entry, strings)
     return tables
@@ -163,7 +163,7 @@ def check_erased_ahead(state: State, name: str, strings: bool | None) -> None:
     """For the first table that a glob matches. Until then, nothing could check its kind of ids."""
     for glob, last in {each.glob: each for each in state.erased(name).lists}.items():
         is_other_kind = {last.string_ids, strings} == {True, False}
-        if is_other_kind and not any(matches(table, glob) for table in state.tables):
+        if is_other_kind and not matching(state.tables, glob):
             own, other = ("string", "integer") if strings else ("integer", "string")
             raise InvalidInput(
                 f"table {name!r} has {own} ids, and the glob {glob!r} has erased only {other} ids, "

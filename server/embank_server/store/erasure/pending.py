@@ -9,7 +9,7 @@ from embank_server.store.layout import TABLE_FILE_NAME
 from embank_server.store.log.clocks import USUAL_SKEW_S
 from embank_server.store.log.commits import Manifest
 from embank_server.store.log.history import DAY_S, Retention, read_history
-from embank_server.store.names import matches
+from embank_server.store.names import matching
 from embank_server.store.reader import State, Store
 from embank_server.store.upkeep.needs import Needs
 
@@ -64,7 +64,7 @@ def _swept(manifest: Manifest, glob: str) -> int:
 
     An upsert that one table needs can also hold rows of another, even of one that is dropped.
     """
-    files = (entry.swept for name, entry in manifest.tables.items() if matches(name, glob))
+    files = (manifest.tables[name].swept for name in matching(manifest.tables, glob))
     return min([manifest.covers, *files])
 
 
