@@ -183,18 +183,11 @@ class _Request:
         """`sizes` are the pooled reads' numbers of bags. The first `needed` are no guesses."""
         self._reads, self._bags, self._sizes = reads, bags, sizes
         self._ids = [read.tensors[0].numpy(force=True) for read in reads]
-        counts = [ids.size for ids, own in zip(self._ids, bags, strict=True) if not own]
-        short = [count for count in counts if 0 < count <= _MAX_SHORT_IDS] if counts[1:] else []
-        batched = [size for size in sizes if size != 1]
-        self._batch_size = max(batched) if batched else mode(short or [1])
-        of_rows = {self._batch_size: _Place.POOLED, 1: _Place.SHARED_POOLED}
-        places = [
-            (_Place.SHARED_POOLED if size == 1 else _Place.POOLED)
-            if own
-            else of_rows.get(ids.size if ids.size in short else -1, _Place.SEQUENCE)
-            for ids, own, size in zip(self._ids, bags, sizes, strict=True)
-        ]
-        self._schema = _schema(tuple([read.plan for read in reads]), tuple(places), needed)
+        counts = tuple(
+            [None if own else ids.size for ids, own in zip(self._ids, bags, strict=True)]
+        )
+        self._batch_size, places = _lay_out(counts, tuple(sizes))
+        self._schema = _schema(tuple([read.plan for read in reads]), places, needed)
 
     def send(self, client: str, version: int | None) -> tuple[list[Any], int]:
         schema = self._schema
@@ -267,6 +260,25 @@ class _Request:
                     f"table {feature.table!r} has dim {found} at version {reply.version}, "
                     f"but the model needs {dim}"
                 )
+
+
+@lru_cache(maxsize=1024)
+def _lay_out(
+    counts: tuple[int | None, ...], sizes: tuple[int, ...]
+) -> tuple[int, tuple[_Place, ...]]:
+    """The batch size and each read's place, from its number of ids or, if None, of bags."""
+    of_rows = [count for count in counts if count is not None]
+    short = [count for count in of_rows if 0 < count <= _MAX_SHORT_IDS and len(of_rows) > 1]
+    batch_size = max((size for size in sizes if size != 1), default=mode(short or [1]))
+    places = []
+    for count, size in zip(counts, sizes, strict=True):
+        if count is not None and not (count in (1, batch_size) and count in short):
+            places.append(_Place.SEQUENCE)
+        elif (size if count is None else count) == 1:
+            places.append(_Place.SHARED_POOLED)
+        else:
+            places.append(_Place.POOLED)
+    return batch_size, tuple(places)
 
 
 def _split(pooled: Any, widths: list[int]) -> Iterator[Tensor]:
