@@ -8,7 +8,13 @@ from embank_server.transport import interface
 def layouts() -> dict[str, tuple[int, dict[str, int]]]: ...
 
 class Tls:
-    def __init__(self, key: bytes, chain: bytes, client_ca: bytes | None) -> None: ...
+    def __init__(
+        self,
+        key: bytes,
+        chain: bytes,
+        client_ca: bytes | None,
+        on_failure: Callable[[str | None, str], None],
+    ) -> None: ...
 
 class Batch:
     @property

@@ -4,8 +4,10 @@ import asyncio
 import contextlib
 import functools
 import logging
+import re
 import socket
 import threading
+import time
 from collections.abc import Callable
 
 from embank_server.addresses import UnixAddress
@@ -14,6 +16,8 @@ from embank_server.transport import _native, interface
 from embank_server.transport.interface import Pems, Span, Wiring
 
 log = logging.getLogger(__name__)
+
+_HANDSHAKE_LINES, _HANDSHAKE_PERIOD_S = 10, 60.0
 
 
 def _check_twins() -> None:
@@ -105,10 +109,10 @@ class _Certificates:
     """rustls is stricter than OpenSSL, so it may refuse files that have passed their check."""
 
     def __init__(self, pems: Callable[[], Pems]) -> None:
-        self._pems = pems
+        self._pems, self._failures = pems, _FailedHandshakes()
         self._configure = functools.lru_cache(1)(self._configure_anew)
         try:
-            self._tls = _native.Tls(*pems())
+            self._tls = _native.Tls(*pems(), self._failures.log)
         except ValueError as error:
             raise CannotServe(_unusable(error)) from None
 
@@ -118,9 +122,31 @@ class _Certificates:
 
     def _configure_anew(self, pems: Pems) -> None:
         try:
-            self._tls = _native.Tls(*pems)
+            self._tls = _native.Tls(*pems, self._failures.log)
         except ValueError as error:
             log.warning("%s; keeping the certificate in use", _unusable(error))
+
+
+class _FailedHandshakes:
+    """Logs each cause once in a period, and only a few causes: anyone can make handshakes fail."""
+
+    def __init__(self) -> None:
+        self._logged: set[str] = set()
+        self._ends_at, self._unlogged = 0.0, 0
+        self._lock = threading.Lock()
+
+    def log(self, peer: str | None, cause: str) -> None:
+        with self._lock:
+            if time.monotonic() >= self._ends_at:
+                self._logged, self._ends_at = set(), time.monotonic() + _HANDSHAKE_PERIOD_S
+            kind = re.sub(r"\d+", "", cause)  # Such as the time at which a certificate was checked.
+            if kind in self._logged or len(self._logged) >= _HANDSHAKE_LINES:
+                self._unlogged += 1
+                return
+            self._logged.add(kind)
+            unlogged, self._unlogged = self._unlogged, 0
+        others = f" ({unlogged:,} more failed since the last such line)" if unlogged else ""
+        log.warning("TLS with %s failed: %.300s%s", peer or "a local client", cause, others)
 
 
 def _unusable(error: ValueError) -> str:

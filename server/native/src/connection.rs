@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 use std::hash::{BuildHasher, RandomState};
 use std::io;
-use std::os::fd::OwnedFd;
+use std::os::fd::{AsFd, OwnedFd};
 use std::sync::Arc;
 use std::sync::atomic::{AtomicI64, AtomicU64, Ordering::Relaxed};
 use std::task::{Context, Waker};
@@ -92,7 +92,7 @@ impl Acceptor {
         next: impl Fn() -> F,
     ) where
         S: Send + 'static,
-        T: AsyncRead + AsyncWrite + Unpin + Send + 'static,
+        T: AsyncRead + AsyncWrite + AsFd + Unpin + Send + 'static,
         F: Future<Output = io::Result<S>>,
     {
         let mut stopping = self.hub.stopping.subscribe();
@@ -147,17 +147,17 @@ impl Acceptor {
 
     async fn secure<T>(&self, socket: T, peer: &Arc<Peer>) -> Option<()>
     where
-        T: AsyncRead + AsyncWrite + Unpin + Send + 'static,
+        T: AsyncRead + AsyncWrite + AsFd + Unpin + Send + 'static,
     {
         let Some(current) = &self.tls else {
             return serve(&self.hub, socket, peer).await;
         };
         let tls = Python::attach(|py| {
             let tls = current.bind(py).call0().and_then(|tls| Ok(tls.cast_into::<Tls>()?));
-            tls.map(|tls| tls.get().0.clone()).map_err(|error| error.print(py)).ok()
+            tls.map(Bound::unbind).map_err(|error| error.print(py)).ok()
         })?;
         let secured = async {
-            let socket = timeout(HANDSHAKE_TIMEOUT, tls.accept(socket)).await.ok()?.ok()?;
+            let socket = tls.get().accept(socket, HANDSHAKE_TIMEOUT).await?;
             serve(&self.hub, socket, peer).await
         };
         Box::pin(secured).await

@@ -6,6 +6,7 @@
 mod authority;
 mod batch;
 mod call;
+mod client_certificates;
 mod connection;
 mod cork;
 mod exchange;
