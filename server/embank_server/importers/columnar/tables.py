@@ -85,7 +85,7 @@ class _ColumnarTable:
             raise InvalidInput(f"{options.file} has no columns")
         choice = choose_columns(columns, True, options)
         self._id, self._values = choice.id, choice.values
-        self.id_column = choice.id and str(choice.id)
+        self.id_column = str(choice.id) if choice.id else None
         used = [*choice.values, *([choice.id] if choice.id else [])]
         self._names = [column.name for column in used]
         for part in parts:

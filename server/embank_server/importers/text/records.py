@@ -45,8 +45,7 @@ def split_records(text: str, delimiter: str, quoted: bool, first_line: int) -> l
         lines = enumerate(text.split("\n"), first_line)
         return [Record(number, words) for number, line in lines if (words := WORD.findall(line))]
     csv.field_size_limit(max(len(text), csv.field_size_limit()))
-    quoting = csv.QUOTE_MINIMAL if quoted else csv.QUOTE_NONE
-    reader = csv.reader(io.StringIO(text), delimiter=delimiter, quoting=quoting)
+    reader = csv.reader(io.StringIO(text), delimiter=delimiter, quotechar='"' if quoted else None)
     records, line = [], first_line
     for cells in reader:
         while cells and not cells[-1].strip(BLANKS):

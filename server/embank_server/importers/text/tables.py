@@ -68,7 +68,7 @@ class _TextTable:
 
         choice = choose_columns(dialect.columns, dialect.named, options)
         self._id = choice.id.position if choice.id else None
-        self.id_column = choice.id and str(choice.id)
+        self.id_column = str(choice.id) if choice.id else None
         self._values = [column.position for column in choice.values]
         self._in_one_cell = choice.values[0].kind == "vector"
         self._known = {column.position for column in dialect.columns}
