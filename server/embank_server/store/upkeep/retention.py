@@ -12,7 +12,7 @@ from embank_server.store.log.history import DAY_S, History, Retention
 _ROLLOUTS = "import", "drop", "rollback", "restore"
 _MINUTE_S, _HOUR_S = 60, 3600
 # Up to which age points in time are how far apart. A week has about 25 of them.
-_SPACINGS_S = {
+_SPACINGS_S: dict[float, float] = {
     5 * _MINUTE_S: _MINUTE_S,
     15 * _MINUTE_S: 5 * _MINUTE_S,
     _HOUR_S: 15 * _MINUTE_S,
