@@ -38,32 +38,26 @@ class PathOrUrl(click.Path):
         return super().convert(value, param, ctx)
 
 
-class Duration(click.ParamType):
+def parse_duration(text: str) -> float:
     """Such as 90s, 15m, 2h or 30d, as seconds."""
-
-    name = "duration"
-
-    def convert(self, value: Any, param: click.Parameter | None, ctx: click.Context | None) -> Any:
-        if not (match := _DURATION.fullmatch(value)) or not float(match[1]):
-            self.fail(f"{value!r} is no length of time such as 90s, 15m, 2h or 30d", param, ctx)
-        return float(match[1]) * _UNITS_S[match[2]]
+    if not (match := _DURATION.fullmatch(text)) or not float(match[1]):
+        raise click.BadParameter(f"{text!r} is no length of time such as 90s, 15m, 2h or 30d")
+    return float(match[1]) * _UNITS_S[match[2]]
 
 
-class Moment(click.ParamType):
-    """An ISO 8601 time with its zone, or a `Duration` ago, as Unix time."""
-
-    name = "time"
-
-    def convert(self, value: Any, param: click.Parameter | None, ctx: click.Context | None) -> Any:
-        if _DURATION.fullmatch(value):
-            return max(0.0, time.time() - Duration().convert(value, param, ctx))
-        try:
-            moment = datetime.fromisoformat(value)
-        except ValueError:
-            self.fail(f"{value!r} is no time such as 2026-03-01T14:30Z, or 2h for 2 hours ago")
-        if moment.tzinfo is None:
-            self.fail(f"{value!r} has no time zone; write it as 2026-03-01T14:30Z, or with +01:00")
-        return max(0.0, moment.timestamp())
+def _parse_time(text: str) -> float:
+    """An ISO 8601 time with its zone, or how long ago, as Unix time."""
+    if _DURATION.fullmatch(text):
+        return max(0.0, time.time() - parse_duration(text))
+    try:
+        moment = datetime.fromisoformat(text)
+    except ValueError:
+        raise click.BadParameter(
+            f"{text!r} is no time such as 2026-03-01T14:30Z, or 2h for 2 hours ago"
+        ) from None
+    if moment.tzinfo is None:
+        raise click.BadParameter(f"{text!r} has no time zone; end it with Z for UTC, or as +01:00")
+    return max(0.0, moment.timestamp())
 
 
 def selecting_by_flags_only(command: click.Command) -> click.Command:
@@ -118,7 +112,8 @@ backup_option = click.option(
 )
 at_option = click.option(
     "--at",
-    type=Moment(),
+    type=_parse_time,
+    metavar="TIME",
     envvar=(),
     help="The newest kept version as of this time: 2026-03-01T14:30Z, or 2h for 2 hours ago.",
 )

@@ -9,11 +9,11 @@ import click
 
 from embank.commands import printable
 from embank_server.cli.arguments import (
-    Duration,
     PathOrUrl,
     announce,
     backup_option,
     open_store,
+    parse_duration,
     size_text,
     store_argument,
 )
@@ -54,7 +54,8 @@ def compact(store: Path) -> None:
 )
 @click.option(
     "--keep-every",
-    type=Duration(),
+    type=parse_duration,
+    metavar="DURATION",
     help="The least time between points in time. Each can hold a copy of the tables that have "
     "changed.  [default: 1m]",
 )

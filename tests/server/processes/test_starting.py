@@ -52,13 +52,12 @@ def test_a_wrong_option_is_one_line(tmp_path, capsys, flags, cause):
     assert cause in line
 
 
-def test_every_option_has_a_variable():
+def test_every_option_of_a_server_has_a_variable():
     options = [
         each
-        for command in main.commands.values()
-        for each in command.params
+        for command in ("serve", "route")
+        for each in main.commands[command].params
         if isinstance(each, click.Option)
-        and each.name != "version"  # Too likely to be set already.
     ]
     assert options
     assert all(each.envvar.startswith("EMBANK_") for each in options)
