@@ -27,7 +27,7 @@ from benchmarks.serving.meters import cpu_seconds
 from embank import AsyncClient, Bag, Client
 from embank_kernels import cpu
 from embank_kernels.backend import METRICS
-from embank_kernels.cpu.ops.pooling import pool_bags
+from embank_kernels.cpu.ops.pooling import NO_CODER, pool_bags
 from embank_kernels.cpu.ops.scoring import score_bags
 from embank_kernels.formats import FP32, UINT8
 from embank_kernels.pooling import PooledFeature, PoolLayout
@@ -115,7 +115,9 @@ def compare_kernels(rows: np.ndarray, query: np.ndarray, calls: int) -> list[obj
     targets, queries = np.array([sums.ctypes.data]), np.array([query.ctypes.data])
 
     def pool(call: int) -> None:
-        pool_bags(addresses[call], bounds, None, layout.columns, 1, FP32.number, targets, None)
+        pool_bags(
+            addresses[call], bounds, None, layout.columns, 1, FP32.number, targets, None, NO_CODER
+        )
 
     def score(metric, call: int) -> None:
         kind = UINT8.number, rows.shape[1], DIM, METRICS.index(metric)

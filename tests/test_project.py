@@ -76,7 +76,15 @@ def test_the_public_names_are_those_that_we_keep():
     import embank_kernels
     import embank_server
 
-    assert embank_server.__all__ == ["StoreError", "Table", "erase", "publish", "sources", "upsert"]
+    assert embank_server.__all__ == [
+        "StoreError",
+        "Table",
+        "erase",
+        "open",
+        "publish",
+        "sources",
+        "upsert",
+    ]
     for package in embank_server, embank_kernels:
         assert all(callable(getattr(package, name)) for name in package.__all__)
 

@@ -12,6 +12,12 @@ from embank.v1 import tensor_pb2 as pb
 from embank.wire import DTYPE_NUMBERS, DTYPES
 
 VALUE_DTYPES = {"fp32": pb.D_TYPE_FP32, "fp16": pb.D_TYPE_FP16, "bf16": pb.D_TYPE_BF16}
+CODE_DTYPES = {
+    "fp8_e4m3": pb.D_TYPE_FP8_E4M3,
+    "fp8_e5m2": pb.D_TYPE_FP8_E5M2,
+    "uint8": pb.D_TYPE_UINT8,
+}
+REPLY_DTYPES = VALUE_DTYPES | CODE_DTYPES
 _EXACT_IN_FP32 = 2**24  # It holds every integer up to this.
 _VALUE_TYPES = [DTYPES[number] for number in VALUE_DTYPES.values()]
 

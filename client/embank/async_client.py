@@ -11,7 +11,7 @@ import grpc
 
 from embank import forks, scoring, table_calls, tensor_calls
 from embank.bundles import Bundles, StreamEnded, stream_deadline_error
-from embank.calls import Call, Session
+from embank.calls import Call, Remote, Session
 from embank.errors import EmbankError, call_error, closed_error
 from embank.pool import Pool
 
@@ -34,7 +34,7 @@ def _awaitable(
     return method
 
 
-class AsyncClient(Session):
+class AsyncClient(Remote):
     """`Client` for asyncio. It belongs to the event loop of its first call."""
 
     _pool: "Pool[AsyncStream] | None" = None

@@ -19,6 +19,7 @@ _READY_DTYPES = frozenset(map(np.dtype, ["<i4", "<i8"]))
 _ID_DTYPES = _READY_DTYPES | {np.dtype("<u8")}
 _LISTS = {list, tuple}
 _describe = operator.attrgetter("dtype", "shape", "strides")
+_WORTH_NARROWING_BYTES = 8 << 10
 _MAX_KEPT_LENGTHS = 1 << 15  # In each entry of a cache.
 
 
@@ -68,6 +69,17 @@ def flatten(schema: Schema, inputs: Any, weights: Mapping[str, Any] | None) -> B
     raise InvalidRequest(
         f"inputs must be a dict, a Batch or a KeyedJaggedTensor, not {type(inputs).__name__}"
     )
+
+
+def narrowed(parts: list[NDArray[Any]], size_bytes: int) -> tuple[list[NDArray[Any]], int]:
+    """The same ids and their bytes, as int32 if they all fit. A few are not worth a look."""
+    if size_bytes < _WORTH_NARROWING_BYTES or parts[0].itemsize == 4:
+        return parts, size_bytes
+    if parts[0].size and not -(2**31) <= parts[0].item(0) < 2**31:  # As with hashes.
+        return parts, size_bytes
+    wide = parts[0] if len(parts) == 1 else np.concatenate(parts, axis=None)
+    narrow = wide.astype(np.int32)
+    return ([narrow], narrow.nbytes) if (narrow == wide).all() else (parts, size_bytes)
 
 
 def string_features(schema: Schema, buffers: Buffers) -> frozenset[str]:

@@ -8,7 +8,7 @@ import re
 import threading
 import time
 from collections.abc import Callable, Mapping
-from typing import Any, Generic, TypedDict, TypeVar
+from typing import Any, ClassVar, Generic, TypedDict, TypeVar
 
 from grpc import StatusCode
 
@@ -16,6 +16,7 @@ from embank.bundles import MAX_BUNDLE_BYTES
 from embank.channels import Endpoint, Tls
 from embank.errors import DeadlineExceeded, EmbankError, InvalidRequest, Overloaded, Unavailable
 from embank.features import Feature, Schema
+from embank.replies import Reply
 from embank.string_ids import with_string
 
 T = TypeVar("T")
@@ -38,7 +39,37 @@ class CallOptions(TypedDict, total=False):
 
 
 class Session:
-    """What a client is given, and the newest version that it has seen."""
+    """What all calls of one client share, whether a server answers them or the process itself."""
+
+    _headers: tuple[tuple[str, str], ...] = ()
+    _stream = False
+    _read_reply: ClassVar[Any] = Reply  # Takes a schema, what was answered, and a seed.
+
+    def __init__(self, *, timeout_s: float = 10.0, max_retries: int | None = None) -> None:
+        if max_retries is not None and max_retries < 0:
+            raise InvalidRequest(f"max_retries is {max_retries}; it must not be negative")
+        self._timeout_s = _checked_timeout(timeout_s)
+        self._max_retries = max_retries
+        self._version = 0
+        self._closed = False
+        self._last_schema: tuple[list[Feature], Schema | None] = [], None
+        self._lock = threading.Lock()
+
+    @property
+    def version(self) -> int:
+        """The newest version that this client has read or written, or 0. Unless it is given an
+        exact `version`, it never reads an older one."""
+        return self._version
+
+    def _saw(self, version: int) -> int:
+        if version > self._version:
+            with self._lock:
+                self._version = max(self._version, version)
+        return version
+
+
+class Remote(Session):
+    """What a client of a server is given."""
 
     def __init__(
         self,
@@ -62,34 +93,16 @@ class Session:
             tls: Without it, the connections are not encrypted.
             token: A bearer token.
         """
+        super().__init__(timeout_s=timeout_s, max_retries=max_retries)
         if connections < 1:
             raise InvalidRequest(f"connections is {connections}; it must be at least 1")
-        if max_retries is not None and max_retries < 0:
-            raise InvalidRequest(f"max_retries is {max_retries}; it must not be negative")
         if tls is not None and not isinstance(tls, Tls):
             raise InvalidRequest(f"tls is {tls!r}; pass an embank.Tls")
         self._endpoint = Endpoint(address, tls, token)
-        self._timeout_s = _checked_timeout(timeout_s)
-        self._max_retries = max_retries
+        self._headers = self._endpoint.headers
         self._connections = connections
         self._stream = stream
         self._tls = tls
-        self._version = 0
-        self._closed = False
-        self._last_schema: tuple[list[Feature], Schema | None] = [], None
-        self._lock = threading.Lock()
-
-    @property
-    def version(self) -> int:
-        """The newest version that this client has read or written, or 0. Unless it is given an
-        exact `version`, it never reads an older one."""
-        return self._version
-
-    def _saw(self, version: int) -> int:
-        if version > self._version:
-            with self._lock:
-                self._version = max(self._version, version)
-        return version
 
 
 class Call(Generic[T]):
@@ -107,7 +120,7 @@ class Call(Generic[T]):
         options: CallOptions,
         given: Any = None,
     ) -> None:
-        self.headers = session._endpoint.headers
+        self.headers = session._headers
         timeout_s = session._timeout_s
         self.may_stream = session._stream and rpc in _STREAMED and len(request) <= MAX_BUNDLE_BYTES
         if options:
@@ -139,10 +152,14 @@ class Call(Generic[T]):
         pause = _jitter.uniform(longest / 2, longest)
         spent = self._retries == self._session._max_retries or pause >= self.remaining_s()
         if spent or not self._may_repeat(error):
-            raise with_string(error, self._given) from None
+            raise self.explained(error) from None
         self._retries += 1
         self._last_error = error
         return pause
+
+    def explained(self, error: EmbankError) -> EmbankError:
+        """With the caller's own string in place of an id's hash."""
+        return with_string(error, self._given)
 
     def _may_repeat(self, error: EmbankError) -> bool:
         if isinstance(error, Overloaded):

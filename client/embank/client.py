@@ -12,7 +12,7 @@ import grpc
 
 from embank import forks, scoring, table_calls, tensor_calls
 from embank.bundles import Bundles, StreamEnded, stream_deadline_error
-from embank.calls import Call, Session
+from embank.calls import Call, Remote, Session
 from embank.errors import EmbankError, call_error, closed_error
 from embank.pool import Pool
 
@@ -35,7 +35,7 @@ def _blocking(
     return method
 
 
-class Client(Session):
+class Client(Remote):
     """Calls an Embank server or router. Threads may share one; after a fork it reconnects.
 
     Every method also takes `timeout_s`, and `headers`: gRPC metadata such as a `traceparent`.

@@ -116,6 +116,7 @@ class Schema:
         self.reports_missing = features[0].report_missing
         self.shared = {each.name for each in features if each.shared}
         self.weighted = {each.name for each in features if each.weighted}
+        self.quantized = {each.name for each in features if each.quantized}
         pooled = [each for each in features if each.output in _POOLED]
         self.pooled = tuple(each.name for each in pooled if not each.shared)
         self.shared_pooled = tuple(each.name for each in pooled if each.shared)

@@ -1,5 +1,6 @@
-"""Values held as codes, as Convert and quantized sequences return them."""
+"""Values held as codes, as Convert and lookups return them."""
 
+import importlib
 from dataclasses import dataclass
 from typing import Any
 
@@ -12,7 +13,7 @@ from embank.options import choose
 from embank.v1.tensor_pb2 import QuantizedTensor as Message
 from embank.wire import DTYPES, FORMAT_NAMES
 
-_PACKED_BITS = {"uint4": 4, "uint2": 2}
+PACKED_BITS = {"uint4": 4, "uint2": 2}
 
 
 @dataclass(frozen=True, eq=False)
@@ -27,6 +28,8 @@ class Quantized:
         scales: fp32, shaped to broadcast. None for "fp32", "fp16" and "bf16".
         biases: Like `scales`, for "uint8", "uint4" and "uint2" only.
         seed: The seed of stochastic rounding, whether given or drawn by the server.
+        widths: For pooled features side by side, the dim of each. `scales` and `biases` then have
+            a column for each feature.
     """
 
     format: str
@@ -35,21 +38,33 @@ class Quantized:
     scales: NDArray[np.float32] | None = None
     biases: NDArray[np.float32] | None = None
     seed: int | None = None
+    widths: tuple[int, ...] | None = None
 
     def dequantize(self, dtype: str = "fp32") -> NDArray[Any]:
         """The values, computed here with NumPy, in "fp32", "fp16" or "bf16"."""
         result = DTYPES[choose("dtype", dtype, VALUE_DTYPES)]
         codes = self.codes
-        if bits := _PACKED_BITS.get(self.format):
+        if bits := PACKED_BITS.get(self.format):
             apart = np.stack([codes >> at & 2**bits - 1 for at in range(0, 8, bits)], axis=-1)
             codes = apart.reshape(*codes.shape[:-1], codes.shape[-1] * 8 // bits)[..., : self.dim]
         values = codes.astype(np.float32)
         with np.errstate(over="ignore"):
             if self.scales is not None:
-                values *= self.scales
+                values *= self._for_each_column(self.scales)
             if self.biases is not None:
-                values += self.biases
+                values += self._for_each_column(self.biases)
             return values.astype(result, copy=False)
+
+    def to_torch(self, device: Any = None, dtype: Any = None) -> Any:
+        """The values as a torch tensor, fp32 unless `dtype` says otherwise.
+
+        Only the codes cross to `device`, where they are decoded. By default that is the current GPU
+        if there is one.
+        """
+        return importlib.import_module("embank.torch.decoding").decode(self, device, dtype)
+
+    def _for_each_column(self, numbers: NDArray[np.float32]) -> NDArray[np.float32]:
+        return numbers if self.widths is None else numbers.repeat(self.widths, axis=-1)
 
 
 def read_quantized(message: memoryview, seed: int | None = None) -> Quantized:

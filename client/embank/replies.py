@@ -9,13 +9,14 @@ from typing import Any, Self
 import numpy as np
 from numpy.typing import NDArray
 
+from embank.arrays import CODE_DTYPES
 from embank.errors import InvalidRequest
 from embank.features import Schema
 from embank.fields import field_numbers, read_fields, read_integers, read_tensor
-from embank.quantized import read_quantized
+from embank.quantized import Quantized, read_quantized
 from embank.v1 import table_pb2
 from embank.v1.lookup_pb2 import LookupResponse, MissingIds, Pooled, Sequence
-from embank.wire import FORMAT_NAMES, decode_tensor
+from embank.wire import DTYPES, FORMAT_NAMES, decode_tensor
 
 _VERSION, _POOLED, _SHARED, _SEQUENCES, _MISSING = field_numbers(
     LookupResponse, "version", "pooled", "shared_pooled", "sequences", "missing_counts"
@@ -23,6 +24,8 @@ _VERSION, _POOLED, _SHARED, _SEQUENCES, _MISSING = field_numbers(
 [_MISSING_IDS] = field_numbers(LookupResponse, "missing_ids")
 [_IDS] = field_numbers(MissingIds, "ids")
 _POOLED_VALUES, _OFFSETS = field_numbers(Pooled, "values", "column_offsets")
+_SCALES, _BIASES = field_numbers(Pooled, "scales", "biases")
+_CODE_FORMATS = {DTYPES[number]: name for name, number in CODE_DTYPES.items()}
 _NAME, _LENGTHS, _VALUES, _QUANTIZED = field_numbers(
     Sequence, "name", "lengths", "values", "quantized"
 )
@@ -37,16 +40,17 @@ class Reply(Mapping[str, Any]):
     Attributes:
         version: The one version of the store that every row was read from.
         pooled: [batch, total dim]: the per-sample pooled features side by side, or None if there
-            are none. Their entries in the reply are views of it.
+            are none. Their entries in the reply are views of it. With a dtype of 8 bits it is a
+            `Quantized`, and so is every entry.
         shared_pooled: [1, total dim]: the same for shared pooled features.
         lengths: For each jagged or padded feature, the number of rows that each bag kept.
     """
 
-    pooled: NDArray[Any] | None = None
-    shared_pooled: NDArray[Any] | None = None
+    pooled: Any = None
+    shared_pooled: Any = None
 
-    def __init__(self, schema: Schema, message: memoryview) -> None:
-        fields = read_fields(message)
+    def __init__(self, schema: Schema, message: memoryview, seed: int | None = None) -> None:
+        fields, self._seed = read_fields(message), seed
         self.version: int = fields[_VERSION][-1] if _VERSION in fields else 0
         self.lengths: dict[str, NDArray[np.int32]] = {}
         self._schema = schema
@@ -87,9 +91,17 @@ class Reply(Mapping[str, Any]):
         if name in self._sequences:
             return self._sequences[name]
         columns = self.columns[name]
-        pooled = self.shared_pooled if name in self._schema.shared else self.pooled
-        assert pooled is not None
-        return pooled[:, columns]
+        is_shared = name in self._schema.shared
+        pooled = self.shared_pooled if is_shared else self.pooled
+        if not isinstance(pooled, Quantized):
+            return pooled[:, columns]
+        at = (self._schema.shared_pooled if is_shared else self._schema.pooled).index(name)
+        scales, biases = (
+            None if each is None else each[:, at : at + 1]
+            for each in (pooled.scales, pooled.biases)
+        )
+        dim = columns.stop - columns.start
+        return Quantized(pooled.format, dim, pooled.codes[:, columns], scales, biases, pooled.seed)
 
     def __iter__(self) -> Iterator[str]:
         return iter(self._schema.names)
@@ -100,19 +112,31 @@ class Reply(Mapping[str, Any]):
     def __repr__(self) -> str:
         return f"Reply(version={self.version}, features={list(self)})"
 
-    def _read_pooled(self, message: memoryview, names: tuple[str, ...]) -> NDArray[Any]:
+    def _read_pooled(self, message: memoryview, names: tuple[str, ...]) -> Any:
         fields = read_fields(message)
         # Read only if asked for. A view would keep the whole message alive until then.
         offsets = [each if type(each) is int else each.tobytes() for each in fields[_OFFSETS]]
         self._offsets.append((names, offsets))
-        return read_tensor(fields[_POOLED_VALUES][-1])
+        values = read_tensor(fields[_POOLED_VALUES][-1])
+        if _SCALES not in fields:
+            return values
+        return Quantized(
+            _CODE_FORMATS[values.dtype],
+            values.shape[1],
+            values,
+            read_tensor(fields[_SCALES][-1]),
+            read_tensor(fields[_BIASES][-1]) if _BIASES in fields else None,
+            self._seed,
+            tuple(end - start for start, end in pairwise(read_integers(offsets))),
+        )
 
     def _read_sequence(self, message: memoryview) -> None:
         fields = read_fields(message)
         name = str(fields[_NAME][-1], "utf-8")
         self.lengths[name] = read_tensor(fields[_LENGTHS][-1])
         if _QUANTIZED in fields:
-            self._sequences[name] = read_quantized(fields[_QUANTIZED][-1])
+            seed = None if name in self._schema.quantized else self._seed  # Its table's own codes.
+            self._sequences[name] = read_quantized(fields[_QUANTIZED][-1], seed)
         else:
             self._sequences[name] = read_tensor(fields[_VALUES][-1])
 

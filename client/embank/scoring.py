@@ -9,6 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from embank.arrays import as_array, as_values
+from embank.batches import narrowed
 from embank.calls import Call, CallOptions, Session
 from embank.errors import InvalidRequest
 from embank.features import Feature, Missing
@@ -118,8 +119,9 @@ def score(
         raise InvalidRequest(f"an option has the wrong type: {error}") from None
     sizes = [len(each) for each in (*bags, *query_bags)]
     parts: list[Any] = [head, _tensor_header(_LENGTHS, _INT64, 8 * len(sizes))]
-    parts += np.array(sizes, _INT64), _tensor_header(_IDS, _INT64, 8 * sum(sizes))
-    parts += *bags, *query_bags
+    ids, size_bytes = narrowed([*bags, *query_bags], 8 * sum(sizes))
+    id_dtype = ids[0].dtype if ids else _INT64
+    parts += np.array(sizes, _INT64), _tensor_header(_IDS, id_dtype, size_bytes), *ids
     if floats:
         parts += _tensor_header(floats[0], _FLOAT32, floats[1].nbytes), floats[1]
 

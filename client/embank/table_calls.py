@@ -1,18 +1,18 @@
 """The calls that read and write tables. Each function becomes a method of both clients."""
 
+import secrets
 from collections.abc import Mapping, Sequence
 from functools import lru_cache
-from typing import Any, Unpack
+from typing import Any, Literal, Unpack
 
 import numpy as np
-from numpy.typing import NDArray
 
-from embank.arrays import VALUE_DTYPES, as_values
-from embank.batches import Batch, Buffers, Matrices, flatten, string_features
+from embank.arrays import REPLY_DTYPES, as_values
+from embank.batches import Batch, Buffers, Matrices, flatten, narrowed, string_features
 from embank.calls import Call, CallOptions, Session
 from embank.errors import InvalidRequest
 from embank.features import Feature, Missing, Schema, schema_of
-from embank.fields import field_numbers, tensor_header
+from embank.fields import field_numbers, integer_field, tensor_header
 from embank.ids import Hashed, ids_and_strings, ids_of_one_kind
 from embank.options import choose, unsigned
 from embank.replies import Erasure, Reply, TableInfo, table_info
@@ -21,7 +21,11 @@ from embank.v1.lookup_pb2 import LookupRequest
 from embank.v1.tensor_pb2 import Tensor
 from embank.wire import encode_tensor
 
-_IDS, _LENGTHS, _WEIGHTS = field_numbers(LookupRequest, "ids", "lengths", "weights")
+Rounding = Literal["nearest", "stochastic"]
+
+_IDS, _LENGTHS, _WEIGHTS, _SEED = field_numbers(
+    LookupRequest, "ids", "lengths", "weights", "rounding_seed"
+)
 _tensor_header = lru_cache(maxsize=1024)(tensor_header)
 
 
@@ -32,6 +36,8 @@ def lookup(
     *,
     weights: Mapping[str, Any] | None = None,
     dtype: str = "fp32",
+    rounding: Rounding = "nearest",
+    seed: int | None = None,
     version: int | None = None,
     min_version: int | None = None,
     report_missing: bool = False,
@@ -43,7 +49,9 @@ def lookup(
         inputs: A dict from each feature's name to its bags of ids, a `Batch` or a
             KeyedJaggedTensor. Bags are a list of lists, or an array or tensor [bags, ids].
         weights: With a dict, the bags of weights of each weighted feature.
-        dtype: Of the reply: "fp32", "fp16" or "bf16".
+        dtype: Of the reply: "fp32", "fp16" or "bf16"; or "fp8_e4m3", "fp8_e5m2" or "uint8", which
+            make each output a `Quantized`.
+        rounding: To 8 bits. "stochastic" draws a `seed` unless it is given one.
         version: Read exactly this version.
         min_version: Read this version or a later one, waiting for it up to the deadline.
         report_missing: Have the reply's `missing_ids` filled.
@@ -56,14 +64,22 @@ def lookup(
     if report_missing:
         schema = schema.reporting_missing
     versions = versions_to_read(self, version, min_version)
+    if rounding != "nearest" or seed is not None:
+        seed = _rounding_seed(rounding, seed)
 
     def decode(message: memoryview) -> Reply:
-        reply = Reply(schema, message)
+        reply: Reply = self._read_reply(schema, message, seed)
         self._saw(reply.version)
         return reply
 
-    request = encode_lookup(schema, flatten(schema, inputs, weights), dtype, versions)
+    request = encode_lookup(schema, flatten(schema, inputs, weights), dtype, versions, seed)
     return Call(self, "Lookup", request, decode, options, (inputs, features))
+
+
+def _rounding_seed(rounding: Rounding, seed: int | None) -> int:
+    if not choose("rounding", rounding, {"nearest": False, "stochastic": True}):
+        raise InvalidRequest(f"seed {seed} applies to stochastic rounding only")
+    return secrets.randbits(64) if seed is None else unsigned("seed", seed)
 
 
 def versions_to_read(
@@ -78,23 +94,29 @@ def versions_to_read(
 
 
 def encode_lookup(
-    schema: Schema, buffers: Buffers | Matrices, dtype: str, versions: tuple[int, int] = (0, 0)
+    schema: Schema,
+    buffers: Buffers | Matrices,
+    dtype: str,
+    versions: tuple[int, int] = (0, 0),
+    seed: int | None = None,
 ) -> bytes:
     """A LookupRequest, with `versions` as its version and min_version."""
     lengths = buffers.lengths
     if isinstance(buffers, Buffers) and buffers.strings is not None:
         schema = schema.with_string_ids(string_features(schema, buffers))
     parts: list[Any] = [
-        _head(schema, choose("dtype", dtype, VALUE_DTYPES), versions, lengths.dtype, len(lengths)),
+        _head(schema, choose("dtype", dtype, REPLY_DTYPES), versions, lengths.dtype, len(lengths)),
         lengths,
     ]
     if isinstance(buffers, Matrices):
-        parts += _tensor_header(_IDS, buffers.ids[0].dtype, buffers.size_bytes), *buffers.ids
+        ids, size_bytes = narrowed(buffers.ids, buffers.size_bytes)
     else:
-        ids, _, weights, _ = buffers
-        parts += _tensor_header(_IDS, ids.dtype, ids.nbytes), ids
-        if weights is not None:
-            parts += _tensor_header(_WEIGHTS, weights.dtype, weights.nbytes), weights
+        ids, size_bytes = narrowed([buffers.ids], buffers.ids.nbytes)
+    parts += _tensor_header(_IDS, ids[0].dtype, size_bytes), *ids
+    if isinstance(buffers, Buffers) and (weights := buffers.weights) is not None:
+        parts += _tensor_header(_WEIGHTS, weights.dtype, weights.nbytes), weights
+    if seed is not None:
+        parts.append(integer_field(_SEED, seed))
     return b"".join(parts)
 
 
@@ -119,17 +141,28 @@ def rows(
     missing: Missing = "error",
     fallback_id: int | str | None = None,
     dtype: str = "fp32",
+    rounding: Rounding = "nearest",
+    seed: int | None = None,
     version: int | None = None,
     min_version: int | None = None,
     **options: Unpack[CallOptions],
-) -> Call[NDArray[Any]]:
+) -> Call[Any]:
     """The rows of `ids`: [len(ids), dim]. The options are those of `Feature` and `lookup`."""
     feature = Feature(table, output="jagged", missing=missing, fallback_id=fallback_id)
     numbers, strings = ids_and_strings(ids, "ids")
     batch = Batch(
         Hashed(numbers) if strings is not None and strings.any() else numbers, [len(numbers)]
     )
-    whole = lookup(self, [feature], batch, dtype=dtype, version=version, min_version=min_version)
+    whole = lookup(
+        self,
+        [feature],
+        batch,
+        dtype=dtype,
+        rounding=rounding,
+        seed=seed,
+        version=version,
+        min_version=min_version,
+    )
 
     def decode(message: memoryview) -> Any:
         return whole.decode(message)[table]

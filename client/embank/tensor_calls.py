@@ -154,6 +154,8 @@ def _with_bags(
 
 def _codes(quantized: Quantized) -> pieces.Pieces:
     choose("format", quantized.format, FORMAT_NUMBERS)
+    if quantized.widths is not None:
+        raise InvalidRequest("these codes are of several features; convert each by itself")
     parts = [
         _sendable(as_array(quantized.codes, "codes")),
         None if quantized.scales is None else _fp32(quantized.scales, "scales"),

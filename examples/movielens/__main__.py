@@ -22,6 +22,7 @@ from examples.movielens.server import serving
 
 # One server holds the model four times, told apart by the prefix of the tables' names.
 PREFIXES = {"fp32": "fp32/", "uint8": "", "fp8_e4m3": "fp8_e4m3/", "uint4": "uint4/"}
+REPLY_DTYPES = "fp32", "fp16", "uint8", "fp8_e4m3", "fp8_e5m2"
 CANDIDATES = 500
 
 
@@ -55,6 +56,7 @@ def main(user: int, port: int) -> None:
             sizes = {name: table.size_bytes for name, table in client.tables().items()}
             recommend(client, data, user)
             compare_formats(client, data, sizes)
+            compare_replies(client, data)
         if keep_serving:
             with contextlib.suppress(KeyboardInterrupt):
                 suggest_commands(address, metrics_url)
@@ -97,6 +99,14 @@ def compare_formats(client: Client, data: MovieLens, table_sizes: dict[str, int]
     popular = np.stack([own[:TOP] for own in movies.values()])
     report.heading("Size and ranking quality, measured through the server")
     report.formats(data, tops, sizes, popular)
+
+
+def compare_replies(client: Client, data: MovieLens) -> None:
+    tops, sizes = {}, {}
+    for dtype in REPLY_DTYPES:
+        tops[dtype], sizes[dtype] = ranking.rank_in_caller(client, data, dtype)
+    report.heading("The same from fp32 tables, ranked by the caller from replies of each dtype")
+    report.replies(data, tops, sizes)
 
 
 def suggest_commands(address: str, metrics_url: str) -> None:

@@ -51,12 +51,7 @@ def movies(data: MovieLens, shown: np.ndarray, starred: np.ndarray) -> None:
 def formats(
     data: MovieLens, tops: dict[str, np.ndarray], sizes: dict[str, int], popular: np.ndarray
 ) -> None:
-    table = Table("format", box=box.SIMPLE_HEAD, show_edge=False)
-    for title in "bytes", f"recall@{TOP}", f"NDCG@{TOP}", f"top {TOP} kept from fp32":
-        table.add_column(title, justify="right")
-    for format, its_tops in tops.items():
-        kept = overlap(tops["fp32"], its_tops).mean()
-        table.add_row(format, f"{sizes[format]:,}", *_quality(data, its_tops), f"{kept:.1%}")
+    table = _comparison("format", data, tops, sizes)
     table.add_row("most popular", "", *_quality(data, popular), style="dim")
     console.print(Padding(table, (0, 1), expand=False))
     recall, _ = recall_and_ndcg(data, tops["fp32"])
@@ -65,6 +60,22 @@ def formats(
         "among all the movies outside that user's history. Recall has a standard error of "
         f"{recall.std() / len(recall) ** 0.5:.3f}. Bytes include the index of movie ids."
     )
+
+
+def replies(data: MovieLens, tops: dict[str, np.ndarray], sizes: dict[str, int]) -> None:
+    console.print(Padding(_comparison("reply", data, tops, sizes), (0, 1), expand=False))
+
+
+def _comparison(
+    what: str, data: MovieLens, tops: dict[str, np.ndarray], sizes: dict[str, int]
+) -> Table:
+    table = Table(what, box=box.SIMPLE_HEAD, show_edge=False)
+    for title in "bytes", f"recall@{TOP}", f"NDCG@{TOP}", f"top {TOP} kept from fp32":
+        table.add_column(title, justify="right")
+    for name, its_tops in tops.items():
+        kept = overlap(tops["fp32"], its_tops).mean()
+        table.add_row(name, f"{sizes[name]:,}", *_quality(data, its_tops), f"{kept:.1%}")
+    return table
 
 
 def _quality(data: MovieLens, tops: np.ndarray) -> list[str]:

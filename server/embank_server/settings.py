@@ -1,5 +1,6 @@
 """The checked options of a process, as plain values that can be sent to a worker."""
 
+import os
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -38,21 +39,28 @@ class HostSettings:
     log_level: str
 
 
-@dataclass(frozen=True)
-class ServeSettings:
-    host: HostSettings
-    store: Path
+@dataclass(frozen=True, kw_only=True)
+class EngineSettings:
+    """Which tables a process holds, and where."""
+
+    store: str | os.PathLike[str]
     devices: Sequence[str]  # One for each worker.
     tables: Sequence[str]
     host_tables: Sequence[str]
-    max_table_bytes: int | None
-    allow_writes: bool
+    max_table_bytes: int | None = None
+    allow_writes: bool = False
+    sweeps: bool = True  # Whether it removes erased rows from the store's files.
     wait_for_store: bool = False
     skip_unloadable: bool = False
     gpu_cache_bytes: int | None = None
     partition: tuple[int, int] = (0, 1)  # Which of how many shares of a partitioned table.
     cache_dir: Path | None = None
     max_cache_bytes: int | None = None
+
+
+@dataclass(frozen=True, kw_only=True)
+class ServeSettings(EngineSettings):
+    host: HostSettings
     threads: int = 1  # Of each worker.
 
 

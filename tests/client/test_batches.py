@@ -38,7 +38,7 @@ class Keyed:
 
 
 def request(features, inputs, **options):
-    call = lookup(Session("unused:1"), features, inputs, **options)
+    call = lookup(Session(), features, inputs, **options)
     return lookup_pb2.LookupRequest.FromString(call.request)
 
 

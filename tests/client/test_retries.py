@@ -73,7 +73,7 @@ def test_max_retries_limits_the_attempts(connect, max_retries):
 
 
 def test_pauses_grow_to_a_limit_and_never_pass_the_deadline():
-    call = Call(Session("unused:1", timeout_s=1000), "Lookup", b"", bytes, {})
+    call = Call(Session(timeout_s=1000), "Lookup", b"", bytes, {})
     pauses = [call.pause_after(embank.Overloaded("busy")) for _ in range(2000)]
     assert pauses[0] < pauses[2] < pauses[4] < pauses[6]
     assert LONGEST_PAUSE_S / 2 <= min(pauses[10:]) < max(pauses) <= LONGEST_PAUSE_S
@@ -86,7 +86,7 @@ def test_pauses_grow_to_a_limit_and_never_pass_the_deadline():
     ("rpc", "kind"), [("Lookup", embank.Overloaded), ("Upsert", embank.DeadlineExceeded)]
 )
 def test_a_retry_that_runs_out_of_time_reports_the_cause_unless_it_may_have_written(rpc, kind):
-    call = Call(Session("unused:1", timeout_s=1000), rpc, b"", bytes, {})
+    call = Call(Session(timeout_s=1000), rpc, b"", bytes, {})
     call.pause_after(embank.Overloaded("busy"))
     with pytest.raises(kind):
         call.pause_after(embank.DeadlineExceeded("late"))

@@ -19,7 +19,10 @@ def test_the_demo_beats_popularity_in_every_format_and_exits(tmp_path):
 
     assert len(re.findall(r"\((19|20)\d\d\)", output)) == 5 + 10
     rows = re.findall(r"^ +(\w+) +([\d,]+) +(0\.\d+) ", output, re.MULTILINE)
-    sizes = {format: int(size.replace(",", "")) for format, size, _ in rows}
+    sizes, replies = (
+        {n: int(size.replace(",", "")) for n, size, _ in r} for r in (rows[:4], rows[4:])
+    )
+    assert replies["fp32"] == 2 * replies["fp16"] > 2 * replies["uint8"] > 2 * replies["fp8_e4m3"]
     assert sizes["fp32"] > sizes["uint8"] == sizes["fp8_e4m3"] > sizes["uint4"]
     baseline = float(re.search(r"most popular +(0\.\d+)", output)[1])
     assert all(float(recall) > 1.5 * baseline > 0 for _, _, recall in rows)

@@ -8,6 +8,7 @@ from typing import Any
 import click
 from click.core import ParameterSource
 
+from embank.arrays import REPLY_DTYPES
 from embank.cli.connecting import FILE, FiniteFloat, connecting
 
 COUNT = click.IntRange(1)
@@ -69,7 +70,7 @@ def _read_range(ctx: click.Context, param: click.Parameter, text: str) -> tuple[
 @click.option("--output", type=click.Choice(["sum", "mean", "jagged", "padded"]), default="sum")
 @click.option("--max-length", type=COUNT, help="Cuts bags. Padded output needs it to replay.")
 @click.option("--missing", type=click.Choice(["error", "zero", "skip"]), default="error")
-@click.option("--dtype", type=click.Choice(["fp32", "fp16", "bf16"]), default="fp16")
+@click.option("--dtype", type=click.Choice(list(REPLY_DTYPES)), default="fp16")
 @click.option("--ids", type=click.Choice(["uniform", "zipf"]), default="uniform")
 @click.option("--zipf-exponent", type=FiniteFloat(), default=1.05, help="Higher is more skewed.")
 @click.option("--sample-ids", type=COUNT, default=100_000, help="Ids to fetch of each keyed table.")

@@ -94,7 +94,7 @@ class Schema(_message.Message):
     def __init__(self, features: _Optional[_Iterable[_Union[Feature, _Mapping]]] = ...) -> None: ...
 
 class LookupRequest(_message.Message):
-    __slots__ = ("schema", "batch_size", "ids", "lengths", "weights", "dtype", "version", "min_version", "report_stage_times", "queries")
+    __slots__ = ("schema", "batch_size", "ids", "lengths", "weights", "dtype", "version", "min_version", "report_stage_times", "queries", "rounding_seed")
     SCHEMA_FIELD_NUMBER: _ClassVar[int]
     BATCH_SIZE_FIELD_NUMBER: _ClassVar[int]
     IDS_FIELD_NUMBER: _ClassVar[int]
@@ -105,6 +105,7 @@ class LookupRequest(_message.Message):
     MIN_VERSION_FIELD_NUMBER: _ClassVar[int]
     REPORT_STAGE_TIMES_FIELD_NUMBER: _ClassVar[int]
     QUERIES_FIELD_NUMBER: _ClassVar[int]
+    ROUNDING_SEED_FIELD_NUMBER: _ClassVar[int]
     schema: Schema
     batch_size: int
     ids: _tensor_pb2.Tensor
@@ -115,15 +116,20 @@ class LookupRequest(_message.Message):
     min_version: int
     report_stage_times: bool
     queries: _tensor_pb2.Tensor
-    def __init__(self, schema: _Optional[_Union[Schema, _Mapping]] = ..., batch_size: _Optional[int] = ..., ids: _Optional[_Union[_tensor_pb2.Tensor, _Mapping]] = ..., lengths: _Optional[_Union[_tensor_pb2.Tensor, _Mapping]] = ..., weights: _Optional[_Union[_tensor_pb2.Tensor, _Mapping]] = ..., dtype: _Optional[_Union[_tensor_pb2.DType, str]] = ..., version: _Optional[int] = ..., min_version: _Optional[int] = ..., report_stage_times: bool = ..., queries: _Optional[_Union[_tensor_pb2.Tensor, _Mapping]] = ...) -> None: ...
+    rounding_seed: int
+    def __init__(self, schema: _Optional[_Union[Schema, _Mapping]] = ..., batch_size: _Optional[int] = ..., ids: _Optional[_Union[_tensor_pb2.Tensor, _Mapping]] = ..., lengths: _Optional[_Union[_tensor_pb2.Tensor, _Mapping]] = ..., weights: _Optional[_Union[_tensor_pb2.Tensor, _Mapping]] = ..., dtype: _Optional[_Union[_tensor_pb2.DType, str]] = ..., version: _Optional[int] = ..., min_version: _Optional[int] = ..., report_stage_times: bool = ..., queries: _Optional[_Union[_tensor_pb2.Tensor, _Mapping]] = ..., rounding_seed: _Optional[int] = ...) -> None: ...
 
 class Pooled(_message.Message):
-    __slots__ = ("values", "column_offsets")
+    __slots__ = ("values", "column_offsets", "scales", "biases")
     VALUES_FIELD_NUMBER: _ClassVar[int]
     COLUMN_OFFSETS_FIELD_NUMBER: _ClassVar[int]
+    SCALES_FIELD_NUMBER: _ClassVar[int]
+    BIASES_FIELD_NUMBER: _ClassVar[int]
     values: _tensor_pb2.Tensor
     column_offsets: _containers.RepeatedScalarFieldContainer[int]
-    def __init__(self, values: _Optional[_Union[_tensor_pb2.Tensor, _Mapping]] = ..., column_offsets: _Optional[_Iterable[int]] = ...) -> None: ...
+    scales: _tensor_pb2.Tensor
+    biases: _tensor_pb2.Tensor
+    def __init__(self, values: _Optional[_Union[_tensor_pb2.Tensor, _Mapping]] = ..., column_offsets: _Optional[_Iterable[int]] = ..., scales: _Optional[_Union[_tensor_pb2.Tensor, _Mapping]] = ..., biases: _Optional[_Union[_tensor_pb2.Tensor, _Mapping]] = ...) -> None: ...
 
 class StoredRows(_message.Message):
     __slots__ = ("format", "dim", "data", "dense_rows")

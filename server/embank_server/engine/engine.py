@@ -18,7 +18,7 @@ from embank_server.engine.tables.table import LoadedTable
 from embank_server.engine.tables.versions import Versions
 from embank_server.monitoring.instruments import Labels
 from embank_server.monitoring.metrics import ServerMetrics
-from embank_server.settings import ServeSettings
+from embank_server.settings import EngineSettings
 from embank_server.store.backends.backend import CacheSettings
 from embank_server.store.backends.opening import open_backend
 from embank_server.store.erasure.sweeper import Sweeper
@@ -38,7 +38,7 @@ class Engine:
     follower: Follower  # From `load` on.
     writer: UpsertWriter | None = None  # From `load` on, if writes are allowed.
 
-    def __init__(self, settings: ServeSettings, device: Device, metrics: ServerMetrics) -> None:
+    def __init__(self, settings: EngineSettings, device: Device, metrics: ServerMetrics) -> None:
         self.device = device
         self.place = settings.partition
         self.versions = Versions(asyncio.get_running_loop(), settings.partition[1] > 1)
@@ -46,6 +46,7 @@ class Engine:
         self.room = Room(self.versions, self._loader.max_bytes)
         self._metrics = metrics
         self._settings = settings
+        self._closing = threading.Event()
 
     def load(self) -> None:
         """Compiles every kernel and loads the newest version. Blocks."""
@@ -78,10 +79,12 @@ class Engine:
         """`on_dead_device` is called from another thread."""
         for run in self.follower.run, self._watch_device, self._tend_tables:
             threading.Thread(target=run, args=[on_dead_device], daemon=True).start()
-        self._sweeper.start()
+        if self._settings.sweeps:
+            self._sweeper.start()
 
     def close(self) -> None:
         """Blocks for as long as a commit is under way."""
+        self._closing.set()
         self.follower.stop()
         if self.writer is not None:
             self.writer.close()
@@ -102,7 +105,7 @@ class Engine:
         return Store(backend, watch)
 
     def _watch_device(self, on_dead_device: Callable[[DeviceError], object]) -> None:
-        while True:
+        while not self._closing.is_set():
             try:
                 gauges = self.device.gauges()
             except DeviceError as error:
@@ -110,10 +113,10 @@ class Engine:
                 return
             for name, value in gauges.items():
                 self._metrics.gpu[name].values[self.device.name,] = value
-            time.sleep(_DEVICE_CHECK_S)
+            self._closing.wait(_DEVICE_CHECK_S)
 
     def _tend_tables(self, on_dead_device: Callable[[DeviceError], object]) -> None:
-        while True:
+        while not self._closing.is_set():
             started = time.monotonic()
             try:
                 self.device.tend_tables()
@@ -122,7 +125,7 @@ class Engine:
                 return
             except Exception:  # Every table can still be read where it is.
                 log.exception("cannot move rows to %s", self.device.name)
-            time.sleep(max(_DEVICE_CHECK_S, 4 * (time.monotonic() - started)))
+            self._closing.wait(max(_DEVICE_CHECK_S, 4 * (time.monotonic() - started)))
 
     def _export_gauges(self, store: Store) -> None:
         metrics, follower = self._metrics, self.follower

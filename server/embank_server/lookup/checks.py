@@ -24,7 +24,11 @@ def has_too_many(request: Request, max_ids: int) -> bool:
 @EntryPoint
 def check_request(request: Request, plan: PlanRecord, max_ids: int) -> bool:
     """Sets its state, and notes in its tallies where each feature lies in its buffers."""
-    state = State.TOO_MANY if has_too_many(request, max_ids) else _check_queries(request, plan)
+    state = State.TOO_MANY if has_too_many(request, max_ids) else State.OK
+    if state == State.OK and request.has_seed and not plan.is_coded:
+        state = State.NEEDLESS_SEED
+    if state == State.OK:
+        state = _check_queries(request, plan)
     if state == State.OK:
         state = _check_lengths(request, plan)
     if state == State.OK:

@@ -55,6 +55,15 @@ def _whose(plan: Plan, position: int) -> str:
     return f"feature {quoted(plan.schema[position].name)}"
 
 
+def _needless_seed(request: Request, plan: Plan) -> Refusal:
+    return invalid(f"rounding_seed applies to the dtypes of 8 bits, not to {plan.value_dtype}")
+
+
+def _no_code(request: Request, plan: Plan) -> Refusal:
+    whose = _whose(plan, request.fault.feature)
+    return invalid(f"{whose}: its values, or their range, overflow fp32 and have no 8-bit codes")
+
+
 def _bad_query_count(request: Request, plan: Plan) -> Refusal:
     dim, batch_size = plan.query_dim, request.batch_size
     given = f"queries has {request.queries.count} values"
@@ -140,6 +149,8 @@ def _not_found(fault: Fault, plan: Plan, what: str, advice: str) -> Refusal:
 
 
 _BY_PLAN = {
+    State.NEEDLESS_SEED: _needless_seed,
+    State.NO_CODE: _no_code,
     State.BAD_QUERY_COUNT: _bad_query_count,
     State.BAD_QUERY: _bad_query,
     State.BAD_BAG_COUNT: _bad_bag_count,

@@ -11,6 +11,7 @@ The examples follow one request. Its schema has the features `seen` (summed, `mi
 from enum import IntEnum, auto
 from typing import Annotated
 
+from embank_kernels.cpu.ops.coding import Coder
 from embank_kernels.pooling import PoolColumns
 from embank_kernels.records import Byte, Float32, Inline, Record, Ref, Span
 from embank_server.transport.interface import Arrival, Reply
@@ -28,6 +29,7 @@ class OutputKind(IntEnum):
     POOLED = 0
     VALUES = auto()  # Each row, decoded.
     CODES = auto()  # Each row, as its codes, its scale and its bias.
+    RECODED = auto()  # Each row, decoded and then coded in the reply's 8 bits.
     SCORES = auto()
 
 
@@ -148,6 +150,7 @@ class PlanRecord(Record):
     pooled: Span[PoolColumns]  # The features at the head of `order`, which are pooled together.
     shared_pooled: Span[PoolColumns]  # Those at the head of the shared ones.
     per_sample_features: int
+    is_coded: bool  # Whether the reply's dtype has 8 bits.
     query_dim: int  # How many values of `queries` a request has for each sample.
     pieces: Span[Piece]  # Of a reply.
     literals: Span[Byte]
@@ -171,6 +174,7 @@ class State(IntEnum):
     NO_ROOM = auto()
     GROUP_FAILED = auto()
     TOO_MANY = auto()
+    NEEDLESS_SEED = auto()
     BAD_QUERY_COUNT = auto()
     BAD_QUERY = auto()  # position
     BAD_BAG_COUNT = auto()
@@ -181,6 +185,7 @@ class State(IntEnum):
     UNKNOWN_FALLBACK = auto()  # feature, id
     UNKNOWN_ID = auto()  # feature, id
     REPLY_TOO_LARGE = auto()
+    NO_CODE = auto()  # feature
     TWO_REQUESTS = auto()
     BROKEN_BUNDLE = auto()  # position
     HUGE_BUNDLE = auto()
@@ -269,6 +274,8 @@ class Request(Record):
     lengths: Buffer
     weights: Buffer
     queries: Buffer
+    has_seed: bool
+    seed: int  # Of stochastic rounding.
     wants_times: bool
     seconds: Seconds
     tallies: Span[Tally]  # Of a member, in the schema's order.
@@ -315,6 +322,7 @@ class Work(Record):
     # Settings.
     turn: Turn
     takes_heavy: bool
+    is_bare: bool  # Whether the batch gives each tensor its own memory, and nothing is framed.
     max_wait_ns: int
     max_ids: int
     max_reply_bytes: int
@@ -343,6 +351,8 @@ class Work(Record):
     is_counted: bool  # Whether the tables' counters have its ids. It may be resolved again.
     moments: Moments
     tallies: Span[Tally]  # Room for the members'.
+
+    coder: Ref[Coder]  # On the CPU.
 
     # Its bags, in [feature][member][sample] order. After `resolve`, the request alone gives:
     offsets: Span[int]  # [0, 1, 2, 2, 5]: where each bag starts.

@@ -3,6 +3,7 @@
 from typing import ClassVar, Protocol
 
 from embank_kernels.cpu.entry import EntryPoint
+from embank_kernels.cpu.ops.coding import Coder, Sink, make_room
 from embank_kernels.records import Span
 from embank_server.engine.devices.device import Device
 from embank_server.engine.tables.descriptors import Descriptor
@@ -44,9 +45,14 @@ class CpuStages:
 
     def __init__(self, device: Device, work: Work, histograms: Histograms) -> None:
         self._work, self._histograms = work, histograms
+        self._coder = work.coder = Coder(sinks=Span.zeros(Sink, len(work.members)))
+        self._coded_dim = 0  # The coder has room for rows this wide.
 
     def answer(self, batch: Batch, plan: Plan, snapshot: Snapshot) -> None:
         work, tables = self._work, snapshot.descriptors
+        if plan.is_coded and plan.widest_dim > self._coded_dim:
+            make_room(self._coder, plan.widest_dim)
+            self._coded_dim = plan.widest_dim
         while _find_rows.compiled(work, plan, tables):
             if not batch.reserve(work.request_count):
                 _write_replies.compiled(work, plan, tables, self._histograms)
@@ -73,7 +79,8 @@ def _find_rows(work: Work, plan: PlanRecord, tables: Span[Descriptor]) -> bool:
 def _write_replies(
     work: Work, plan: PlanRecord, tables: Span[Descriptor], histograms: Histograms
 ) -> None:
-    frame_replies(work, plan)
+    if not work.is_bare:
+        frame_replies(work, plan)
     work.moments.framed, work.moments.pad_ns = now_ns(), 0
     pool(work, plan)  # First, as it may give the scores their queries.
     for position, feature in enumerate(plan.features):
@@ -83,4 +90,7 @@ def _write_replies(
             gather(work, feature, position, tables[feature.table])
         if feature.reports_missing:
             list_missing_ids(work, position)
-    count_answers(work, plan, histograms)
+    if plan.is_coded:
+        drop_failed(work)
+    if work.member_count:
+        count_answers(work, plan, histograms)

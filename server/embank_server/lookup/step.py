@@ -48,7 +48,8 @@ class Owner(Protocol):
 class Snapshots(Protocol):
     """The part of `engine.tables.versions.Versions` that a step uses."""
 
-    newest: Snapshot
+    @property
+    def newest(self) -> Snapshot: ...
 
     def find(self, version: int, min_version: int) -> Snapshot | None: ...
 
@@ -146,13 +147,17 @@ class Step:
                     request.state, request.reply.size_bytes = State.GROUP_FAILED, 0
 
     def _answer_heavy(self, batch: Batch, plan: Plan, snapshot: Snapshot) -> None:
-        work, request = self.work, self.work.requests[0]
+        """Memory that the request needs beyond a turn's is given back afterwards."""
+        work, request, usual = self.work, self._requests[0], self.work.turn.entries
+        ids, bags, tallies = request.ids.count, request.lengths.count, len(plan.schema)
+        if max(ids, bags, tallies) <= usual:
+            self._stages.answer(batch, plan, snapshot)
+            return
         try:
-            bags, tallies = request.lengths.count, len(plan.schema)
-            resize(work, ids=request.ids.count, bags=bags, tallies=tallies)
+            resize(work, ids=ids, bags=bags, tallies=tallies)
             self._stages.answer(batch, plan, snapshot)
         finally:
-            resize(work, ids=0, bags=0, tallies=0)
+            resize(work, ids=usual, bags=usual, tallies=usual)
 
     def _finish_others(self, batch: Batch, ways: list[_Way]) -> None:
         work = self.work

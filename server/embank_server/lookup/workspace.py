@@ -9,7 +9,6 @@ MAX_REQUESTS = 256  # In one turn.
 
 
 def new_work(limits: Limits, turn: Turn, takes_heavy: bool) -> Work:
-    """For a step that `takes_heavy` requests, it has room for none until it is resized."""
     work = Work(
         turn=turn,
         takes_heavy=takes_heavy,
@@ -22,8 +21,7 @@ def new_work(limits: Limits, turn: Turn, takes_heavy: bool) -> Work:
         members=Span.zeros(Ref[Request], MAX_REQUESTS),
     )
     work.turn.reply_bytes = min(turn.reply_bytes, limits.stream_bytes)
-    entries = 0 if takes_heavy else turn.entries
-    resize(work, ids=entries, bags=entries, tallies=entries)
+    resize(work, ids=turn.entries, bags=turn.entries, tallies=turn.entries)
     return work
 
 

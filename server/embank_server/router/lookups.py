@@ -13,16 +13,18 @@ from typing import Any, TypeVar
 
 from embank.v1.lookup_pb2 import LookupRequest
 from embank_kernels.records import Span
+from embank_server.engine.devices.cpu import CpuDevice
 from embank_server.errors import Refusal, check_versions, no_room, quoted, too_large
 from embank_server.lookup.errors import explain, reply_too_large
 from embank_server.lookup.plan import Plan
 from embank_server.lookup.protobuf.decode import split_messages
 from embank_server.lookup.records import Request, State, Work
-from embank_server.monitoring.metrics import RouterMetrics
+from embank_server.lookup.solo import SoloSteps
+from embank_server.monitoring.metrics import RouterMetrics, ServerMetrics
 from embank_server.router.fan_out import Answer, FanOut, Question
 from embank_server.router.fetching import SCRATCH_BYTES_PER_ID, Fetch, Sources
 from embank_server.router.joining import Joiner
-from embank_server.router.local_step import LocalPlan, LocalSteps
+from embank_server.router.local_step import LocalPlan
 from embank_server.router.request import RoutedRequest
 from embank_server.router.route import Route
 from embank_server.router.shards.channels import Headers, forwarded
@@ -35,9 +37,9 @@ from embank_server.rpc.decoding import (
     check_schema_size,
     decode_schema,
     parse_lookup,
+    reply_dtype,
     schema_bytes,
     usual_form,
-    value_dtype,
 )
 from embank_server.rpc.field_count import parsed_bytes
 from embank_server.rpc.hosting.methods import METHODS
@@ -62,7 +64,7 @@ class RoutedLookups:
         self._fan_out = FanOut(metrics)
         self._ways: SchemaCache[Joiner | Sources] = SchemaCache(self._limits.plan_bytes // 2, _size)
         self._local_plans: SchemaCache[LocalPlan] = SchemaCache(self._limits.plan_bytes // 2, _size)
-        self._local_steps = LocalSteps(calls.limits)
+        self._steps = SoloSteps(CpuDevice(), calls.limits, ServerMetrics())
         self._threads = ThreadPoolExecutor(_THREADS, "embank-route")
         self._work = Work(messages=Span.zeros(Arrival, 1), requests=Span.zeros(Request, MOST_AHEAD))
         self._arrival, self._requests = self._work.messages[0], list(self._work.requests)
@@ -192,7 +194,7 @@ class RoutedLookups:
             key, partial(LocalPlan, sources, fetch), call.message
         )
         version = answers[0].version
-        pool = partial(self._local_steps.answer, request, call.stream_tag, plan, fetch, version)
+        pool = partial(plan.answer, self._steps, request, call.stream_tag, fetch, version)
         read_bytes = request.ids.count * plan.widest_stride
         return await self._run(pool, read_bytes + reply_bytes)
 
@@ -224,7 +226,7 @@ class RoutedLookups:
         return await self._ways.compiled(key, partial(self._new_way, *key), call.message)
 
     def _new_way(self, schema: bytes, dtype: int, tables: TableMap) -> Joiner | Sources:
-        plan = Plan(decode_schema(schema, self._limits), tables.catalog, value_dtype(dtype))
+        plan = Plan(decode_schema(schema, self._limits), tables.catalog, reply_dtype(dtype))
         if all(tables.whole_holders(name) for name in {each.table for each in plan.schema}):
             route = Route(schema, plan, tables)
             if len(route.parts) == 1 or not plan.has_scores:

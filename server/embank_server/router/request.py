@@ -24,7 +24,7 @@ class RoutedRequest(Request):
     """
 
     def __init__(self, body: Bytes) -> None:
-        self._body = body  # The buffers point into it.
+        self.source = body  # The buffers point into it.
         self.body.address, self.body.count = address_of(body), len(body)
         self.is_usual = read_request(self)
         self.version, self.min_version = self.key.version & _UINT64, self.key.min_version & _UINT64

@@ -19,6 +19,7 @@ _IDS, _LENGTHS, _WEIGHTS, _QUERIES = (
 _BATCH_SIZE, _DTYPE, _REPORT_STAGE_TIMES = (
     key_of(LookupRequest, name, VARINT) for name in ("batch_size", "dtype", "report_stage_times")
 )
+_SEED = key_of(LookupRequest, "rounding_seed", VARINT)
 _TENSOR_DTYPE = key_of(tensor_pb2.Tensor, "dtype", VARINT)
 _DATA = key_of(tensor_pb2.Tensor, "data", SIZED)
 _FP32, _INT32, _INT64 = tensor_pb2.D_TYPE_FP32, tensor_pb2.D_TYPE_INT32, tensor_pb2.D_TYPE_INT64
@@ -55,6 +56,8 @@ def _write_part(request: Request, runs: Span[Range], buffer: Address, end: int) 
     start = _write_items(at, request.queries, 0, request.queries.count)
     at = _write_tensor_header(start, at, _QUERIES, _FP32)
     at = write_field(at, _REPORT_STAGE_TIMES, int(request.wants_times), False)
+    if request.has_seed:
+        at = write_field(at, _SEED, request.seed, False)
     at = write_field(at, _DTYPE, request.key.reply_dtype, False)
     return int(write_field(at, _BATCH_SIZE, request.batch_size, False) - buffer)
 

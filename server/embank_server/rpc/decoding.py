@@ -28,6 +28,7 @@ ID_DTYPES = (tensor_pb2.D_TYPE_INT64, tensor_pb2.D_TYPE_UINT64, tensor_pb2.D_TYP
 LENGTH_DTYPES = (tensor_pb2.D_TYPE_INT32, tensor_pb2.D_TYPE_INT64)
 FP32_ONLY = (tensor_pb2.D_TYPE_FP32,)
 VALUE_DTYPES = (tensor_pb2.D_TYPE_FP32, tensor_pb2.D_TYPE_FP16, tensor_pb2.D_TYPE_BF16)
+_CODE_DTYPES = (tensor_pb2.D_TYPE_FP8_E4M3, tensor_pb2.D_TYPE_FP8_E5M2, tensor_pb2.D_TYPE_UINT8)
 
 KEEPS: dict[int, Keep | None] = {0: None, 1: "first", 2: "last"}
 SIDES: dict[int, Side | None] = {0: None, 1: "right", 2: "left"}
@@ -79,6 +80,14 @@ def value_dtype(number: int) -> np.dtype[Any]:
     return DTYPES[number or tensor_pb2.D_TYPE_FP32]
 
 
+def reply_dtype(number: int) -> np.dtype[Any]:
+    """Of a lookup."""
+    if number and number not in (*VALUE_DTYPES, *_CODE_DTYPES):
+        known = "float32, float16, bfloat16, float8_e4m3fn, float8_e5m2 or uint8"
+        raise invalid(f"dtype is {DTYPES.get(number, number)}; use {known}")
+    return DTYPES[number or tensor_pb2.D_TYPE_FP32]
+
+
 def array(tensor: Tensor, what: str, dtypes: Collection[int] = DTYPES) -> NDArray[Any]:
     try:
         return decode_tensor(tensor, what, dtypes)
@@ -115,7 +124,8 @@ def usual_form(request: ParsedLookup, limits: Limits) -> bytes:
     """Serializes the request in the only form that the step reads: each field once, raw tensors."""
     schema = schema_bytes(request, limits)
     kind = lookup_pb2.LookupRequest
-    scalars = "batch_size", "dtype", "version", "min_version", "report_stage_times"
+    scalars = ["batch_size", "dtype", "version", "min_version", "report_stage_times"]
+    scalars += ["rounding_seed"] * request.HasField("rounding_seed")
     pieces: list[Any] = [
         kind(**{name: getattr(request, name) for name in scalars}).SerializeToString(),
         field_header(kind.SCHEMA_FIELD_NUMBER, len(schema)),

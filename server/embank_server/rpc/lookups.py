@@ -137,7 +137,7 @@ class Lookups:
         def make() -> Plan | Refusal:
             try:
                 features = decoding.decode_schema(schema, self._limits)
-                plan = Plan(features, catalog, decoding.value_dtype(dtype))
+                plan = Plan(features, catalog, decoding.reply_dtype(dtype))
             except (Refusal, DecodeError) as error:
                 return as_refusal(error).copy()
             if (device := self._engine.device).name != "cpu":

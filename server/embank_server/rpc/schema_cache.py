@@ -54,12 +54,12 @@ class SchemaCache(Generic[Compiled]):
             if (found := self.get(key)) is not None:
                 return found
             with _short_switches():
-                return await outcome(self._threads[is_long].submit(self._add, key, make))
+                return await outcome(self._threads[is_long].submit(self.add, key, make))
 
     def _line(self, *whose: Hashable) -> asyncio.Lock:
         return self._lines.setdefault(whose, asyncio.Lock())
 
-    def _add(self, key: Key, make: Callable[[], Compiled]) -> Compiled:
+    def add(self, key: Key, make: Callable[[], Compiled]) -> Compiled:
         if (found := self.get(key)) is not None:  # Another caller has asked for it too.
             return found
         compiled = make()

@@ -49,10 +49,10 @@ class Tables:
             raise too_large("the reply would have {} ids", ids, "max_ids", limits.max_ids)
         call.charge(_TABLE_INFO_BYTES * len(tables))
         if not request.sample_ids:
-            return _describe(snapshot, rights, place, 0)
+            return describe_tables(snapshot, 0, rights, place)
         call.reserve_reply(8 * ids)
         return await outcome(
-            self._thread.submit(_describe, snapshot, rights, place, request.sample_ids)
+            self._thread.submit(describe_tables, snapshot, request.sample_ids, rights, place)
         )
 
     async def upsert(self, call: Call) -> bytes:
@@ -116,7 +116,9 @@ class Tables:
         return writer
 
 
-def _describe(snapshot: Snapshot, rights: Rights, place: tuple[int, int], sample_ids: int) -> bytes:
+def describe_tables(
+    snapshot: Snapshot, sample_ids: int, rights: Rights, place: tuple[int, int] = (0, 1)
+) -> bytes:
     response = pb.ListTablesResponse(version=snapshot.version, is_filtered=not rights.reads_all)
     if place[1] > 1:
         response.share.index, response.share.count = place

@@ -7,7 +7,7 @@ from embank_kernels import cpu
 from embank_kernels.backend import ZERO_ROW
 from embank_kernels.cpu.arrays import DTYPES
 from embank_kernels.cpu.ops.gathering import gather_rows, split_rows
-from embank_kernels.cpu.ops.pooling import pool_bags
+from embank_kernels.cpu.ops.pooling import NO_CODER, pool_bags
 from embank_kernels.formats import BF16, FORMATS, FP16, FP32
 from embank_kernels.pooling import PooledFeature, PoolLayout
 
@@ -55,7 +55,7 @@ def test_values_go_to_their_targets(format, dtype):
         pooled = np.empty((19, 2 * dim), DTYPES[dtype.name])
         cpu.pool(addresses, offsets[:39], weights, layout, pooled)
         targets = Targets(pooled)
-        where = dtype.number, targets.addresses, None
+        where = dtype.number, targets.addresses, None, NO_CODER
         pool_bags(addresses, offsets, weights, layout.columns, len(pooled), *where)
         assert targets.memory.tobytes() == targets.expected
 

@@ -30,7 +30,7 @@ class Stepper:
 
     def plan(self, schema, dtype, catalog):
         features = decoding.decode_schema(schema, self._limits)
-        return Plan(features, catalog, decoding.value_dtype(dtype))
+        return Plan(features, catalog, decoding.reply_dtype(dtype))
 
     def check_schema_size(self, size_bytes):
         decoding.check_schema_size(size_bytes, self._limits)

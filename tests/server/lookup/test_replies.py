@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 
 from embank import scoring
+from embank.arrays import REPLY_DTYPES
 from embank.calls import Session
 from embank.v1 import lookup_pb2 as pb
 from embank_kernels.cpu.entry import _declared
@@ -56,10 +57,10 @@ def random_batch(rng):
     """Three groups, of all kinds of output."""
     features, report_missing = model.random_features(rng), rng.random() < 0.5
     bags = [model.random_bags(rng, features) for _ in range(3)]
-    dtype = rng.choice(["D_TYPE_FP32", "D_TYPE_FP16", "D_TYPE_BF16"])
+    dtype = rng.choice(list(REPLY_DTYPES.values()))
     batch = [request_of(features, *each, report_missing, dtype=dtype)[1] for each in bags]
     table, candidates, options = scores.random_score(rng)
-    batch.append(scoring.score(Session("127.0.0.1:9"), table, candidates, **options).request)
+    batch.append(scoring.score(Session(), table, candidates, **options).request)
     stored = {"name": rng.choice(list(model.TABLES)), "output": "OUTPUT_STORED"}
     ids = [*rng.integers(-5, model.ROWS, 9).tolist(), -1]
     stored["missing"] = rng.choice(["MISSING_ZERO", "MISSING_SKIP"])

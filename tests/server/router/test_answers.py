@@ -84,7 +84,8 @@ def random_request(rng):
         [len(bag) for bag in flat],
         next((len(bags[each.name]) for each in features if not each.shared), 3),
         weights=encode_tensor(np.float32(factors)),
-        dtype=int(rng.integers(4)),
+        dtype=(dtype := int(rng.integers(7))),
+        rounding_seed=7 if dtype >= tensor_pb2.D_TYPE_FP8_E4M3 and rng.random() < 0.5 else None,
     )
 
 

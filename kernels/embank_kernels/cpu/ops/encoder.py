@@ -58,7 +58,8 @@ def encode_rows(
     draws = None if seed is None else np.empty(size + SPARE_DRAWS, np.uint16)
     key = (0, 0) if seed is None else generator_key(int(seed))
     source = values, dtype.number, values.itemsize, count, dim, first_row, wide
-    refused = _encode(*source, draws, key[0], key[1], *scales, format.number, out, out.shape[1])
+    target = None, format.number, out, out.shape[1], out.shape[1]
+    refused = encode_groups(*source, draws, key[0], key[1], *scales, *target)
     if refused != ALL_ENCODED:
         raise refusal(values, refused, format, first_row)
 
@@ -98,9 +99,11 @@ def _encode_group(
     by_column: Flag,
     to_fit: Flag,
     max_abs: Float,
+    biases: Int,
     number: Int,
     out: Int,
     stride: Int,
+    room: Int,
 ) -> Flag:
     """Returns whether the format can hold every row."""
     low, high, finite = measure_rows(source, rows, dim, upcoming, value_bytes)
@@ -123,7 +126,7 @@ def _encode_group(
 
             def step(column: Value, lanes: int, count: Value | None, _: list[Value]) -> list[Value]:
                 i, at, grid = row * dim + column, header + column * bits // 8, [scale, bias, *rest]
-                if has_own_scales:
+                if codec.format.kind == "fp8":  # Its scales may be given.
                     grid[0] = branch(
                         to_fit,
                         lambda: scale.spread(lanes),
@@ -132,17 +135,19 @@ def _encode_group(
                 prefetch_line(target + at + stride * GROUP, to_write=True)
                 values = load_filled(source + i * 4, lanes, count, bias)
                 own_draws = load(draws + i * 2, I16, lanes) if stochastic else None
-                store(target + at, codec.encode(values, grid, own_draws), count and stride - at)
+                store(target + at, codec.encode(values, grid, own_draws), count and room - at)
                 return []
 
             def store_scale() -> None:
                 branch(to_fit, lambda: store(own_scales, scale), lambda: None)
+                if codec.format.kind == "affine":
+                    store(biases + row * scale_stride, bias)
 
-            branch(header > 0, store_header, store_scale) if has_own_scales else store_header()
+            branch(header > 0, store_header, store_scale)
             ahead = upcoming + ((row + GROUP) * dim * value_bytes >> 1)
             return sweep(dim, ahead, value_bytes, [], step)
 
-        bits, has_own_scales = codec.format.bits, codec.format.kind == "fp8"
+        bits = codec.format.bits
         branch(
             draws.equals(0),
             lambda: loop(0, rows, [], lambda row, _: encode_row(row, stochastic=False)),
@@ -154,7 +159,7 @@ def _encode_group(
 
 
 @EntryPoint
-def _encode(
+def encode_groups(
     values: Address,
     dtype: int,
     value_bytes: int,
@@ -170,10 +175,14 @@ def _encode(
     by_column: bool,
     to_fit: bool,
     max_abs: float,
+    biases: Address,
     format: int,
     out: Address,
     stride: int,
+    room: int,
 ) -> int:
+    """Without `scales`, each row gets a header. `biases` lie as `scales` do, and `room` is how many
+    bytes of each row of `out` may be written."""
     draws = 0
     for group in range(0, count, GROUP):
         rows, start = min(count - group, GROUP), values + group * dim * value_bytes
@@ -183,7 +192,7 @@ def _encode(
         upcoming = start + GROUP * dim * value_bytes
         source = as_fp32(start, dtype, rows * dim, wide), rows, dim, upcoming, value_bytes, draws
         scaled_by = scales + group * scale_stride, scale_stride, by_column, to_fit, max_abs
-        target = format, out + group * stride, stride
+        target = biases + group * scale_stride, format, out + group * stride, stride, room
         if not _encode_group(*(source + scaled_by + target)):
             return group
     return ALL_ENCODED

@@ -22,7 +22,7 @@ _STRETCH = 4  # Rows that share the cost of choosing their code. More would bunc
 
 def gather(addresses: Array, format: RowFormat, out: Array) -> None:
     (count, dim), dtype = out.shape, plain_format("out", out).number
-    _gather_into(addresses, count, format.number, format.stride(dim), dim, dtype, out)
+    gather_into(addresses, count, format.number, format.stride(dim), dim, dtype, out)
 
 
 def gather_codes(
@@ -124,7 +124,7 @@ def split_rows(
 
 
 @EntryPoint
-def _gather_into(
+def gather_into(
     addresses: Address, count: int, format: int, row_bytes: int, dim: int, dtype: int, out: Address
 ) -> None:
     run = stack_ints()

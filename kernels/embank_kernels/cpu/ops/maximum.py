@@ -20,7 +20,7 @@ from embank_kernels.pooling import PoolColumns
 def _find_maxima(
     addresses: Int, start: Int, end: Int, final: Int, number: Int, first: Int, width: Int, tile: Int
 ) -> None:
-    """Of `width` columns from `first` on. `final` is the last index of the feature."""
+    """Of `width` columns from `first` on. `final` is the last index of the whole batch."""
     zeros = start.constant(F32, [0] * LANES)
     lowest = zeros.where(start.equals(end), -math.inf)
 
@@ -42,13 +42,14 @@ def pool_maxima(
     bounds: Address,
     feature: PoolColumns,
     batch: int,
+    final: int,
     dtype: int,
     targets: Address,
     out: Address,
     stride: int,
 ) -> None:
     """Sample i goes to `out + targets[i]` or, without `targets`, to `out + i * stride`."""
-    tile, final = new_tile(batch), load_int64(bounds + 8 * batch) - 1
+    tile = new_tile(batch)
     for sample in range(batch):
         start, end = load_int64(bounds + 8 * sample), load_int64(bounds + 8 * sample + 8)
         row = out + (load_int64(targets + 8 * sample) if targets != 0 else sample * stride)

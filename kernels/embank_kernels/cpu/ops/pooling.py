@@ -6,14 +6,19 @@ from embank_kernels.cpu.entry import Address, EntryPoint
 from embank_kernels.cpu.memory import CACHE_LINE, load_int64
 from embank_kernels.cpu.ops.bags import row_addresses
 from embank_kernels.cpu.ops.blocks import Block, block_width, for_block
+from embank_kernels.cpu.ops.coding import Coder, code_rows
 from embank_kernels.cpu.ops.maximum import pool_maxima
 from embank_kernels.cpu.ops.prefetching import FAR, FAR_LEVEL, NEAR, prefetch_rows
 from embank_kernels.cpu.ops.tiles import TILE_ROWS, new_tile, store_tile, tile_vector, value_bytes
 from embank_kernels.cpu.vectors.access import load, prefetch_line, scratch, store
 from embank_kernels.cpu.vectors.flow import branch, loop
 from embank_kernels.cpu.vectors.values import F32, I64, LANES, Int, Value, vectorized
+from embank_kernels.formats import FP32
 from embank_kernels.pooling import PoolColumns, PoolLayout
 from embank_kernels.records import Span
+
+NO_CODER = Coder()
+_FP32 = FP32.number
 
 # Bags are pooled in runs, so that short ones share the cost of choosing their code. A run's rows
 # stay in the first-level cache from one block to the next.
@@ -24,7 +29,7 @@ def pool(
     addresses: Array, offsets: Array, weights: Array | None, layout: PoolLayout, out: Array
 ) -> None:
     dtype = plain_format("out", out).number
-    pool_bags(addresses, offsets, weights, layout.columns, len(out), dtype, None, out)
+    pool_bags(addresses, offsets, weights, layout.columns, len(out), dtype, None, out, NO_CODER)
 
 
 def pool_ids(
@@ -120,25 +125,47 @@ def pool_bags(
     dtype: int,
     targets: Address,
     out: Address,
+    coder: Coder,
 ) -> None:
-    """Writes sample i's values to the address `targets[i]`, of any alignment, or else to `out`."""
+    """Writes sample i's values to the address `targets[i]`, of any alignment, or else to `out`. If
+    the coder has sinks, the samples go to those instead, one sink after another."""
     first, last_index = load_int64(offsets), load_int64(offsets + 8 * len(features) * batch) - 1
     prefetch_rows(addresses, first, last_index + 1, FAR, 2 * CACHE_LINE)
-    tile, one, out_bytes = new_tile(batch), _new_one(batch), value_bytes(dtype)
-    last = features[len(features) - 1]
-    stride = (last.first_column + last.dim) * out_bytes
+    is_coded, tile, one = coder.sink_count != 0, new_tile(batch), _new_one(batch)
+    stored_as = _FP32 if is_coded else dtype
+    out_bytes, last = value_bytes(stored_as), features[len(features) - 1]
     for number, feature in enumerate(features):
         bounds, format, dim = offsets + 8 * number * batch, feature.format, feature.dim
-        own_out = out + feature.first_column * out_bytes
-        if feature.is_maximum:
-            pool_maxima(addresses, bounds, feature, batch, dtype, targets, own_out, stride)
-            continue
         factors, step = (weights + 0, 4) if feature.is_weighted else (one, 0)
+        stride = (dim if is_coded else last.first_column + last.dim) * out_bytes
         ids = load_int64(bounds + 8 * batch) - load_int64(bounds)
-        bags_a_run, bag = max(1, min(TILE_ROWS, _RUN_IDS * batch // (ids + 1))), 0
+        bags_a_run = max(1, min(TILE_ROWS, _RUN_IDS * batch // (ids + 1)))
+        bag = sink = row = 0  # `row` is the bag's place in its sink.
         while bag < batch:
             run, bags = bounds + 8 * bag, min(bags_a_run, batch - bag)
-            own_targets, column = targets + 8 * bag if targets != 0 else 0, 0
+            own_targets, own_out = 0, out + feature.first_column * out_bytes
+            if is_coded:
+                while row == coder.sinks[sink].rows:
+                    sink, row = sink + 1, 0
+                bags, own_out = min(bags, coder.sinks[sink].rows - row), coder.values.address
+            elif targets != 0:
+                own_targets = targets + 8 * bag
+            else:
+                own_out += bag * stride
+
+            column = dim if feature.is_maximum else 0
+            if feature.is_maximum:
+                pool_maxima(
+                    addresses,
+                    run,
+                    feature,
+                    bags,
+                    last_index,
+                    stored_as,
+                    own_targets,
+                    own_out,
+                    stride,
+                )
             while column < dim:
                 width = block_width(dim - column)
                 _sum_bags(
@@ -146,7 +173,10 @@ def pool_bags(
                 )
                 if feature.is_mean:
                     _average(tile, run, bags, width)
-                target = own_out + column * out_bytes + (0 if targets != 0 else bag * stride)
-                store_tile(tile, bags, width, dtype, own_targets, target, stride)
+                target = own_out + column * out_bytes
+                store_tile(tile, bags, width, stored_as, own_targets, target, stride)
                 column += width
-            bag += bags
+            if is_coded:
+                coder.feature, coder.first_column, coder.dim = number, feature.first_column, dim
+                code_rows(coder, coder.sinks[sink], row, bags)
+            bag, row = bag + bags, row + bags

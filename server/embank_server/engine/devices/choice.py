@@ -5,7 +5,7 @@ from importlib.util import find_spec
 
 from embank_server.engine.devices.cuda.driver import gpu_count
 from embank_server.engine.devices.device import Device
-from embank_server.settings import ServeSettings
+from embank_server.settings import EngineSettings
 
 
 def device_names(option: str, workers: int | None) -> list[str]:
@@ -28,7 +28,7 @@ def device_names(option: str, workers: int | None) -> list[str]:
     return [names[worker % len(names)] for worker in range(workers)]
 
 
-def open_device(settings: ServeSettings, worker: int) -> Device:
+def open_device(settings: EngineSettings, worker: int) -> Device:
     """Imports torch only for a GPU."""
     name = settings.devices[worker]
     if name == "cpu":

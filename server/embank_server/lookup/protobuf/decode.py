@@ -36,6 +36,7 @@ _BATCH_SIZE, _DTYPE, _VERSION, _MIN_VERSION, _REPORT_STAGE_TIMES = (
     key_of(LookupRequest, name, VARINT)
     for name in ("batch_size", "dtype", "version", "min_version", "report_stage_times")
 )
+_ROUNDING_SEED = key_of(LookupRequest, "rounding_seed", VARINT)
 _TENSOR_DTYPE = key_of(Tensor, "dtype", VARINT)
 _SHAPE, _DATA = key_of(Tensor, "shape", SIZED), key_of(Tensor, "data", SIZED)
 # Sets of dtypes, with a bit for each.
@@ -183,7 +184,7 @@ def read_request(request: Request) -> bool:
     at, end, seen = request.body.address, request.body.address + request.body.count, 0
     while at < end:
         key, value, at = read_field(at, end)
-        if key > _QUERIES or seen >> (key >> 3) & 1:
+        if key > _ROUNDING_SEED or seen >> (key >> 3) & 1:
             return False
         seen |= 1 << (key >> 3)
         is_usual = True
@@ -200,6 +201,8 @@ def read_request(request: Request) -> bool:
             request.batch_size, is_usual = value, 0 <= value < 1 << 32
         elif key == _DTYPE:
             request.key.reply_dtype, is_usual = value, 0 <= value < 1 << 31
+        elif key == _ROUNDING_SEED:
+            request.has_seed, request.seed = True, value
         elif key == _VERSION:
             request.key.version = value
         elif key == _MIN_VERSION:

@@ -28,6 +28,8 @@ class Gap(NamedTuple):
     unit_bytes: int
     # If several features lie side by side in each unit: the position and the bytes of each.
     columns: Sequence[tuple[int, int]] = ()
+    dtype: Any = None  # Of a tensor, ...
+    axes: Sequence[int] = ()  # ... with its shape after the count.
 
     def piece(self) -> Piece:
         tensor = {"counted": self.counted, "feature": self.feature, "part": self.part}
@@ -58,7 +60,7 @@ def tensor(
 ) -> list[Stretch]:
     """Of shape [count, *axes]. `widths` are a Gap's `columns`, in elements."""
     columns = [(feature, width * dtype.itemsize) for feature, width in widths]
-    gap = Gap(slot.counted, slot.feature, slot.part, dtype.itemsize * math.prod(axes), columns)
+    gap = Gap(*slot, dtype.itemsize * math.prod(axes), columns, dtype, axes)
     shape: list[Stretch] = [Count(slot.counted, slot.feature), b"".join(map(varint, axes))]
     fields = nested(Tensor.SHAPE_FIELD_NUMBER, shape) + nested(Tensor.DATA_FIELD_NUMBER, [gap])
     return nested(field, [Tensor(dtype=DTYPE_NUMBERS[dtype]).SerializeToString(), *fields])
