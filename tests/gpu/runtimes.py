@@ -43,6 +43,8 @@ class HostRuntime:
         return stream
 
     def enter(self):
+        if not self.has_context():
+            HostRuntime.wait(self, None)
         self._thread.has_context = True
 
     def has_context(self):
@@ -101,5 +103,6 @@ class SmallRuntime(CudaRuntime if ON_GPU else HostRuntime):
     def break_context(self):
         if ON_GPU:
             torch._assert_async(torch.zeros((), device=self.device))
+            torch.cuda.synchronize(self.device)  # Raises, once it has broken for every stream.
         else:
             self.broken = True

@@ -1,8 +1,8 @@
 """Answers a group's requests on a GPU, with no torch op and no launcher of Triton's on the way."""
 
-import weakref
 from enum import IntEnum, auto
-from typing import ClassVar
+from typing import ClassVar, NoReturn
+from weakref import WeakKeyDictionary
 
 import torch
 
@@ -43,6 +43,8 @@ from embank_server.transport.interface import Batch
 
 _MIN_LENT = 1 / 128  # Of a buffer. Fewer bytes are copied, and do not keep a whole one in use.
 
+_plans: WeakKeyDictionary[Device, WeakKeyDictionary[Plan, GpuPlan]] = WeakKeyDictionary()
+
 
 class _Outcome(IntEnum):
     BACK = 0
@@ -72,8 +74,9 @@ class GpuStages:
 
     @staticmethod
     def prepare(device: Device, plan: Plan) -> GpuPlan:
+        """Takes time for each feature, so whoever makes a plan calls this off the step."""
         assert isinstance(device, CudaDevice)
-        plans = _plans.get(device) or _plans.setdefault(device, weakref.WeakKeyDictionary())
+        plans = _plans.get(device) or _plans.setdefault(device, WeakKeyDictionary())
         return plans.get(plan) or plans.setdefault(plan, GpuPlan(plan, device.load_kernel))
 
     def answer(self, batch: Batch, plan: Plan, snapshot: Snapshot) -> None:
@@ -101,34 +104,38 @@ class GpuStages:
         lane.loan = Span(pinned.loan)
 
     def _answer(self, batch: Batch, plan: Plan, snapshot: Snapshot, stream: Stream) -> None:
-        device, lane, work, tables = self._device, self._lane, self._work, snapshot.descriptors
-        own = self.prepare(device, plan)
-        directory = device.bases.directory  # It keeps the tables' memory until the end.
-        lane.samples_wanted, larger = device.hot_rows.wanted, None
+        lane, work, tables = self._lane, self._work, snapshot.descriptors
+        own, hot_rows = self.prepare(self._device, plan), self._device.hot_rows
+        directory = self._device.bases.directory  # It keeps the tables' memory until the end.
+        lane.samples_wanted, larger = hot_rows.wanted, None
         try:
             while outcome := _go.compiled(lane, work, plan, own, tables, directory.whereabouts):
                 if outcome == _Outcome.NO_MEMBERS:
                     return
-                with device.streams.use(patience=None):  # It tells what kind of failure it is.
-                    if outcome == _Outcome.FAILED:
-                        stream.wait()
-                        raise driver.current().error(lane.status)
-                    larger = stream.buffers(lane.pinned_bytes, lane.device_bytes)
-                self._use_memory(*larger)
+                if outcome == _Outcome.FAILED:
+                    self._fail(stream)
+                with self._device.streams.use(patience=None):
+                    pinned, memory = larger = stream.buffers(lane.pinned_bytes, lane.device_bytes)
+                self._use_memory(pinned, memory)
             if lane.sampled:
-                device.hot_rows.add_sample(
-                    lane.samples.array[: 2 * lane.sampled].reshape(-1, 2).copy()
-                )
-            self._reserve(batch, stream, may_lend=larger is None or larger[0] is stream.pinned)
+                hot_rows.add_sample(lane.samples.array[: 2 * lane.sampled].reshape(-1, 2).copy())
+            self._reserve(batch, stream)
             _write_replies.compiled(lane, work, plan, own, tables, self._histograms)
         finally:
-            if lane.pinned.address != stream.pinned.address or larger:
+            if larger or lane.pinned.address != stream.pinned.address:  # Or it has been lent.
                 self._use_memory(stream.pinned, stream.memory)
 
-    def _reserve(self, batch: Batch, stream: Stream, may_lend: bool) -> None:
+    def _fail(self, stream: Stream) -> NoReturn:
+        """Waits for what was queued before the failure. That tells if the context is dead."""
+        with self._device.streams.use(patience=None):
+            stream.wait()
+            raise driver.current().error(self._lane.status)
+
+    def _reserve(self, batch: Batch, stream: Stream) -> None:
         """Lends the transport the stream's buffer, if there is a spare one to take its place."""
         streams, buffer, rows = self._device.streams, stream.pinned, self._work.request_count
-        is_worth_it = may_lend and self._lane.reply_bytes >= buffer.array.size * _MIN_LENT
+        is_own = self._lane.pinned.address == buffer.address
+        is_worth_it = is_own and self._lane.reply_bytes >= buffer.array.size * _MIN_LENT
         if not is_worth_it or (spare := streams.take_spare()) is None:
             batch.reserve(rows)
             return
@@ -138,10 +145,6 @@ class GpuStages:
             if buffer.loan[0]:  # It stays so until the replies are sent, which is after the step.
                 stream.pinned, spare = spare, buffer
             streams.give_spare(spare)
-
-
-_plans: weakref.WeakKeyDictionary[Device, weakref.WeakKeyDictionary[Plan, GpuPlan]]
-_plans = weakref.WeakKeyDictionary()
 
 
 @EntryPoint

@@ -98,7 +98,6 @@ class StreamPool:
     def __init__(self, runtime: CudaRuntime, buffer_bytes: int) -> None:
         self._runtime = runtime
         self.buffer_bytes = buffer_bytes
-        self.enter = runtime.enter
         self._idle: deque[Stream] = deque()
         self._spares: list[PinnedBuffer] = []
         self._taking_spare = threading.Lock()
@@ -114,6 +113,13 @@ class StreamPool:
             while len(self._spares) < _SPARE_BUFFERS:
                 self._spares.append(PinnedBuffer(self._runtime.pin(self.buffer_bytes)))
 
+    def enter(self) -> None:
+        """Gives the calling thread a context. Only a dead one fails that."""
+        try:
+            self._runtime.enter()
+        except RuntimeError as error:
+            raise _failure(self._runtime.device, error) from error
+
     @contextlib.contextmanager
     def use(self, patience: int | None = 10) -> Iterator[Stream]:
         """Ends only when the stream is idle, even after an error, so memory that a kernel
@@ -121,6 +127,7 @@ class StreamPool:
 
         `patience` is for the watchdog. Without it, the call is not watched.
         """
+        self.enter()
         stream, call = self._take(), object()
         if patience:
             self._busy[call] = patience
