@@ -3,11 +3,13 @@
 gRPC's retry policy covers whole calls, so it would miss the requests of a stream.
 """
 
+import os
 import random
 import re
 import threading
 import time
 from collections.abc import Callable, Mapping
+from dataclasses import asdict
 from typing import Any, ClassVar, Generic, TypedDict, TypeVar
 
 from grpc import StatusCode
@@ -61,6 +63,10 @@ class Session:
         exact `version`, it never reads an older one."""
         return self._version
 
+    def _arguments(self) -> dict[str, Any]:
+        """What another process needs to make one like it, as JSON can hold it. No secret."""
+        raise NotImplementedError
+
     def _saw(self, version: int) -> int:
         if version > self._version:
             with self._lock:
@@ -103,6 +109,17 @@ class Remote(Session):
         self._connections = connections
         self._stream = stream
         self._tls = tls
+
+    def _arguments(self) -> dict[str, Any]:
+        tls = self._tls and {name: it and os.fspath(it) for name, it in asdict(self._tls).items()}
+        return {
+            "address": self._endpoint.address,
+            "timeout_s": self._timeout_s,
+            "max_retries": self._max_retries,
+            "connections": self._connections,
+            "stream": self._stream,
+            "tls": tls,
+        }
 
 
 class Call(Generic[T]):

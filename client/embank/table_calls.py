@@ -22,6 +22,7 @@ from embank.v1.tensor_pb2 import Tensor
 from embank.wire import encode_tensor
 
 Rounding = Literal["nearest", "stochastic"]
+STOCHASTIC = {"nearest": False, "stochastic": True}
 
 _IDS, _LENGTHS, _WEIGHTS, _SEED = field_numbers(
     LookupRequest, "ids", "lengths", "weights", "rounding_seed"
@@ -77,7 +78,7 @@ def lookup(
 
 
 def _rounding_seed(rounding: Rounding, seed: int | None) -> int:
-    if not choose("rounding", rounding, {"nearest": False, "stochastic": True}):
+    if not choose("rounding", rounding, STOCHASTIC):
         raise InvalidRequest(f"seed {seed} applies to stochastic rounding only")
     return secrets.randbits(64) if seed is None else unsigned("seed", seed)
 

@@ -12,11 +12,12 @@ import torch
 from torch import Tensor, nn
 from torch._dynamo import OptimizedModule
 
-from embank.client import Client
+from embank.calls import Session
 from embank.errors import InvalidRequest
 from embank.features import MISSING, Missing
 from embank.ids import as_id
 from embank.options import choose
+from embank.table_calls import Rounding
 from embank.torch import layers
 from embank.torch.connections import Connection
 from embank.torch.forwards import Forward, forward_obstacle
@@ -39,13 +40,15 @@ class _Layer:
 
 def offload(
     model: Model,
-    client: Client,
+    client: Session,
     *,
     prefix: str = "",
     tables: Sequence[str] | None = None,
     missing: Missing | Mapping[str, Missing] | None = None,
     fallback_id: int | str | None = None,
     example_inputs: Any = None,
+    reply_dtype: str | None = None,
+    rounding: Rounding = "nearest",
 ) -> Model:
     """Makes the embedding layers of `model` read their rows from a server, and frees their weights.
 
@@ -53,6 +56,7 @@ def offload(
     offloaded already move to this client and prefix, with these options.
 
     Args:
+        client: A `Client`, or what `embank_server.open` returns.
         prefix: Goes before each table's name, which is TorchRec's, or else the state dict's key.
         tables: The names or globs, without the prefix, of the tables to offload. All by default.
         missing: What an id that its table lacks stands for, as in `Feature`; or a dict from names
@@ -62,10 +66,12 @@ def offload(
             default, if the table has it.
         example_inputs: For a trial before any weight is freed: a tuple of the forward's arguments,
             a dict of them by name, or its only argument.
+        reply_dtype, rounding: How values travel, as `dtype` and `rounding` in `lookup`; such as
+            "fp8_e4m3" for fewer bytes. The layers still return their weight's dtype.
     """
     if not isinstance(model, nn.Module):
         raise InvalidRequest(f"the model is a {type(model).__name__}; pass a torch.nn.Module")
-    connection = Connection.through(client)
+    connection = Connection.through(client, reply_dtype, rounding)
     found = list(_find_layers(model, "", _kinds()))
     every = [table for layer in found for table in layer.tables]
     _share_names_of_tied(model, every)

@@ -18,6 +18,7 @@ from torch import Tensor
 from embank import features as sdk
 from embank.batches import Batch
 from embank.errors import EmbankError, FailedPrecondition, InvalidRequest, Overloaded
+from embank.quantized import Quantized
 from embank.replies import Reply
 from embank.torch import connections
 
@@ -232,10 +233,11 @@ class _Request:
         """Each is contiguous, and has memory of its own."""
         schema = self._schema
         self._check_dims(reply)
+        device = self._reads[0].tensors[0].device
         waiting = [
-            _split(reply.pooled, schema.widths[_Place.POOLED]),
-            _split(reply.shared_pooled, schema.widths[_Place.SHARED_POOLED]),
-            (connections.as_tensor(reply[name]) for name in schema.sequences),
+            _split(reply.pooled, schema.widths[_Place.POOLED], device),
+            _split(reply.shared_pooled, schema.widths[_Place.SHARED_POOLED], device),
+            (connections.decoded(reply[name], device) for name in schema.sequences),
         ]
         results = []
         reads = zip(self._reads, self._ids, self._bags, self._sizes, schema.places, strict=True)
@@ -255,7 +257,7 @@ class _Request:
         columns = reply.columns
         for feature, dim in zip(self._schema.features, self._schema.dims, strict=True):
             own = columns.get(feature.name)
-            if (found := own.stop - own.start if own else reply[feature.name].shape[1]) != dim:
+            if (found := own.stop - own.start if own else _dim(reply[feature.name])) != dim:
                 raise FailedPrecondition(
                     f"table {feature.table!r} has dim {found} at version {reply.version}, "
                     f"but the model needs {dim}"
@@ -281,12 +283,16 @@ def _lay_out(
     return batch_size, tuple(places)
 
 
-def _split(pooled: Any, widths: list[int]) -> Iterator[Tensor]:
+def _dim(rows: Any) -> int:
+    return int(rows.dim if isinstance(rows, Quantized) else rows.shape[1])
+
+
+def _split(pooled: Any, widths: list[int], device: torch.device) -> Iterator[Tensor]:
     if len(widths) > 1:
-        whole = connections.as_tensor(pooled)
+        whole = connections.decoded(pooled, device)
         parts: list[Tensor] = torch.ops.aten.split_with_sizes_copy.default(whole, widths, 1)
         return iter(parts)
-    return iter([connections.as_tensor(pooled)] if widths else [])
+    return iter([connections.decoded(pooled, device)] if widths else [])
 
 
 @dataclass

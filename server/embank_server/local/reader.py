@@ -28,6 +28,7 @@ from embank_server.rpc.schema_cache import SchemaCache
 from embank_server.rpc.status import as_refusal, error_message
 from embank_server.rpc.tables import describe_tables
 from embank_server.settings import EngineSettings
+from embank_server.store.backends.opening import locate
 
 P = ParamSpec("P")
 T = TypeVar("T")
@@ -68,7 +69,7 @@ def open(
     if device == "cpu" and (host_tables or gpu_cache_bytes is not None):
         raise InvalidRequest("host_tables and gpu_cache_bytes apply to a GPU, not to the cpu")
     settings = EngineSettings(
-        store=store,
+        store=str(locate(store)),
         devices=[device],
         tables=tuple(tables),
         host_tables=tuple(host_tables),
@@ -109,6 +110,7 @@ class Reader(Session):
 
     def __init__(self, settings: EngineSettings, timeout_s: float) -> None:
         super().__init__(timeout_s=timeout_s, max_retries=0)
+        self._settings = settings
         self._failure: Callable[[], EmbankError] | None = None
         self._plans: SchemaCache[Plan] = SchemaCache(_LIMITS.plan_bytes, lambda it: it.size_bytes)
         device, metrics = open_device(settings, worker=0), ServerMetrics()
@@ -137,6 +139,18 @@ class Reader(Session):
 
     def __exit__(self, *exception: object) -> None:
         self.close()
+
+    def _arguments(self) -> dict[str, Any]:
+        settings = self._settings
+        return {
+            "store": str(settings.store),
+            "device": settings.devices[0],
+            "tables": settings.tables,
+            "host_tables": settings.host_tables,
+            "gpu_cache_bytes": settings.gpu_cache_bytes,
+            "cache_dir": settings.cache_dir and str(settings.cache_dir),
+            "timeout_s": self._timeout_s,
+        }
 
     def _answer(self, call: Call[Any]) -> Any:
         if call.rpc == "ListTables":
