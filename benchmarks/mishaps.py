@@ -7,8 +7,10 @@ import sys
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor, wait
 from contextlib import ExitStack, contextmanager
+from functools import partial
 from itertools import count
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
@@ -16,14 +18,17 @@ from embank import Client, EmbankError
 from embank_server import Table, erase, publish, upsert
 from embank_server.store.files import locked
 from embank_server.store.log.history import read_history
+from embank_server.store.log.publishing import drop
 from embank_server.store.log.rollback import rollback
 from embank_server.store.reader import Store
+from embank_server.store.upkeep import compaction, pacing
 from embank_server.store.upkeep.pruning import prune_locked
 from embank_server.store.upkeep.repairing import repair
 from tests.support.servers import serve, wait_until
 
 ROOM_BYTES = 16 << 20  # The server's --max-table-bytes.
-_TABLE, _ERASED, _ROWS = "operated", "erased", 40
+_TABLE, _ERASED, _FLOODED, _ROWS = "operated", "erased", "flooded", 40
+_FLOOD_UPSERTS = 120  # Of 2 MiB, by each writer: together, seven backlogs.
 # Its parent holds the maintenance lock.
 _BY_A_WRONG_CLOCK = """
 import sys, time
@@ -47,6 +52,7 @@ class Mishaps:
 
     def all(self) -> list[Callable[[], None]]:
         return [
+            self.writers_unpaused,
             self.locks_deleted,
             self.commits_lost,
             self.files_copied_over,
@@ -55,6 +61,29 @@ class Mishaps:
             self.clocks_wrong,
             self.erasures_at_start_up,
         ]
+
+    def writers_unpaused(self) -> None:
+        """One rewrites a table through the server, one in the store. Then new ids fill the room."""
+        store, shape = self._store, (2048, 256)
+        ids, rows = np.arange(shape[0]), np.ones(shape, np.float32)
+        most_bytes = (pacing.SLOW + 1) * compaction.BACKLOG_BYTES
+        publish(store.path, {_FLOODED: Table(rows, keys=ids)})
+
+        def flood(write: Callable[[Any], object]) -> None:
+            for number in range(1, _FLOOD_UPSERTS + 1):
+                write({_FLOODED: (ids, rows * number)})
+                assert store.header(store.head()).backlog_bytes <= most_bytes
+
+        with Client(self._address, timeout_s=300) as client, ThreadPoolExecutor(2) as pool:
+            list(pool.map(flood, [client.upsert, partial(upsert, store.path)]))
+            assert (client.rows(_FLOODED, ids, min_version=store.head()) == _FLOOD_UPSERTS).all()
+            growing = (
+                _reason(partial(client.upsert, {_FLOODED: (ids + at * len(ids), rows)}))
+                for at in range(1, ROOM_BYTES // rows.nbytes)
+            )
+            assert next(filter(None, growing), None) == "OUT_OF_SPACE"
+            drop(store, [_FLOODED])
+            client.tables(min_version=compaction.compact(store) or store.head())
 
     def locks_deleted(self) -> None:
         with self._fresh_table() as client, ThreadPoolExecutor(2) as pool:

@@ -6,10 +6,10 @@ and deletes through the server and swaps whole tables in the store, which also m
 compact and prune. A model remembers what every version holds, and each answer must equal the
 version that it names.
 
-An operator is at work too. Two writers race while their lock is deleted, a commit goes missing, a
-table's file is copied over, a table too large to load is imported, the store is swapped for an
-older copy, hosts with wrong clocks commit and prune, and a second server starts amid erasures. Each
-of these must have its documented outcome, and disturb no other table.
+An operator is at work too. Two writers never pause, two race while their lock is deleted, a commit
+goes missing, a table's file is copied over, a table too large to load is imported, the store is
+swapped for an older copy, hosts with wrong clocks commit and prune, and a second server starts amid
+erasures. Each of these must have its documented outcome, and disturb no other table.
 
 The clients of `serving.hogs` take turns as well, and must make no other call fail.
 

@@ -5,7 +5,7 @@ import threading
 import time
 import traceback
 from collections import Counter, defaultdict
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from concurrent.futures import Future
 from contextlib import suppress
 from functools import partial
@@ -43,6 +43,13 @@ class Job(Future[int]):
         self.dropped: Mapping[str, int] = {}  # By table, the rows of erased ids.
         self._encoded_for: object = None
         self.add_done_callback(_let_go)
+
+    @property
+    def touches(self) -> set[Hashable]:
+        """Its tables and its source, whose later offset would make it look like a replay."""
+        source = self._given_source
+        names = source[:1] if isinstance(source, tuple | list) else ()
+        return {*self.edits, *(("source", str(name)) for name in names)}
 
     def encode(self, state: State) -> None:
         """Checks and quantizes the rows, unless that is done for these tables. It may `fail`."""

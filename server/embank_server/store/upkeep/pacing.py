@@ -7,7 +7,7 @@ that memory. Amounts are in the units of `pressure`, where 1 makes a compaction 
 import threading
 import time
 from collections import defaultdict
-from collections.abc import Callable, Collection, Iterator, Sequence
+from collections.abc import Callable, Collection, Hashable, Iterator, Sequence
 from contextlib import suppress
 from typing import Protocol, TypeVar
 
@@ -25,7 +25,8 @@ RENEW_S = 5.0
 
 class _Job(Protocol):
     @property
-    def edits(self) -> Collection[str]: ...
+    def touches(self) -> Collection[Hashable]:
+        """The names of its tables, and whatever else a later job must not overtake it in."""
 
     def done(self) -> bool: ...
 
@@ -107,12 +108,14 @@ class Pacer:
     def _split(self, jobs: Sequence[J]) -> tuple[list[J], list[J]]:
         """Those that may go, and those that must wait."""
         with self._lock:
-            waiting = {name for name, spent in self._spent.items() if spent >= ALLOWANCE}
+            waiting: set[Hashable] = {
+                name for name, spent in self._spent.items() if spent >= ALLOWANCE
+            }
         ready, held = [], []
         for job in (each for each in jobs if not each.done()):
-            if self._pressure >= FULL or not waiting.isdisjoint(job.edits):
+            if self._pressure >= FULL or not waiting.isdisjoint(job.touches):
                 held.append(job)
-                waiting.update(job.edits)
+                waiting.update(job.touches)
             else:
                 ready.append(job)
         return ready, held

@@ -19,9 +19,11 @@ from embank_server.store.log.publishing import drop
 from embank_server.store.log.rollback import rollback
 from embank_server.store.names import CALLER_KEY
 from embank_server.store.reader import Store
+from embank_server.store.upkeep import compaction, pacing
 from embank_server.store.upkeep.chores import maintain
 from embank_server.store.upkeep.compaction import compact
 from embank_server.store.upkeep.copying import copy
+from embank_server.store.upkeep.maintenance import Maintenance
 from embank_server.store.upkeep.pruning import prune
 from embank_server.store.upkeep.verification import verify
 from tests.server.store.contents import (
@@ -51,7 +53,7 @@ def test_any_history_reads_as_a_model_of_it_does(store, tmp_path, seed, backend,
     chance, numbers = random.Random(seed), (1000.5 + each for each in range(10**6))
     ids_of = {"dense": range(3), "keyed": range(8), "kept": range(8)}
     globs = {"*e[ny]*": ["dense", "keyed"], "keyed": ["keyed"]}
-    past, written, gone = {}, [], set()
+    past, written, gone, waits = {}, [], set(), 0
     banned = {glob: set() for glob in globs}
 
     def fresh(name, ids):
@@ -90,6 +92,26 @@ def test_any_history_reads_as_a_model_of_it_does(store, tmp_path, seed, backend,
         write(chance.choice(globs[glob]), ids)
         erase_rows(glob, ids)
 
+    def flood(name):
+        """A writer without a pause, and a compaction that comes only once the writer waits."""
+        heads, folds = [], []
+
+        def start(*_, idle):
+            heads.append(store.head())
+            if heads[-3:] == heads[-1:] * 3:
+                folds.append(chance.choice([compact, compact_to_patches])(store))
+
+        with monkeypatch.context() as patch:
+            patch.setattr(Maintenance, "start", start)
+            patch.setattr(compaction, "BACKLOG_BYTES", row_bytes := 24)
+            patch.setattr(compaction, "SHARE_OF_BASE", 0)
+            patch.setattr(pacing, "RENEW_S", 0)
+            for number in range(6):
+                write(name, chance.sample(ids_of[name], 1))
+                backlog_bytes = store.header(store.head()).backlog_bytes
+                assert not number or backlog_bytes < pacing.SLOW * row_bytes + row_bytes
+        return len(folds)
+
     now = {name: load(name) for name in ids_of}
     copy(store, tmp_path / "backup")
     backup, backed_up, server = Store(tmp_path / "backup"), now, Following(store.path)
@@ -98,9 +120,11 @@ def test_any_history_reads_as_a_model_of_it_does(store, tmp_path, seed, backend,
         name, glob = chance.choice(list(ids_of)), chance.choice(list(globs))
         some = chance.sample(ids_of[name], 2)
         steps = ["put", "put", "erase", "lift", "lift", "lift", "load", "back", "fold", "start"]
-        match chance.choice(steps):
+        match chance.choice([*steps, "flood"]):
             case "put":
                 write(name, some)
+            case "flood" if waits < 3:
+                waits += flood(name)
             case "erase":
                 erase_rows(glob, some)
             case "start":
@@ -126,7 +150,7 @@ def test_any_history_reads_as_a_model_of_it_does(store, tmp_path, seed, backend,
         expected = shown(past[version])[name]
         assert {id: row[0] for id, row in enumerate(found) if row is not None} == expected
 
-    assert on_disk(store, gone)
+    assert waits and on_disk(store, gone)
     compact(store)
     prune(store, Retention(days=0))
     assert contents(store) == shown(now)

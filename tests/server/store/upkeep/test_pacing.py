@@ -51,6 +51,18 @@ def test_a_flooded_table_waits_in_order_and_another_does_not(store, maintenance,
     assert (contents(store)["keyed"][0], contents(store)["dense"][0]) == (3, 5)
 
 
+def test_a_later_offset_does_not_overtake_one_that_waits(store, writer):
+    write(writer, "keyed", 1, rows=50).result(10)
+    held = [
+        writer.submit({table: Edit([0], vectors(7))}, source=("clicks", offset))
+        for offset, table in enumerate(["keyed", "dense"], 1)
+    ]
+    assert len(wait(held, 0.2).not_done) == 2
+    maintain(store)
+    assert not wait(held, 10).not_done
+    assert contents(store)["keyed"][0] == contents(store)["dense"][0] == 7
+
+
 def test_once_the_backlog_is_full_a_writer_that_has_just_come_waits_too(store, writer):
     write(writer, "keyed", 1, rows=int(16 * pacing.FULL)).result(10)
     with ThreadPoolExecutor(1) as pool:
