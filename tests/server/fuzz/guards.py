@@ -22,6 +22,7 @@ os.environ["NUMBA_BOUNDSCHECK"] = "1"
 numba.config.reload_config()
 
 from embank_server.engine.tables import slabs  # noqa: E402
+from embank_server.rpc.transforms import Job  # noqa: E402
 from embank_server.store.reader import Store  # noqa: E402
 from embank_server.store.tables.bases import Base  # noqa: E402
 from embank_server.transport import inbox  # noqa: E402
@@ -51,6 +52,22 @@ def install():
     _replace("zeros", slabs.zeros)
     _replace("frombuffer", lambda *arguments: _copy(frombuffer(*arguments), next(_edges)))
     _guard_messages_and_replies()
+    _guard_results_of_transforms()
+
+
+def _guard_results_of_transforms():
+    run = Job.run
+
+    def run_on_stand_ins(job):
+        def write(*gaps):
+            stand_ins = [_allocate(gap.shape, gap.dtype) for gap in gaps]
+            job.transform.write(*stand_ins)
+            for gap, stand_in in zip(gaps, stand_ins, strict=True):
+                gap[...] = stand_in
+
+        return run(job._replace(transform=job.transform._replace(write=write)))
+
+    Job.run = run_on_stand_ins
 
 
 def _guard_messages_and_replies():
