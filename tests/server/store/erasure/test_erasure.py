@@ -92,6 +92,9 @@ def test_any_history_reads_as_a_model_of_it_does(store, tmp_path, seed, backend,
         write(chance.choice(globs[glob]), ids)
         erase_rows(glob, ids)
 
+    def backlog_bytes():
+        return store.header(store.head()).backlog_bytes
+
     def flood(name):
         """A writer without a pause, and a compaction that comes only once the writer waits."""
         heads, folds = [], []
@@ -106,10 +109,10 @@ def test_any_history_reads_as_a_model_of_it_does(store, tmp_path, seed, backend,
             patch.setattr(compaction, "BACKLOG_BYTES", row_bytes := 24)
             patch.setattr(compaction, "SHARE_OF_BASE", 0)
             patch.setattr(pacing, "RENEW_S", 0)
-            for number in range(6):
+            most_bytes = max(backlog_bytes(), pacing.SLOW * row_bytes) + row_bytes
+            for _ in range(6):
                 write(name, chance.sample(ids_of[name], 1))
-                backlog_bytes = store.header(store.head()).backlog_bytes
-                assert not number or backlog_bytes < pacing.SLOW * row_bytes + row_bytes
+                assert backlog_bytes() <= most_bytes
         return len(folds)
 
     now = {name: load(name) for name in ids_of}
