@@ -72,7 +72,7 @@ def _place(text: str) -> tuple[int, int]:
     "--max-table-bytes",
     type=click.IntRange(1),
     metavar="N",
-    help="Load no version whose tables are larger.  [default: the memory at hand]",
+    help="The room for tables, of which upserts may fill 90%.  [default: the memory at hand]",
 )
 @click.option(
     "--skip-unloadable",

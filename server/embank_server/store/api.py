@@ -55,8 +55,8 @@ def upsert(
     `source` names a stream of events, and the offset in it that the rows reach. It is committed
     with them, and nothing is written unless it is higher than the source's last.
 
-    Once upserts have piled up, this starts a compaction in the background. The interpreter waits
-    for it before it exits.
+    Once upserts have piled up, this starts a compaction in the background. A writer that is far
+    ahead of it waits, and so does the interpreter before it exits.
     """
     written = _check_by_table("tables", tables)
     deleted = _check_by_table("delete", delete)
