@@ -31,7 +31,7 @@ from embank_server.router.shards.channels import Headers, forwarded
 from embank_server.router.shards.directory import Directory
 from embank_server.router.shards.table_map import TableMap
 from embank_server.router.splitting import split
-from embank_server.router.turns import MOST_AHEAD
+from embank_server.router.turns import MOST_OPEN
 from embank_server.rpc.calls import Call, Calls, Reply, outcome, stream_tag
 from embank_server.rpc.decoding import (
     check_schema_size,
@@ -66,7 +66,7 @@ class RoutedLookups:
         self._local_plans: SchemaCache[LocalPlan] = SchemaCache(self._limits.plan_bytes // 2, _size)
         self._steps = SoloSteps(CpuDevice(), calls.limits, ServerMetrics())
         self._threads = ThreadPoolExecutor(_THREADS, "embank-route")
-        self._work = Work(messages=Span.zeros(Arrival, 1), requests=Span.zeros(Request, MOST_AHEAD))
+        self._work = Work(messages=Span.zeros(Arrival, 1), requests=Span.zeros(Request, MOST_OPEN))
         self._arrival, self._requests = self._work.messages[0], list(self._work.requests)
         self._work.message_count, self._arrival.kind = 1, Kind.BUNDLE
 
@@ -74,28 +74,29 @@ class RoutedLookups:
         """Starts up to `most` of a message's lookups. The others go back into the queue."""
         waited_ns = monotonic_ns() - message.queued_ns
         is_late = waited_ns > self._limits.max_queue_wait_ms * 10**6
-        is_stream = METHODS[message.path].reads_stream
-        calls = self._split(message, most) if is_stream else [Call(self._calls, message)]
-        return [call.run(_shed() if is_late else self._answer(call)) for call in calls]
+        if METHODS[message.path].reads_stream:
+            calls = self._split(message, MOST_OPEN if is_late else most, is_late)
+            return [call.run(self._answer(call)) for call in calls]
+        if is_late:
+            self._calls.refuse(message, None, no_room("backlog"))
+            message.close()
+            return []
+        call = Call(self._calls, message)
+        return [call.run(self._answer(call))]
 
-    def _split(self, message: Message, most: int) -> list[Call]:
+    def _split(self, message: Message, most: int, is_late: bool) -> list[Call]:
         calls, work, arrival, body = [], self._work, self._arrival, message.body
-        arrival.next, arrival.address, arrival.size_bytes = (
-            message.offset,
-            address_of(body),
-            len(body),
-        )
-        arrival.is_gone, arrival.read_ns, work.most_requests = (
-            message.is_gone,
-            message.read_ns,
-            most,
-        )
+        arrival.address, arrival.size_bytes = address_of(body), len(body)
+        arrival.next, arrival.is_gone = message.offset, message.is_gone
+        arrival.read_ns, work.most_requests = message.read_ns, most
         split_messages(work)
         for request in self._requests[: work.request_count]:
             if request.state != State.OK:
                 self._calls.refuse(
                     message, stream_tag(request), explain(request, None, self._limits)
                 )
+            elif is_late:
+                self._calls.refuse(message, request.tag, no_room("backlog"))
             elif call := self._calls.split(message, request):
                 calls.append(call)
         if (offset := arrival.next) == DONE:
@@ -232,10 +233,6 @@ class RoutedLookups:
             if len(route.parts) == 1 or not plan.has_scores:
                 return Joiner(route)
         return Sources(plan, tables)
-
-
-async def _shed() -> Reply:
-    raise no_room("backlog")
 
 
 def _size(compiled: Joiner | Sources | LocalPlan) -> int:

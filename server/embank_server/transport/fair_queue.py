@@ -6,7 +6,8 @@ idle has saved nothing up: it starts level with the one that had the last turn.
 
 A caller's connections take turns by bytes. A message's position is that of its connection's last
 one, or else the front of the queue, plus its size. With the front at 0, three messages of 100 bytes
-from one connection get 100, 200 and 300, and then one of 150 from another goes second.
+from one connection get 100, 200 and 300, and then one of 150 from another goes second. The rest
+of a stream's message moves back only by the size of the part that was answered.
 
 A new message's expected wait is the bytes ahead of it, at the pace that the queue has moved while
 it has stood. So a burst that an idle engine gets is never refused on the strength of old figures.
@@ -33,6 +34,8 @@ class Queued(Protocol):
     def caller(self) -> int: ...
     @property
     def connection_id(self) -> Hashable: ...
+    @property
+    def offset(self) -> int: ...
     @property
     def turn_bytes(self) -> int:
         """The size that it counts for."""
@@ -74,7 +77,8 @@ class FairQueue(Generic[Waiting]):
         queue.used = max(queue.used, self._least_used)
         if queue.since_ns is None:
             queue.since_ns = message.queued_ns
-        message.place = queue.position(message), next(self._serials)
+        position = max(message.place[0], queue.front) if message.offset else queue.position(message)
+        message.place = position, next(self._serials)
         self.put_back(message)
 
     def put_back(self, message: Waiting) -> None:

@@ -151,13 +151,16 @@ class Message:
 
     @property
     def turn_bytes(self) -> int:
-        """Only part of a long bundle gets a turn."""
-        rules = self._exchange.hub.rules
-        return min(len(self.body) - self.offset, rules.bundle_bytes) + rules.overhead_bytes
+        return self._turn_bytes(len(self.body) - self.offset)
 
     @property
     def held_bytes(self) -> int:
         return self._charge.amount + self._reserved.amount
+
+    def _turn_bytes(self, size_bytes: int) -> int:
+        """Only part of a long bundle gets a turn."""
+        rules = self._exchange.hub.rules
+        return min(size_bytes, rules.bundle_bytes) + rules.overhead_bytes
 
     def admit(self, size_bytes: int, beside: int = 0) -> str | None:
         """Returns the name of the refusal if there is no room."""
@@ -224,6 +227,7 @@ class Message:
         return True
 
     def resume(self, offset: int) -> None:
+        self.place = self.place[0] + self._turn_bytes(offset - self.offset), 0
         self.offset = offset
         self._reserved.release()
         self._exchange.hub.on_loop(self._exchange.submit, self)

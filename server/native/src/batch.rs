@@ -223,7 +223,8 @@ impl Contents {
                 Parcel::among(&mut parcels, &hold.exchange.peer.thread).replies.push((bytes, hold));
             }
         }
-        for ((slot, turn_bytes), arrival) in self.slots.drain(..).zip(self.messages.iter_mut()) {
+        for ((slot, mut turn_bytes), arrival) in self.slots.drain(..).zip(self.messages.iter_mut())
+        {
             let message = match slot {
                 Slot::Own(message) => Some(message),
                 Slot::Shared(shared, _) if arrival.next != KEPT => shared.lock().take(),
@@ -234,9 +235,8 @@ impl Contents {
                     turn.untouched.push(message);
                     continue;
                 }
-                Some(mut message) if arrival.next > DONE => {
-                    message.offset = arrival.next as usize;
-                    message.exchange.hub.clone().submit(message);
+                Some(message) if arrival.next > DONE => {
+                    turn_bytes = message.resume(arrival.next as usize);
                 }
                 Some(mut message) => {
                     message.load = None;

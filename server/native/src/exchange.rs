@@ -259,6 +259,15 @@ impl Message {
         self.exchange.hub.turn_bytes(self.body.len() - self.offset)
     }
 
+    /// Queues the rest of a stream's message, and returns the `turn_bytes` of the part that is done.
+    pub fn resume(mut self, offset: usize) -> u64 {
+        let hub = self.exchange.hub.clone();
+        let done_bytes = hub.turn_bytes(offset.saturating_sub(self.offset));
+        (self.offset, self.place.0) = (offset, self.place.0 + done_bytes);
+        hub.submit(self);
+        done_bytes
+    }
+
     /// Gives the name of the refusal if there is no room.
     pub fn split(&self, part: &Part) -> Result<Self, &'static str> {
         let slot = self.exchange.account.charge(Resource::Requests, 1).ok_or("requests")?;

@@ -146,9 +146,8 @@ impl PyMessage {
 
     fn resume(&self, offset: usize) {
         let message = self.message.lock().take();
-        if let Some(mut message) = message {
-            message.offset = offset;
-            self.exchange.hub.submit(message);
+        if let Some(message) = message {
+            message.resume(offset);
         }
     }
 

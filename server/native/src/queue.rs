@@ -61,7 +61,11 @@ impl FairQueue {
         queue.used_ns = queue.used_ns.max(self.least_used_ns);
         queue.since_ns.get_or_insert(message.queued_ns);
         self.serial += 1;
-        message.place = (queue.position(connection, message.turn_bytes()), self.serial);
+        let position = match message.offset {
+            0 => queue.position(connection, message.turn_bytes()),
+            _ => message.place.0.max(queue.front),
+        };
+        message.place = (position, self.serial);
         self.put_back(message);
     }
 

@@ -2,7 +2,7 @@ import asyncio
 from types import SimpleNamespace
 
 from embank_server.router import turns
-from embank_server.router.turns import MOST_AHEAD, Turns
+from embank_server.router.turns import MOST_OPEN, Turns
 
 
 class Router:
@@ -29,30 +29,29 @@ class Router:
         return [answer]
 
 
-def test_a_flood_stays_in_the_queue_and_moves_up_past_lookups_that_hang(monkeypatch):
-    monkeypatch.setattr(turns, "_PATIENCE_S", 600)
+def test_a_flood_stays_in_the_queue_and_moves_up_as_it_is_answered(monkeypatch):
+    monkeypatch.setattr(turns, "_LEAST_PATIENCE_S", 600)
+    monkeypatch.setattr(turns, "_MOST_PATIENCE_S", 600)
 
     async def run():
         router = Router()
-        assert await router.receive(1, 500) == MOST_AHEAD
+        assert await router.receive(1, 500) == MOST_OPEN
         assert await router.receive(2, 3) == 3
         router.started[1][9].set_result(None)
-        assert await router.receive(1, 0) == MOST_AHEAD + 10
-        router.started[1][0].set_result(None)
-        assert await router.receive(1, 0) == MOST_AHEAD + 10
+        assert await router.receive(1, 0) == MOST_OPEN + 1
+        router.started[1][0].cancel()
+        assert await router.receive(1, 0) == MOST_OPEN + 2
 
     asyncio.run(run())
 
 
-def test_lookups_start_even_if_none_is_ever_answered(monkeypatch):
-    monkeypatch.setattr(turns, "_PATIENCE_S", 0.001)
-
+def test_lookups_start_even_if_none_is_ever_answered():
     async def run():
         router = Router()
-        await router.receive(1, 5 * MOST_AHEAD)
+        await router.receive(1, 5 * MOST_OPEN)
         async with asyncio.timeout(30):
             while router.waiting:
                 await asyncio.sleep(0.001)
         return len(router.started[1])
 
-    assert asyncio.run(run()) == 5 * MOST_AHEAD
+    assert asyncio.run(run()) == 5 * MOST_OPEN

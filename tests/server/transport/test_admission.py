@@ -54,6 +54,8 @@ def test_a_cancelled_call_lasts_until_the_work_on_its_thread_has_ended():
 
 
 class Waiter:
+    offset = 0
+
     def __init__(self, caller=0, connection_id="a", turn_bytes=100):
         self.caller, self.connection_id, self.turn_bytes = caller, connection_id, turn_bytes
 
