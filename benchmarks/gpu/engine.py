@@ -12,11 +12,12 @@ from pathlib import Path
 
 import numpy as np
 
+import embank_server
 from benchmarks.gpu import rank as gpu_rank
 from benchmarks.gpu.part import DEVICE, report, run_sections, sized, time_us
 from benchmarks.measure import Figure
 from benchmarks.workloads import RANK
-from embank import Feature
+from embank import Batch, Feature
 from embank.replies import Reply
 from embank.wire import decode_tensor
 from embank_kernels.formats import UINT8
@@ -106,6 +107,24 @@ def cache_tables_on_the_host(store: Path) -> None:
     report("rank on the host, Zipf, cached against not", Figure(gains), "x", at_least=3)
 
 
+def in_process() -> None:
+    """`embank_server.open`, from the SDK's call to CUDA tensors."""
+    features = [Feature(f"dense/{n}") for n in range(WORK.tables)]
+    batches = [Batch(*WORK.draw(np.random.default_rng(seed))) for seed in range(8)]
+    with tempfile.TemporaryDirectory() as folder:
+        gpu_rank.publish_tables(Path(folder), WORK, ("dense",))
+        with embank_server.open(folder, device="cuda:0") as gpu, embank_server.open(folder) as cpu:
+            found, expected = (each.lookup(features, batches[0]).pooled for each in (gpu, cpu))
+            assert found.device == DEVICE
+            np.testing.assert_allclose(found.cpu().numpy(), expected, rtol=1e-5)
+            calls = {
+                name: lambda n, own=own: own.lookup(features, batches[n % 8], dtype=WORK.dtype)
+                for name, own in (("GPU", gpu), ("CPU", cpu))
+            }
+            for name, times in time_us(calls, calls=50).items():
+                report(f"rank in the caller's process, {name}", times, "us")
+
+
 def lookup_past_32_bits() -> None:
     """Rows from both sides of byte 2**31 and byte 2**32 of a table, and from its end."""
     edges = np.array(sized([2**31, 2**32, 2**32 + 2**20], [2**10, 2**11, 2**12])) // 256
@@ -128,4 +147,4 @@ def lookup_past_32_bits() -> None:
 if __name__ == "__main__":
     if DEVICE.type == "cpu":
         cuda.CudaRuntime = SmallRuntime
-    run_sections(rank, lookup_past_32_bits)
+    run_sections(rank, in_process, lookup_past_32_bits)

@@ -17,13 +17,14 @@ LOADS = [
     ("lone `single`", SINGLE, 1),
     ("lone `rank`", RANK, 1),
     ("keyed `rank`, 32 callers", replace(RANK, keyed=True), 32),
+    ("the same, in FP8", replace(RANK, keyed=True, dtype="fp8_e4m3"), 32),
 ]
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--rows", type=int, default=RANK.rows, help="of each table")
-    parser.add_argument("--seconds", type=float, default=0.8, help="of a round")
+    parser.add_argument("--seconds", type=float, default=0.6, help="of a round")
     options, rows = parser.parse_args(), []
     with tempfile.TemporaryDirectory() as folder:
         gpu_rank.publish_tables(store := Path(folder) / "store", replace(RANK, rows=options.rows))
@@ -41,6 +42,7 @@ def main() -> None:
                 rows.append((name, cpu, stub, f"{ratio:.2f}"))
     print("Host CPU in us a request, with THE DRIVER STUBBED.\n")
     print_table(["", "CPU server", "stubbed GPU", "ratio"], rows)
+    print(f"FP8 against fp16 on the stubbed GPU: {rows[-1][2].median / rows[-2][2].median:.2f}")
 
 
 if __name__ == "__main__":

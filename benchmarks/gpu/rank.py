@@ -12,12 +12,13 @@ import numpy as np
 from benchmarks.measure import Figure
 from benchmarks.workloads import Workload
 from embank import Feature
+from embank.arrays import REPLY_DTYPES
 from embank.bench.generator import Load
 from embank.bench.processes import Generators
 from embank.bench.sender import Target
 from embank.features import schema_of
 from embank.v1 import lookup_pb2 as pb
-from embank.wire import DTYPE_NUMBERS, encode_tensor
+from embank.wire import encode_tensor
 from embank_server import Table, publish
 from embank_server.engine.devices.device import Device
 from embank_server.engine.devices.host_memory import usable_cores
@@ -60,7 +61,7 @@ def requests(
         ids, lengths = work.draw(rng, zipf)
         request = pb.LookupRequest(
             batch_size=work.samples,
-            dtype=DTYPE_NUMBERS[np.dtype(np.float16)],
+            dtype=REPLY_DTYPES[work.dtype],
             ids=encode_tensor(ids * (_KEY_STEP if kind == "keyed" else 1)),
             lengths=encode_tensor(lengths),
         )

@@ -14,6 +14,7 @@ from benchmarks.gpu import rank as gpu_rank
 from benchmarks.gpu.part import PATIENT, SERVER_MODULE, report, run_sections, sized
 from benchmarks.measure import Figure
 from benchmarks.workloads import LONG, RANK, SINGLE, Workload
+from embank.v1.lookup_pb2 import Pooled
 from embank.wire import decode_tensor
 from tests.support.servers import Server, serve
 
@@ -23,6 +24,7 @@ LOADS = [
     (SINGLE, 1, 150),
     (RANK, 1, 350),
     (replace(RANK, name="keyed rank", keyed=True), SATURATING, 25_400),
+    (replace(RANK, name="keyed rank in FP8", keyed=True, dtype="fp8_e4m3"), SATURATING, None),
     (LONG, SATURATING, None),
     (SINGLE, SATURATING, None),
 ]
@@ -32,10 +34,18 @@ def scaled(work: Workload) -> Workload:
     return sized(work, replace(work, tables=1, rows=50, samples=1, shortest_bag=2, longest_bag=2))
 
 
+def values_of(pooled: Pooled) -> np.ndarray:
+    values = decode_tensor(pooled.values, "values").astype(np.float32)
+    if not pooled.HasField("scales"):
+        return values
+    return values * decode_tensor(pooled.scales, "scales").repeat(np.diff(pooled.column_offsets), 1)
+
+
 def compare(servers: dict[str, Server], work: Workload, callers: int, target: int | None) -> None:
     bodies = gpu_rank.requests(scaled(work), gpu_rank.KINDS[work.keyed], sized(256, 2))
-    replies = (gpu_rank.call(each, bodies[0]).pooled for each in servers.values())
-    np.testing.assert_allclose(*(decode_tensor(r.values, "values") for r in replies), rtol=2e-3)
+    replies = (values_of(gpu_rank.call(each, bodies[0]).pooled) for each in servers.values())
+    # Sums may differ in their last bit, and then by one step of the reply's dtype.
+    np.testing.assert_allclose(*replies, rtol=2e-3 if work.dtype == "fp16" else 2**-3 + 1e-3)
     found = gpu_rank.press(servers, bodies, callers, sized(0.7, 0.2), rounds=sized(3, 1))
     for name, own in found.items():
         what, goal = f"{name} server, {work.name}", target if name == "GPU" else None

@@ -41,9 +41,13 @@ class Quantized:
     widths: tuple[int, ...] | None = None
 
     def dequantize(self, dtype: str = "fp32") -> NDArray[Any]:
-        """The values, computed here with NumPy, in "fp32", "fp16" or "bf16"."""
+        """The values, computed here with NumPy, in "fp32", "fp16" or "bf16". Codes that are a
+        torch tensor give one, on their device."""
         result = DTYPES[choose("dtype", dtype, VALUE_DTYPES)]
-        codes = self.codes
+        codes: Any = self.codes
+        if not isinstance(codes, np.ndarray):
+            as_torch = getattr(importlib.import_module("torch"), result.name)
+            return self.to_torch(codes.device, as_torch)  # type: ignore[no-any-return]
         if bits := PACKED_BITS.get(self.format):
             apart = np.stack([codes >> at & 2**bits - 1 for at in range(0, 8, bits)], axis=-1)
             codes = apart.reshape(*codes.shape[:-1], codes.shape[-1] * 8 // bits)[..., : self.dim]

@@ -142,16 +142,23 @@ def capture():
             yield graph.replay
 
 
+class Seen(list):
+    """The name of each function that a list of commands has called."""
+
+    def __init__(self):
+        self.copied_bytes = []
+
+
 @contextlib.contextmanager
 def watching():
-    """Yields a list that gets the name of each function that a list of commands calls."""
-    functions, seen, callbacks = driver.current().functions, [], []
+    functions, seen, callbacks = driver.current().functions, Seen(), []
     before = functions.copy()
     for name in Functions.hints:
         real = PROTOTYPES[name](getattr(before, name))
 
         def watched(*arguments, name=name, real=real):
             seen.append(name)
+            seen.copied_bytes += arguments[2:3] if name == "cuMemcpyAsync" else []
             return real(*arguments)
 
         callbacks.append(PROTOTYPES[name](watched))

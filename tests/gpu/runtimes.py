@@ -1,5 +1,6 @@
 """What tests put in the place of `CudaRuntime`. The rest of the GPU engine runs as it is."""
 
+import contextlib
 import threading
 import weakref
 
@@ -23,7 +24,7 @@ class HostStream:
         assert not self._runtime.broken, "device-side assert triggered"
 
     def wait(self):
-        self._runtime.wait(self)
+        self._runtime.wait(self, self)
 
 
 class HostRuntime:
@@ -34,7 +35,7 @@ class HostRuntime:
         self.broken, self._thread = False, threading.local()
 
     def new_stream(self):
-        self.wait(None)
+        self.wait(None, None)
         stream = HostStream(self)
         STREAMS[stream.cuda_stream] = stream
         return stream
@@ -44,16 +45,24 @@ class HostRuntime:
 
     def enter(self):
         if not self.has_context():
-            HostRuntime.wait(self, None)
+            HostRuntime.wait(self, None, None)
         self._thread.has_context = True
 
     def has_context(self):
-        return hasattr(self._thread, "has_context")
+        return getattr(self._thread, "has_context", False)
 
+    @contextlib.contextmanager
     def use(self, stream):
-        self.enter()
+        before, self._thread.has_context = self.has_context(), True
+        try:
+            yield
+        finally:
+            self._thread.has_context = before
 
-    def wait(self, stream):
+    def hand_over(self, tensors):
+        pass
+
+    def wait(self, stream, event):
         if self.broken:
             raise RuntimeError("CUDA error: device-side assert triggered\nAdvice on debugging")
 

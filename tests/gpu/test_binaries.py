@@ -16,7 +16,7 @@ from embank_kernels.gpu.scoring import prepare_queries
 from tests.gpu.target import ROOT
 
 SUMMING = {"pool_sums", "_pool_ids"}
-DIVIDING = {"_encode_rows", "_encode", "_peaks_to_scales", "score_rows"} | SUMMING
+DIVIDING = {"_encode_rows", "_encode", "_peaks_to_scales", "score_rows", "code_rows"} | SUMMING
 BATCH = {"find", "rebatch", "pad", "move", "prepare_queries"}
 READING_VALUES = {"_cast", "_encode_rows", "_encode", "_find_peaks"}
 

@@ -162,6 +162,25 @@ def _load_tile(
 
 
 @device_function
+def widen(lows: tl.tensor, highs: tl.tensor, values: tl.tensor, inside: tl.tensor) -> tl.tuple:
+    """The least and the greatest value that each place of a tile has had so far."""
+    lows = tl.where(inside, tl.minimum(lows, values), lows)
+    return lows, tl.where(inside, tl.maximum(highs, values, tl.PropagateNan.ALL), highs)
+
+
+@device_function
+def fit_rows(
+    lows: tl.tensor, highs: tl.tensor, max_abs_bits: tl.tensor, limits: tl.tuple, FIT: tl.constexpr
+) -> tl.tuple:
+    """The grid of each row of a tile, and whether the row has values that no code stands for."""
+    highs = tl.where(highs == highs, highs, float("inf"))  # A reduction would pass over NaN.
+    lowest, highest = tl.min(lows, 1, keep_dims=True), tl.max(highs, 1, keep_dims=True)
+    grid = FIT(lowest, highest, max_abs_bits, limits)
+    worst = tl.maximum(magnitude_bits(lowest), magnitude_bits(highest))
+    return grid, tl.maximum(worst, magnitude_bits(grid[0])) >= INFINITY_BITS
+
+
+@device_function
 def _pack(codes: tl.tensor, BITS: tl.constexpr) -> tl.tensor:
     """Joins neighbours until they fill a byte."""
     for doubling in tl.static_range(2):
@@ -217,16 +236,9 @@ def _encode_rows(
     for tile in range((dim + COLUMNS - 1) // COLUMNS):
         columns = tile * COLUMNS + tile_columns
         values = _load_tile(source, value_format, dim, rows, live, columns)
-        lows = tl.where(columns < dim, tl.minimum(lows, values), lows)
-        highs = tl.where(columns < dim, tl.maximum(highs, values, tl.PropagateNan.ALL), highs)
-    # A reduction would pass over NaN.
-    highs = tl.where(highs == highs, highs, float("inf"))
-    lowest, highest = tl.min(lows, 1, keep_dims=True), tl.max(highs, 1, keep_dims=True)
-
-    grid = FIT(lowest, highest, max_abs_bits, limits)
-    worst = tl.maximum(magnitude_bits(lowest), magnitude_bits(highest))
-    worst = tl.maximum(worst, magnitude_bits(grid[0]))
-    mark(report, live[:, None] & (worst >= INFINITY_BITS))
+        lows, highs = widen(lows, highs, values, columns < dim)
+    grid, is_bad = fit_rows(lows, highs, max_abs_bits, limits, FIT)
+    mark(report, live[:, None] & is_bad)
     scales = headers.to(tl.pointer_type(tl.float32)) + (rows * (header_stride // 4))[:, None]
     if header_bytes == 4:
         tl.store(scales, grid[0], live[:, None])

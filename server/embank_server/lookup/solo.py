@@ -83,6 +83,7 @@ class _Solo:
         self._arrival, self._request = self._work.messages[0], self._work.requests[0]
         self._arrival.deadline_ns = NO_DEADLINE
         self._outcome: bytes | Tensors | Exception | None = None
+        self._tensors: list[Any] = []
 
     def answer(self, question: Question, is_bare: bool) -> bytes | Tensors:
         body, versions, self._find_plan, tag = question
@@ -92,7 +93,7 @@ class _Solo:
         arrival.kind, arrival.tag = Kind.UNARY if tag is None else Kind.TAGGED, tag or 0
         arrival.read_ns = arrival.queued_ns = monotonic_ns()
         self._step(self, 1)
-        outcome, self._outcome = self._outcome, None
+        outcome, self._outcome, self._tensors = self._outcome, None, []
         del self.newest, self.find  # They keep tables alive.
         if isinstance(outcome, Exception):
             raise outcome
@@ -118,25 +119,43 @@ class _Solo:
 
     def reserve(self, count: int, loan: Any = None) -> int:
         if self._work.is_bare:
-            self._outcome = self._new_tensors()
+            self._outcome = self._bare_reply()
         else:
             reply = self._request.reply
             self._outcome = message = new_bytes(None, reply.size_bytes)
             reply.address = address_of(message)
         return 0
 
-    def _new_tensors(self) -> Tensors:
-        """Gives each tensor of the reply its memory, and tells the kernels where that is."""
-        plan, parts, tallies = self._plan, {}, self._work.tallies.array
-        found, addresses = tallies["found"], tallies["parts"]
-        missed = found["missed"][: len(plan.schema)].tolist()
-        for gap in plan.gaps:
+    def make_tensors(self, empty: Callable[[tuple[int, ...], np.dtype[Any]], Any]) -> list[Any]:
+        """A GPU calls this before it has looked, so that its tensors may turn out too long."""
+        gaps = zip(self._plan.gaps, self._counts(), strict=True)
+        self._tensors = [empty((count, *gap.axes), gap.dtype) for gap, count in gaps]
+        return self._tensors
+
+    def _counts(self) -> list[int]:
+        """The first axis of each of the reply's tensors."""
+        found, counts = self._work.tallies.array["found"], []
+        for gap in self._plan.gaps:
             if gap.counted == Counted.RETURNED:
-                count = found["returned"].item(gap.feature)
+                counts.append(found["returned"].item(gap.feature))
             elif gap.counted == Counted.MISSED:
-                count = missed[gap.feature]
+                counts.append(found["missed"].item(gap.feature))
             else:
-                count = self._request.batch_size if gap.counted == Counted.SAMPLES else 1
-            tensor = parts[gap.feature, gap.part] = np.empty((count, *gap.axes), gap.dtype)
-            addresses[gap.feature, gap.part] = tensor.ctypes.data
+                counts.append(self._request.batch_size if gap.counted == Counted.SAMPLES else 1)
+        return counts
+
+    def _bare_reply(self) -> Tensors:
+        """On the CPU, it gives each tensor its memory, and tells the kernels where that is."""
+        plan, tallies = self._plan, self._work.tallies.array
+        if self._tensors:
+            made = zip(self._tensors, self._counts(), strict=True)
+            tensors = [each if len(each) == count else each[:count] for each, count in made]
+        else:
+            tensors, addresses = self.make_tensors(np.empty), tallies["parts"]
+            for gap, tensor in zip(plan.gaps, tensors, strict=True):
+                addresses[gap.feature, gap.part] = tensor.ctypes.data
+        parts = {
+            (gap.feature, gap.part): each for gap, each in zip(plan.gaps, tensors, strict=True)
+        }
+        missed = tallies["found"]["missed"][: len(plan.schema)].tolist()
         return Tensors(self._work.version, plan, parts, missed)

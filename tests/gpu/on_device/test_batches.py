@@ -9,10 +9,13 @@ import pytest
 from torch.autograd.profiler import profile
 
 from embank import Feature
+from embank.arrays import CODE_DTYPES
 from embank.replies import Reply
 from embank.v1 import lookup_pb2 as pb
 from embank.wire import decode_tensor, encode_tensor
+from embank_kernels import cpu
 from embank_kernels.cpu.entry import _declared
+from embank_kernels.formats import FORMATS
 from embank_server import Table, erase, publish, upsert
 from embank_server.engine.devices.cpu import CpuDevice
 from embank_server.engine.devices.cuda.device import CudaDevice
@@ -28,7 +31,7 @@ from tests.support.raw import lookup_request
 
 def serve_both(store, *host_tables, **limits):
     gpu = Served(CudaDevice(0, host_tables), store, **limits)
-    gpu.device.streams.warm_up()
+    gpu.device.streams.warm_up(has_transport=True)
     return SimpleNamespace(gpu=gpu, cpu=Served(CpuDevice(), store, **limits), store=store)
 
 
@@ -87,6 +90,67 @@ def test_both_devices_follow_the_model_on_random_batches(both, seed):
             check_reply(Reply(schema, memoryview(answer)), features, bags, weights, report_missing)
     assert_same_counters(both)
     both.gpu.device.tend_tables()  # Later batches find some of their rows in the cache.
+
+
+def assert_coded(coded, values, seed):
+    """As Convert codes these values."""
+    format, rows = FORMATS[coded.format], values.reshape(-1, values.shape[-1])
+    packed = cpu.quantize_rows(np.ascontiguousarray(rows), format, seed)
+    assert coded.codes.shape == values.shape
+    assert coded.codes.tobytes() == packed[:, 8 : 8 + rows.shape[1]].tobytes()
+    assert coded.scales.tobytes() == packed[:, :4].tobytes()
+    assert (
+        coded.biases is None
+        if format.kind == "fp8"
+        else (coded.biases.tobytes() == packed[:, 4:8].tobytes())
+    )
+
+
+@pytest.mark.parametrize(("number", "dtype"), list(enumerate([*CODE_DTYPES] * 2)))
+def test_each_request_of_a_batch_is_coded_as_its_own_values_would_be(both, number, dtype):
+    rng, seeds = np.random.default_rng(number), [2**64 - 1, None, 5]
+    features = model.random_features(rng)
+    drawn = [model.random_bags(rng, features) for _ in seeds]
+    schema = request_of(features, *drawn[0])[0]
+    exact = both.gpu.answers([request_of(features, *each)[1] for each in drawn])
+    options = [{"dtype": CODE_DTYPES[dtype], "rounding_seed": seed} for seed in seeds]
+    requests = [request_of(features, *each, **o)[1] for each, o in zip(drawn, options, strict=True)]
+    coded = both.gpu.answers(requests)
+    for _ in range(2):  # To keep the counters alike.
+        both.cpu.answers(requests)
+    for seed, *answers in zip(seeds, exact, coded, strict=True):
+        values, codes = (Reply(schema, memoryview(each)) for each in answers)
+        for feature in features:
+            ours, theirs = codes[feature.name], values[feature.name]
+            if feature.quantized:
+                assert ours.codes.tobytes() == theirs.codes.tobytes()
+            else:
+                assert_coded(ours, theirs, seed)
+
+
+@pytest.mark.parametrize("dtype", ["fp8_e5m2", "uint8"])
+def test_wide_rows_have_the_cpus_codes_and_a_sum_without_one_fails_alone(tmp_path, dtype):
+    publish(tmp_path, {"t": Table(np.random.default_rng(0).normal(size=(9, 131)))})
+    both = serve_both(tmp_path)
+    features = [
+        Feature("rows", "t", "padded", max_length=6, side="left"),
+        Feature("max", "t", "max"),
+        Feature("sum", "t", weighted=True),
+    ]
+    bags = {"rows": [[1, 2], [3]], "max": [[4, 5], []], "sum": [[6], [7]]}
+    requests = [
+        request_of(features, bags, {"sum": [[1], [w]]}, dtype=CODE_DTYPES[dtype], rounding_seed=w)[
+            1
+        ]
+        for w in (1, 2)
+    ]
+    huge = request_of(features, bags, {"sum": [[1], [3e38]]}, dtype=CODE_DTYPES[dtype])[1]
+    same_answers(both, requests)
+    found, expected = (
+        each.answers([requests[0], huge, requests[1]]) for each in (both.gpu, both.cpu)
+    )
+    assert (found[::2], str(found[1])) == (expected[::2], str(expected[1]))
+    assert "feature 'sum'" in str(found[1])
 
 
 def test_a_bad_request_gets_the_words_of_the_cpu_and_leaves_its_batch_alone(both):

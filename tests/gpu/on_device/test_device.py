@@ -124,7 +124,7 @@ def test_the_cache_keeps_to_its_size_follows_the_hot_ids_and_gives_way_to_a_tabl
 
 
 def test_calls_overlap_on_streams_that_were_made_before_traffic(device):
-    device.streams.warm_up()
+    device.streams.warm_up(has_transport=True)
     used_bytes, all_are_in = (
         device.gauges()["memory_used_bytes"],
         threading.Barrier(device.concurrency),

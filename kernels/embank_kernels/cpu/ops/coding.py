@@ -53,7 +53,7 @@ def make_room(coder: Coder, dim: int) -> None:
 
 
 @subroutine
-def _generator_key(seed: int) -> int:
+def generator_key(seed: int) -> int:
     """`seeds.generator_key`, with both halves in one number."""
     mixed = np.uint64(seed) + np.uint64(GAMMA)
     mixed = (mixed ^ mixed >> np.uint64(30)) * np.uint64(FIRST_FACTOR)
@@ -64,7 +64,7 @@ def _generator_key(seed: int) -> int:
 @EntryPoint
 def code_rows(coder: Coder, sink: Sink, first_row: int, count: int) -> None:
     """Codes the first rows of `coder.values`, as the sink's rows from `first_row` on."""
-    key, draws = _generator_key(sink.seed), coder.draws.address if sink.is_stochastic else 0
+    key, draws = generator_key(sink.seed), coder.draws.address if sink.is_stochastic else 0
     scale_at = first_row * coder.scale_stride + 4 * coder.feature
     refused = encode_groups(
         values=coder.values,

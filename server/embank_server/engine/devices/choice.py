@@ -5,7 +5,7 @@ from importlib.util import find_spec
 
 from embank_server.engine.devices.cuda.driver import gpu_count
 from embank_server.engine.devices.device import Device
-from embank_server.settings import EngineSettings
+from embank_server.settings import EngineSettings, ServeSettings
 
 
 def device_names(option: str, workers: int | None) -> list[str]:
@@ -43,4 +43,5 @@ def open_device(settings: EngineSettings, worker: int) -> Device:
         settings.gpu_cache_bytes,
         workers_on_gpu=settings.devices.count(name),
         workers_on_host=len(settings.devices),
+        has_transport=isinstance(settings, ServeSettings),
     )

@@ -6,6 +6,7 @@ every reported one were missing, with room around it for its headers to grow.
 
 from embank_kernels.cpu.entry import EntryPoint, subroutine
 from embank_kernels.cpu.records import spanner, zero
+from embank_kernels.gpu.coding import CodingJob
 from embank_kernels.gpu.gathering import Job
 from embank_kernels.gpu.pooling import Entry as PoolEntry
 from embank_kernels.records import Span
@@ -18,9 +19,10 @@ _TAIL_BYTES, _COUNT_BYTES = 32, 5  # After it: its counts of missing ids.
 _ALIGNMENT = 256
 _TRIP_BYTES, FEATURE_BYTES = Trip.dtype.itemsize, Feature.dtype.itemsize
 ENTRY_BYTES, JOB_BYTES = PoolEntry.dtype.itemsize, Job.dtype.itemsize
-_SEGMENT_BYTES, _MOVE_BYTES = Segment.dtype.itemsize, Move.dtype.itemsize
+SEGMENT_BYTES, _MOVE_BYTES = Segment.dtype.itemsize, Move.dtype.itemsize
 _features, _segments = spanner(Feature), spanner(Segment)
-_moves, _jobs = spanner(Move), spanner(Job)
+_CODING_BYTES = CodingJob.dtype.itemsize
+_moves, _jobs, _coding_jobs = spanner(Move), spanner(Job), spanner(CodingJob)
 
 
 @subroutine
@@ -38,7 +40,7 @@ def features_of(lane: Lane) -> Span[Feature]:
 def segments_of(lane: Lane, seat: int) -> Span[Segment]:
     """The seat after the last has the fallback ids."""
     count = lane.trip.feature_count
-    return _segments(on_host(lane, lane.trip.areas.segments) + seat * count * _SEGMENT_BYTES, count)
+    return _segments(on_host(lane, lane.trip.areas.segments) + seat * count * SEGMENT_BYTES, count)
 
 
 @subroutine
@@ -49,6 +51,12 @@ def moves_of(lane: Lane) -> Span[Move]:
 @subroutine
 def jobs_of(lane: Lane, own: GpuPlanRecord) -> Span[Job]:
     return _jobs(on_host(lane, lane.trip.areas.jobs), len(own.gathered))
+
+
+@subroutine
+def coding_jobs_of(lane: Lane, own: GpuPlanRecord) -> Span[CodingJob]:
+    trip = lane.trip
+    return _coding_jobs(on_host(lane, trip.areas.coding_jobs), len(own.coded) * trip.member_count)
 
 
 @subroutine
@@ -101,22 +109,27 @@ def lay_out(lane: Lane, work: Work, plan: PlanRecord, own: GpuPlanRecord) -> boo
     areas.features = _take(lane, width * FEATURE_BYTES)
     areas.pool_entries = _take(lane, len(own.pool_entries) * ENTRY_BYTES)
     areas.jobs = _take(lane, len(own.gathered) * JOB_BYTES)
+    areas.coding_jobs = _take(lane, len(own.coded) * len(members) * _CODING_BYTES)
     areas.moves = _take(lane, trip.move_count * _MOVE_BYTES)
     areas.buffers, areas.queries = _take(lane, buffer_bytes), _take(lane, 4 * queries)
-    areas.segments = _take(lane, (len(members) + 1) * width * _SEGMENT_BYTES)
+    areas.segments = _take(lane, (len(members) + 1) * width * SEGMENT_BYTES)
     lane.sent_bytes = lane.device_bytes
 
     if own.query_pitch:
         areas.kept_lengths, areas.slots = _take(lane, 4 * bags), _take(lane, 8 * slots)
         areas.scored_ids, areas.scores = _take(lane, 8 * slots), _take(lane, 4 * slots)
-    areas.replies, lane.reply_bytes = _take(lane, 0), 0
+    areas.replies, has_rooms, output_bytes = (
+        _take(lane, 0),
+        trip.has_outputs and not work.is_bare,
+        0,
+    )
     for number, request in enumerate(members):
         room_bytes = HEAD_BYTES + request.reply.size_bytes + width * _COUNT_BYTES + _TAIL_BYTES
         seat = lane.seats[request.row]
-        seat.number, seat.room.start = number, _take(lane, room_bytes * trip.has_outputs)
+        seat.number, seat.room.start = number, _take(lane, room_bytes * has_rooms)
         seat.room.end = _take(lane, 0)
-        lane.reply_bytes += size(seat.room)
-    lane.pinned_bytes = lane.device_bytes
+        output_bytes += room_bytes * trip.has_outputs
+    lane.pinned_bytes, lane.reply_bytes = lane.device_bytes, _take(lane, 0) - areas.replies
 
     if not own.query_pitch:
         areas.kept_lengths, areas.slots = _take(lane, 4 * bags), _take(lane, 8 * slots)
@@ -126,6 +139,8 @@ def lay_out(lane: Lane, work: Work, plan: PlanRecord, own: GpuPlanRecord) -> boo
     areas.starts, areas.ends = _take(lane, 8 * bags), _take(lane, 8 * bags)
     areas.prepared_queries = _take(lane, 4 * work.samples * own.query_pitch * trip.has_outputs)
     # Each tensor is aligned, and a move reads a word past its end.
-    areas.outputs = _take(lane, lane.reply_bytes + (len(own.tensors) + 1) * _ALIGNMENT)
+    spare_bytes = (len(own.tensors) + 1) * _ALIGNMENT
+    areas.uncoded = _take(lane, (4 * output_bytes + spare_bytes) * plan.is_coded)
+    areas.outputs = _take(lane, output_bytes * has_rooms + spare_bytes)
     fits_pinned = lane.pinned_bytes <= lane.pinned.size_bytes
     return fits_pinned and lane.device_bytes <= lane.device.size_bytes

@@ -52,6 +52,7 @@ class Pooling(Record):
     total_dim: int
     entries: Range  # In the plan's `pool_entries`.
     most_words: int
+    value_format: int
 
 
 class Gathered(Record):
@@ -68,8 +69,25 @@ class Gathering(Record):
 
     binary: Binary
     keeps_codes: bool
-    reply_format: int
+    value_format: int
     features: Range  # In the plan's `gathered`.
+
+
+class Coded(Record):
+    """A feature whose values get 8 bits. A pooled one has some columns of its tensors."""
+
+    position: int
+    first: int  # The position of the feature that its tensors go by.
+    column: int
+    scale_column: int
+
+
+class CodeLimits(Record):
+    """As `codecs.code_limits` gives them."""
+
+    largest: int
+    fraction_bits: int
+    lowest_power: int
 
 
 class GpuPlanRecord(Record):
@@ -78,12 +96,15 @@ class GpuPlanRecord(Record):
     pool_entries: Span[PoolEntry]
     gatherings: Span[Gathering]
     gathered: Span[Gathered]
+    coded: Span[Coded]
+    limits: CodeLimits
     query_pitch: int  # 0 for a plan without scores.
     find: Binary
     rebatch: Binary
     pad: Binary
     prepare_queries: Binary
     score: Binary
+    code: Binary
     move: Binary
 
 
@@ -104,6 +125,7 @@ class Feature(Record):
     options: Options
     table: Table
     outputs: Annotated[Span[int], Inline(ROW_PARTS)]  # By Part, that of all members in one piece.
+    values: int  # Where its values are written: the output, or fp32 that is still to be coded.
 
 
 class Segment(Record):
@@ -118,6 +140,7 @@ class Segment(Record):
     # What the GPU reports.
     found: Findings
     kept: int  # The ids within `max_length`.
+    has_no_code: bool
     cache_hits: int
     cache_misses: int
 
@@ -137,6 +160,7 @@ class Areas(Record):
     features: int
     pool_entries: int
     jobs: int
+    coding_jobs: int  # In [feature][member] order.
     moves: int  # In [tensor][member] order.
     buffers: int  # The ids, lengths and weights of each member, as they arrived.
     queries: int
@@ -160,6 +184,7 @@ class Areas(Record):
     first_slots: int
     # The rest.
     prepared_queries: int
+    uncoded: int
     outputs: int
 
 
@@ -206,6 +231,7 @@ class Lane(Record):
     commands: Span[int]
 
     # The batch in hand.
+    bare_tensors: Span[int]  # With `Work.is_bare`, the address of each, once they are made.
     trip: Trip
     seats: Span[Seat]  # By `Request.row`.
     sent_bytes: int  # The copy in ends here, ...

@@ -3,7 +3,7 @@
 from embank_kernels.cpu.entry import EntryPoint, subroutine
 from embank_kernels.cpu.jit import routine
 from embank_kernels.cpu.records import spanner, viewer
-from embank_kernels.gpu import gathering, pooling, scoring
+from embank_kernels.gpu import coding, gathering, pooling, scoring
 from embank_kernels.gpu.commands import (
     COPY_WORDS,
     WAIT_WORDS,
@@ -15,6 +15,7 @@ from embank_kernels.gpu.commands import (
     wait_at,
 )
 from embank_server.lookup.gpu import kernels
+from embank_server.lookup.gpu.coding import stage_coding
 from embank_server.lookup.gpu.memory import (
     ENTRY_BYTES,
     JOB_BYTES,
@@ -35,7 +36,7 @@ _POOLED_WORDS, _SCORED_ROWS = pooling.THREADS.value, scoring.ROWS.value
 
 _find, _rebatch = viewer(kernels.find.command), viewer(kernels.rebatch.command)
 _pad, _move = viewer(kernels.pad.command), viewer(kernels.move.command)
-_pool = viewer(pooling.pool_sums.command)
+_pool, _code = viewer(pooling.pool_sums.command), viewer(coding.code_rows.command)
 _gather_values = viewer(gathering.gather_values.command)
 _gather_stored = viewer(gathering.gather_stored.command)
 _prepare, _score = viewer(scoring.prepare_queries.command), viewer(scoring.score_rows.command)
@@ -57,6 +58,8 @@ def make_trip(lane: Lane, work: Work, plan: PlanRecord, own: GpuPlanRecord) -> i
         _add_gatherings(lane, work, plan, own)
         if own.query_pitch and trip.slot_count:
             _add_scores(lane, work, plan, own)
+        if len(own.coded):
+            _add_coding(lane, work, own)
         _move(_launch(lane, own.move, _programs(trip.word_count, _WORDS))).trip = start
     received_bytes = start + lane.pinned_bytes - areas.segments
     _copy(lane, on_host(lane, areas.segments), areas.segments, received_bytes)
@@ -112,8 +115,8 @@ def _add_poolings(lane: Lane, work: Work, own: GpuPlanRecord) -> None:
         pool.starts, pool.ends = areas.starts + 8 * first_bag, areas.ends + 8 * first_bag
         pool.entries = areas.pool_entries + each.entries.start * ENTRY_BYTES
         pool.programs_per_feature, pool.batch = programs, batch
-        pool.out, pool.total_dim = feature.outputs[Part.VALUES], each.total_dim
-        pool.value_format = feature.options.reply_format
+        pool.out, pool.total_dim = feature.values, each.total_dim
+        pool.value_format = each.value_format
 
 
 @routine
@@ -132,7 +135,7 @@ def _add_gatherings(lane: Lane, work: Work, plan: PlanRecord, own: GpuPlanRecord
             position, outputs = gathered.position, features_of(lane)[gathered.position].outputs
             job.first_program, job.count, job.width = programs, 0, gathered.width
             job.addresses = areas.slots + 8 * segments_of(lane, 0)[position].first_slot
-            job.out = outputs[Part.VALUES]
+            job.out = features_of(lane)[position].values
             job.scales, job.biases = outputs[Part.SCALES], outputs[Part.BIASES]
             for request in work.members[: work.member_count]:
                 job.count += slots_of(plan.features[position], request.tallies[position])
@@ -149,8 +152,16 @@ def _add_gatherings(lane: Lane, work: Work, plan: PlanRecord, own: GpuPlanRecord
             values.jobs, values.job_count, values.value_format = (
                 jobs,
                 size(each.features),
-                each.reply_format,
+                each.value_format,
             )
+
+
+@routine
+def _add_coding(lane: Lane, work: Work, own: GpuPlanRecord) -> None:
+    code, limits = _code(_launch(lane, own.code, stage_coding(lane, work, own))), own.limits
+    code.jobs, code.job_count = lane.trip.areas.coding_jobs, len(own.coded) * work.member_count
+    code.largest, code.fraction_bits = limits.largest, limits.fraction_bits
+    code.lowest_power = limits.lowest_power
 
 
 @routine
@@ -158,7 +169,7 @@ def _add_scores(lane: Lane, work: Work, plan: PlanRecord, own: GpuPlanRecord) ->
     trip, areas, feature = lane.trip, lane.trip.areas, plan.features[0]
     _add_pad(lane, own, areas.ids, areas.scored_ids)
     prepare = _prepare(_launch(lane, own.prepare_queries, work.samples))
-    prepare.queries = areas.queries if plan.query_dim else features_of(lane)[1].outputs[Part.VALUES]
+    prepare.queries = areas.queries if plan.query_dim else features_of(lane)[1].values
     prepare.dim, prepare.metric = feature.dim, feature.metric
     prepare.out, prepare.pitch = areas.prepared_queries, own.query_pitch
     score = _score(_launch(lane, own.score, _programs(trip.slot_count, _SCORED_ROWS)))

@@ -1,9 +1,11 @@
 """Answers a group's requests on a GPU, with no torch op and no launcher of Triton's on the way."""
 
+from collections.abc import Callable
 from enum import IntEnum, auto
-from typing import ClassVar, NoReturn
+from typing import Any, ClassVar, NoReturn, Protocol, cast
 from weakref import WeakKeyDictionary
 
+import numpy as np
 import torch
 
 from embank_kernels.cpu.entry import EntryPoint
@@ -18,6 +20,7 @@ from embank_server.engine.tables.snapshot import Snapshot
 from embank_server.lookup.admit import drop_failed, enlist
 from embank_server.lookup.checks import judge
 from embank_server.lookup.counting import Histograms, count_answers
+from embank_server.lookup.gpu.coding import refuse_uncoded
 from embank_server.lookup.gpu.finishing import (
     collect_scores,
     copy_tensors,
@@ -42,14 +45,23 @@ from embank_server.lookup.records import PlanRecord, Turn, Work
 from embank_server.transport.interface import Batch
 
 _MIN_LENT = 1 / 128  # Of a buffer. Fewer bytes are copied, and do not keep a whole one in use.
+_NO_TENSORS = Span.zeros(int, 0)
 
 _plans: WeakKeyDictionary[Device, WeakKeyDictionary[Plan, GpuPlan]] = WeakKeyDictionary()
+
+
+class BareBatch(Protocol):
+    """The batch of a `Work` that `is_bare`."""
+
+    def make_tensors(self, empty: Callable[[tuple[int, ...], np.dtype[Any]], Any]) -> list[Any]:
+        """One for each of the plan's gaps, as large as the request's findings make it."""
 
 
 class _Outcome(IntEnum):
     BACK = 0
     NO_MEMBERS = auto()
     NEEDS_MEMORY = auto()
+    NEEDS_TENSORS = auto()
     FAILED = auto()
 
 
@@ -71,6 +83,7 @@ class GpuStages:
             samples=Span.empty(int, 2 * self.turn.entries),
         )
         self._stream: Stream | None = None
+        self._tensors: list[torch.Tensor] = []  # Of a bare reply, until they are handed over.
 
     @staticmethod
     def prepare(device: Device, plan: Plan) -> GpuPlan:
@@ -82,15 +95,24 @@ class GpuStages:
     def answer(self, batch: Batch, plan: Plan, snapshot: Snapshot) -> None:
         streams = self._device.streams
         if self._work.takes_heavy:
-            with streams.use(patience=None) as stream:  # The watchdog sees the step.
-                self._attach(stream)
-                self._answer(batch, plan, snapshot, stream)
+            self._answer_on_any_stream(batch, plan, snapshot)
             return
         streams.enter()
         if self._stream is None:
             self._stream = streams.keep(self)
             self._attach(self._stream)
         self._answer(batch, plan, snapshot, self._stream)
+
+    def _answer_on_any_stream(self, batch: Batch, plan: Plan, snapshot: Snapshot) -> None:
+        """Leaves the calling thread with the device and the stream that it had."""
+        streams = self._device.streams
+        try:
+            with streams.use(patience=None) as stream:  # The watchdog sees the step.
+                self._attach(stream)
+                self._answer(batch, plan, snapshot, stream)
+            streams.hand_over(self._tensors)
+        finally:
+            self._tensors, self._lane.bare_tensors = [], _NO_TENSORS
 
     def _attach(self, stream: Stream) -> None:
         lane = self._lane
@@ -114,9 +136,14 @@ class GpuStages:
                     return
                 if outcome == _Outcome.FAILED:
                     self._fail(stream)
-                with self._device.streams.use(patience=None):
-                    pinned, memory = larger = stream.buffers(lane.pinned_bytes, lane.device_bytes)
-                self._use_memory(pinned, memory)
+                elif outcome == _Outcome.NEEDS_TENSORS:
+                    assert not plan.has_scores, "the host ranks them, so they come in a message"
+                    self._tensors = cast(BareBatch, batch).make_tensors(stream.empty)
+                    lane.bare_tensors = Span.of(int, [each.data_ptr() for each in self._tensors])
+                else:
+                    with self._device.streams.use(patience=None):
+                        larger = stream.buffers(lane.pinned_bytes, lane.device_bytes)
+                    self._use_memory(pinned=larger[0], memory=larger[1])
             if lane.sampled:
                 hot_rows.add_sample(lane.samples.array[: 2 * lane.sampled].reshape(-1, 2).copy())
             self._reserve(batch, stream)
@@ -163,13 +190,15 @@ def _go(
     enlist(work, plan)
     for request in work.members[: work.member_count]:
         forecast(request, plan, work.version)
+    if work.is_bare and work.member_count and not len(lane.bare_tensors):
+        return _Outcome.NEEDS_TENSORS.value
     while work.member_count:
         if not lay_out(lane, work, plan, own):
             return _Outcome.NEEDS_MEMORY.value
         stage_features(lane, plan, tables, bases)
         stage_requests(lane, work, plan)
         if lane.trip.has_outputs:
-            stage_outputs(lane, work, own)
+            stage_outputs(lane, work, plan, own)
         lane.sampled = 0
         sample_ids(lane, work)
         work.moments.rebatched = now_ns()
@@ -180,6 +209,7 @@ def _go(
         take_findings(lane, work, plan, tables)
         judge(work, plan, tables)
         size_replies(work, plan)
+        refuse_uncoded(lane, work, own)
         drop_failed(work)
         if lane.trip.has_outputs and work.member_count:
             offer_replies(lane, work, own)
@@ -199,8 +229,9 @@ def _write_replies(
     drop_failed(work)  # Those for whose reply the transport has no room.
     if not work.member_count:
         return
-    frame_replies(work, plan)
-    copy_tensors(lane, work, own)
+    if not work.is_bare:
+        frame_replies(work, plan)
+        copy_tensors(lane, work, own)
     count_slots(work, plan, tables)
     if own.query_pitch:
         collect_scores(lane, work, plan)

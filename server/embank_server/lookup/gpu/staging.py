@@ -19,10 +19,10 @@ from embank_server.lookup.gpu.memory import (
     segments_of,
     slots_of,
 )
-from embank_server.lookup.gpu.records import Feature, GpuPlanRecord, Lane, Origin
+from embank_server.lookup.gpu.records import Feature, GpuPlanRecord, Lane, Origin, Tensor
 from embank_server.lookup.protobuf.frame import count_of
 from embank_server.lookup.raw_memory import copy
-from embank_server.lookup.records import Buffer, PlanRecord, Policy, Work
+from embank_server.lookup.records import Buffer, OutputKind, Part, PlanRecord, Policy, Work
 from embank_server.lookup.rules import integer_at, size
 
 _FALLBACK_ID_AT = Fields(Feature).options.fallback_id * 8
@@ -101,34 +101,44 @@ def stage_requests(lane: Lane, work: Work, plan: PlanRecord) -> None:
 
 
 @EntryPoint
-def stage_outputs(lane: Lane, work: Work, own: GpuPlanRecord) -> None:
+def stage_outputs(lane: Lane, work: Work, plan: PlanRecord, own: GpuPlanRecord) -> None:
     """Gives each output its place, and fills in the moves from there into the replies."""
-    trip, areas, moves = lane.trip, lane.trip.areas, moves_of(lane)
-    entries = own.pool_entries
+    areas, entries = lane.trip.areas, own.pool_entries
     copy(on_host(lane, areas.pool_entries), entries.address, len(entries) * ENTRY_BYTES)
-    free = areas.outputs
+    free, free_uncoded = areas.outputs, areas.uncoded
     for number, tensor in enumerate(own.tensors):
-        piece = tensor.piece
-        if tensor.origin == Origin.OUTPUTS:
-            free = areas.outputs + aligned(free - areas.outputs)
-            features_of(lane)[piece.feature].outputs[piece.part] = free
-        for seat, request in enumerate(work.members[: work.member_count]):
-            move = moves[number * trip.member_count + seat]
-            move.first_word, move.source, move.target = trip.word_count, 0, 0
-            size_bytes = count_of(request, piece) * piece.unit_bytes
-            if tensor.origin == Origin.HOST or size_bytes == 0:
-                continue
-            segment = segments_of(lane, seat)[piece.feature]
-            if tensor.origin == Origin.KEPT_LENGTHS:
-                move.source = areas.kept_lengths + 4 * segment.first_bag
-            elif tensor.origin == Origin.MISSING_IDS:
-                move.source = areas.missing_ids + 8 * segment.first_id
-            else:
-                move.source, free = free, free + size_bytes
-            # A dry `frame` has counted the parts back from the reply's end.
-            end = lane.seats[request.row].room.start + HEAD_BYTES + request.reply.size_bytes
-            move.target = end + request.tallies[piece.feature].parts[piece.part]
-            trip.word_count += (move.target % 8 + size_bytes + 7) // 8
+        place, part = lane.bare_tensors[number] if work.is_bare else free, tensor.piece.part
+        size_bytes = _stage_moves(lane, work, tensor, number, place)
+        if tensor.origin != Origin.OUTPUTS:
+            continue
+        feature, free = features_of(lane)[tensor.piece.feature], free + aligned(size_bytes)
+        feature.outputs[part], kind = place, feature.options.kind
+        is_coded = plan.is_coded and (kind == OutputKind.POOLED or kind == OutputKind.RECODED)
+        if part == Part.VALUES:
+            feature.values = free_uncoded if is_coded else place
+            free_uncoded += aligned(4 * size_bytes) * is_coded
+
+
+@routine
+def _stage_moves(lane: Lane, work: Work, tensor: Tensor, number: int, place: int) -> int:
+    """Returns the bytes of all members' parts of the tensor. A bare one is to end up at `place`."""
+    trip, piece, total_bytes = lane.trip, tensor.piece, 0
+    for seat, request in enumerate(work.members[: work.member_count]):
+        move, segment = moves_of(lane)[number * trip.member_count + seat], segments_of(lane, seat)
+        move.first_word, move.source, move.target = trip.word_count, place + total_bytes, 0
+        size_bytes = count_of(request, piece) * piece.unit_bytes
+        total_bytes += size_bytes
+        if tensor.origin == Origin.KEPT_LENGTHS:
+            move.source = trip.areas.kept_lengths + 4 * segment[piece.feature].first_bag
+        elif tensor.origin == Origin.MISSING_IDS:
+            move.source = trip.areas.missing_ids + 8 * segment[piece.feature].first_id
+        # A dry `frame` has counted the parts back from the reply's end.
+        end = lane.seats[request.row].room.start + HEAD_BYTES + request.reply.size_bytes
+        target = place if work.is_bare else end + request.tallies[piece.feature].parts[piece.part]
+        if size_bytes and tensor.origin != Origin.HOST and target != move.source:
+            move.target = target
+            trip.word_count += (target % 8 + size_bytes + 7) // 8
+    return total_bytes
 
 
 @EntryPoint

@@ -1,5 +1,7 @@
 """A GPU as a device. Its lookups are in `lookup/gpu/`."""
 
+import threading
+import weakref
 from collections.abc import Hashable, Mapping, Sequence
 from typing import Any
 
@@ -34,9 +36,13 @@ class CudaDevice:
         cache_bytes: int | None = None,
         workers_on_gpu: int = 1,
         workers_on_host: int = 1,
+        has_transport: bool = True,
     ) -> None:
+        self._has_transport = has_transport
         self.name, self._index = f"cuda:{index}", index
         self._runtime = runtime = CudaRuntime(index, workers_on_gpu)
+        if not has_transport:  # The process goes on without the device, and its `tend_tables`.
+            weakref.finalize(self, _release_soon, runtime).atexit = False
         share_bytes = runtime.total_bytes // workers_on_gpu
         self.streams = StreamPool(runtime, min(_BUFFER_BYTES, share_bytes >> 16 << 8))
         pinnable_bytes = int(memory_bytes() * _PINNABLE) // workers_on_host
@@ -46,7 +52,7 @@ class CudaDevice:
         self.hot_rows = HotRows(self.bases, self._memory, cache_bytes)
 
     def warm_up(self) -> None:
-        self.streams.warm_up()
+        self.streams.warm_up(self._has_transport)
         with self.streams.use(patience=None):
             try:
                 prebuilt.adopt()
@@ -70,7 +76,6 @@ class CudaDevice:
 
     def load_kernel(self, kernel: Kernel, variant: Hashable) -> Binary:
         """After `warm_up`, this does not call the driver."""
-        self.streams.enter()
         return driver.current().binary(self._index, kernel, variant)
 
     def gauges(self) -> dict[str, float]:
@@ -94,3 +99,15 @@ class CudaDevice:
 
     def busy(self) -> Mapping[Hashable, int]:
         return self.streams.busy()
+
+
+def _release_soon(runtime: CudaRuntime) -> None:
+    """On a thread of its own, since that waits for the GPU, and once the tables have gone too."""
+
+    def release() -> None:
+        with runtime.use(runtime.new_stream()):
+            runtime.release(device_memory=True)
+
+    timer = threading.Timer(0.5, release)
+    timer.daemon = True
+    timer.start()

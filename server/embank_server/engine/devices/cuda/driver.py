@@ -5,7 +5,7 @@ import ctypes
 import mmap
 import time
 import weakref
-from queue import SimpleQueue
+from queue import Empty, SimpleQueue
 from typing import Any
 
 import numpy as np
@@ -90,9 +90,10 @@ def pin(size_bytes: int, in_pieces: bool = False) -> NDArray[np.uint8]:
 
 
 def free_unused() -> None:
-    """Frees what `pin` returned and nothing refers to any more. One thread at a time."""
-    while not _unused.empty():
-        _pages, pinned = _unused.get()  # They stay mapped until they are unpinned.
-        for address in pinned:
-            _driver().cuMemHostUnregister(address)
-            time.sleep(_PAUSE_S)
+    """Frees what `pin` returned and nothing refers to any more. The thread needs a context."""
+    with contextlib.suppress(Empty):
+        while True:
+            _pages, pinned = _unused.get_nowait()  # They stay mapped until they are unpinned.
+            for address in pinned:
+                _driver().cuMemHostUnregister(address)
+                time.sleep(_PAUSE_S)

@@ -1,6 +1,8 @@
 """The CUDA calls that need a real GPU: streams, allocations, and memory and load readings."""
 
+import contextlib
 import threading
+from collections.abc import Iterator, Sequence
 
 import numpy as np
 import pynvml
@@ -26,7 +28,6 @@ class CudaRuntime:
         self._thread = threading.local()
 
     def new_stream(self) -> torch.cuda.Stream:
-        self.enter()
         return torch.cuda.Stream(self.device)
 
     def new_event(self, stream: torch.cuda.Stream) -> torch.cuda.Event:
@@ -36,20 +37,35 @@ class CudaRuntime:
         return event
 
     def enter(self) -> None:
-        """Gives the calling thread the context that the driver and the other methods need."""
-        if not hasattr(self._thread, "event"):
+        """Makes this GPU's context that of the calling thread, for good."""
+        if not hasattr(self._thread, "has_entered"):
             torch.cuda.set_device(self.device)
-            torch.cuda.default_stream(self.device).query()  # Torch binds it only on first use.
-            self._thread.event = torch.cuda.Event(blocking=True)
+            self._bind_context()
+            self._thread.has_entered = True
 
-    def use(self, stream: torch.cuda.Stream) -> None:
-        self.enter()
-        torch.cuda.set_stream(stream)
+    @contextlib.contextmanager
+    def use(self, stream: torch.cuda.Stream) -> Iterator[None]:
+        """Gives the calling thread the stream, and the context that the other methods need. The
+        thread may be a model's, so it gets its own device and stream back."""
+        with torch.cuda.device(self.device), torch.cuda.stream(stream):
+            self._bind_context()
+            yield
 
-    def wait(self, stream: torch.cuda.Stream) -> None:
+    def _bind_context(self) -> None:
+        if not hasattr(self._thread, "is_bound"):
+            torch.cuda.default_stream(self.device).query()  # Torch binds one only on first use.
+            self._thread.is_bound = True
+
+    def wait(self, stream: torch.cuda.Stream, event: torch.cuda.Event) -> None:
         """Sleeps until the stream is idle. Its own `synchronize` would spin on a core."""
-        self._thread.event.record(stream)
-        self._thread.event.synchronize()
+        event.record(stream)
+        event.synchronize()
+
+    def hand_over(self, tensors: Sequence[torch.Tensor]) -> None:
+        """Keeps torch from reusing their memory while the thread's own stream may still read it."""
+        stream = torch.cuda.current_stream(self.device)
+        for tensor in tensors:
+            tensor.record_stream(stream)
 
     def copy(self, target: torch.Tensor, source: torch.Tensor) -> None:
         target.copy_(source, non_blocking=True)

@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import math
 import threading
 import weakref
 from collections import deque
@@ -18,7 +19,6 @@ from embank_server.engine.devices.device import DeviceError
 # A batch's copy can wait behind one chunk of an upload: about 0.2 ms over PCIe 4.
 UPLOAD_CHUNK_BYTES = 4 << 20
 STEPS = 3  # That run at once. More only fight over the GIL.
-_WARM_STREAMS = STEPS + 1  # The last is for uploads.
 _SPARE_BUFFERS = 4 * STEPS
 _LOAN_ROWS = 256  # The most requests in a turn.
 
@@ -53,7 +53,7 @@ class Stream:
 
     @functools.cached_property
     def memory(self) -> torch.Tensor:
-        return self._runtime.allocate(2 * self._buffer_bytes)
+        return self._runtime.allocate(3 * self._buffer_bytes)
 
     def buffers(self, pinned_bytes: int, device_bytes: int) -> tuple[PinnedBuffer, torch.Tensor]:
         """The stream's own, or for an unusually large batch, ones that it does not keep."""
@@ -71,7 +71,7 @@ class Stream:
     def wait(self) -> None:
         """Sleeps without the GIL. Whatever fails a wait has broken the context for good."""
         try:
-            self._runtime.wait(self.handle)
+            self._runtime.wait(self.handle, self._event)
         except RuntimeError as error:
             raise _failure(self._runtime.device, error) from error
 
@@ -86,6 +86,12 @@ class Stream:
             self.copy(target[start : start + len(part)], self.pinned.tensor[: len(part)])
             self.wait()
 
+    def empty(self, shape: tuple[int, ...], dtype: np.dtype[Any]) -> torch.Tensor:
+        """A tensor with memory of its own, whose last word may be written whole."""
+        size = math.prod(shape)
+        memory = self._runtime.allocate(size * dtype.itemsize // 16 * 16 + 16)
+        return memory.view(getattr(torch, dtype.name))[:size].view(shape)
+
     def to_device(self, integers: NDArray[np.int64]) -> torch.Tensor:
         memory = self._runtime.allocate(integers.nbytes)
         self.upload(integers, memory)
@@ -97,20 +103,22 @@ class StreamPool:
 
     def __init__(self, runtime: CudaRuntime, buffer_bytes: int) -> None:
         self._runtime = runtime
-        self.buffer_bytes = buffer_bytes
+        self.buffer_bytes, self.hand_over = buffer_bytes, runtime.hand_over
         self._idle: deque[Stream] = deque()
         self._spares: list[PinnedBuffer] = []
         self._taking_spare = threading.Lock()
         self._busy: dict[Hashable, int] = {}
 
-    def warm_up(self) -> None:
-        """Makes the streams and buffers now, since pinning memory holds up every batch."""
+    def warm_up(self, has_transport: bool) -> None:
+        """Makes the streams and buffers now, since pinning memory holds up every batch. Without a
+        transport, no buffer is lent, and the callers' number is not known."""
+        steps = STEPS if has_transport else 1
         with contextlib.ExitStack() as stack:
-            for _ in range(_WARM_STREAMS):
+            for _ in range(steps + 1):  # The last is for uploads.
                 stream = stack.enter_context(self.use(patience=None))
                 stream.copy(stream.memory[: self.buffer_bytes], stream.pinned.tensor)
                 stream.copy(stream.pinned.tensor, stream.memory[: self.buffer_bytes])
-            while len(self._spares) < _SPARE_BUFFERS:
+            while len(self._spares) < _SPARE_BUFFERS * has_transport:
                 self._spares.append(PinnedBuffer(self._runtime.pin(self.buffer_bytes)))
 
     def enter(self) -> None:
@@ -127,13 +135,12 @@ class StreamPool:
 
         `patience` is for the watchdog. Without it, the call is not watched.
         """
-        self.enter()
         stream, call = self._take(), object()
         if patience:
             self._busy[call] = patience
         try:
-            self._runtime.use(stream.handle)
-            yield stream
+            with self._runtime.use(stream.handle):
+                yield stream
         except RuntimeError as error:
             # Only torch's allocator has a type for it; CUDA and Triton say it in words.
             if isinstance(error, torch.OutOfMemoryError) or "out of memory" in str(error):
