@@ -4,9 +4,10 @@ Run it as `make compare`, with options in ARGS="...". It needs Linux on x86-64, 
 h2load (Debian's nghttp2-client). It keeps Embank's stores in build/compare for the next run.
 
 Every server holds the same uint8 tables and listens on loopback. Embank is one process at its
-defaults, with metrics on: `embank` has the native transport, `keyed` the same with 64-bit ids,
-`grpcio` the other transport, and `baseline` the code of the commit that --baseline names. The peers
-run FBGEMM on one thread, with metrics off. Redis answers one MGET a request, and its client pools.
+defaults, with metrics on: `embank` has the native transport, `one` the same with --threads 1,
+`keyed` 64-bit ids, `grpcio` the other transport, and `baseline` the commit that --baseline names.
+The peers run FBGEMM on one thread, with metrics off. Redis answers one MGET a request, and its
+client pools.
 
 Answers are checked for equality first. Then the contenders take turns, round after round, on the
 same fresh ids, sent as ready-made bytes by one client process. Server CPU is the user and system

@@ -12,7 +12,7 @@ from matplotlib.figure import SubFigure
 from benchmarks.compare.results import CONTENDERS, LOADS, MODES, PEERS, Case, Results
 from benchmarks.measure import Figure
 
-COLOURS = {"embank": "#0b6bcb", "keyed": "#7fb4ea", "grpcio": "#7fb4ea"}
+COLOURS = {"embank": "#0b6bcb", "one": "#7fb4ea", "keyed": "#7fb4ea", "grpcio": "#7fb4ea"}
 PEER_COLOUR, LOSS_COLOUR, INK, FAINT_INK = "#9aa4b1", "#e8904f", "#1f2328", "#656d76"
 STYLE = {"font.size": 9, "text.color": INK, "svg.hashsalt": "compare"}
 

@@ -6,6 +6,7 @@ import os
 import shutil
 import socket
 import subprocess
+import sys
 import sysconfig
 import threading
 import time
@@ -28,7 +29,6 @@ ROOT = Path(__file__).parents[2]
 PEERS = ROOT / ".venv-peers"
 PEER_PACKAGES = Path(sysconfig.get_path("purelib", "venv", {"base": str(PEERS)}))
 KEPT = ROOT / "build/compare"
-SOURCES = "client", "kernels", "server"
 START_TIMEOUT_S = 120
 
 # The peers get the two things that Embank does for itself: huge pages for the tables, and an
@@ -42,6 +42,11 @@ TUNED_MEMORY = {
 # In a closed loop Triton uses the least CPU when it waits for all callers, which this allows.
 FULL_BATCH_DELAY_US = 100_000
 
+_PUBLISH = """
+from benchmarks.serving.lookups import publish_tables
+from benchmarks.workloads import Workload
+publish_tables({store!r}, {workload!r})
+"""
 _publishing, _importing = threading.Lock(), threading.Lock()  # Servers start side by side.
 
 
@@ -59,17 +64,14 @@ def embank(
     transport: str = "native",
     keyed: bool = False,
     commit: str | None = None,
+    flags: Sequence[str] = (),
 ) -> Iterator[Server]:
     """From the working tree, or from `commit` of the git history."""
-    env = {"EMBANK_TRANSPORT": transport}
-    if commit:
-        archive = subprocess.check_output(["git", "archive", commit, *SOURCES], cwd=ROOT)
-        subprocess.run(["tar", "-xC", folder], input=archive, check=True)
-        env["PYTHONPATH"] = os.pathsep.join(str(folder / each) for each in SOURCES)
+    env = {"EMBANK_TRANSPORT": transport} | ({"PYTHONPATH": _installed(commit)} if commit else {})
     # A copy of its own, so that it shares no page and no cache line with another contender.
-    store = shutil.copytree(_store(workload, keyed), folder / "store")
+    store = shutil.copytree(_store(workload, keyed, commit), folder / "store")
     dialect = dialect_of(workload, scattered) if keyed else dialect_of(workload)
-    with serve(store, env=env) as server:
+    with serve(store, *flags, env=env) as server:
         yield _grpc_server(server.process.pid, server.address, dialect)
 
 
@@ -137,6 +139,7 @@ def redis(workload: Workload, folder: Path) -> Iterator[Server]:
 
 STARTERS = {
     "embank": embank,
+    "one": partial(embank, flags=["--threads", "1"]),
     "keyed": partial(embank, keyed=True),
     "grpcio": partial(embank, transport="grpcio"),
     "triton": triton,
@@ -145,15 +148,30 @@ STARTERS = {
 }
 
 
-def _store(workload: Workload, keyed: bool) -> Path:
-    """Kept for later runs. If it were stale, the check of the answers would fail."""
+def _installed(commit: str) -> str:
+    """The folder that has that commit's packages, with its native transport."""
+    if not (folder := KEPT / f"packages-{commit}").exists():
+        source = f"git+{ROOT.as_uri()}@{commit}"
+        install = "-m", "pip", "install", "-q", "--no-deps", "--target", folder, source
+        subprocess.run([sys.executable, *install], check=True)
+    return str(folder)
+
+
+def _store(workload: Workload, keyed: bool, commit: str | None) -> Path:
+    """Written by the code that will serve it, and kept for later runs. If it were stale, the check
+    of the answers would fail."""
     shape = f"{workload.tables}x{workload.rows}x{workload.dim}"
-    store = KEPT / f"{'keyed' if keyed else 'dense'}-{shape}"
+    store = KEPT / f"{commit or ('keyed' if keyed else 'dense')}-{shape}"
     with _publishing:
         if not store.exists():
             shutil.rmtree(draft := KEPT / "draft", ignore_errors=True)
             KEPT.mkdir(parents=True, exist_ok=True)
-            publish_tables(draft, workload, keyed, scattered)
+            if commit:
+                env = os.environ | {"PYTHONPATH": _installed(commit)}
+                script = _PUBLISH.format(store=str(draft), workload=workload)
+                subprocess.run([sys.executable, "-c", script], check=True, cwd=ROOT, env=env)
+            else:
+                publish_tables(draft, workload, keyed, scattered)
             draft.rename(store)
     return store
 

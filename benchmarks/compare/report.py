@@ -37,15 +37,16 @@ AIMS = {
 }
 LESS_CPU, THE_RATE, MOST_CPU, MOST_P50, MOST_P99 = AIMS
 TARGETS = [
-    Target(["rank"], "uniform", EITHER, "embank", "triton", CPU, LESS_CPU, 2),
-    Target(["single"], "uniform", ["unary"], "embank", "triton", CPU, LESS_CPU, 3.5),
+    Target(WORKLOADS, "uniform", EITHER, "embank", "triton", CPU, LESS_CPU, 2),
+    Target(["rank"], "uniform", EITHER, "one", "triton", CPU, LESS_CPU, 3),
+    Target(["single"], "uniform", ["unary"], "one", "triton", CPU, LESS_CPU, 7),
     Target(["single"], "saturated", ["unary"], "embank", "triton", RATE, THE_RATE, 3.5),
-    Target(["history"], "uniform", EITHER, "embank", "triton", CPU, LESS_CPU, 2.5),
+    Target(["history"], "uniform", EITHER, "one", "triton", CPU, LESS_CPU, 2.5),
     Target(["single"], "uniform", ["bundled"], "embank", "redis", CPU, MOST_CPU, 1),
     Target(["rank", "single"], "open", EITHER, "embank", "triton", "p50_us", MOST_P50, 0.5),
     Target(["rank", "single"], "open", EITHER, "embank", "triton", "p99_us", MOST_P99, 1),
     Target(["rank"], "uniform", EITHER, "keyed", "embank", CPU, MOST_CPU, 1.8),
-    Target(WORKLOADS, "uniform", MODES, "grpcio", "baseline", CPU, MOST_CPU, 1),
+    Target(WORKLOADS, "uniform", MODES, "one", "baseline", CPU, MOST_CPU, 1),
 ]
 
 
@@ -97,7 +98,7 @@ def _speed_targets(results: Results) -> Iterator[tuple[str, ...]]:
 
 
 def _memory_targets(results: Results) -> Iterator[tuple[str, ...]]:
-    for (workload, sizes), ours in product(results.memory_mib.items(), ["embank", "grpcio"]):
+    for (workload, sizes), ours in product(results.memory_mib.items(), ["one"]):
         if ours in sizes and "baseline" in sizes:
             ratio = sizes[ours] / sizes["baseline"]
             servers = CONTENDERS[ours], CONTENDERS["baseline"]

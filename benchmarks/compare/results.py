@@ -11,6 +11,7 @@ from benchmarks.serving.load import CALLERS, Turn
 
 CONTENDERS = {
     "embank": "Embank",
+    "one": "Embank, 1 thread",
     "keyed": "Embank, keyed",
     "grpcio": "Embank, grpcio",
     "baseline": "Embank, baseline",
