@@ -10,7 +10,7 @@ unexport PYTHONDONTWRITEBYTECODE
 
 CRATE := --manifest-path server/native/Cargo.toml
 
-.PHONY: tools demo test test-slow lint crate compare stubs gpu-check gpu-wheels image-check fuzz
+.PHONY: tools demo test test-slow lint crate compare compare-kernels stubs gpu-check gpu-wheels image-check fuzz
 
 demo: .venv/demo .venv/embank
 	$(BIN)/python -m examples.movielens
@@ -44,6 +44,10 @@ stubs: .venv-oldest/ready
 
 compare: .venv/dev .venv/embank .venv-peers/ready
 	$(BIN)/python -m benchmarks.compare $(ARGS)
+
+compare-kernels: .venv-peers/ready
+	for kernels in pooled kernels; do \
+	  PYTHONPATH=kernels .venv-peers/bin/python -m benchmarks.$$kernels $(ARGS) || exit; done
 
 # An input that fails is saved in build/fuzz/. Give its path to the same module to run it again.
 fuzz: .venv/fuzz .venv/embank
