@@ -21,7 +21,7 @@ from embank.v1 import lookup_pb2 as pb
 from embank.wire import encode_tensor
 from embank_server import Table, publish
 from embank_server.engine.devices.device import Device
-from embank_server.engine.devices.host_memory import usable_cores
+from embank_server.engine.devices.host_limits import usable_cores
 from embank_server.engine.following.loader import Loader
 from embank_server.engine.tables.snapshot import Snapshot
 from embank_server.limits import Limits

@@ -15,7 +15,7 @@ from benchmarks.overload.traffic import Traffic
 from benchmarks.serving.lookups import publish_tables
 from benchmarks.workloads import LONG
 from embank.bench.generator import Load
-from embank_server.engine.devices.host_memory import usable_cores
+from embank_server.engine.devices.host_limits import usable_cores
 from tests.support.servers import serve
 
 

@@ -32,6 +32,7 @@ server:
   replicas: 1
   workers: 1
   gpus: 0 # Of nvidia.com/gpu, for each pod. Each gets a worker, even if `workers` is less.
+  # A server has a thread for each core of limits.cpu or, without that, of its node; 16 at most.
   resources:
     requests: {cpu: 1, memory: 2Gi}
   startupTimeoutSeconds: 900 # To load the tables, before a rollout counts as stalled; 600 at least.
@@ -44,7 +45,7 @@ server:
     maxReplicas: 8 # `replicas` is the least.
     targetCpuPercent: 60
     metrics: [] # In the place of the CPU target.
-  extraArgs: [] # Such as --skip-unloadable or --io-threads=4.
+  extraArgs: [] # Such as --skip-unloadable or --threads=4.
   env: []
   initContainers: [] # They may mount the volume named `store`.
   podAnnotations: {}

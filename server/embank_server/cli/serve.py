@@ -116,7 +116,7 @@ def serve(
     """Serve the tables of STORE over gRPC, and follow its commits."""
     from embank_server.engine.devices.choice import device_names
     from embank_server.engine.devices.device import DeviceError
-    from embank_server.engine.devices.host_memory import usable_cores
+    from embank_server.engine.devices.host_limits import usable_cores
     from embank_server.processes.launch import launch
     from embank_server.store.backends.opening import open_backend
 

@@ -2,7 +2,7 @@ import os
 
 import pytest
 
-from embank_server.engine.devices.host_memory import memory_bytes, usable_cores
+from embank_server.engine.devices.host_limits import memory_bytes, usable_cores
 
 V1 = "4:memory:/pods/own\n3:cpu,cpuacct:/pods/own\n2:cpuset:/\n0::/\n"
 V2 = "0::/pods/own\n"

@@ -8,7 +8,7 @@ from numpy.typing import NDArray
 
 from embank_kernels import cpu
 from embank_server.engine.devices.device import Int64s, Placement, Region
-from embank_server.engine.devices.host_memory import memory_bytes, usable_cores
+from embank_server.engine.devices.host_limits import memory_bytes, usable_cores
 from embank_server.engine.tables import slabs
 
 

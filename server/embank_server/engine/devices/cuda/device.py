@@ -19,7 +19,7 @@ from embank_server.engine.devices.cuda.runtime import CudaRuntime
 from embank_server.engine.devices.cuda.streams import STEPS, StreamPool
 from embank_server.engine.devices.cuda.updates import Mirror, mirror_updates
 from embank_server.engine.devices.device import DeviceError, Int64s, Region, TakeRoom
-from embank_server.engine.devices.host_memory import memory_bytes
+from embank_server.engine.devices.host_limits import memory_bytes
 from embank_server.engine.tables.descriptors import Entry
 
 _PINNABLE = 3 / 4  # Of the host's memory, for the tables of all workers. It cannot be swapped out.
