@@ -31,6 +31,7 @@ from embank_server.store.upkeep.compaction import compact
 from embank_server.store.upkeep.pruning import prune
 from embank_server.store.upkeep.verification import verify
 from tests.server.store.contents import compact_to_patches, contents, overwrite, put, vectors
+from tests.server.store.floods import outrunning_compaction
 from tests.support.s3 import BUCKET, environment
 from tests.support.servers import serve, wait_until
 
@@ -130,6 +131,25 @@ class Dictionary(RuleBasedStateMachine):
         with pytest.raises((StoreError, EmbankError), match="generation"):
             stale = {name: self.generations[name] - 1}
             self.write(through_server, {name: ([0], vectors(1))}, {}, stale)
+
+    @precondition(lambda self: any(self.tables.values()))
+    @rule(data=st.data(), run=st.sampled_from([compact, compact_to_patches]))
+    def write_without_a_pause(self, data, run):
+        name = data.draw(st.sampled_from(sorted(filter(self.tables.get, self.tables))))
+        id, folded = min(self.tables[name]), []
+
+        def fold():
+            if version := run(self.store):
+                folded.append(version)
+                self.committed(version)
+
+        with outrunning_compaction(self.store, fold) as check_backlog:
+            for number in range(1, 6):
+                version = put(self.store, name, {id: number})
+                self.tables[name][id] = number
+                self.committed(version, [name])
+                check_backlog()
+        assert folded
 
     def write(self, through_server, written, deleted, generations):
         if through_server:

@@ -19,11 +19,9 @@ from embank_server.store.log.publishing import drop
 from embank_server.store.log.rollback import rollback
 from embank_server.store.names import CALLER_KEY
 from embank_server.store.reader import Store
-from embank_server.store.upkeep import compaction, pacing
 from embank_server.store.upkeep.chores import maintain
 from embank_server.store.upkeep.compaction import compact
 from embank_server.store.upkeep.copying import copy
-from embank_server.store.upkeep.maintenance import Maintenance
 from embank_server.store.upkeep.pruning import prune
 from embank_server.store.upkeep.verification import verify
 from tests.server.store.contents import (
@@ -35,6 +33,7 @@ from tests.server.store.contents import (
     vectors,
 )
 from tests.server.store.erasure.following import Following
+from tests.server.store.floods import outrunning_compaction
 
 
 def on_disk(store, numbers):
@@ -92,27 +91,12 @@ def test_any_history_reads_as_a_model_of_it_does(store, tmp_path, seed, backend,
         write(chance.choice(globs[glob]), ids)
         erase_rows(glob, ids)
 
-    def backlog_bytes():
-        return store.header(store.head()).backlog_bytes
-
     def flood(name):
-        """A writer without a pause, and a compaction that comes only once the writer waits."""
-        heads, folds = [], []
-
-        def start(*_, idle):
-            heads.append(store.head())
-            if heads[-3:] == heads[-1:] * 3:
-                folds.append(chance.choice([compact, compact_to_patches])(store))
-
-        with monkeypatch.context() as patch:
-            patch.setattr(Maintenance, "start", start)
-            patch.setattr(compaction, "BACKLOG_BYTES", row_bytes := 24)
-            patch.setattr(compaction, "SHARE_OF_BASE", 0)
-            patch.setattr(pacing, "RENEW_S", 0)
-            most_bytes = max(backlog_bytes(), pacing.SLOW * row_bytes) + row_bytes
+        folds, fold = [], chance.choice([compact, compact_to_patches])
+        with outrunning_compaction(store, lambda: folds.append(fold(store))) as check_backlog:
             for _ in range(6):
                 write(name, chance.sample(ids_of[name], 1))
-                assert backlog_bytes() <= most_bytes
+                check_backlog()
         return len(folds)
 
     now = {name: load(name) for name in ids_of}
