@@ -4,6 +4,7 @@ from contextlib import contextmanager
 
 import pytest
 
+from embank_server.store import api
 from embank_server.store.upkeep import compaction, pacing
 from embank_server.store.upkeep.maintenance import Maintenance
 
@@ -32,4 +33,7 @@ def outrunning_compaction(store, fold):
         patch.setattr(compaction, "BACKLOG_BYTES", ROW_BYTES)
         patch.setattr(compaction, "SHARE_OF_BASE", 0)
         patch.setattr(pacing, "RENEW_S", 0)
+        # A pacer of its own, which neither inherits a pause nor leaves one behind.
+        maintenance = Maintenance(store.backend, give_way=False)
+        patch.setattr(api, "_maintenance_of", lambda path: maintenance)
         yield check
