@@ -15,6 +15,7 @@ from embank import Client, EmbankError, Feature, InvalidRequest, Quantized, Unav
 from embank.arrays import REPLY_DTYPES
 from embank_server import StoreError, Table, erase, publish, upsert
 from tests.server.rpc import model, scores
+from tests.support.manual import blocks
 from tests.support.servers import serve, wait_until
 
 
@@ -151,3 +152,10 @@ def test_bad_arguments_are_named(tmp_path):
     ]:
         with pytest.raises(InvalidRequest, match=message):
             embank_server.open(tmp_path, **options)
+
+
+def test_the_manual(tmp_path, monkeypatch, capsys):
+    monkeypatch.chdir(tmp_path)
+    publish("store", {"movies": Table(np.eye(40))})
+    exec(*blocks("in-process.md", "python"), {})
+    assert capsys.readouterr().out == "(1, 40) 1\n"

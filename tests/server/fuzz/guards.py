@@ -28,7 +28,7 @@ from embank_server.store.tables.bases import Base  # noqa: E402
 from embank_server.transport import inbox  # noqa: E402
 
 MAX_REPLY_BYTES = 1 << 20
-_LARGEST_ARRAY_BYTES = 32 * MAX_REPLY_BYTES
+_LARGEST_ARRAY_BYTES = 40 * MAX_REPLY_BYTES  # A step's tallies, most of which it never touches.
 _GUARDED_MODULES = (
     "embank.wire",
     "embank_kernels.",

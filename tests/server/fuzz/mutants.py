@@ -62,7 +62,9 @@ def _is_map(field):
 
 
 def _mutate_field(message, rng):
-    field = rng.choice(list(message.DESCRIPTOR.fields))
+    if not (fields := list(message.DESCRIPTOR.fields)):
+        return
+    field = rng.choice(fields)
     value = getattr(message, field.name)
     if rng.random() < 0.15:
         message.ClearField(field.name)

@@ -4,6 +4,7 @@ from dataclasses import asdict
 
 import numpy as np
 
+from embank.arrays import REPLY_DTYPES
 from embank.v1 import table_pb2, tensor_pb2, transform_pb2
 from embank.wire import DTYPES, FORMAT_NUMBERS, encode_tensor
 from embank_kernels.cpu.arrays import DTYPES as CODE_DTYPES
@@ -34,7 +35,7 @@ def lookup(rng, features=None, prefix=""):
         [id for bag in in_order for id in bag],
         [len(bag) for bag in in_order],
         next((len(bags[feature.name]) for feature in features if not feature.shared), 1),
-        dtype=_pick(rng, VALUE_DTYPES),
+        dtype=_pick(rng, list(REPLY_DTYPES.values())),
     )
     if weights:
         every = [bag for own in weights.values() for bag in own]
@@ -143,6 +144,7 @@ UNARY = {
     "ListTables": list_tables,
     "Upsert": upsert,
     "Erase": erase,
+    "ListSources": lambda rng: table_pb2.ListSourcesRequest(),
 }
 
 

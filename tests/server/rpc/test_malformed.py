@@ -88,8 +88,8 @@ INVALID = {
     "ids sets more than one": request(
         fields={"ids": Tensor(dtype="D_TYPE_INT64", data=bytes(8), ints=[1])}
     ),
-    "dtype is uint8": request(fields={"dtype": tensor_pb2.D_TYPE_UINT8}),
-    "version and min_version": request(fields={"version": 2, "min_version": 1}),
+    "dtype is int8": request(fields={"dtype": tensor_pb2.D_TYPE_INT8}),
+    "min_version 1 is below version 2": request(fields={"version": 2, "min_version": 1}),
 }
 NOT_FOUND = {
     "'x': no table 'nope'": request(table="nope"),
