@@ -51,7 +51,7 @@ class Quantized:
         if bits := PACKED_BITS.get(self.format):
             apart = np.stack([codes >> at & 2**bits - 1 for at in range(0, 8, bits)], axis=-1)
             codes = apart.reshape(*codes.shape[:-1], codes.shape[-1] * 8 // bits)[..., : self.dim]
-        values = codes.astype(np.float32)
+        values: NDArray[np.float32] = codes.astype(np.float32)
         with np.errstate(over="ignore"):
             if self.scales is not None:
                 values *= self._for_each_column(self.scales)
