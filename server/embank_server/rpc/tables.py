@@ -75,6 +75,8 @@ class Tables:
 
     async def sources(self, call: Call) -> bytes:
         writer, caller = self._writer(), with_author({}, call).get(CALLER_KEY, "")
+        call.charge(parsed_bytes(call.body, pb.ListSourcesRequest, call.calls.limits))
+        pb.ListSourcesRequest.FromString(bytes(call.body))  # Refuses what is no message.
         call.rights().check_upsert([])
         with call.waiting("writers"):
             version, offsets = await outcome(self._thread.submit(writer.offsets, caller))
