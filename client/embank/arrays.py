@@ -18,7 +18,8 @@ CODE_DTYPES = {
     "uint8": pb.D_TYPE_UINT8,
 }
 REPLY_DTYPES = VALUE_DTYPES | CODE_DTYPES
-_EXACT_IN_FP32 = 2**24  # It holds every integer up to this.
+PAST_FP16 = "a value is beyond 65,504, the largest that fp16 holds; ask for bf16 or fp32"
+EXACT_IN_FP32 = 2**24  # It holds every integer up to this.
 _VALUE_TYPES = [DTYPES[number] for number in VALUE_DTYPES.values()]
 
 
@@ -58,12 +59,21 @@ def as_values(values: Any, what: str) -> NDArray[Any]:
 
 def first_changed_integer(given: Any, floats: NDArray[np.float32]) -> tuple[int, int] | None:
     """The flat position and the value of the first integer that `floats` does not hold exactly."""
-    if len(large := np.flatnonzero(np.abs(floats) >= _EXACT_IN_FP32)):
+    if len(large := np.flatnonzero(np.abs(floats) >= EXACT_IN_FP32)):
         exact = given if isinstance(given, np.ndarray) else np.asarray(given, object)
         for at, number, rounded in zip(large, exact.flat[large], floats.flat[large], strict=True):
             if isinstance(number, int | np.integer) and int(number) != float(rounded):
                 return int(at), int(number)
     return None
+
+
+def check_fits(values: NDArray[Any]) -> NDArray[Any]:
+    """Refuses decoded values that fp16 has made infinite. `np.isinf` is slow for that dtype."""
+    if values.dtype == np.float16 and values.size:
+        signed, unsigned = values.view(np.int16), values.view(np.uint16)
+        if (signed.max() >= 0x7C00 or unsigned.max() >= 0xFC00) and np.isinf(values).any():
+            raise InvalidRequest(PAST_FP16)
+    return values
 
 
 def as_lengths(lengths: Any, what: str = "lengths") -> NDArray[Any]:

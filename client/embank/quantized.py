@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from embank.arrays import VALUE_DTYPES
+from embank.arrays import VALUE_DTYPES, check_fits
 from embank.fields import read_fields, read_tensor
 from embank.options import choose
 from embank.v1.tensor_pb2 import QuantizedTensor as Message
@@ -57,7 +57,7 @@ class Quantized:
                 values *= self._for_each_column(self.scales)
             if self.biases is not None:
                 values += self._for_each_column(self.biases)
-            return values.astype(result, copy=False)
+            return check_fits(values.astype(result, copy=False))
 
     def to_torch(self, device: Any = None, dtype: Any = None) -> Any:
         """The values as a torch tensor, fp32 unless `dtype` says otherwise.

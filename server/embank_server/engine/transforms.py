@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from embank.arrays import check_fits
 from embank_kernels import checks, cpu
 from embank_kernels.backend import Keep, Scaling, Side
 from embank_kernels.cpu.arrays import DTYPES, Array
@@ -106,6 +107,7 @@ def dequantize(
         values = values.reshape(-1, dim)
         if format.kind == "fp8":
             cpu.from_fp8(rows, columns[0], _PLAIN[dtype], values)
+            check_fits(values)
             return
         for block in _blocks(len(rows), format.stride(dim)):
             codes = rows[block].view(np.uint8)
@@ -116,6 +118,7 @@ def dequantize(
                     column[block, 0] if len(column) > 1 else column[:, 0]
                 )
             cpu.dequantize_rows(packed, format, dim, _PLAIN[dtype], values[block])
+            check_fits(values[block])
 
     return Transform((_result((*axes, dim), dtype),), write)
 

@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from embank.arrays import PAST_FP16
 from embank_server.errors import Refusal, invalid, no_room, quoted, too_large
 from embank_server.limits import Limits
 from embank_server.lookup.plan import Plan
@@ -30,6 +31,8 @@ def explain(request: Request, plan: Plan | None, limits: Limits) -> Refusal | No
             return too_large(f"{name} has {{}} entries", counts[name], "max_ids", limits.max_ids)
         case State.REPLY_TOO_LARGE:
             return reply_too_large(request.tensor_bytes, limits)
+        case State.PAST_FP16:
+            return invalid(PAST_FP16)
         case State.TWO_REQUESTS:
             return invalid("a TaggedRequest sets `request` more than once")
         case State.BROKEN_BUNDLE:

@@ -43,7 +43,7 @@ class Plan(PlanRecord):
         self.has_scores = any(feature.output == "scores" for feature in schema)
         if self.has_scores and (problem := Scores.schema_problem(schema, shapes, dtype)):
             raise invalid(problem)
-        self.schema, self.value_dtype = schema, dtype
+        self.schema, self.value_dtype, self.is_fp16 = schema, dtype, dtype == np.float16
         self.is_coded, self.widest_dim = dtype.itemsize == 1, max(shape.dim for shape in shapes)
         self.query_dim = shapes[0].dim if self.has_scores and len(schema) == 1 else 0
         self.per_sample_features = sum(not feature.shared for feature in schema)

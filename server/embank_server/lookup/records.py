@@ -151,6 +151,7 @@ class PlanRecord(Record):
     shared_pooled: Span[PoolColumns]  # Those at the head of the shared ones.
     per_sample_features: int
     is_coded: bool  # Whether the reply's dtype has 8 bits.
+    is_fp16: bool
     query_dim: int  # How many values of `queries` a request has for each sample.
     pieces: Span[Piece]  # Of a reply.
     literals: Span[Byte]
@@ -186,6 +187,7 @@ class State(IntEnum):
     UNKNOWN_ID = auto()  # feature, id
     REPLY_TOO_LARGE = auto()
     NO_CODE = auto()  # feature
+    PAST_FP16 = auto()
     TWO_REQUESTS = auto()
     BROKEN_BUNDLE = auto()  # position
     HUGE_BUNDLE = auto()

@@ -12,6 +12,7 @@ from embank_server.lookup.admit import drop_failed, enlist
 from embank_server.lookup.checks import judge
 from embank_server.lookup.counting import Histograms, count_answers
 from embank_server.lookup.outputs.missing import list_missing_ids
+from embank_server.lookup.outputs.overflow import refuse_overflows
 from embank_server.lookup.outputs.pooled import pool
 from embank_server.lookup.outputs.scores import score
 from embank_server.lookup.outputs.sequences import gather
@@ -92,5 +93,6 @@ def _write_replies(
             list_missing_ids(work, position)
     if plan.is_coded:
         drop_failed(work)
+    refuse_overflows(work, plan)
     if work.member_count:
         count_answers(work, plan, histograms)

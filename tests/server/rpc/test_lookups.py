@@ -5,11 +5,13 @@ import numpy as np
 import pytest
 from google.protobuf import json_format
 
-from embank import AsyncClient, Batch, Feature
+from embank import AsyncClient, Batch, Feature, InvalidRequest
 from embank.v1 import lookup_pb2 as pb
 from embank.wire import decode_tensor, encode_tensor
+from embank_server import Table, publish
 from tests.server.rpc.model import ROWS, TABLES, expected, missing_ids, random_bags, random_features
 from tests.support.raw import answers, bundle, lookup_request
+from tests.support.servers import serve
 
 DTYPES = {"fp32": np.float32, "fp16": np.float16, "bf16": ml_dtypes.bfloat16}
 
@@ -181,3 +183,26 @@ def test_more_schemas_than_the_cache_holds_are_all_answered(stub):
     by_tag = answers(stub.LookupStream(iter([bundle(*requests)])))
     for tag in range(2200):
         assert by_tag[tag].response.pooled.values.data == TABLES["fp32"].rows[tag % ROWS].tobytes()
+
+
+def test_a_value_past_fp16_fails_its_own_request(tmp_path):
+    rows = np.diag([65_519, -65_520, 40_000, 1e6, 7e4]).astype(np.float32)
+    publish(tmp_path, {"t": Table(rows), "half": Table(rows[2:3], format="fp16")})
+    cases = [("t", each, [id]) for id in range(5) for each in ("sum", "jagged", "padded")]
+    cases += [("t", "sum", [2, 2]), ("t", "mean", [2, 2]), ("half", "sum", [0, 0])]
+
+    async def values(client, table, output, ids, dtype):
+        feature = Feature("f", table, output=output, max_length=3)
+        return (await client.lookup([feature], {"f": [ids]}, dtype=dtype))["f"]
+
+    async def ask(dtype):
+        async with AsyncClient(server.address, stream=True, timeout_s=60) as client:
+            calls = (values(client, *case, dtype) for case in cases)
+            return await asyncio.gather(*calls, return_exceptions=True)
+
+    with serve(tmp_path) as server:
+        for exact, half in zip(asyncio.run(ask("fp32")), asyncio.run(ask("fp16")), strict=True):
+            if abs(exact).max() < 65_520:
+                assert half.tobytes() == exact.astype(np.float16).tobytes()
+            else:
+                assert isinstance(half, InvalidRequest) and "65,504" in str(half)

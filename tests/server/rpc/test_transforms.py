@@ -1,3 +1,5 @@
+from functools import partial
+
 import ml_dtypes
 import numpy as np
 import pytest
@@ -169,3 +171,12 @@ def test_a_malformed_transform_is_told_the_cause(stub, cause):
 def test_a_tiny_request_for_a_huge_reply_is_refused(stub, rpc, tiny):
     refused = failure(getattr(stub, rpc), tiny)
     assert (refused.reason, refused.metadata) == ("TOO_LARGE", {"limit": "max_reply_bytes"})
+
+
+@pytest.mark.parametrize(("format", "value"), [("uint8", -7e4), ("fp8_e4m3", 7e4)])
+def test_decoding_past_fp16_is_refused_by_the_server_and_the_sdk(client, format, value):
+    codes = client.convert(np.array([[1, value]], np.float32), format)
+    for decode in partial(client.convert, codes), codes.dequantize:
+        assert float(decode("bf16")[0, 1]) == pytest.approx(value, rel=0.01)
+        with pytest.raises(InvalidRequest, match="65,504"):
+            decode("fp16")

@@ -1,0 +1,42 @@
+"""Refuses a reply in fp16 that has a value past 65,504, which has become an infinity there."""
+
+from embank_kernels.cpu.entry import EntryPoint
+from embank_kernels.cpu.jit import routine
+from embank_kernels.formats import FP16
+from embank_server.lookup.admit import drop_failed
+from embank_server.lookup.protobuf.frame import count_of
+from embank_server.lookup.raw_memory import load_byte, load_unaligned_int64
+from embank_server.lookup.records import Op, OutputKind, Part, PlanRecord, State, Work
+
+_FP16 = FP16.number
+_EACH = 0x0001_0001_0001_0001  # Repeats a number for the four values of a word.
+_EXPONENT = 0x1F  # After 10 bits of fraction. All of it is set in infinity and NaN.
+
+
+@EntryPoint
+def refuse_overflows(work: Work, plan: PlanRecord) -> None:
+    """Reads the members' finished replies, and drops those that fail."""
+    if not plan.is_fp16:
+        return
+    for piece in plan.pieces:
+        if piece.op != Op.GAP or piece.part != Part.VALUES:
+            continue
+        feature = plan.features[piece.feature]
+        is_decoded = feature.kind == OutputKind.VALUES and feature.format != _FP16
+        if feature.reply_format == _FP16 and (is_decoded or feature.kind == OutputKind.POOLED):
+            for request in work.members[: work.member_count]:
+                values = request.tallies[piece.feature].parts[Part.VALUES]
+                if _has_overflow(values, count_of(request, piece) * piece.unit_bytes):
+                    request.state = State.PAST_FP16
+    drop_failed(work)
+
+
+@routine
+def _has_overflow(address: int, size_bytes: int) -> bool:
+    """Only a full exponent carries when 1 is added. The loop has no branch, so it is vectorized."""
+    sums = 0
+    for word in range(size_bytes // 8):
+        sums |= (load_unaligned_int64(address + 8 * word) >> 10 & _EXPONENT * _EACH) + _EACH
+    for high_byte in range(size_bytes // 8 * 8 + 1, size_bytes, 2):
+        sums |= (load_byte(address + high_byte) >> 2 & _EXPONENT) + 1
+    return sums & (_EXPONENT + 1) * _EACH != 0
