@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Sequence
+from decimal import Decimal
 
 import numpy as np
 import pyarrow as pa
@@ -9,11 +10,13 @@ import pyarrow.compute as pc
 from numpy.typing import NDArray
 
 from embank import hash_id
+from embank.arrays import EXACT_IN_FP32
 from embank_server.importers.options import IdKind
 from embank_server.importers.source import Array, BadValue
 
 _NUMBER = r"[-+]?(?:(?:\d+(?:\.\d*)?|\.\d+)(?:[eE][-+]?\d+)?|(?i:nan|inf|infinity))"
 
+_INTEGER = re.compile(r"[-+]?[0-9]+")
 _WITH_EITHER_MARK = re.compile(_NUMBER.replace(r"\.", "[.,]"), re.ASCII)
 _VECTOR = re.compile(
     rf"[\[({{]+\s*(?:np\.float|{_NUMBER}(?![a-zA-Z])).*"
@@ -106,6 +109,11 @@ def parse_numbers(cells: pa.Array, dim: int, decimal: str) -> Array:
     except pa.ArrowInvalid:
         index = first_true(pc.invert(pc.match_substring_regex(spelled, f"^{_NUMBER}$")))
         raise BadValue(index // dim, _not_a_number(cells, index, decimal)) from None
+    for index in np.flatnonzero(abs(values) >= EXACT_IN_FP32).tolist():
+        text = cells[index].as_py()
+        if _INTEGER.fullmatch(text) and Decimal(text) != float(values[index]):
+            problem = f"has the integer {text[:_SHOWN_CHARACTERS]}, which fp32 would change"
+            raise BadValue(index // dim, f"{problem}; if it is a value, write it as a float")
     return values.reshape(-1, dim)
 
 

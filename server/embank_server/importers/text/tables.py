@@ -10,6 +10,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from embank.arrays import EXACT_IN_FP32
 from embank_kernels.formats import FP32
 from embank_server.importers.columnar import arrow_values
 from embank_server.importers.columnar.columns import choose_columns
@@ -171,7 +172,9 @@ class _TextTable:
             keys = None if self._id is None else self._keys(columns[self._id].combine_chunks())
             if self._in_one_cell:
                 return self._parse_values(columns[self._values[0]].combine_chunks()), keys
-            return np.stack([columns[position].to_numpy() for position in self._values]).T, keys
+            values = np.stack([columns[position].to_numpy() for position in self._values]).T
+            if abs(values).max(initial=0) < EXACT_IN_FP32:  # Or only the text tells of integers.
+                return values, keys
         return None
 
     def _read_exactly(self, text: str, part: Path, line: int) -> tuple[Array, Array | None]:

@@ -139,3 +139,14 @@ def test_an_import_refuses_such_an_integer_too(tmp_path):
     flags = "--id-column", "id", "--vector-columns", "[ab]"
     result = CliRunner().invoke(main, ["import", str(tmp_path / "store"), str(file), *flags])
     assert "has the integer 123456789, which fp32 would change" in result.stderr
+
+
+@pytest.mark.parametrize("row", ["{},{},0.5", '{},"[{}, 1]"', "word{} {} 0.5"])
+def test_text_is_held_to_that_as_well(tmp_path, row):
+    def load(value):
+        (file := tmp_path / "t.txt").write_text(f"{row.format(1, 0.5)}\n{row.format(2, value)}\n")
+        arguments = "import", str(tmp_path / "store"), str(file), "--no-header", "--replace"
+        return CliRunner().invoke(main, arguments)
+
+    assert "line 2 has the integer -123456789, which fp32 would change" in load(-123456789).stderr
+    assert [load(each).exit_code for each in (2**40, "123456789.0", "1.23456789e8")] == [0] * 3
