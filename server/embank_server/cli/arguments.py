@@ -16,8 +16,10 @@ if TYPE_CHECKING:
 
 _DURATION = re.compile(r"([0-9]{1,9}(?:\.[0-9]+)?)([smhd])")
 _UNITS_S = {"s": 1, "m": 60, "h": 3600, "d": 86_400}
-# Options that choose the tables, ids or version that a command is about.
-_SELECTIONS = {"--tables", "--table", "--tensor", "--prefix", "--ids-file", "--to", "--from"}
+# Options that choose the tables, ids or version that a command is about, or reverse what it does.
+_SELECTIONS = {"--tables", "--table", "--tensor", "--prefix", "--to", "--from", "--lift", "--mend"}
+_SELECTIONS |= {"--ids-file", "--keys", "--keys-tensor", "--id-column", "--hashed"}
+_LAST_TIME = 2.0**37  # It is within the years that `datetime` has.
 
 
 class PathOrUrl(click.Path):
@@ -57,7 +59,7 @@ def _parse_time(text: str) -> float:
         ) from None
     if moment.tzinfo is None:
         raise click.BadParameter(f"{text!r} has no time zone; end it with Z for UTC, or as +01:00")
-    return max(0.0, moment.timestamp())
+    return min(max(0.0, moment.timestamp()), _LAST_TIME)
 
 
 def selecting_by_flags_only(command: click.Command) -> click.Command:

@@ -86,10 +86,11 @@ def _read_ids(file: TextIO, strings: bool) -> Iterator[int | str]:
         for number, line in enumerate(file, 1):
             if not (text := line.rstrip("\r\n")).strip():
                 continue
-            if strings and text != text.strip():  # Either guess could leave a user in the store.
+            # Either guess could leave a user in the store.
+            if strings and (text != text.strip() or text[0] == text[-1] == '"'):
                 raise click.ClickException(
-                    f"--ids-file, line {number}: {text[:40]!r} starts or ends with a space; "
-                    "remove it, or pass such an id as an argument"
+                    f"--ids-file, line {number}: {text[:40]!r} starts or ends with a space, or is "
+                    "in quotes; remove those, or pass such an id as an argument"
                 )
             yield text if strings else int(text)
     except UnicodeDecodeError:

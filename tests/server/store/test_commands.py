@@ -95,6 +95,22 @@ def test_no_variable_chooses_what_a_command_changes(store, run, monkeypatch):
     assert contents(store) == FIRST
 
 
+@pytest.mark.parametrize(
+    ("name", "command"),
+    [("LIFT", "erase keyed 10"), ("HASHED", "erase keyed 10"), ("KEYS", "import t.npy")],
+)
+def test_no_variable_reverses_an_erasure_or_chooses_ids(run, monkeypatch, name, command):
+    monkeypatch.setenv(f"EMBANK_{name}", __file__ if name == "KEYS" else "1")
+    assert f"EMBANK_{name} is set" in run(*command.split(), status=2)[0]
+
+
+def test_a_quoted_line_is_not_taken_for_an_id_to_erase(store, run, tmp_path):
+    publish(store.path, {"users": Table(vectors(1), keys=["ann"])})
+    (file := tmp_path / "ids.csv").write_text('"ann"\n')
+    said = run("erase", "users", "--strings", "--ids-file", str(file), status=1)
+    assert "line 1" in said[0] and "quotes" in said[0]
+
+
 def test_verify_and_versions_name_damage(store, run):
     put(store, "dense", {0: 5})
     assert run("verify") == ["no damage; versions: 2, files: 4"]
