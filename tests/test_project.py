@@ -79,6 +79,8 @@ def test_the_public_names_are_those_that_we_keep():
     assert embank_server.__all__ == [
         "StoreError",
         "Table",
+        "alias",
+        "aliases",
         "erase",
         "open",
         "publish",

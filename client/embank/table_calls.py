@@ -7,6 +7,7 @@ from typing import Any, Literal, Unpack
 
 import numpy as np
 
+from embank.aliases import other_names
 from embank.arrays import REPLY_DTYPES, as_values
 from embank.batches import Batch, Buffers, Matrices, flatten, narrowed, string_features
 from embank.calls import Call, CallOptions, Session
@@ -178,7 +179,10 @@ def tables(
     sample_ids: int = 0,
     **options: Unpack[CallOptions],
 ) -> Call[dict[str, TableInfo]]:
-    """The tables being served, by name, with up to `sample_ids` ids of each keyed one."""
+    """The tables being served, by name, with up to `sample_ids` ids of each keyed one.
+
+    A table is also there under each name that an alias gives it. Its `name` is the real one.
+    """
     request = pb.ListTablesRequest(
         min_version=_floor(self, min_version),
         sample_ids=unsigned("sample_ids", sample_ids, bits=32),
@@ -187,7 +191,9 @@ def tables(
     def decode(message: memoryview) -> dict[str, TableInfo]:
         response = pb.ListTablesResponse.FromString(bytes(message))
         self._saw(response.version)
-        return {table.name: table_info(table) for table in response.tables}
+        found = {table.name: table_info(table) for table in response.tables}
+        others = sorted(other_names(response.aliases, found).items())
+        return found | {name: found[real] for name, real in others}
 
     return Call(self, "ListTables", request.SerializeToString(), decode, options)
 

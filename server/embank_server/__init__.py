@@ -10,10 +10,20 @@ from embank import __version__ as __version__
 
 if TYPE_CHECKING:
     from embank_server.local.reader import open
-    from embank_server.store.api import Table, erase, publish, sources, upsert
+    from embank_server.store.api import Table, alias, aliases, erase, publish, sources, upsert
     from embank_server.store.errors import StoreError
 
-__all__ = ["StoreError", "Table", "erase", "open", "publish", "sources", "upsert"]
+__all__ = [
+    "StoreError",
+    "Table",
+    "alias",
+    "aliases",
+    "erase",
+    "open",
+    "publish",
+    "sources",
+    "upsert",
+]
 
 
 def __getattr__(name: str) -> object:

@@ -20,6 +20,7 @@ Reason = Literal[
     "STORE_DAMAGED",
     "SERVER_FAULT",
     "WRONG_SHARD",
+    "ALIAS_MOVED",
 ]
 
 

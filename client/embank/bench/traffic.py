@@ -46,11 +46,11 @@ class Traffic:
 
 def select_tables(tables: Mapping[str, TableInfo], globs: Sequence[str]) -> list[TableInfo]:
     """Those that have rows and match a glob; without globs, all that have rows."""
-    filled = [table for table in tables.values() if table.rows]
+    filled = {name: table for name, table in tables.items() if table.rows}
     chosen: dict[str, TableInfo] = {}
     for glob in globs or ["*"]:
-        named = [table for table in filled if table.name == glob]  # A name may look like a glob.
-        matches = named or [table for table in filled if fnmatchcase(table.name, glob)]
+        named = [filled[glob]] if glob in filled else []  # A name may look like a glob.
+        matches = named or [table for name, table in filled.items() if fnmatchcase(name, glob)]
         if not matches:
             raise InvalidRequest(f"the server has no table with rows that matches {glob!r}")
         chosen |= {table.name: table for table in matches}

@@ -25,10 +25,13 @@ def tables(server: dict[str, Any], as_json: bool) -> None:
     from embank import Client
 
     with Client(**server, max_retries=RETRIES, connections=1) as client:
-        found = client.tables().values()
+        listed = client.tables()
+    found = [table for name, table in listed.items() if name == table.name]
+    aliases = {name: table.name for name, table in listed.items() if name != table.name}
     if as_json:
         described = [{name: getattr(table, name) for name in _FIELDS} for table in found]
-        click.echo(json.dumps({"version": client.version, "tables": described}, indent=2))
+        whole = {"version": client.version, "tables": described, "aliases": aliases}
+        click.echo(json.dumps(whole, indent=2))
         return
     rows = [
         (
@@ -45,6 +48,8 @@ def tables(server: dict[str, Any], as_json: bool) -> None:
     ]
     header = ("table", "format", "ids", "placement", "rows", "dim", "size", "generation")
     print_table(header, rows, left=range(4))
+    for alias, real in aliases.items():
+        click.echo(printable(f"{alias} -> {real}"))
     click.echo(f"version {client.version}")
 
 

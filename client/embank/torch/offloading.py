@@ -58,6 +58,7 @@ def offload(
     Args:
         client: A `Client`, or what `embank_server.open` returns.
         prefix: Goes before each table's name, which is TorchRec's, or else the state dict's key.
+            An alias is resolved now, and the model stays with those tables when it moves.
         tables: The names or globs, without the prefix, of the tables to offload. All by default.
         missing: What an id that its table lacks stands for, as in `Feature`; or a dict from names
             or globs to that, where the first match counts. By default it is an error, or what

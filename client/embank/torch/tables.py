@@ -52,7 +52,10 @@ class ModelTable:
 def find_served(
     table: ModelTable, connection: Connection, served: Mapping[str, TableInfo], prefix: str
 ) -> str:
-    """The name of the table among `served` that stands in for this one. Raises if none fits."""
+    """The name of the table among `served` that stands in for this one. Raises if none fits.
+
+    It is never an alias, so the model stays with the rows that its dense weights were trained with.
+    """
     names = [prefix + name for name in table.names]
     info = next((served[name] for name in names if name in served), None)
     if info is None:

@@ -14,7 +14,7 @@ _sym_db = _symbol_database.Default()
 
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x15\x65mbank/v1/error.proto\x12\tembank.v1\"\xb1\x01\n\x05\x45rror\x12\x0c\n\x04\x63ode\x18\x01 \x01(\x05\x12&\n\x06reason\x18\x02 \x01(\x0e\x32\x16.embank.v1.ErrorReason\x12\x0f\n\x07message\x18\x03 \x01(\t\x12\x30\n\x08metadata\x18\x04 \x03(\x0b\x32\x1e.embank.v1.Error.MetadataEntry\x1a/\n\rMetadataEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\t:\x02\x38\x01*\xb2\x04\n\x0b\x45rrorReason\x12\x1c\n\x18\x45RROR_REASON_UNSPECIFIED\x10\x00\x12 \n\x1c\x45RROR_REASON_INVALID_REQUEST\x10\x01\x12 \n\x1c\x45RROR_REASON_TABLE_NOT_FOUND\x10\x02\x12\x1d\n\x19\x45RROR_REASON_ID_NOT_FOUND\x10\x03\x12\x1a\n\x16\x45RROR_REASON_TOO_LARGE\x10\x04\x12!\n\x1d\x45RROR_REASON_OVERLOADED_RETRY\x10\x05\x12\x1d\n\x19\x45RROR_REASON_OUT_OF_SPACE\x10\x06\x12 \n\x1c\x45RROR_REASON_VERSION_EXPIRED\x10\x07\x12$\n ERROR_REASON_VERSION_NOT_REACHED\x10\x08\x12$\n ERROR_REASON_GENERATION_MISMATCH\x10\t\x12\x1d\n\x19\x45RROR_REASON_WRITE_DENIED\x10\n\x12\x1a\n\x16\x45RROR_REASON_BAD_TOKEN\x10\x0b\x12\x1c\n\x18\x45RROR_REASON_NOT_SERVING\x10\x0c\x12 \n\x1c\x45RROR_REASON_DEADLINE_PASSED\x10\r\x12\x1e\n\x1a\x45RROR_REASON_STORE_DAMAGED\x10\x0e\x12\x1d\n\x19\x45RROR_REASON_SERVER_FAULT\x10\x0f\x12\x1c\n\x18\x45RROR_REASON_WRONG_SHARD\x10\x10\x42\x30\n\x0cio.embank.v1B\nErrorProtoP\x01Z\x12\x65mbank/v1;embankv1b\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x15\x65mbank/v1/error.proto\x12\tembank.v1\"\xb1\x01\n\x05\x45rror\x12\x0c\n\x04\x63ode\x18\x01 \x01(\x05\x12&\n\x06reason\x18\x02 \x01(\x0e\x32\x16.embank.v1.ErrorReason\x12\x0f\n\x07message\x18\x03 \x01(\t\x12\x30\n\x08metadata\x18\x04 \x03(\x0b\x32\x1e.embank.v1.Error.MetadataEntry\x1a/\n\rMetadataEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\t:\x02\x38\x01*\xd0\x04\n\x0b\x45rrorReason\x12\x1c\n\x18\x45RROR_REASON_UNSPECIFIED\x10\x00\x12 \n\x1c\x45RROR_REASON_INVALID_REQUEST\x10\x01\x12 \n\x1c\x45RROR_REASON_TABLE_NOT_FOUND\x10\x02\x12\x1d\n\x19\x45RROR_REASON_ID_NOT_FOUND\x10\x03\x12\x1a\n\x16\x45RROR_REASON_TOO_LARGE\x10\x04\x12!\n\x1d\x45RROR_REASON_OVERLOADED_RETRY\x10\x05\x12\x1d\n\x19\x45RROR_REASON_OUT_OF_SPACE\x10\x06\x12 \n\x1c\x45RROR_REASON_VERSION_EXPIRED\x10\x07\x12$\n ERROR_REASON_VERSION_NOT_REACHED\x10\x08\x12$\n ERROR_REASON_GENERATION_MISMATCH\x10\t\x12\x1d\n\x19\x45RROR_REASON_WRITE_DENIED\x10\n\x12\x1a\n\x16\x45RROR_REASON_BAD_TOKEN\x10\x0b\x12\x1c\n\x18\x45RROR_REASON_NOT_SERVING\x10\x0c\x12 \n\x1c\x45RROR_REASON_DEADLINE_PASSED\x10\r\x12\x1e\n\x1a\x45RROR_REASON_STORE_DAMAGED\x10\x0e\x12\x1d\n\x19\x45RROR_REASON_SERVER_FAULT\x10\x0f\x12\x1c\n\x18\x45RROR_REASON_WRONG_SHARD\x10\x10\x12\x1c\n\x18\x45RROR_REASON_ALIAS_MOVED\x10\x11\x42\x30\n\x0cio.embank.v1B\nErrorProtoP\x01Z\x12\x65mbank/v1;embankv1b\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -25,7 +25,7 @@ if not _descriptor._USE_C_DESCRIPTORS:
   _globals['_ERROR_METADATAENTRY']._loaded_options = None
   _globals['_ERROR_METADATAENTRY']._serialized_options = b'8\001'
   _globals['_ERRORREASON']._serialized_start=217
-  _globals['_ERRORREASON']._serialized_end=779
+  _globals['_ERRORREASON']._serialized_end=809
   _globals['_ERROR']._serialized_start=37
   _globals['_ERROR']._serialized_end=214
   _globals['_ERROR_METADATAENTRY']._serialized_start=167

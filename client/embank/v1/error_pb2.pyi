@@ -25,6 +25,7 @@ class ErrorReason(int, metaclass=_enum_type_wrapper.EnumTypeWrapper):
     ERROR_REASON_STORE_DAMAGED: _ClassVar[ErrorReason]
     ERROR_REASON_SERVER_FAULT: _ClassVar[ErrorReason]
     ERROR_REASON_WRONG_SHARD: _ClassVar[ErrorReason]
+    ERROR_REASON_ALIAS_MOVED: _ClassVar[ErrorReason]
 ERROR_REASON_UNSPECIFIED: ErrorReason
 ERROR_REASON_INVALID_REQUEST: ErrorReason
 ERROR_REASON_TABLE_NOT_FOUND: ErrorReason
@@ -42,6 +43,7 @@ ERROR_REASON_DEADLINE_PASSED: ErrorReason
 ERROR_REASON_STORE_DAMAGED: ErrorReason
 ERROR_REASON_SERVER_FAULT: ErrorReason
 ERROR_REASON_WRONG_SHARD: ErrorReason
+ERROR_REASON_ALIAS_MOVED: ErrorReason
 
 class Error(_message.Message):
     __slots__ = ("code", "reason", "message", "metadata")

@@ -52,7 +52,7 @@ MISSING_SKIP: Missing
 MISSING_FALLBACK: Missing
 
 class Feature(_message.Message):
-    __slots__ = ("name", "table", "output", "weighted", "shared", "missing", "fallback_id", "max_length", "keep", "side", "quantized", "padding_id", "report_missing", "metric", "top_k", "string_ids")
+    __slots__ = ("name", "table", "output", "weighted", "shared", "missing", "fallback_id", "max_length", "keep", "side", "quantized", "padding_id", "report_missing", "metric", "top_k", "string_ids", "real_table")
     NAME_FIELD_NUMBER: _ClassVar[int]
     TABLE_FIELD_NUMBER: _ClassVar[int]
     OUTPUT_FIELD_NUMBER: _ClassVar[int]
@@ -69,6 +69,7 @@ class Feature(_message.Message):
     METRIC_FIELD_NUMBER: _ClassVar[int]
     TOP_K_FIELD_NUMBER: _ClassVar[int]
     STRING_IDS_FIELD_NUMBER: _ClassVar[int]
+    REAL_TABLE_FIELD_NUMBER: _ClassVar[int]
     name: str
     table: str
     output: Output
@@ -85,7 +86,8 @@ class Feature(_message.Message):
     metric: Metric
     top_k: int
     string_ids: bool
-    def __init__(self, name: _Optional[str] = ..., table: _Optional[str] = ..., output: _Optional[_Union[Output, str]] = ..., weighted: bool = ..., shared: bool = ..., missing: _Optional[_Union[Missing, str]] = ..., fallback_id: _Optional[int] = ..., max_length: _Optional[int] = ..., keep: _Optional[_Union[_tensor_pb2.Keep, str]] = ..., side: _Optional[_Union[_tensor_pb2.Side, str]] = ..., quantized: bool = ..., padding_id: _Optional[int] = ..., report_missing: bool = ..., metric: _Optional[_Union[Metric, str]] = ..., top_k: _Optional[int] = ..., string_ids: bool = ...) -> None: ...
+    real_table: str
+    def __init__(self, name: _Optional[str] = ..., table: _Optional[str] = ..., output: _Optional[_Union[Output, str]] = ..., weighted: bool = ..., shared: bool = ..., missing: _Optional[_Union[Missing, str]] = ..., fallback_id: _Optional[int] = ..., max_length: _Optional[int] = ..., keep: _Optional[_Union[_tensor_pb2.Keep, str]] = ..., side: _Optional[_Union[_tensor_pb2.Side, str]] = ..., quantized: bool = ..., padding_id: _Optional[int] = ..., report_missing: bool = ..., metric: _Optional[_Union[Metric, str]] = ..., top_k: _Optional[int] = ..., string_ids: bool = ..., real_table: _Optional[str] = ...) -> None: ...
 
 class Schema(_message.Message):
     __slots__ = ("features",)

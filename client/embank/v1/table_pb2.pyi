@@ -63,16 +63,25 @@ class ListTablesRequest(_message.Message):
     def __init__(self, min_version: _Optional[int] = ..., sample_ids: _Optional[int] = ...) -> None: ...
 
 class ListTablesResponse(_message.Message):
-    __slots__ = ("version", "tables", "is_filtered", "share")
+    __slots__ = ("version", "tables", "is_filtered", "share", "aliases")
+    class AliasesEntry(_message.Message):
+        __slots__ = ("key", "value")
+        KEY_FIELD_NUMBER: _ClassVar[int]
+        VALUE_FIELD_NUMBER: _ClassVar[int]
+        key: str
+        value: str
+        def __init__(self, key: _Optional[str] = ..., value: _Optional[str] = ...) -> None: ...
     VERSION_FIELD_NUMBER: _ClassVar[int]
     TABLES_FIELD_NUMBER: _ClassVar[int]
     IS_FILTERED_FIELD_NUMBER: _ClassVar[int]
     SHARE_FIELD_NUMBER: _ClassVar[int]
+    ALIASES_FIELD_NUMBER: _ClassVar[int]
     version: int
     tables: _containers.RepeatedCompositeFieldContainer[TableInfo]
     is_filtered: bool
     share: Share
-    def __init__(self, version: _Optional[int] = ..., tables: _Optional[_Iterable[_Union[TableInfo, _Mapping]]] = ..., is_filtered: bool = ..., share: _Optional[_Union[Share, _Mapping]] = ...) -> None: ...
+    aliases: _containers.ScalarMap[str, str]
+    def __init__(self, version: _Optional[int] = ..., tables: _Optional[_Iterable[_Union[TableInfo, _Mapping]]] = ..., is_filtered: bool = ..., share: _Optional[_Union[Share, _Mapping]] = ..., aliases: _Optional[_Mapping[str, str]] = ...) -> None: ...
 
 class TableUpsert(_message.Message):
     __slots__ = ("table", "ids", "vectors", "delete_ids", "if_generation", "string_ids")

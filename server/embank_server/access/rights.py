@@ -3,16 +3,17 @@
 from collections.abc import Iterable, Sequence
 from weakref import WeakKeyDictionary
 
+from embank.aliases import resolve
 from embank_server.access.globs import covers
 from embank_server.engine.tables.catalog import Catalog
-from embank_server.errors import Refusal, quoted
+from embank_server.errors import Refusal, quoted, table_not_found
 from embank_server.store.names import check_glob, matches
 
 
 class Rights:
     """The tables that one caller may read and write. Immutable.
 
-    Every decision rests on a table's name alone, not on whether the table exists.
+    Every decision rests on a table's real name alone, not on whether the table exists.
     """
 
     def __init__(self, name: str | None, read: Sequence[str], write: Sequence[str]) -> None:
@@ -70,6 +71,10 @@ class Rights:
                 message = "the server is out of memory or disk space"
             case "STORE_DAMAGED":
                 message = "the store is damaged; the server's log has the details"
+            case "ALIAS_MOVED":
+                name, alias, target = (str(details[key]) for key in ("table", "alias", "target"))
+                is_known = self.may_read(resolve({alias: target} if alias else {}, name))
+                return refusal if is_known else table_not_found(name, str(details["feature"]))
             case _:
                 return refusal
         if (table := details.pop("table", None)) is not None and self.may_read(str(table)):

@@ -5,12 +5,18 @@ from importlib.util import find_spec
 import click
 
 from embank.commands import CommandGroup
-from embank_server.cli import erasing, history, importing, route, serve, upkeep
+from embank_server.cli import erasing, history, importing, rollouts, route, serve, upkeep
 from embank_server.cli.arguments import selecting_by_flags_only
 from embank_server.errors import CannotServe
 from embank_server.store.errors import StoreError
 
-_ON_A_STORE = *importing.COMMANDS, *history.COMMANDS, *upkeep.COMMANDS, *erasing.COMMANDS
+_ON_A_STORE = (
+    *importing.COMMANDS,
+    *history.COMMANDS,
+    *rollouts.COMMANDS,
+    *upkeep.COMMANDS,
+    *erasing.COMMANDS,
+)
 
 
 @click.group(

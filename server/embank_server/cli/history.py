@@ -19,7 +19,7 @@ from embank_server.cli.arguments import (
 )
 
 _tables_option = click.option(
-    "--tables", multiple=True, metavar="GLOB", help="Only these tables. Repeatable."
+    "--tables", multiple=True, metavar="GLOB", help="Only these tables and aliases. Repeatable."
 )
 
 
@@ -65,6 +65,7 @@ def rows(
     typed = [parse_id(text, strings) for text in ids]
     opened = open_store(store)
     state = opened.state(chosen_version(opened, version, at))
+    table = state.resolve(table)
     if strings:
         check_id_kind(state.table(table), strings)
     with naming_table(table):
@@ -88,7 +89,7 @@ def rows(
 def rollback(
     store: Path, to: int | None, at: float | None, tables: list[str], metadata: dict[str, str]
 ) -> None:
-    """Make a new version whose tables hold what they held at an earlier one.
+    """Make a new version whose tables and aliases are as they were at an earlier one.
 
     Upserts up to that version are kept. A table that did not exist then is dropped, and one that
     has not changed since keeps its generation.
@@ -104,13 +105,14 @@ def rollback(
 @click.command()
 @store_argument
 @click.argument("tables", nargs=-1, required=True)
+@click.option("--force", is_flag=True, envvar=(), help="Also drop tables that an alias names.")
 @metadata_option
-def drop(store: Path, tables: list[str], metadata: dict[str, str]) -> None:
+def drop(store: Path, tables: list[str], force: bool, metadata: dict[str, str]) -> None:
     """Remove TABLES, given by name or glob. Until they are pruned, a rollback brings them back."""
     from embank_server.store.log import publishing
 
     opened = open_store(store)
-    announce(opened, publishing.drop(opened, tables, metadata))
+    announce(opened, publishing.drop(opened, tables, metadata, force))
 
 
 @click.command()

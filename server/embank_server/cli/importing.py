@@ -100,7 +100,7 @@ def export(store: Path, table: str, file: Path, version: int | None, replace: bo
         raise click.ClickException(f"{file} exists already; overwrite it with --replace")
     opened = Store(store)
     state = opened.state(opened.head() if version is None else version)
-    source = state.read_table(table)
+    source = state.read_table(table := state.resolve(table))
     export_table(source, file)
     click.echo(printable(f"{file}: {source.rows:,} rows of {table} at version {state.version}"))
 

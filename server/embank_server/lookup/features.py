@@ -32,6 +32,7 @@ class Feature:
     metric: Metric | None = None
     top_k: int | None = None
     string_ids: bool = False
+    real_table: str = ""
 
     @property
     def is_pooled(self) -> bool:

@@ -93,7 +93,7 @@ def _place_in_reply(output: Output) -> tuple[int, int]:
 
 
 def _shares(tables: Sequence[str], catalog: Catalog) -> Span[Share]:
-    held = [catalog.shares.get(table, WHOLE) for table in tables]
+    held = [catalog.share(table) for table in tables]
     shares = [
         Share(partitions=partitions, is_keyed=keyed, held=Range(start=first, end=end))
         for partitions, keyed, first, end in ([] if set(held) == {WHOLE} else held)
@@ -125,7 +125,7 @@ def _checked_shapes(features: Sequence[Feature], catalog: Catalog) -> list[Table
         if feature.name in names:
             raise invalid(f"the schema has two features named {quoted(feature.name)}")
         names.add(feature.name)
-        shapes.append(shape := catalog.shape(feature.table, feature.name))
+        shapes.append(shape := catalog.shape(feature.table, feature.name, feature.real_table))
         if problem := feature.problem(shape) or KINDS[feature.output].problem(feature, shape):
             raise invalid(f"feature {quoted(feature.name)}: {problem}")
     return shapes

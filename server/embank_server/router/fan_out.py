@@ -14,6 +14,7 @@ from embank.fields import integer_field
 from embank.v1.lookup_pb2 import LookupRequest
 from embank_server.errors import Refusal
 from embank_server.monitoring.metrics import RouterMetrics
+from embank_server.router.alias_moves import version_told
 from embank_server.router.replies import find_version
 from embank_server.router.shards.channels import Headers
 from embank_server.router.shards.shard import Reply, Shard
@@ -120,8 +121,8 @@ class FanOut:
             exact = max(least, self._pin) if pinned else 0
             async with patience(exact or least):
                 answers = await _ask_all(questions, exact, exact or least, headers, deadline)
-            versions = [each.version for each in answers if isinstance(each, Answer)]
-            if len(versions) == len(answers) and min(versions) < (highest := max(versions)):
+            versions = [_version_of(each, exact or least) for each in answers]
+            if 0 < min(versions) < (highest := max(versions)):
                 self._pin, self._pinned_until = highest, perf_counter() + _PIN_S
                 laggards = [at for at, version in enumerate(versions) if version < highest]
                 for at in laggards:
@@ -147,6 +148,13 @@ async def _ask_at_version(
         refusals = (each.metadata for each in answers if isinstance(each, Refusal))
         if not (erased_at := max([0, *(int(str(each.get("erased_at", 0))) for each in refusals)])):
             return answers
+
+
+def _version_of(answer: Answer | Refusal, least: int) -> int:
+    """0 for a refusal, but for a moved alias: the shards have to agree on that as on a reply."""
+    if isinstance(answer, Answer):
+        return answer.version
+    return (told := version_told(answer)) and max(told, least)
 
 
 def _newest_of_expired(answers: Sequence[Answer | Refusal]) -> int:

@@ -117,12 +117,13 @@ class Sources:
         for position, feature in enumerate(plan.schema):
             users.setdefault(feature.table, []).append(position)
         self.names, all_owners = list(users), _owners(list(users), tables)
+        listed = {name: each for name in users if (each := tables.listed(name))}
         self._tables = [  # They keep alive what `self.tables` points to.
             _Table(
                 owners=Span(owners),
                 users=Span.of(int, users[name]),
-                is_keyed=(listed := tables.tables[name]).keyed,
-                stride=listed.format.stride(listed.dim),
+                is_keyed=listed[name].keyed,
+                stride=listed[name].format.stride(listed[name].dim),
             )
             for name, owners in zip(users, all_owners, strict=True)
         ]
@@ -134,9 +135,8 @@ class Sources:
         features = []
         for name, positions in users.items():
             first = min((plan.schema[at] for at in positions), key=lambda it: not it.string_ids)
-            features.append(
-                pb.Feature(name=first.name, table=name, string_ids=first.string_ids, **options)
-            )
+            options |= {"table": name, "real_table": tables.real_table(name)}
+            features.append(pb.Feature(name=first.name, string_ids=first.string_ids, **options))
         owned: dict[int, list[int]] = {}
         for table_number, owners in enumerate(all_owners):
             for shard in np.unique(owners[owners != NOBODY]).tolist():

@@ -14,13 +14,14 @@ from typing import Any, TypeVar
 from embank.v1.lookup_pb2 import LookupRequest
 from embank_kernels.records import Span
 from embank_server.engine.devices.cpu import CpuDevice
-from embank_server.errors import Refusal, check_versions, no_room, quoted, too_large
+from embank_server.errors import Refusal, check_versions, invalid, no_room, quoted, too_large
 from embank_server.lookup.errors import explain, reply_too_large
 from embank_server.lookup.plan import Plan
 from embank_server.lookup.protobuf.decode import split_messages
 from embank_server.lookup.records import Request, State, Work
 from embank_server.lookup.solo import SoloSteps
 from embank_server.monitoring.metrics import RouterMetrics, ServerMetrics
+from embank_server.router.alias_moves import AliasMoves
 from embank_server.router.fan_out import Answer, FanOut, Question
 from embank_server.router.fetching import SCRATCH_BYTES_PER_ID, Fetch, Sources
 from embank_server.router.joining import Joiner
@@ -116,6 +117,7 @@ class RoutedLookups:
         version = versions[0] or versions[1]
         tables, attempts = self._directory.tables, _MAX_ATTEMPTS + len(self._directory.shards)
         told: set[str] = set()  # The tables whose partitions a shard has had to tell.
+        moves = AliasMoves()
         while True:
             rights = call.rights()
             visible = tables.seen_with(rights)
@@ -131,6 +133,10 @@ class RoutedLookups:
                 self._calls.usage.ids[call.message.caller] += request.ids.count
                 return reply
             except Refusal as error:
+                if error.reason == "ALIAS_MOVED":
+                    tables = moves.follow(error, tables, request)
+                    told.clear()
+                    continue
                 if error.reason not in _DOUBTFUL:
                     raise
                 refusal = error
@@ -138,6 +144,8 @@ class RoutedLookups:
                 attempts -= 1
                 other = await self._fresher_map(refusal, tables, version, headers, call.deadline)
                 told.clear()
+                # If an alias's new target is still unknown, a shard that lags may be loading it.
+                version = max(version, moves.version)
             if other is tables or not attempts:
                 raise refusal
             tables = other
@@ -227,7 +235,10 @@ class RoutedLookups:
         return await self._ways.compiled(key, partial(self._new_way, *key), call.message)
 
     def _new_way(self, schema: bytes, dtype: int, tables: TableMap) -> Joiner | Sources:
-        plan = Plan(decode_schema(schema, self._limits), tables.catalog, reply_dtype(dtype))
+        features = decode_schema(schema, self._limits)
+        if any(feature.real_table for feature in features):
+            raise invalid("real_table does not apply to a router, which sets it for its shards")
+        plan = Plan(features, tables.catalog, reply_dtype(dtype))
         if all(tables.whole_holders(name) for name in {each.table for each in plan.schema}):
             route = Route(schema, plan, tables)
             if len(route.parts) == 1 or not plan.has_scores:
@@ -244,11 +255,11 @@ def _size(compiled: Joiner | Sources | LocalPlan) -> int:
 def _as_told(refusal: Refusal, tables: TableMap, told: set[str]) -> TableMap | None:
     """The map with a table's partitions as a shard says they are at the version that was read."""
     name = str(refusal.metadata.get("table"))
-    if refusal.reason != "WRONG_SHARD" or name in told or name not in tables.tables:
+    if refusal.reason != "WRONG_SHARD" or name in told or not (listed := tables.listed(name)):
         return None
     told.add(name)
     count, keyed = (int(str(refusal.metadata[key])) for key in ("partitions", "keyed"))
-    is_news = (count, keyed) != (tables.tables[name].partitions, tables.tables[name].keyed)
+    is_news = (count, keyed) != (listed.partitions, listed.keyed)
     return tables.repartitioned(name, count, bool(keyed)) if is_news else None
 
 

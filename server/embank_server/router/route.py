@@ -27,6 +27,8 @@ class Route:
         self.plan, self.catalog = plan, tables.catalog
         owners = _owners([feature.table for feature in plan.schema], tables)
         features = Schema.FromString(schema).features
+        for sent, feature in zip(features, plan.schema, strict=True):
+            sent.real_table = tables.real_table(feature.table)
         self.parts = [_part(shard, owners, features) for shard in dict.fromkeys(owners)]
         # Whether a reply can be smaller than its forecast.
         self.may_shrink = any(

@@ -15,7 +15,7 @@ from embank_server.monitoring.metrics import RouterMetrics
 from embank_server.router.lookups import RoutedLookups
 from embank_server.router.shards.channels import Dialer, Headers, forwarded
 from embank_server.router.shards.directory import Directory
-from embank_server.router.shards.listing import merged_tables
+from embank_server.router.shards.listing import merged_aliases, merged_tables
 from embank_server.router.shards.shard import Reply, Shard
 from embank_server.router.turns import Turns
 from embank_server.rpc.authors import CALLER_HEADER
@@ -140,9 +140,11 @@ class RouterService:
                 break
             request.min_version = max(versions)
         rights = call.rights()
+        tables = merged_tables(listings, rights.may_read, request.sample_ids)
         return ListTablesResponse(
             version=min(versions),
-            tables=merged_tables(listings, rights.may_read, request.sample_ids),
+            tables=tables,
+            aliases=merged_aliases(listings, tables),
             is_filtered=not rights.reads_all or any(each.is_filtered for each in listings),
         ).SerializeToString()
 

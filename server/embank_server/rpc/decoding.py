@@ -177,6 +177,7 @@ def _feature(message: lookup_pb2.Feature) -> Feature:
     return Feature(
         name=message.name,
         table=message.table or message.name,
+        real_table=message.real_table,
         output=choice(_OUTPUTS, message.output, f"{whose}: output"),
         weighted=message.weighted,
         shared=message.shared,

@@ -5,6 +5,7 @@ from functools import partial
 from typing import Any, cast
 
 from embank import Erasure, Hashed
+from embank.aliases import named_by
 from embank.ids import as_ids
 from embank.v1 import table_pb2 as pb
 from embank.wire import FORMAT_NUMBERS, encode_tensor
@@ -141,6 +142,10 @@ def describe_tables(
     # Listed too, without a placement, so that a router sends their reads here to learn the cause.
     for entry, *_ in catalog.unloadable.values():
         response.tables.add(**_stored_fields(entry))
+    listed = {table.name for table in response.tables}
+    for alias, target in catalog.aliases.items():
+        if rights.reads_all or named_by(target, listed):
+            response.aliases[alias] = target
     response.tables.sort(key=lambda table: table.name)
     return response.SerializeToString()
 

@@ -9,6 +9,7 @@ from embank_server.store.backends.opening import locate, open_backend
 from embank_server.store.erasure import erasing
 from embank_server.store.errors import InvalidInput, Replaced
 from embank_server.store.layout import Place, StorePath
+from embank_server.store.log.aliasing import set_alias
 from embank_server.store.log.edits import Edit
 from embank_server.store.log.publishing import publish_tables
 from embank_server.store.log.writer import Job, commit_jobs, offsets_of
@@ -16,7 +17,7 @@ from embank_server.store.reader import Store
 from embank_server.store.tables.table import Table
 from embank_server.store.upkeep.maintenance import Maintenance
 
-__all__ = ["Table", "erase", "publish", "sources", "upsert"]
+__all__ = ["Table", "alias", "aliases", "erase", "publish", "sources", "upsert"]
 
 
 def publish(
@@ -98,6 +99,29 @@ def erase(
     version = erasing.erase(opened := _current_store(path), asked)
     _maintenance_of(path).start_after(opened, version)
     return version
+
+
+def alias(
+    store: StorePath,
+    name: str,
+    target: str | None,
+    *,
+    force: bool = False,
+    metadata: Mapping[str, str] | None = None,
+) -> int:
+    """Makes reads of `name` go to the table `target`, in one durable commit. Returns the version.
+
+    If both end in "/" they are prefixes, and all their tables switch together. A target of None
+    removes the alias. Unless `force`, an alias moves only if each of its tables has a successor
+    that passes the checks of `publish(replace=True)`. Writes through an alias are refused.
+    """
+    return set_alias(_current_store(locate(store)), name, target, force, metadata)
+
+
+def aliases(store: StorePath) -> dict[str, str]:
+    """Each alias of the newest version, with its target."""
+    opened = _current_store(locate(store))
+    return dict(opened.state(opened.head()).aliases)
 
 
 def _current_store(path: Place) -> Store:

@@ -57,6 +57,20 @@ class DuplicateKey(InvalidInput):
         )
 
 
+class IsAlias(InvalidInput):
+    """It does not name the real table, which the writer may have no right to know of."""
+
+    def __init__(self, name: str) -> None:
+        super().__init__(name)
+        self.name = name
+
+    def __str__(self) -> str:
+        return (
+            f"{self.name!r} goes through an alias, which is only for reading, so nothing was "
+            "written; name the real tables, as `embank tables` or `embank-server alias` shows them"
+        )
+
+
 class TableNotFound(StoreError):
     def __init__(self, table: str, version: int) -> None:
         super().__init__(table, version)

@@ -79,6 +79,9 @@ def describe(header: Header) -> Record:
         return record | _notes(notes)
     if isinstance(header, Manifest):
         record |= {"action": header.action, "tables": header.changed}
+        if header.action == "alias":
+            targets = {name: (header.aliases or {}).get(name) for name in header.changed}
+            record |= {"tables": [], "aliases": targets}
         if header.restored is not None:
             record["to"] = header.restored
         return record | _notes([header.metadata])
@@ -103,6 +106,8 @@ def summary(record: Record) -> str:
     words = [record["action"], ", ".join(record["tables"][:_NAMES_SHOWN])]
     if len(record["tables"]) > _NAMES_SHOWN:
         words.append(f"and {len(record['tables']) - _NAMES_SHOWN} more")
+    for alias, target in record.get("aliases", {}).items():
+        words.append(f"{alias} -> {target}" if target else f"{alias} (removed)")
     if "to" in record:
         words.append(f"(to version {record['to']})")
     if "written" in record:

@@ -3,16 +3,16 @@
 from collections.abc import Collection, Iterable, Mapping
 from fnmatch import fnmatchcase
 
+from embank.aliases import MAX_NAME_BYTES
 from embank_server.store.errors import InvalidInput
 from embank_server.store.log.commits import Metadata
 
-MAX_NAME_BYTES = 255
 MAX_METADATA_BYTES = 64 << 10
 CALLER_KEY = "embank.caller"  # In the metadata of a commit that a server made for a named caller.
 
 
 def check_name(name: str, of: str) -> None:
-    size = _utf8_size(name, f"a {of} name")
+    size = _utf8_size(name, f"{'an' if of == 'alias' else 'a'} {of} name")
     if not 1 <= size <= MAX_NAME_BYTES:
         raise InvalidInput(
             f"{of} name {name[:40]!r} has {size} bytes; a name has from 1 to {MAX_NAME_BYTES}"

@@ -8,6 +8,7 @@ from typing import Any, BinaryIO
 
 import numpy as np
 
+from embank.aliases import Aliases, resolve
 from embank_server.store.backends.backend import Backend
 from embank_server.store.backends.opening import open_backend
 from embank_server.store.erasure import spares
@@ -16,6 +17,7 @@ from embank_server.store.errors import (
     Damaged,
     DamagedList,
     InvalidInput,
+    IsAlias,
     LostList,
     TableNotFound,
     VersionPruned,
@@ -289,8 +291,22 @@ class State:
     def tables(self) -> Mapping[str, TableEntry]:
         return self.manifest.tables
 
+    @property
+    def aliases(self) -> Aliases:
+        return self.manifest.aliases or {}
+
+    def resolve(self, name: str) -> str:
+        """For a read: the name of the table that `name` is, or is an alias of."""
+        return self.table(resolve(self.aliases, name)).name
+
+    def check_no_alias(self, name: str) -> None:
+        if resolve(self.aliases, name) != name:
+            raise IsAlias(name)
+
     def table(self, name: str) -> TableEntry:
+        """By its real name."""
         if name not in self.tables:
+            self.check_no_alias(name)
             raise TableNotFound(name, self.version)
         return self.tables[name]
 

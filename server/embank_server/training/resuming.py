@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 from embank import Batch, Client, Feature
 from embank_kernels import cpu
 from embank_kernels.formats import FP32, RowFormat, row_format
-from embank_server.store.errors import InvalidInput
+from embank_server.store.errors import InvalidInput, IsAlias
 from embank_server.store.layout import StorePath
 from embank_server.store.reader import Store
 from embank_server.store.tables.arrays import encode_rows
@@ -37,13 +37,15 @@ def stored_tables(store: StorePath | Client, names: list[str]) -> Iterator[Store
     if isinstance(store, Client):
         served = store.tables()
         for name in names:
-            info = served[_require(name, served)]
+            if (info := served[_require(name, served)]).name != name:
+                raise IsAlias(name)
             shape, read = Shape(info.rows, info.dim, info.keyed), partial(_look_up, store, info)
             yield StoredTable(name, shape, row_format(info.format), info.generation, read)
         return
     opened = Store(store)
     state = opened.state(opened.head())
     for name in names:
+        state.check_no_alias(name)
         entry, source = state.tables[_require(name, state.tables)], state.read_table(name)
         assert source.rows is not None
         shape = Shape(source.rows, entry.dim, entry.keyed)

@@ -1,6 +1,7 @@
 """One forward reads one version, however it is run, though a write lands in the middle of it."""
 
 import copy
+import pickle
 import threading
 from concurrent.futures import ThreadPoolExecutor
 
@@ -10,6 +11,7 @@ from torch import nn
 
 from embank import FailedPrecondition, Feature
 from embank.torch import offload, one_version
+from embank_server import alias
 from tests.support.servers import wait_until
 
 pytestmark = pytest.mark.filterwarnings("ignore:::torch", "ignore::DeprecationWarning")
@@ -150,3 +152,16 @@ def test_a_version_that_expires_in_mid_forward_is_an_error(model, client):
         model(IDS)
     assert caught.value.reason == "VERSION_EXPIRED"
     assert read_value(model) == 1
+
+
+def test_a_model_stays_with_the_tables_that_its_alias_named(imported, client, store):
+    monday, tuesday = (torch.nn.Embedding(5, 3) for _ in range(2))
+    old, new = (imported(each, "--tensor=weight", "--ids", "none") for each in (monday, tuesday))
+    ids = torch.arange(5)
+    client.tables(min_version=alias(store, "live/", old))
+    first = offload(copy.deepcopy(monday), client, prefix="live/")
+    client.tables(min_version=alias(store, "live/", new))
+    second = offload(copy.deepcopy(tuesday), client, prefix="live/")
+    assert torch.equal(first(ids), monday(ids))
+    assert torch.equal(pickle.loads(pickle.dumps(first))(ids), monday(ids))
+    assert torch.equal(second(ids), tuesday(ids))

@@ -344,7 +344,7 @@ class Follower:
         tables = {name: table for name, table in tables.items() if name not in failures}
         same = tables.keys() == newest.tables.keys() and still == before
         if version != newest.version or not same or _any_replaced(tables, newest.tables):
-            snapshot = Snapshot(version, tables, newest, still)
+            snapshot = Snapshot(version, tables, newest, still, self._manifest.aliases)
             snapshot.erased_at = self._erased_at
             self._versions.publish(snapshot)
 

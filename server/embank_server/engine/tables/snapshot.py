@@ -4,6 +4,7 @@ import copy
 from collections.abc import Mapping
 from typing import Self
 
+from embank.aliases import Aliases
 from embank_kernels.records import Span
 from embank_server.engine.tables.catalog import Catalog, Shape, Share, Unloadable
 from embank_server.engine.tables.descriptors import Descriptor
@@ -23,6 +24,7 @@ class Snapshot:
         tables: Mapping[str, LoadedTable],
         previous: "Snapshot | None" = None,
         unloadable: Mapping[str, Unloadable] | None = None,
+        aliases: Aliases | None = None,
     ) -> None:
         self.version = version
         self.erased_at = 0  # The version of the last erasure that the tables have taken.
@@ -33,8 +35,8 @@ class Snapshot:
             for name, t in self.tables.items()
             if t.is_partial
         }
-        self.catalog: Catalog = Catalog(shapes, unloadable, shares)
-        if previous is not None and vars(previous.catalog) == vars(self.catalog):
+        self.catalog: Catalog = Catalog(shapes, unloadable, shares, aliases, version)
+        if previous is not None and previous.catalog.is_like(self.catalog):
             self.catalog = previous.catalog
         self.descriptors = Span.of(Descriptor, [each.descriptor() for each in self.tables.values()])
         self._earlier: dict[int, Self] = {}

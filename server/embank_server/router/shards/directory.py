@@ -5,6 +5,7 @@ import logging
 from collections.abc import Iterable, Sequence
 from time import perf_counter
 
+from embank.aliases import Aliases
 from embank.v1.table_pb2 import ListTablesRequest, ListTablesResponse, TableInfo
 from embank.wire import FORMAT_NAMES
 from embank_kernels.formats import FORMATS
@@ -24,11 +25,13 @@ class Directory:
 
     def __init__(self, shards: Sequence[Shard]) -> None:
         self.shards = shards
-        self.tables = TableMap(shards, {}, {})
+        self.tables = TableMap(shards, {}, {}, {})
         self.listed: dict[Shard, dict[str, Listed]] = {shard: {} for shard in shards}
         self._places = dict.fromkeys(shards, (0, 1))
         self._listed_version = dict.fromkeys(shards, 0)
         self._dropped: dict[tuple[str, Shard], tuple[Listed, float]] = {}
+        self._listed_aliases: dict[Shard, Aliases] = {shard: {} for shard in shards}
+        self._recent_aliases: dict[str, tuple[str, float]] = {}  # The target, and until when.
         self._down: list[Shard] = []
 
     async def ask(
@@ -62,6 +65,7 @@ class Directory:
         if listing.is_filtered:  # It says nothing of other callers' tables.
             tables = before | tables
         self.listed[shard], self._listed_version[shard] = tables, listing.version
+        self._listed_aliases[shard] = dict(listing.aliases)
         if tables == before and place == self._places[shard]:
             return False
         self._places[shard] = place
@@ -76,6 +80,7 @@ class Directory:
         now = perf_counter()
         dropped = {key: each for key, each in self._dropped.items() if each[1] > now}
         down = [shard for shard in self.shards if shard.down_because]
+        changed |= (aliases := self._aliases(now)) != self.tables.aliases
         if not changed and down == self._down and len(dropped) == len(self._dropped):
             return
         self._dropped, self._down = dropped, down
@@ -92,10 +97,22 @@ class Directory:
             if name not in listed or (table.partitions > 1 and name not in self.listed[shard]):
                 tables.setdefault(name, table)
                 holders.setdefault(name, []).append(as_holder[shard])
-        self.tables = TableMap(self.shards, tables, {n: tuple(each) for n, each in holders.items()})
+        by_table = {name: tuple(each) for name, each in holders.items()}
+        self.tables = TableMap(self.shards, tables, by_table, aliases)
         spare = self.tables.spare_shards()
         for shard in self.shards:
             shard.is_spare = shard in spare
+
+    def _aliases(self, now: float) -> Aliases:
+        """The live shard that lags most prevails, as it may not have listed a new target yet."""
+        recent = {alias: each for alias, each in self._recent_aliases.items() if each[1] > now}
+        until = now + _REMEMBER_DROPPED_S
+        for shard in sorted(
+            self.shards, key=lambda s: (not s.down_because, -self._listed_version[s])
+        ):
+            recent |= {alias: (to, until) for alias, to in self._listed_aliases[shard].items()}
+        self._recent_aliases = recent
+        return {alias: target for alias, (target, _) in recent.items()}
 
 
 def _listed(tables: Iterable[TableInfo]) -> dict[str, Listed]:

@@ -5,6 +5,7 @@ from collections.abc import Callable, Sequence
 
 import numpy as np
 
+from embank.aliases import named_by
 from embank.v1.table_pb2 import ListTablesResponse, TableInfo
 from embank.wire import encode_tensor
 from embank_server.errors import Refusal, quoted
@@ -25,6 +26,16 @@ def merged_tables(
         for table in listing.tables:
             found[table.name].append((place_of(listing), table))
     return [_whole_table(found[name], sample_ids) for name in sorted(found) if is_wanted(name)]
+
+
+def merged_aliases(
+    listings: Sequence[ListTablesResponse], tables: Sequence[TableInfo]
+) -> dict[str, str]:
+    """Those that name one of the tables. Where the shards differ, the lowest version counts."""
+    names, aliases = {table.name for table in tables}, dict[str, str]()
+    for listing in sorted(listings, key=lambda each: -each.version):
+        aliases.update(listing.aliases)
+    return {alias: target for alias, target in aliases.items() if named_by(target, names)}
 
 
 def _whole_table(found: Sequence[tuple[tuple[int, int], TableInfo]], sample_ids: int) -> TableInfo:

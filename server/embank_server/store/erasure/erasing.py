@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 import embank
+from embank.aliases import other_names, resolve
 from embank.ids import ids_of_one_kind
 from embank_server.store.erasure import spares
 from embank_server.store.erasure.erased import (
@@ -21,7 +22,7 @@ from embank_server.store.erasure.erased import (
     write_list,
 )
 from embank_server.store.erasure.hits import InMemory, count_rows
-from embank_server.store.errors import Damaged, InvalidInput, StoreError, VersionPruned
+from embank_server.store.errors import Damaged, InvalidInput, IsAlias, StoreError, VersionPruned
 from embank_server.store.files import forever
 from embank_server.store.log.commits import Erasure, ErasureList, Metadata, TableEntry
 from embank_server.store.log.transaction import Transaction, transact
@@ -62,6 +63,8 @@ def erase(
 
     def check(state: State) -> list[TableEntry]:
         tables = _matching(state, glob, strings)
+        if not (tables or asked.lift) and _reaches_alias(state, glob):
+            raise IsAlias(glob)  # Even ahead: the rows would go on showing under that name.
         if not (tables or asked.ahead or asked.lift):
             raise InvalidInput(
                 f"no table matches {glob!r}; to erase from tables that are yet to come, or that "
@@ -157,6 +160,11 @@ def _matching(state: State, glob: str, strings: bool) -> list[TableEntry]:
     for entry in tables:
         check_id_kind(entry, strings)
     return tables
+
+
+def _reaches_alias(state: State, glob: str) -> bool:
+    is_covered = resolve(state.aliases, glob) != glob
+    return is_covered or bool(matching(other_names(state.aliases, state.tables), glob))
 
 
 def check_erased_ahead(state: State, name: str, strings: bool | None) -> None:

@@ -11,6 +11,7 @@ from typing import Any, Literal, NamedTuple, TypeVar
 import numpy as np
 from numpy.typing import NDArray
 
+from embank.aliases import Aliases, is_prefix
 from embank_kernels.formats import FORMATS, RowFormat
 from embank_server.store.errors import Damaged
 from embank_server.store.files import Record
@@ -18,7 +19,9 @@ from embank_server.store.layout import TABLE_FILE_NAME, Place
 from embank_server.store.log.changes import Change
 
 T = TypeVar("T")
-Action = Literal["create", "import", "drop", "rollback", "restore", "compact", "erase", "lift"]
+Action = Literal[
+    "create", "import", "drop", "rollback", "restore", "compact", "erase", "lift", "alias"
+]
 Metadata = Mapping[str, str]
 Offsets = Mapping[str, Mapping[str, int]]  # By caller, and then by source. See `offsets.py`.
 
@@ -153,13 +156,14 @@ class Manifest:
     time: float
     metadata: Metadata
     action: Action
-    changed: list[str]  # The tables that the action was about.
+    changed: list[str]  # The tables and aliases that the action was about.
     restored: int | None  # The version that a rollback or a restore went back to.
     backlog_bytes: int  # Upserted since the last compaction.
     tables: Mapping[str, TableEntry]
     erasures: Sequence[ErasureList] = ()  # All that were ever made, each glob's oldest first.
     erasure: Erasure | None = None
     offsets: Offsets | None = None
+    aliases: Aliases | None = None
     dropped: int = 0  # Rows of erased ids that were left out.
     boot: str = ""  # With `uptime_s`, the writer's second clock. See `clocks.py`.
     uptime_s: float = 0.0
@@ -274,6 +278,9 @@ def from_record(record: Record) -> Header:
                 raise ValueError(f"it rests on version {named}")
         return header
     tables = {table["name"]: _entry_from(table, record["version"]) for table in record["tables"]}
+    for alias, target in (record.get("aliases") or {}).items():
+        if not (alias.encode() and target.encode() and is_prefix(alias) == is_prefix(target)):
+            raise ValueError(f"alias {alias!r} has an impossible name or target")
     return _build(Manifest, record, tables=tables, **erasures)
 
 

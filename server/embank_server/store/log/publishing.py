@@ -6,16 +6,18 @@ from collections.abc import Iterable, Mapping, Sequence
 from contextlib import suppress
 from pathlib import Path
 
+from embank.aliases import named_by
 from embank_server.store.backends.opening import open_backend
 from embank_server.store.erasure.erased import ErasureFilter
 from embank_server.store.erasure.erasing import check_erased_ahead
-from embank_server.store.errors import Damaged, DuplicateKey, InvalidInput, VersionPruned
+from embank_server.store.errors import DuplicateKey, InvalidInput, VersionPruned
 from embank_server.store.files import naming_full_disk
 from embank_server.store.layout import StorePath
+from embank_server.store.log.aliasing import check_none_lost
 from embank_server.store.log.changes import no_change
 from embank_server.store.log.commits import MAX_PARTITIONS, Metadata, Partition, TableEntry
 from embank_server.store.log.edits import check_generation
-from embank_server.store.log.replacing import content_surprises, shape_surprises
+from embank_server.store.log.replacing import content_surprises, readable, shape_surprises
 from embank_server.store.log.transaction import Transaction, transact
 from embank_server.store.names import check_metadata, check_table_name, select_tables
 from embank_server.store.reader import State, Store
@@ -90,12 +92,13 @@ def publish_rows(
         if not replace:
             _refuse_existing(state, sources)
         for name, source in sources.items():
+            state.check_no_alias(name)
             check_erased_ahead(state, name, source.string_ids if source.keyed else False)
         for name in sorted(sources.keys() & state.tables.keys()) if strict else ():
             old = state.tables[name]
             _refuse_surprises(name, shape_surprises(old, sources[name]))
             if name in drafted and compared.get(name) != old.generation:
-                _refuse_surprises(name, content_surprises(_readable(state, name), drafted[name]))
+                _refuse_surprises(name, content_surprises(readable(state, name), drafted[name]))
                 compared[name] = old.generation
 
     def build(commit: Transaction) -> int:
@@ -165,13 +168,6 @@ def _map_draft(draft: Path, entry: TableEntry) -> Contents:
     return Contents(entry, [(base, no_change(entry.stride)) for base in bases])
 
 
-def _readable(state: State, name: str) -> Contents | None:
-    """Importing a table again is one way to mend it."""
-    with suppress(Damaged):
-        return state.contents(name)
-    return None
-
-
 def _refuse_surprises(name: str, surprises: Sequence[str]) -> None:
     if surprises:
         raise InvalidInput(
@@ -206,15 +202,32 @@ def _refuse_existing(state: State, names: Iterable[str]) -> None:
             )
 
 
-def drop(store: Store, patterns: Sequence[str], metadata: Metadata | None = None) -> int:
-    """Removes the tables that the names or globs select. Their files stay until pruned."""
+def drop(
+    store: Store, patterns: Sequence[str], metadata: Metadata | None = None, force: bool = False
+) -> int:
+    """Removes the tables that the names or globs select. Their files stay until pruned.
+
+    One that an alias names needs `force`, and an alias goes with the last of its tables.
+    """
     notes = check_metadata(metadata)
 
     def build(commit: Transaction) -> int:
-        dropped = select_tables(commit.state.tables, patterns)
-        tables = {name: entry for name, entry in commit.state.tables.items() if name not in dropped}
+        state = commit.state
+        for pattern in patterns:
+            state.check_no_alias(pattern)
+        dropped = select_tables(state.tables, patterns)
+        tables = {name: entry for name, entry in state.tables.items() if name not in dropped}
+        if not force:
+            way_out = "move or remove the alias first, or pass --force"
+            check_none_lost(state.aliases, state.tables, tables, way_out)
+        aliases = {alias: real for alias, real in state.aliases.items() if named_by(real, tables)}
         return commit.commit_manifest(
-            "drop", dropped, tables, backlog_bytes=commit.head.backlog_bytes, metadata=notes
+            "drop",
+            dropped | (state.aliases.keys() - aliases.keys()),
+            tables,
+            backlog_bytes=commit.head.backlog_bytes,
+            metadata=notes,
+            aliases=aliases,
         )
 
     return transact(store, build)

@@ -1,11 +1,15 @@
 """Whether one table can take another's place without surprising those who read it.
 
-Each function returns the surprises as phrases, such as "dim 8 instead of 4".
+Surprises are phrases, such as "dim 8 instead of 4".
 """
+
+from contextlib import suppress
 
 from embank_kernels import cpu
 from embank_kernels.formats import FP32
+from embank_server.store.errors import Damaged
 from embank_server.store.log.commits import TableEntry
+from embank_server.store.reader import State
 from embank_server.store.tables.contents import Contents
 from embank_server.store.tables.sources import RowSource
 
@@ -19,7 +23,7 @@ def shape_surprises(old: TableEntry, new: TableEntry | RowSource) -> list[str]:
         found.append(f"dim {new.dim} instead of {old.dim}")
     kinds = {old.string_ids, new.string_ids}
     if new.keyed != old.keyed or (new.keyed and kinds == {True, False}):
-        found.append(f"{_kind(new)} ids instead of {_kind(old)} ones")
+        found.append(f"{id_kind(new)} ids instead of {id_kind(old)} ones")
     partitions = new.partitions if isinstance(new, RowSource) else len(new.partitions)
     if partitions == 1 < len(old.partitions):  # Every shard would load all of it.
         found.append(f"no partitions instead of {len(old.partitions):,}")
@@ -39,6 +43,13 @@ def content_surprises(old: Contents | None, new: Contents) -> list[str]:
     return found
 
 
+def readable(state: State, name: str) -> Contents | None:
+    """None if the table is damaged. Putting another in its place is one way to mend it."""
+    with suppress(Damaged):
+        return state.contents(name)
+    return None
+
+
 def _is_all_zeros(table: Contents) -> bool:
     format, dim = table.entry.format, table.entry.dim
     chunks = table.source().chunks
@@ -49,7 +60,7 @@ def _share_an_id(old: Contents, new: Contents) -> bool:
     return any(keys is not None and new.has_any(keys) for _, keys in old.source().chunks)
 
 
-def _kind(table: TableEntry | RowSource) -> str:
+def id_kind(table: TableEntry | RowSource) -> str:
     if not table.keyed:
         return "dense"
     return {None: "keyed", False: "integer", True: "string"}[table.string_ids]

@@ -1,13 +1,15 @@
 """Rollback and restore: a new version with the tables of an earlier one, or of a backup."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 
+from embank.aliases import Aliases
 from embank_server.store.erasure.erased import ErasureFilter
 from embank_server.store.errors import Damaged, VersionPruned
+from embank_server.store.log.aliasing import check_apart, check_none_lost
 from embank_server.store.log.commits import EMPTY, Metadata, StoredFile, TableEntry
 from embank_server.store.log.publishing import write_filtered
 from embank_server.store.log.transaction import Transaction, transact
@@ -30,7 +32,7 @@ def rollback(
     metadata: Metadata | None = None,
     backup: Store | None = None,
 ) -> int:
-    """Restores the tables that the names or globs select, or all, and returns the new version.
+    """Restores the tables and aliases that the names or globs select, or all. Returns the version.
 
     `version` is one of `backup`, whose files are then copied, or else of the store, and no base is
     copied. A selected table that did not exist at `version` is dropped, and one that has not
@@ -46,11 +48,12 @@ def _roll_back(
     store: Store, version: int, patterns: Sequence[str], notes: Metadata, backup: Store | None
 ) -> int:
     past = (backup or store).state(version)
-    selected = set(past.tables)
+    selected = {*past.tables, *past.aliases}
     # They tell which events the tables hold, and no commit tells which tables a source feeds.
     offsets = None if patterns else past.store.offsets(past.store.header(version))
     if patterns:
-        selected = select_tables(selected | store.state(store.head()).tables.keys(), patterns)
+        newest = store.state(store.head())
+        selected = select_tables({*selected, *newest.tables, *newest.aliases}, patterns)
     names, head = selected & past.tables.keys(), store.head()
     now, unchanged = None, set()
     with suppress(Damaged, VersionPruned):
@@ -68,7 +71,7 @@ def _roll_back(
             backlog = commit.head.backlog_bytes
         else:
             with suppress(Damaged):  # Getting past a damaged head is one use of a rollback.
-                changed = selected | commit.state.tables.keys()
+                changed = {*selected, *commit.state.tables, *commit.state.aliases}
         if now and unchanged:
             if unchanged & written_since(now, commit.state):
                 raise _Overtaken
@@ -78,6 +81,9 @@ def _roll_back(
             tables[name] = replace(
                 entry, generation=commit.version, covers=commit.version, updated_at=commit.time
             )
+        aliases = _aliases(past, commit.state, selected, tables) if patterns else past.aliases
+        with suppress(Damaged):
+            changed = changed - dict(aliases.items() & commit.state.aliases.items()).keys()
         return commit.commit_manifest(
             "restore" if backup else "rollback",
             changed - unchanged,
@@ -86,6 +92,7 @@ def _roll_back(
             metadata=notes,
             restored=version,
             offsets=offsets,
+            aliases=aliases,
             draft=draft,
             dropped=sum(row_filter.dropped for row_filter in filters.values()),
         )
@@ -119,6 +126,16 @@ def _roll_back(
         new_version = transact(store, build)
     prune_after_rollout(store)
     return new_version
+
+
+def _aliases(past: State, now: State, selected: set[str], tables: Collection[str]) -> Aliases:
+    """Those of a version with `tables`, in which only the `selected` names have gone back."""
+    back = {alias: target for alias, target in past.aliases.items() if alias in selected}
+    kept = {alias: target for alias, target in now.aliases.items() if alias not in selected}
+    check_none_lost(back, past.tables, tables, "select that table too")
+    check_none_lost(kept, now.tables, tables, "select the alias too, or move it first")
+    check_apart(back | kept, tables)
+    return back | kept
 
 
 def _with_sound_files(past: State, entry: TableEntry, draft: Path, copy: bool) -> TableEntry:

@@ -14,6 +14,7 @@ from typing import Any, TypeVar
 
 from numpy.typing import NDArray
 
+from embank.aliases import Aliases
 from embank_server.store.backends.backend import Attempt
 from embank_server.store.erasure import spares
 from embank_server.store.errors import (
@@ -177,14 +178,17 @@ class Transaction:
         erasures: Sequence[ErasureList] | None = None,
         erasure: Erasure | None = None,
         offsets: Offsets | None = None,
+        aliases: Aliases | None = None,
         dropped: int = 0,
     ) -> int:
         """Moves in those of the changed tables' files that are in `draft`. Returns the version.
 
-        The store's erasures and offsets carry over, unless they are given.
+        The store's erasures, offsets and aliases carry over, unless they are given.
         """
         if offsets is None:
             offsets = self._store.offsets(self.head)
+        if aliases is None:
+            aliases = self.state.aliases
         if erasures is None:
             erasures = self._store.newest_erasures(self.version - 1)
         # A table that was up to date still is, and needs none of the commits before this one.
@@ -204,6 +208,7 @@ class Transaction:
             erasures=tuple(erasures),
             erasure=erasure,
             offsets=offsets,
+            aliases=dict(sorted(aliases.items())),
             dropped=dropped,
         )
         written = tables.keys() & manifest.changed
