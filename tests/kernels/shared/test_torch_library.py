@@ -60,6 +60,7 @@ def export(function, inputs):
     return torch.export.export(Model(function), (inputs,), dynamic_shapes=shapes)
 
 
+@pytest.mark.filterwarnings("ignore:The .grad attribute")  # Of copies that opcheck itself makes.
 @pytest.mark.parametrize("name", ALL_CALLS)
 def test_opcheck_passes(name):
     function, make_inputs = ALL_CALLS[name]
