@@ -1,4 +1,4 @@
-"""The commands that compact, prune, verify, repair and copy a store. None needs a server."""
+"""The commands that compact, prune, verify, repair and copy a store, or expire its ids."""
 
 import math
 from dataclasses import replace
@@ -12,6 +12,7 @@ from embank_server.cli.arguments import (
     PathOrUrl,
     announce,
     backup_option,
+    metadata_option,
     open_store,
     parse_duration,
     size_text,
@@ -77,7 +78,7 @@ def prune(
     save: bool,
     dry_run: bool,
 ) -> None:
-    """Forget old versions, and delete the files that only they need."""
+    """Delete expired ids, forget old versions, and delete the files that only those need."""
     from embank_server.store.erasure import pending
     from embank_server.store.log import history
     from embank_server.store.upkeep import pruning
@@ -118,7 +119,7 @@ def prune(
 @store_argument
 @click.option("--missing-ok", is_flag=True, help="Do nothing if STORE has had no import yet.")
 def maintain(store: Path, missing_ok: bool) -> None:
-    """Do the upkeep that is due, such as removing erased rows from the disk.
+    """Do the upkeep that is due, such as removing erased rows and expired ids.
 
     A server that can write to STORE does this by itself. If none can, run this every hour.
     """
@@ -133,6 +134,38 @@ def maintain(store: Path, missing_ok: bool) -> None:
     chores.maintain(opened)
     if (version := opened.head()) != before:
         announce(opened, version)
+
+
+@click.command()
+@store_argument
+@click.argument("table_glob")
+@click.option(
+    "--after",
+    metavar="DURATION|never",
+    envvar=(),
+    help="Such as 12h or 30d. Without it, the tables' settings are shown.",
+)
+@metadata_option
+def expire(store: Path, table_glob: str, after: str | None, metadata: dict[str, str]) -> None:
+    """Have upkeep delete the ids of keyed tables that nobody has written for some time.
+
+    It applies to the tables that match now, and stays when one is replaced or rolled back.
+    """
+    from embank_server.store.expiry.expiring import set_expiry
+    from embank_server.store.listing import expiry_text
+    from embank_server.store.names import select_tables
+
+    if after is None and metadata:
+        raise click.UsageError("--metadata needs --after")
+    after_s = None if after in (None, "never") else parse_duration(after)
+    opened = open_store(store)
+    if after is not None:
+        announce(opened, set_expiry(opened, table_glob, after_s, metadata))
+        return
+    (state := opened.state(opened.head())).check_no_alias(table_glob)
+    tables = state.tables
+    for name in sorted(select_tables(tables, [table_glob])):
+        click.echo(printable(f"{name}: {expiry_text(tables[name].expire_after_s)}"))
 
 
 @click.command()
@@ -188,4 +221,4 @@ def _report(verified: "Verified") -> None:
     click.echo(f"no damage; versions: {verified.versions:,}, files: {verified.files:,}")
 
 
-COMMANDS: list[click.Command] = [compact, prune, maintain, verify, copy, repair]
+COMMANDS: list[click.Command] = [compact, prune, maintain, expire, verify, copy, repair]

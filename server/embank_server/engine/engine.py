@@ -136,6 +136,9 @@ class Engine:
         metrics.store_replaced.watch(lambda: store.lineage.broken_because is not None)
         metrics.erasure_overdue.watch(lambda: self._sweeper.overdue_s)
         metrics.dropped_writes.watch(self._dropped_by_table)
+        metrics.expired_ids.watch(
+            partial(self._by_table, lambda table: follower.expired_ids[table.entry.name])
+        )
         metrics.table_unloadable.watch(self._unloadable_by_table)
         for metric, read in [
             (metrics.ids, lambda table: table.counters[Counter.IDS]),

@@ -107,6 +107,9 @@ class ServerMetrics(CallMetrics):
         self.dropped_writes = Scalar(
             "embank_erased_writes_total", "Upserted rows dropped as their ids are erased.", "table"
         )
+        self.expired_ids = Scalar(
+            "embank_expired_ids_total", "Ids that upkeep deleted as expired.", "table", merge=max
+        )
         self.table_unloadable = Scalar(
             "embank_table_unloadable", "1 while the table cannot be loaded.", "table", merge=max
         )

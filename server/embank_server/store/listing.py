@@ -16,7 +16,7 @@ from embank_server.store.files import Record
 from embank_server.store.log.changes import Change
 from embank_server.store.log.clocks import USUAL_SKEW_S, read_stamps
 from embank_server.store.log.commits import Header, Manifest, Metadata
-from embank_server.store.log.history import read_history
+from embank_server.store.log.history import DAY_S, read_history
 from embank_server.store.names import CALLER_KEY
 from embank_server.store.reader import State, Store
 from embank_server.store.tables.key_index import EMPTY
@@ -84,9 +84,11 @@ def describe(header: Header) -> Record:
             record |= {"tables": [], "aliases": targets}
         if header.restored is not None:
             record["to"] = header.restored
+        if header.action == "expire":
+            record["after_s"] = header.tables[header.changed[0]].expire_after_s
         return record | _notes([header.metadata])
     return record | {
-        "action": "upsert",
+        "action": "expired" if header.expired else "upsert",
         "tables": list(header.sizes),
         "written": sum(size.written for size in header.sizes.values()),
         "deleted": sum(size.deleted for size in header.sizes.values()),
@@ -110,6 +112,8 @@ def summary(record: Record) -> str:
         words.append(f"{alias} -> {target}" if target else f"{alias} (removed)")
     if "to" in record:
         words.append(f"(to version {record['to']})")
+    if "after_s" in record:
+        words.append(f"({expiry_text(record['after_s'])})")
     if "written" in record:
         words.append(f"({record['written']:,} written, {record['deleted']:,} deleted)")
     if "glob" in record:
@@ -122,6 +126,14 @@ def summary(record: Record) -> str:
         words.append(f"by {', '.join(record['callers'])}")
     words += [f"{key}={value}" for each in record["metadata"] for key, value in each.items()]
     return " ".join(filter(None, words))
+
+
+def expiry_text(after_s: float | None) -> str:
+    if after_s is None:
+        return "never"
+    units_s = {"d": DAY_S, "h": 3600, "m": 60}
+    unit = next((each for each, size_s in units_s.items() if after_s % size_s == 0), "s")
+    return f"after {after_s / units_s.get(unit, 1):.12g}{unit}"
 
 
 def _counted(count: int, noun: str) -> str:

@@ -48,6 +48,7 @@ from embank_server.store.tables.contents import Contents
 from embank_server.store.tables.mappings import FileWatch
 from embank_server.store.tables.partitions import split_change, split_ids
 from embank_server.store.tables.sources import RowSource
+from embank_server.store.tables.ticks import with_ticks
 
 logger = logging.getLogger(__name__)
 
@@ -104,7 +105,8 @@ class Store:
             raise Damaged(path, MISMATCH)
         with parsing(path):
             changes = from_payload(header.sizes, payload)
-        return Upsert(version, header.time, header.metadata, changes, path, header.erasure)
+        rest = header.erasure, header.expired, header.boot, header.uptime_s
+        return Upsert(version, header.time, header.metadata, changes, path, *rest)
 
     def state(self, version: int) -> "State":
         """The tables as they were at `version`, less all that has been erased since."""
@@ -310,15 +312,20 @@ class State:
             raise TableNotFound(name, self.version)
         return self.tables[name]
 
-    def patch(self, name: str, partition: int = 0) -> Change:
-        """What is to be applied to a base, after `erased_in_bases` and before `upserts`."""
+    def patch(self, name: str, partition: int = 0, ticked: bool = False) -> Change:
+        """What is to be applied to a base, after `erased_in_bases` and before `upserts`.
+
+        If `ticked`, its rows are as `with_ticks` gives them.
+        """
         entry = self.table(name)
         own, change = entry.partitions[partition], no_change(entry.stride)
+        change = with_ticks(change, 0) if ticked else change
         with self.store.needed_by(self.version):
             if own.patch:
                 place = self.store.layout.tables / own.patch.name
-                patch = {name: read_patch(self.store.backend.map_file(own.patch), entry.stride)}
-                change = Upsert(entry.covers, entry.updated_at, [], patch, place).change_to(entry)
+                change, ticks = read_patch(self.store.backend.map_file(own.patch), entry.stride)
+                Upsert(entry.covers, entry.updated_at, [], {name: change}, place).change_to(entry)
+                change = with_ticks(change, ticks) if ticked else change
                 change = self.erased(name).hide_in(change, own.patch_swept)
             if own.only_zeroed and not entry.keyed and len(ids := self.erased(name).listed().ids):
                 base = self.store.open_base(entry, partition)

@@ -5,6 +5,7 @@ import errno
 import logging
 import threading
 import time
+from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 
@@ -71,6 +72,7 @@ class Follower:
         self._looking_since: float | None = None  # Until the store answers.
         self._unreachable = False
         self.failures = 0
+        self.expired_ids: Counter[str] = Counter()  # By table, in the commits that it has served.
 
     @property
     def lag_versions(self) -> int:
@@ -165,6 +167,8 @@ class Follower:
                 self._manifest = self._manifest if isinstance(commit, Upsert) else commit
             elif isinstance(commit, Upsert):
                 self._serve_change(commit, version, self._erased_at)
+                for name, change in commit.changes.items() if commit.expired else ():
+                    self.expired_ids[name] += len(change.deleted)
             else:
                 self._serve_manifest(State(self._store, version, commit))
             if version < self._head:

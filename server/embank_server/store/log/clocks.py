@@ -47,12 +47,12 @@ def uptime_s() -> float:
 def elapsed_s(earlier: Stamp, later: Stamp) -> float:
     """The time between two moments, at least."""
     spans = [later.wall - earlier.wall, later.stored - earlier.stored]
-    if _same_boot(earlier, later):
+    if same_boot(earlier, later):
         spans.append(later.uptime_s - earlier.uptime_s)
     return max(0.0, min(spans))
 
 
-def _same_boot(earlier: Stamp, later: Stamp) -> bool:
+def same_boot(earlier: Stamp, later: Stamp) -> bool:
     # Machines that were cloned from one snapshot have the same boot id.
     return earlier.boot == later.boot and earlier.uptime_s <= later.uptime_s
 
@@ -64,10 +64,10 @@ def least_ages_s(stamps: Sequence[Stamp], now: Stamp, seen: float) -> list[float
     Such a gap therefore counts only as far as another boot has seen time go: up to its last commit,
     or to the Unix time `seen`. That is infinity for storage with a clock of its own.
     """
-    seen = max([seen, *(each.wall for each in stamps if not _same_boot(each, now))])
+    seen = max([seen, *(each.wall for each in stamps if not same_boot(each, now))])
 
     def age_s(stamp: Stamp) -> float:
-        most_s = math.inf if _same_boot(stamp, now) else seen - stamp.wall + now.uptime_s
+        most_s = math.inf if same_boot(stamp, now) else seen - stamp.wall + now.uptime_s
         return min(elapsed_s(stamp, now), most_s)
 
     # A commit is no younger than any that followed it.

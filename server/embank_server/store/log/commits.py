@@ -3,6 +3,7 @@
 An erasure is an upsert without rows, so that its cost does not grow with the number of tables.
 """
 
+import math
 from collections.abc import Mapping, Sequence
 from dataclasses import MISSING, asdict, dataclass, fields, is_dataclass
 from functools import cached_property
@@ -20,7 +21,7 @@ from embank_server.store.log.changes import Change
 
 T = TypeVar("T")
 Action = Literal[
-    "create", "import", "drop", "rollback", "restore", "compact", "erase", "lift", "alias"
+    "create", "import", "drop", "rollback", "restore", "compact", "erase", "lift", "alias", "expire"
 ]
 Metadata = Mapping[str, str]
 Offsets = Mapping[str, Mapping[str, int]]  # By caller, and then by source. See `offsets.py`.
@@ -56,6 +57,16 @@ class Partition:
         return min(self.base_swept, self.patch_swept) if self.patch else self.base_swept
 
 
+class Tick(NamedTuple):
+    """A moment by which some of a table's rows had been written. See `expiry/timeline.py`."""
+
+    number: int
+    wall: float
+    boot: str
+    uptime_s: float
+    stored: float | None  # By the storage's clock, if that is not the host's.
+
+
 @dataclass(frozen=True)
 class TableEntry:
     """One table of a manifest.
@@ -73,6 +84,8 @@ class TableEntry:
     updated_at: float  # Unix time of the last change up to `covers`.
     string_ids: bool | None = None  # Whether the keys are hashes of strings, if that is known.
     grown_at: int = 0  # The last compaction since `generation` that gave it more rows.
+    ticks: tuple[Tick, ...] = ()  # For the rows in its files, if it is keyed.
+    expire_after_s: float | None = None
 
     @property
     def has_string_ids(self) -> bool | None:
@@ -190,6 +203,11 @@ class Manifest:
         return sum(p.base.size_bytes for entry in self.tables.values() for p in entry.partitions)
 
     @cached_property
+    def expiring(self) -> list[tuple[TableEntry, float]]:
+        """The tables whose ids expire, and after how long."""
+        return [(each, s) for each in self.tables.values() if (s := each.expire_after_s)]
+
+    @cached_property
     def covers(self) -> int:
         """No table needs an upsert up to this version."""
         return min((entry.covers for entry in self.tables.values()), default=self.version)
@@ -208,6 +226,9 @@ class Upsert:
     changes: Mapping[str, Change]
     path: Place  # Where it was read from.
     erasure: Erasure | None = None
+    expired: bool = False  # This and the rest are as in its header.
+    boot: str = ""
+    uptime_s: float = 0.0
 
     def change_to(self, entry: TableEntry) -> Change:
         """Checked against the table, since kernels read its rows by their addresses."""
@@ -244,6 +265,7 @@ class UpsertHeader:
     erasure: Erasure | None = None
     offsets_version: int = 0  # Of the newest upsert with a source since the manifest.
     offsets: Offsets | None = None  # Only in such an upsert: all that have moved since then.
+    expired: bool = False  # Whether it is upkeep's delete of expired ids.
     boot: str = ""  # With `uptime_s`, the writer's second clock. See `clocks.py`.
     uptime_s: float = 0.0
 
@@ -315,10 +337,25 @@ def _partition_from(record: Record) -> Partition:
     return _build(Partition, {"only_zeroed": True} | record, base=base, patch=patch)
 
 
+def _expiry_from(table: Record) -> Record:
+    ticks = tuple(
+        _build(Tick, dict(zip(Tick._fields, each, strict=True))) for each in table.get("ticks", ())
+    )
+    numbers, after_s = [each.number for each in ticks], table.get("expire_after_s")
+    if not (
+        numbers == sorted({each for each in numbers if 0 <= each < 2**32})
+        and all(math.isfinite(each.wall + each.uptime_s + (each.stored or 0)) for each in ticks)
+        and (after_s is None or (table["keyed"] and ticks and after_s > 0))
+    ):
+        raise ValueError(f"table {table['name']!r} has impossible ticks or expiry")
+    return {"ticks": ticks}
+
+
 def _entry_from(record: Record, version: int) -> TableEntry:
     # Formats 1 and 2 have the fields of an only partition in the table's own record.
     partitions = tuple(map(_partition_from, record.get("partitions", [record])))
     decoded = {"format": FORMATS[record["format"]], "partitions": partitions}
+    decoded |= _expiry_from(record)
     entry, count = _build(TableEntry, record | decoded), len(partitions)
     is_dealt = entry.keyed or all(
         each.rows == (entry.rows - number + count - 1) // count

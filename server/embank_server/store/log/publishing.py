@@ -108,6 +108,9 @@ def publish_rows(
             name: dataclasses.replace(entry, generation=now, covers=now, updated_at=commit.time)
             for name, entry in entries.items()
         }
+        for name, old in commit.state.tables.items():
+            if name in entries and entries[name].keyed:
+                tables[name] = dataclasses.replace(tables[name], expire_after_s=old.expire_after_s)
         backlog = commit.head.backlog_bytes
         return commit.commit_manifest(
             "import",

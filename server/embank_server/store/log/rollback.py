@@ -79,7 +79,11 @@ def _roll_back(
             backlog = commit.head.backlog_bytes
         for name, entry in restored.items():
             tables[name] = replace(
-                entry, generation=commit.version, covers=commit.version, updated_at=commit.time
+                entry,
+                generation=commit.version,
+                covers=commit.version,
+                updated_at=commit.time,
+                expire_after_s=_expiry_in_force(commit, entry),
             )
         aliases = _aliases(past, commit.state, selected, tables) if patterns else past.aliases
         with suppress(Damaged):
@@ -116,7 +120,7 @@ def _roll_back(
         }
         for name, row_filter in filters.items():
             partitions = write_filtered(draft, name, past.read_table(name), row_filter)
-            restored[name] = replace(past.tables[name], partitions=partitions)
+            restored[name] = replace(past.tables[name], partitions=partitions, ticks=())
         if backup:
             for name, entry in restored.items():
                 swept = (replace(p, base_swept=head, patch_swept=head) for p in entry.partitions)
@@ -136,6 +140,14 @@ def _aliases(past: State, now: State, selected: set[str], tables: Collection[str
     check_none_lost(kept, now.tables, tables, "select the alias too, or move it first")
     check_apart(back | kept, tables)
     return back | kept
+
+
+def _expiry_in_force(commit: Transaction, restored: TableEntry) -> float | None:
+    """Today's setting stays, or a rollback could not undo an expiry that was a mistake."""
+    with suppress(Damaged):
+        if restored.keyed:
+            return commit.state.tables.get(restored.name, restored).expire_after_s
+    return restored.expire_after_s
 
 
 def _with_sound_files(past: State, entry: TableEntry, draft: Path, copy: bool) -> TableEntry:

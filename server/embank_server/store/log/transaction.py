@@ -23,6 +23,7 @@ from embank_server.store.errors import (
     VersionPruned,
     VersionTaken,
 )
+from embank_server.store.expiry.timeline import with_first_ticks
 from embank_server.store.files import checksum, encode_record, forever, naming_full_disk
 from embank_server.store.log import clocks
 from embank_server.store.log.changes import Change
@@ -105,6 +106,7 @@ class Transaction:
         metadata: list[Metadata],
         dropped: int = 0,
         offsets: Offsets | None = None,
+        expired: bool = False,
     ) -> UpsertHeader:
         """`offsets` are all that have moved since the manifest, if this commit moves any."""
         sizes, payload = to_payload(changes)
@@ -120,6 +122,7 @@ class Transaction:
             erasures_version=self.head.erasures_version,
             offsets_version=self.version if offsets else self.head.offsets_version,
             offsets=offsets,
+            expired=expired,
         )
         self._write(header, payload, self.state.manifest, changes)
         return header
@@ -215,6 +218,8 @@ class Transaction:
         if draft:
             files = [file for name in written for file in tables[name].files]
             self._attempt.move_in(draft, [file.name for file in files])
+        # Only now, since an upload can take long.
+        manifest = replace(manifest, tables=with_first_ticks(self._store.backend, tables, written))
         self._write(manifest, [], manifest, written)
         return self.version
 

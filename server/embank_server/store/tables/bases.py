@@ -17,6 +17,7 @@ from embank_server.store.tables.files import Tensor, read_tensors, write_tensors
 from embank_server.store.tables.key_index import EMPTY, build_index, find_rows, keys_by_row
 from embank_server.store.tables.mappings import MappedFile
 from embank_server.store.tables.sources import Chunk, RowSource
+from embank_server.store.tables.ticks import TickNumbers
 
 CHUNK_BYTES = 4 << 20
 
@@ -30,6 +31,11 @@ class Base:
     file: MappedFile | None = None
     partition: int = 0
     partitions: int = 1
+    ticks: TickNumbers | None = None  # [rows], unless all are 0.
+
+    def row_ticks(self) -> TickNumbers:
+        """A copy."""
+        return np.zeros(len(self.rows), np.uint32) if self.ticks is None else self.ticks.copy()
 
     def find(self, ids: NDArray[np.int64]) -> NDArray[np.int64]:
         """The row of each id, or EMPTY."""
@@ -44,7 +50,9 @@ class Base:
         return removal(ids[self.find(ids) != EMPTY] if len(ids) else ids, self.rows.shape[1])
 
 
-def write_base(folder: Path, table: str, source: RowSource) -> tuple[StoredFile, int]:
+def write_base(
+    folder: Path, table: str, source: RowSource, ticks: TickNumbers | None = None
+) -> tuple[StoredFile, int]:
     """Returns the file and its number of rows. Only the keys and their index are held in memory."""
     stride = source.format.stride(source.dim)
     keys: list[NDArray[np.int64]] = []
@@ -65,6 +73,7 @@ def write_base(folder: Path, table: str, source: RowSource) -> tuple[StoredFile,
         yield Tensor("rows", "U8", (stride,), rows())
         if source.keyed:
             yield Tensor("index", "I64", (2,), [build_index(table, keys)])
+        yield from _tick_tensors(ticks)
 
     metadata = {"row_format": source.format.name, "dim": str(source.dim)}
     return write_tensors(folder, tensors(), metadata), count
@@ -96,23 +105,30 @@ def read_base(file: MappedFile, entry: TableEntry, partition: int) -> Base:
         index = _tensor(tensors, "index", np.int64, None, 2)
         if index[:, 1].min() != EMPTY or index[:, 1].max() >= count:
             raise ValueError("the index has no free slot, or points outside the rows")
-        return Base(rows, index, file, partition, len(entry.partitions))
+        ticks = _tensor(tensors, "ticks", np.uint32, count) if "ticks" in tensors else None
+        return Base(rows, index, file, partition, len(entry.partitions), ticks)
 
 
-def write_patch(folder: Path, change: Change) -> StoredFile:
+def _tick_tensors(ticks: TickNumbers | None) -> list[Tensor]:
+    return [Tensor("ticks", "U32", (), [ticks])] if ticks is not None and ticks.any() else []
+
+
+def write_patch(folder: Path, change: Change, ticks: TickNumbers | None = None) -> StoredFile:
     tensors = [
         Tensor("ids", "I64", (), [change.ids]),
         Tensor("rows", "U8", change.rows.shape[1:], [change.rows]),
         Tensor("deleted", "I64", (), [change.deleted]),
+        *_tick_tensors(ticks),
     ]
     return write_tensors(folder, tensors, {})
 
 
-def read_patch(file: MappedFile, stride: int) -> Change:
+def read_patch(file: MappedFile, stride: int) -> tuple[Change, TickNumbers | int]:
     tensors = read_tensors(file)
     with parsing(file.path):
         ids, deleted = (_tensor(tensors, name, np.int64, None) for name in ("ids", "deleted"))
-        return Change(ids, _tensor(tensors, "rows", np.uint8, len(ids), stride), deleted)
+        ticks = _tensor(tensors, "ticks", np.uint32, len(ids)) if "ticks" in tensors else 0
+        return Change(ids, _tensor(tensors, "rows", np.uint8, len(ids), stride), deleted), ticks
 
 
 def _tensor(
@@ -126,6 +142,14 @@ def _tensor(
     ) or tensor.ctypes.data % ROW_ALIGNMENT:
         raise ValueError(f"{name} must be aligned {dtype.__name__} {list(shape)}")
     return tensor
+
+
+def ticks_after(base: Base, change: Change, ticks: TickNumbers) -> TickNumbers:
+    """Those of the rows that `apply_change` gives, for a keyed table. `ticks` are the change's."""
+    own, targets, deleted = base.row_ticks(), base.find(change.ids), base.find(change.deleted)
+    is_new = targets == EMPTY
+    own[targets[~is_new]] = ticks[~is_new]
+    return np.concatenate([np.delete(own, deleted[deleted != EMPTY]), ticks[is_new]])
 
 
 def apply_change(

@@ -28,7 +28,7 @@ _BLOCK_BYTES = 2 * _HUGE_PAGE_BYTES
 _LARGEST_PADDING = 0.1
 # An upsert's sync can wait behind all the dirty pages of the disk, so few are left to pile up.
 _SYNC_BYTES = 16 << 20
-_DTYPES = {"U8": "u1", "I64": "<i8"}
+_DTYPES = {"U8": "u1", "U32": "<u4", "I64": "<i8"}
 
 
 class Tensor(NamedTuple):

@@ -4,6 +4,7 @@ import math
 import time
 
 from embank_server.store.erasure.pending import sweep_due_at, waiting_since
+from embank_server.store.expiry.expiring import expire_locked
 from embank_server.store.log.history import read_retention
 from embank_server.store.reader import State, Store
 from embank_server.store.upkeep.compaction import SHARE_OF_BASE, compact_locked, pressure
@@ -28,6 +29,7 @@ def maintain(store: Store, run: Runner = at_once) -> None:
         try:
             if compact:
                 compact_locked(store, SHARE_OF_BASE, run, sweep)
+            expire_locked(store, run)
         finally:
-            if compact or state.erasures:
+            if compact or state.erasures or state.manifest.expiring:
                 prune_locked(store, run=run)  # Above all if the disk was too full to compact.

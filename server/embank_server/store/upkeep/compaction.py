@@ -1,17 +1,19 @@
 """Folding upserts into table files, so that the commits that hold them can be pruned."""
 
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping
 from dataclasses import replace
 from functools import cache
 from pathlib import Path
 
 from embank_server.store.erasure.erased import Int64s
-from embank_server.store.log.changes import Change, last_wins, merge, no_change, removal
-from embank_server.store.log.commits import Header, Manifest, Partition, TableEntry
+from embank_server.store.expiry.timeline import Timelines, tick_now
+from embank_server.store.log.changes import Change, last_wins, merge, removal
+from embank_server.store.log.commits import Header, Manifest, Partition, TableEntry, Tick
 from embank_server.store.log.transaction import Transaction, transact
 from embank_server.store.reader import State, Store
-from embank_server.store.tables.bases import apply_change, write_base, write_patch
+from embank_server.store.tables.bases import apply_change, ticks_after, write_base, write_patch
 from embank_server.store.tables.partitions import split_change
+from embank_server.store.tables.ticks import with_ticks, without_ticks
 from embank_server.store.upkeep.runners import Runner, at_once
 
 BACKLOG_COMMITS = 5_000
@@ -40,16 +42,22 @@ def compact(store: Store) -> int | None:
 
 
 def compact_locked(
-    store: Store, largest_patch: float, run: Runner = at_once, sweep: bool = False
+    store: Store,
+    largest_patch: float,
+    run: Runner = at_once,
+    sweep: bool = False,
+    renew_ticks: Callable[[TableEntry, Tick], tuple[Tick, ...]] | None = None,
 ) -> int | None:
     """For the holder of the maintenance lock. Other writers go on until the last moment.
 
     A partition whose changes come to under `largest_patch` of its base only gets a patch.
     With `sweep`, no erased row stays in a base, whatever that takes. `run` does the slow part.
+    `renew_ticks` gives the ticks of each table with expiry, from the table and the present.
     """
     head = store.header(store.head())
     state = store.state_at(head)
     store.lineage.witness(head.version)
+    now = renew_ticks and tick_now(store.backend)
 
     def build(commit: Transaction) -> int:
         # What another writer imported, rolled back, dropped or compacted meanwhile stays as it is.
@@ -62,6 +70,8 @@ def compact_locked(
         for name in unraced:
             covers = max(state.version, tables[name].covers)
             entry = replace(folded.get(name, tables[name]), covers=covers)
+            if renew_ticks and now and entry.expire_after_s:
+                entry = replace(entry, ticks=renew_ticks(entry, now))
             has_grown = entry.rows > tables[name].rows
             tables[name] = replace(entry, grown_at=commit.version) if has_grown else entry
         return commit.commit_manifest(
@@ -76,7 +86,7 @@ def compact_locked(
     with store.backend.draft_folder() as draft:
         folded = run(lambda: fold(state, state.tables, draft, largest_patch, sweep))
         # The backlog still counts upserts to tables that have been replaced or dropped since.
-        is_due = pressure(state.manifest, head) >= 1
+        is_due = now is not None or pressure(state.manifest, head) >= 1
         if not folded and state.manifest.covers == state.version and not is_due:
             return None
         return transact(store, build)
@@ -90,19 +100,28 @@ def fold(
     The commits are read once for all tables, whose changed rows are thus in memory together.
     """
     updated_at = {name: state.tables[name].updated_at for name in names}
+    timelines = Timelines(state.store.backend, state.tables)
 
     def commits() -> Iterator[Mapping[str, Change]]:
         for upsert in state.upserts(names):
             updated_at.update(dict.fromkeys(upsert.changes, upsert.time))
-            yield upsert.changes
+            yield {
+                name: with_ticks(change, timelines.add(name, upsert))
+                if state.tables[name].keyed
+                else change
+                for name, change in upsert.changes.items()
+            }
 
     upserted, folded = merge(commits()), {}
     # A later erasure than the version's own is in these files too, if the state knows of it.
     swept = max([state.version, *(each.version for each in state.erasures)])
 
-    def fold_partition(entry: TableEntry, number: int, upsert: Change, hidden: Int64s) -> Partition:
+    def fold_partition(
+        entry: TableEntry, number: int, upsert: list[Change], hidden: Int64s
+    ) -> Partition:
         own = entry.partitions[number]
-        change = last_wins([state.patch(entry.name, number), upsert])
+        change = last_wins([state.patch(entry.name, number, ticked=entry.keyed), *upsert])
+        change, ticks = without_ticks(change) if entry.keyed else (change, None)
         # A deleted id is small in a patch, but stands for a whole row that the base could lose.
         size_bytes = change.size_bytes + len(change.deleted) * entry.stride
         if not entry.keyed:  # Its deleted ids stay in the patch for good.
@@ -114,10 +133,12 @@ def fold(
             base = state.store.open_base(entry, number)
             erased, hidden = base.removal(hidden), hidden[:0]
             if erased.size_bytes or (size_bytes and not is_small):
-                source = apply_change(entry, base, last_wins([erased, change]))
-                own = Partition(*write_base(draft, entry.name, source))
-                change = removal(source.erased, entry.stride)
-        patch = write_patch(draft, change) if change.size_bytes else None
+                change = last_wins([erased, change])  # Its written ids keep their order.
+                source = apply_change(entry, base, change)
+                ticks = None if ticks is None else ticks_after(base, change, ticks)
+                own = Partition(*write_base(draft, entry.name, source, ticks))
+                change, ticks = removal(source.erased, entry.stride), None
+        patch = write_patch(draft, change, ticks) if change.size_bytes else None
         base_swept = own.base_swept if len(hidden) else swept
         return Partition(own.base, own.rows, patch, base_swept, patch_swept=swept)
 
@@ -135,13 +156,14 @@ def fold(
             own = partitions[number]
             is_unswept = first_erasure(own.swept) is not None
             if number in changes or is_unswept or has_patch_to_fold(entry, number):
-                change, is_due = changes.pop(number, no_change(entry.stride)), True
-                partitions[number] = fold_partition(entry, number, change, hidden)
+                upsert, is_due = [changes.pop(number)] if number in changes else [], True
+                partitions[number] = fold_partition(entry, number, upsert, hidden)
         if is_due:
             folded[name] = replace(
                 entry,
                 partitions=tuple(partitions),
                 covers=state.version,
                 updated_at=updated_at[name],
+                ticks=timelines.ticks(name),
             )
     return folded

@@ -10,6 +10,7 @@ from typing import NamedTuple
 
 from embank_server.store.erasure.pending import first_waiting, waiting_since
 from embank_server.store.errors import Damaged, StoreError
+from embank_server.store.expiry.expiring import expire_locked
 from embank_server.store.files import naming_full_disk, never
 from embank_server.store.layout import TABLE_FILE_NAME
 from embank_server.store.log.clocks import Clock
@@ -46,7 +47,13 @@ def save_retention(store: Store, retention: Retention) -> None:
 
 
 def prune(store: Store, retention: Retention | None = None, dry_run: bool = False) -> Pruned:
+    """First deletes expired ids. If that fails it goes on, since it is the way to free a disk."""
     with store.backend.maintenance_lock():
+        try:
+            if not dry_run:
+                expire_locked(store)
+        except (StoreError, OSError) as error:
+            logger.warning("could not look for expired ids and delete them: %s", error)
         return prune_locked(store, retention, dry_run)
 
 

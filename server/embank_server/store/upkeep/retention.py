@@ -9,7 +9,7 @@ from typing import NamedTuple
 from embank_server.store.erasure.pending import forget_due_at
 from embank_server.store.log.history import DAY_S, History, Retention
 
-_ROLLOUTS = "import", "drop", "rollback", "restore", "alias"
+_ROLLOUTS = "import", "drop", "rollback", "restore", "alias", "expire"
 _MINUTE_S, _HOUR_S = 60, 3600
 # Up to which age points in time are how far apart. A week has about 25 of them.
 _SPACINGS_S: dict[float, float] = {

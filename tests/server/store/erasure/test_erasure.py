@@ -12,6 +12,7 @@ from embank import hash_id
 from embank_server import StoreError, Table, erase, publish, upsert
 from embank_server.store.erasure import erasing
 from embank_server.store.erasure.pending import status
+from embank_server.store.expiry.expiring import expire_locked, set_expiry
 from embank_server.store.listing import describe, read_values
 from embank_server.store.log import transaction
 from embank_server.store.log.history import DAY_S, Retention, read_history
@@ -43,7 +44,9 @@ def on_disk(store, numbers):
 
 
 @pytest.mark.parametrize("seed", range(4))
-def test_any_history_reads_as_a_model_of_it_does(store, tmp_path, seed, backend, monkeypatch):
+def test_any_history_reads_as_a_model_of_it_does(
+    store, tmp_path, seed, backend, monkeypatch, clocks
+):
     """Every row written is unique, so an erasure is a set of rows that must never show again."""
     if backend == "bucket" and seed:
         pytest.skip("one history is enough there")
@@ -54,10 +57,12 @@ def test_any_history_reads_as_a_model_of_it_does(store, tmp_path, seed, backend,
     globs = {"*e[ny]*": ["dense", "keyed"], "keyed": ["keyed"]}
     past, written, gone, waits = {}, [], set(), 0
     banned = {glob: set() for glob in globs}
+    hour, hour_of, restored_at, expired = 0, {}, 0, set()
 
     def fresh(name, ids):
         rows = {id: next(numbers) for id in ids}
         written.extend((name, id, number) for id, number in rows.items())
+        hour_of.update(dict.fromkeys(rows.values(), hour))
         bans = set().union(*(banned[glob] for glob in globs if name in globs[glob]))
         gone.update(rows[id] for id in bans & rows.keys())
         return rows
@@ -99,7 +104,21 @@ def test_any_history_reads_as_a_model_of_it_does(store, tmp_path, seed, backend,
                 check_backlog()
         return len(folds)
 
+    def let_an_hour_pass():
+        nonlocal now, hour
+        clocks.wait(seconds=3600)
+        hour += 1
+        with store.backend.maintenance_lock():
+            expire_locked(store)
+        for name in "keyed", "kept":
+            old = {row for row in now[name].values() if hour - hour_of[row] >= 2}
+            if name == "keyed" and hour - restored_at < 2:  # With erasures, a restore is an import.
+                old -= {*backed_up[name].values()} & {*contents(store)[name].values()}
+            now = now | {name: {id: row for id, row in now[name].items() if row not in old}}
+            expired.update(old - gone)
+
     now = {name: load(name) for name in ids_of}
+    set_expiry(store, "*", 1.5 * 3600)
     copy(store, tmp_path / "backup")
     backup, backed_up, server = Store(tmp_path / "backup"), now, Following(store.path)
     for _ in range(50):
@@ -107,7 +126,9 @@ def test_any_history_reads_as_a_model_of_it_does(store, tmp_path, seed, backend,
         name, glob = chance.choice(list(ids_of)), chance.choice(list(globs))
         some = chance.sample(ids_of[name], 2)
         steps = ["put", "put", "erase", "lift", "lift", "lift", "load", "back", "fold", "start"]
-        match chance.choice([*steps, "flood"]):
+        match chance.choice([*steps, "flood", "age", "age"]):
+            case "age":
+                let_an_hour_pass()
             case "put":
                 write(name, some)
             case "flood" if waits < 3:
@@ -124,7 +145,7 @@ def test_any_history_reads_as_a_model_of_it_does(store, tmp_path, seed, backend,
                 now = now | {name: load(name)}
             case "back" if chance.random() < 0.3:
                 rollback(store, backup.head(), backup=backup)
-                now = backed_up
+                now, restored_at = backed_up, hour
             case "back":
                 rollback(store, version := chance.choice(list(past)))
                 now = past[version]
@@ -137,7 +158,7 @@ def test_any_history_reads_as_a_model_of_it_does(store, tmp_path, seed, backend,
         expected = shown(past[version])[name]
         assert {id: row[0] for id, row in enumerate(found) if row is not None} == expected
 
-    assert waits and on_disk(store, gone)
+    assert waits and expired and on_disk(store, gone)
     compact(store)
     prune(store, Retention(days=0))
     assert contents(store) == shown(now)

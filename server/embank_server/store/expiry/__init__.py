@@ -1,0 +1,1 @@
+"""Deleting the ids that nobody has written for some time."""
