@@ -46,8 +46,8 @@ compare: .venv/dev .venv/embank .venv-peers/ready
 	$(BIN)/python -m benchmarks.compare $(ARGS)
 
 compare-kernels: .venv-peers/ready
-	for kernels in pooled kernels; do \
-	  PYTHONPATH=kernels .venv-peers/bin/python -m benchmarks.$$kernels $(ARGS) || exit; done
+	for kernels in pooled ops; do \
+	  PYTHONPATH=kernels .venv-peers/bin/python -m benchmarks.kernels.$$kernels $(ARGS) || exit; done
 
 # An input that fails is saved in build/fuzz/. Give its path to the same module to run it again.
 fuzz: .venv/fuzz .venv/embank

@@ -21,8 +21,8 @@ from embank_server import Table, publish, upsert
 from embank_server.store.backends.bucket.s3 import S3
 from embank_server.store.reader import Store
 from embank_server.store.upkeep.copying import copy
-from tests.support.s3 import BUCKET, Proxy, environment, s3_server
-from tests.support.servers import serve
+from harness.s3 import BUCKET, Proxy, environment, s3_server
+from harness.servers import serve
 
 DIM = 64
 VECTORS = np.random.default_rng(0).standard_normal((50_000, DIM), np.float32)

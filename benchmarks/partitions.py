@@ -18,12 +18,12 @@ import psutil
 
 from benchmarks.measure import print_table
 from benchmarks.serving.lookups import scattered
-from benchmarks.serving.meters import MIB, memory_mib
 from embank_server import Table, publish
 from embank_server.engine.devices.cpu import CpuDevice
 from embank_server.engine.following.loader import Loader
 from embank_server.store.reader import Store
-from tests.support.servers import serve
+from harness.meters import MIB, memory_mib
+from harness.servers import serve
 
 DIM = 32
 SHARDS = 4

@@ -15,10 +15,9 @@ import torch
 
 import embank_kernels as ek
 import embank_server
+from benchmarks.kernels.pooled import huge_pages
 from benchmarks.measure import Figure, keep_freed_memory, print_table, take_turns
-from benchmarks.pooled import huge_pages
 from benchmarks.serving.lookups import publish_tables, table_name
-from benchmarks.serving.meters import cpu_seconds
 from benchmarks.serving.tables import Bags, chunks, expected
 from benchmarks.workloads import RANK, SINGLE, Workload
 from embank import Batch, Client, Feature
@@ -28,7 +27,8 @@ from embank.bench.native import NativeSender
 from embank.bench.sender import Target
 from embank.features import schema_of
 from embank.table_calls import encode_lookup
-from tests.support.servers import serve
+from harness.meters import cpu_seconds
+from harness.servers import serve
 
 DTYPES = "fp16", "fp8_e4m3", "fp8_e5m2", "uint8"
 # How far a value may be from the truth, as a share of the largest: half a step of the codes.

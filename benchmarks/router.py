@@ -26,9 +26,9 @@ from benchmarks.measure import Figure, print_table
 from benchmarks.serving import load
 from benchmarks.serving.links import Link, connect
 from benchmarks.serving.lookups import dialect_of, publish_tables, table_name
-from benchmarks.serving.meters import cpu_seconds
 from benchmarks.workloads import RANK, SINGLE, Workload
-from tests.support.servers import launch, serve
+from harness.meters import cpu_seconds
+from harness.servers import launch, serve
 
 PARTITIONS = 16
 ONE = "one server"

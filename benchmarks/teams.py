@@ -28,7 +28,6 @@ import numpy as np
 from benchmarks.measure import print_table
 from benchmarks.overload.traffic import Traffic, on_cores
 from benchmarks.serving.lookups import dialect_of, publish_tables, table_name
-from benchmarks.serving.meters import cpu_seconds
 from benchmarks.serving.tables import expected
 from benchmarks.workloads import Workload
 from embank.bench.generator import Generator, Load, run_on_time
@@ -36,7 +35,8 @@ from embank.bench.native import NativeSender
 from embank.bench.sender import Sender, Target
 from embank.bench.tally import Tally
 from embank.v1 import lookup_pb2 as pb
-from tests.support.servers import Server, launch, serve, wait_until
+from harness.meters import cpu_seconds
+from harness.servers import Server, launch, serve, wait_until
 
 LARGE = Workload("large", 2, 8000, 4096, 1, 950, 950, "sum", "fp16")
 SMALL = replace(LARGE, name="small", tables=1, shortest_bag=1, longest_bag=1)

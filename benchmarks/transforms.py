@@ -20,7 +20,6 @@ import numpy as np
 
 from benchmarks.measure import Figure, keep_freed_memory, print_table, verdict
 from benchmarks.serving.lookups import dialect_of, publish_tables
-from benchmarks.serving.meters import cpu_seconds
 from benchmarks.workloads import Workload
 from embank.bench.generator import Load
 from embank.bench.native import NativeSender
@@ -30,7 +29,8 @@ from embank.v1 import transform_pb2 as pb
 from embank.wire import encode_tensor
 from embank_kernels import cpu
 from embank_kernels.formats import FORMATS
-from tests.support.servers import Server, serve
+from harness.meters import cpu_seconds
+from harness.servers import Server, serve
 
 DIM, SMALL_ROWS, LARGE_ROWS = 128, 128, 16_384
 SMALL_TARGET, LARGE_TARGET = 1.5, 1.3

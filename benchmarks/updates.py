@@ -53,7 +53,7 @@ from embank_server.store.log.rollback import rollback
 from embank_server.store.reader import Store
 from embank_server.store.upkeep import compaction
 from embank_server.store.upkeep.pruning import prune
-from tests.support.servers import serve
+from harness.servers import serve
 
 DIM = 64
 UPSERTED_ROW_BYTES = 8 + UINT8.stride(DIM)

@@ -18,14 +18,17 @@ from embank import Client, __version__
 from embank_server import Table, publish
 from embank_server.monitoring.metrics import RouterMetrics, ServerMetrics
 from embank_server.store.reader import Store
+from harness.servers import ROOT
+from harness.tools import tool
 from tests.deploy.helm.chart import pod_of, render
 from tests.support.manual import PROGRAMS, Shell, blocks, commands, text_of
-from tests.support.servers import ROOT
-from tests.support.tools import tool
 
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
 ROWS = np.random.default_rng(0).standard_normal((1030, 64), np.float32)
-SOURCE_FOLDERS = "benchmarks", "client", "deploy", "examples", "kernels", "proto", "server", "tests"
+SOURCE_FOLDERS = (
+    *("client", "deploy", "examples", "kernels", "proto", "server"),
+    *("benchmarks", "harness", "tests"),
+)
 SOURCE_SUFFIXES = ".py", ".rs", ".proto", ".yaml"
 # Folders that the pages name, and that are in a store, a build or a user's data.
 NOT_SOURCE = {"commits/", "drafts/", "head/", "tue/", "build/"}
@@ -63,7 +66,7 @@ def test_links_and_source_paths_lead_somewhere(page, source_paths):
         for name in re.findall(r"`(\w[\w./-]*)`", text)
         if name.endswith((*SOURCE_SUFFIXES, "/")) and name not in NOT_SOURCE
     }
-    for module in re.findall(r"-[mp] ((?:benchmarks|examples|tests)\.[\w.]*\w)", text):
+    for module in re.findall(r"-[mp] ((?:benchmarks|examples|harness|tests)\.[\w.]*\w)", text):
         path = module.replace(".", "/")
         named.add(f"{path}/" if (ROOT / path).is_dir() else f"{path}.py")
     assert not [name for name in named if not any(p.endswith(f"/{name}") for p in source_paths)]

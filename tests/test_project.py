@@ -10,8 +10,8 @@ from pathlib import Path
 import pytest
 
 from embank import Client, __version__
-from tests.support.servers import ROOT, serve
-from tests.support.tools import tool
+from harness.servers import ROOT, serve
+from harness.tools import tool
 
 PROTOBUF = ["grpc", "google", "embank.v1", "embank.wire"]
 RPC = ["embank_server.rpc", "embank_server.router", "embank_server.cli"]

@@ -13,8 +13,8 @@ import numpy as np
 import pytest
 
 from embank import Client
-from tests.support.servers import ROOT, serve, wait_until
-from tests.support.tools import tool
+from harness.servers import ROOT, serve, wait_until
+from harness.tools import tool
 
 BLOCKS = re.findall(r"```\w+\n(.*?)```", (ROOT / "README.md").read_text(), re.DOTALL)
 SCOPE = {}  # Of the two blocks about a torch model.

@@ -46,9 +46,9 @@ from benchmarks.compare.h2load import IN_FLIGHT
 from benchmarks.compare.results import CONTENDERS, LOADS, MODES, Case, Results
 from benchmarks.compare.rounds import Rounds
 from benchmarks.serving.load import keep_freed_memory
-from benchmarks.serving.meters import memory_mib
 from benchmarks.workloads import HISTORY, RANK, SINGLE, Workload
 from embank.bench.generator import run_on_time
+from harness.meters import memory_mib
 
 WORKLOADS = {each.name: each for each in (SINGLE, RANK, HISTORY)}
 TRITON_SETTINGS = {"saturated": {"batch": IN_FLIGHT}, "open": {"delay_us": 0}}  # By load.

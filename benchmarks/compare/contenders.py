@@ -22,7 +22,7 @@ from benchmarks.serving.links import Dialect, Link, connect
 from benchmarks.serving.load import CALLERS
 from benchmarks.serving.lookups import dialect_of, publish_tables, scattered
 from benchmarks.workloads import Workload
-from tests.support.servers import serve
+from harness.servers import serve
 
 HOST = "127.0.0.1"
 ROOT = Path(__file__).parents[2]

@@ -10,9 +10,9 @@ import numpy as np
 
 from benchmarks.serving.links import Dialect, open_channel
 from benchmarks.serving.load import Turn
-from benchmarks.serving.meters import cpu_seconds
 from benchmarks.serving.tables import Bags, expected
 from benchmarks.workloads import Workload
+from harness.meters import cpu_seconds
 
 CONNECTIONS, IN_FLIGHT = 4, 64
 PREFIX_BYTES = 5  # Of a gRPC message: whether it is compressed, and its size.

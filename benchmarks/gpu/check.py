@@ -69,7 +69,7 @@ class Result:
 
 def stages(rehearse: bool) -> list[list[Part]]:
     """The parts of a stage run side by side, so each timed part has a stage to itself."""
-    plugin = ("-p", "tests.gpu.interpreter") if rehearse else ()
+    plugin = ("-p", "harness.gpu.interpreter") if rehearse else ()
     peer = "fbgemm-gpu-cpu" if rehearse else "fbgemm-gpu"
     return [
         [Part("compile", SERVER, ("-c", COMPILE), 130)],

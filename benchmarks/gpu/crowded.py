@@ -20,8 +20,8 @@ from embank import Client
 from embank.torch import offload
 from embank_server import Table, publish
 from embank_server.training import Publisher
-from tests.gpu.target import ON_GPU
-from tests.support.servers import serve, wait_until
+from harness.gpu.target import ON_GPU
+from harness.servers import serve, wait_until
 
 DIM = 256
 TABLE_BYTES = sized(4 << 30, 17 << 20)  # A rehearsal's GPU has 32 MiB.

@@ -25,8 +25,8 @@ from embank_server import Table, publish
 from embank_server.engine.devices.cpu import CpuDevice
 from embank_server.engine.devices.cuda import device as cuda
 from embank_server.engine.tables.descriptors import Counter
-from tests.gpu.runtimes import SmallRuntime
-from tests.gpu.stepping import Served, request_of
+from harness.gpu.runtimes import SmallRuntime
+from harness.gpu.stepping import Served, request_of
 
 WORK = sized(RANK, replace(RANK, tables=1, rows=50, samples=1))
 BATCH = gpu_rank.BATCH

@@ -11,7 +11,7 @@ from pathlib import Path
 from benchmarks.gpu import rank as gpu_rank
 from benchmarks.measure import Figure, print_table
 from benchmarks.workloads import RANK, SINGLE
-from tests.support.servers import serve
+from harness.servers import serve
 
 LOADS = [
     ("lone `single`", SINGLE, 1),

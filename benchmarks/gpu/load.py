@@ -21,7 +21,7 @@ from benchmarks.workloads import RANK
 from embank import Batch, Client, Feature
 from embank_kernels import reference
 from embank_server import Table, publish
-from tests.support.servers import serve
+from harness.servers import serve
 
 WORK = sized(replace(RANK, rows=50_000), replace(RANK, tables=2, rows=50, samples=2))
 NAMES = [f"table{index}" for index in range(WORK.tables)]

@@ -16,10 +16,10 @@ from typing import TypeVar
 import torch
 
 from benchmarks.measure import Figure, take_turns
-from tests.gpu.target import ON_GPU
+from harness.gpu.target import ON_GPU
 
 if not ON_GPU:
-    import_module("tests.gpu.interpreter")
+    import_module("harness.gpu.interpreter")
 
 DEVICE = torch.device("cuda:0" if ON_GPU else "cpu")
 
@@ -31,7 +31,7 @@ def sized(full: T, tiny: T) -> T:
 
 
 # A server has its default flags, but the interpreter is slow enough for it to shed load.
-SERVER_MODULE = sized("embank_server", "tests.gpu.server")
+SERVER_MODULE = sized("embank_server", "harness.gpu.server")
 PATIENT = sized((), ("--max-queue-wait-ms", "60000"))
 
 

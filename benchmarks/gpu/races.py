@@ -19,7 +19,7 @@ from benchmarks.gpu.part import PATIENT, SERVER_MODULE, report, run_sections, si
 from benchmarks.measure import Figure
 from embank import Client, Feature
 from embank_server import Table, publish
-from tests.support.servers import serve, wait_until
+from harness.servers import serve, wait_until
 
 ROWS, READERS, WRITES = sized((100_000, 6, 1200), (60, 2, 12))
 WRITTEN_IDS, READ_IDS = sized((400, [1, 50, 3000]), (20, [1, 9]))

@@ -32,8 +32,8 @@ from embank_server.rpc import decoding
 from embank_server.store.reader import Store
 from embank_server.transport import interface
 from embank_server.transport.inbox import address_of
-from tests.support import raw
-from tests.support.servers import Server
+from harness import raw
+from harness.servers import Server
 
 BATCH = 32
 KINDS = "dense", "keyed"

@@ -16,7 +16,7 @@ from benchmarks.measure import Figure
 from benchmarks.workloads import LONG, RANK, SINGLE, Workload
 from embank.v1.lookup_pb2 import Pooled
 from embank.wire import decode_tensor
-from tests.support.servers import Server, serve
+from harness.servers import Server, serve
 
 SATURATING = sized(192, 2)
 # Callers, and the target of the GPU server: a median in us for one caller, and otherwise a rate.

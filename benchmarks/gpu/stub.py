@@ -8,8 +8,8 @@ import torch
 
 from embank_server.cli import main
 from embank_server.engine.devices.cuda import device as cuda
-from tests.gpu import driver
-from tests.gpu.runtimes import HostRuntime
+from harness.gpu import driver
+from harness.gpu.runtimes import HostRuntime
 
 
 class StubRuntime(HostRuntime):

@@ -1,16 +1,10 @@
-"""A server under more load than it can take, and under clients that hog it."""
+"""A server under more load than it can take."""
 
 import argparse
 
-from benchmarks.overload import cores, goodput, hogging
+from benchmarks.overload import cores, goodput
 
-PARTS = {
-    "goodput": goodput.run,
-    "cores": cores.run,
-    "hogs": hogging.run_hogs,
-    "tiny-elements": hogging.run_tiny_elements,
-    "vanishing": hogging.run_vanishing,
-}
+PARTS = {"goodput": goodput.run, "cores": cores.run}
 
 
 def main() -> None:

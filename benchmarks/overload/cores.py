@@ -16,7 +16,7 @@ from benchmarks.serving.lookups import publish_tables
 from benchmarks.workloads import LONG
 from embank.bench.generator import Load
 from embank_server.engine.devices.host_limits import usable_cores
-from tests.support.servers import serve
+from harness.servers import serve
 
 
 def run(transport: str, quick: bool) -> None:

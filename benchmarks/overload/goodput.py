@@ -19,10 +19,10 @@ from benchmarks.measure import print_table
 from benchmarks.overload.traffic import Traffic, on_cores
 from benchmarks.serving.bad_clients import Behaviour, die, freeze, misbehaving, never_read
 from benchmarks.serving.lookups import publish_tables
-from benchmarks.serving.meters import heap_mib
 from benchmarks.workloads import LONG, RANK, SINGLE, Workload
 from embank.bench.generator import Load
-from tests.support.servers import Server, serve, wait_until
+from harness.meters import heap_mib
+from harness.servers import Server, serve, wait_until
 
 # Its rows are so wide that a request costs the server far more than it costs a Python caller.
 WIDE = Workload("wide", 2, 12_000, 4096, 1, 3000, 3000, "sum", "fp16")

@@ -13,8 +13,8 @@ from embank.bench.generator import Load
 from embank.bench.native import NativeSender
 from embank.bench.sender import Target
 from embank.bench.tally import Tally
-from tests.support.frames import Connection, prefixed
-from tests.support.servers import Server
+from harness.frames import Connection, prefixed
+from harness.servers import Server
 
 DEADLINE_S = 1.0
 

@@ -1,1 +1,1 @@
-"""What the benchmarks of running servers share: tables, lean clients, load and meters."""
+"""What the benchmarks of running servers share: tables, lean clients and load."""

@@ -10,11 +10,11 @@ from typing import NamedTuple
 import numpy as np
 
 from benchmarks.serving.links import Link, Message
-from benchmarks.serving.meters import cpu_seconds
 from benchmarks.serving.tables import Bags, expected
 from benchmarks.workloads import Workload
 from embank.bench.generator import Generator, Load
 from embank.bench.tally import Histogram
+from harness.meters import cpu_seconds
 
 CALLERS = 16
 M_TRIM_THRESHOLD, M_MMAP_THRESHOLD = -1, -3

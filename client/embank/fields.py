@@ -1,8 +1,7 @@
 """Protobuf fields read and written in place, for the messages of a lookup.
 
 Through protobuf's own objects a tensor is copied twice on the way out and three times on the way
-to a writable array. Here it is copied once each way, which halves the time to read a reply
-(benchmarks/sdk_overhead.py).
+to a writable array. Here it is copied once each way, which halves the time to read a reply.
 """
 
 from collections.abc import Iterable

@@ -6,9 +6,9 @@ import trustme
 
 from embank import Client, Hashed, Tls
 from embank_server import Table, publish
+from harness.servers import serve
 from tests.client.fakes import CLIENTS
 from tests.client.tables import KEYS, QUANTIZED, ROWS, WIDE
-from tests.support.servers import serve
 
 
 @pytest.fixture(scope="session")

@@ -5,8 +5,8 @@ import sys
 
 import pytest
 
+from harness.servers import ROOT
 from tests.client.test_package import OLDEST
-from tests.support.servers import ROOT
 
 # Prints, for each state of the parent, what became of an inherited and of a new client.
 PARENT = """

@@ -13,10 +13,10 @@ from contextlib import ExitStack, closing, contextmanager, suppress
 import pytest
 
 from embank import EmbankError
+from harness.servers import serve, wait_until
 from tests.client.fakes import CLIENTS, background_loop
 from tests.client.tables import ROWS
 from tests.client.test_package import OLDEST
-from tests.support.servers import serve, wait_until
 
 IDLE_CLIENT = """if True:
     import embank, sys

@@ -9,7 +9,7 @@ import numpy as np
 
 import embank
 from embank_server import Table, publish
-from tests.support.servers import serve
+from harness.servers import serve
 
 ROOT = Path(__file__).parents[2]
 OLDEST = ROOT / ".venv-oldest/bin/python"

@@ -11,8 +11,8 @@ import yaml
 
 from embank import Client, Feature, NotFound
 from embank_server import Table, publish
-from tests.support.servers import DIRECT, ROOT, launch, serve, wait_until
-from tests.support.tools import tool
+from harness.servers import DIRECT, ROOT, launch, serve, wait_until
+from harness.tools import tool
 
 DEPLOY = ROOT / "deploy"
 RULES = DEPLOY / "helm/embank/files/alerts.yaml"

@@ -15,8 +15,8 @@ from embank import Client
 from embank_server import Table, publish
 from embank_server.store.log.commits import Manifest
 from embank_server.store.reader import Store
-from tests.support.servers import ROOT, serve, wait_until
-from tests.support.tools import tool
+from harness.servers import ROOT, serve, wait_until
+from harness.tools import tool
 
 IDS, PARTITIONS = 40, 2
 

@@ -8,7 +8,7 @@ import sys
 
 import psutil
 
-from tests.support.servers import ROOT
+from harness.servers import ROOT
 
 DEMO = [sys.executable, "-m", "examples.movielens"]
 

@@ -13,7 +13,7 @@ import pytest
 from embank_kernels.formats import FORMATS
 from embank_kernels.gpu.driver import check_launchable
 from embank_kernels.gpu.scoring import prepare_queries
-from tests.gpu.target import ROOT
+from harness.gpu.target import ROOT
 
 SUMMING = {"pool_sums", "_pool_ids"}
 DIVIDING = {"_encode_rows", "_encode", "_peaks_to_scales", "score_rows", "code_rows"} | SUMMING

@@ -5,7 +5,7 @@ import sys
 
 import pytest
 
-from tests.gpu.target import ROOT
+from harness.gpu.target import ROOT
 
 
 @pytest.mark.timeout(600)
@@ -13,7 +13,7 @@ from tests.gpu.target import ROOT
 def test_the_shared_kernel_tests_and_the_device_tests_pass_under_the_interpreter():
     folders = ["tests/kernels/shared", "tests/gpu/on_device"]
     tracing = "tests/kernels/shared/test_torch_library.py"  # It is the same for every back end.
-    options = "-p", "tests.gpu.interpreter", "-v", f"--ignore={tracing}"
+    options = "-p", "harness.gpu.interpreter", "-v", f"--ignore={tracing}"
     done = subprocess.run(
         [sys.executable, "-m", "pytest", *options, *folders],
         cwd=ROOT,

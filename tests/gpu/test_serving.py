@@ -15,8 +15,8 @@ from grpc_health.v1 import health_pb2, health_pb2_grpc
 from embank import Bag, Client, EmbankError, Feature, NotFound, Quantized
 from embank_kernels.formats import FORMATS
 from embank_server import Table, publish
-from tests.support import raw
-from tests.support.servers import serve, wait_until
+from harness import raw
+from harness.servers import serve, wait_until
 
 ROWS = 40
 DIMS = dict(zip(FORMATS, [3, 8, 5, 16, 9, 64, 33, 37], strict=True))
@@ -30,7 +30,9 @@ def normal(*shape, seed=0):
 
 def serve_on_gpu(store, *flags, env=None):
     patient = "--max-queue-wait-ms", "60000"  # The interpreter is slow enough to shed load.
-    return serve(store, "--device", "cuda:0", *patient, *flags, env=env, module="tests.gpu.server")
+    return serve(
+        store, "--device", "cuda:0", *patient, *flags, env=env, module="harness.gpu.server"
+    )
 
 
 def connect(server, **options):

@@ -14,9 +14,9 @@ import trustme
 from embank_server import Table, publish
 from embank_server.monitoring.metrics import RouterMetrics, ServerMetrics
 from embank_server.store.reader import Store
+from harness.servers import ROOT, wait_until
+from harness.tools import missing
 from tests.support.manual import PROGRAMS, Shell
-from tests.support.servers import ROOT, wait_until
-from tests.support.tools import missing
 
 RELEASE = "3f4ad17"  # 0.2.0
 ROWS = np.random.default_rng(0).standard_normal((1030, 64), np.float32)

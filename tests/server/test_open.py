@@ -14,9 +14,9 @@ import embank_server
 from embank import Client, EmbankError, Feature, InvalidRequest, Quantized, Unavailable
 from embank.arrays import REPLY_DTYPES
 from embank_server import StoreError, Table, erase, publish, upsert
+from harness.servers import serve, wait_until
 from tests.server.rpc import model, scores
 from tests.support.manual import blocks
-from tests.support.servers import serve, wait_until
 
 
 @pytest.fixture(scope="module")

@@ -12,7 +12,7 @@ from embank_kernels import reference
 from embank_server import Table, publish
 from embank_server.cli import main
 from embank_server.store.reader import Store
-from tests.support.servers import serve
+from harness.servers import serve
 
 with warnings.catch_warnings(action="ignore"):  # TorchRec uses parts of torch that are deprecated.
     import torchrec
@@ -32,7 +32,7 @@ def client(request, tmp_path_factory):
     store = tmp_path_factory.mktemp("uint2") / "store"
     publish(store, {"t": Table(VALUES, format="uint2")})
     flags = "--allow-writes", "--device", request.param, "--max-queue-wait-ms", "60000"
-    how = {} if request.param == "cpu" else {"module": "tests.gpu.server"}
+    how = {} if request.param == "cpu" else {"module": "harness.gpu.server"}
     with serve(store, *flags, **how) as server, Client(server.address, timeout_s=120) as client:
         yield client
 

@@ -9,7 +9,7 @@ from click.testing import CliRunner
 
 import embank.cli
 import embank_server.cli
-from tests.support.servers import ROOT, launch
+from harness.servers import ROOT, launch
 
 PROGRAMS = {"embank": embank.cli.main, "embank-server": embank_server.cli.main}
 

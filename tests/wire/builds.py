@@ -12,8 +12,8 @@ import sys
 from pathlib import Path
 from typing import NamedTuple
 
-from tests.support.servers import ROOT
-from tests.support.tools import tool
+from harness.servers import ROOT
+from harness.tools import tool
 
 RELAYS = Path(__file__).with_name("relays")
 

@@ -14,8 +14,8 @@ from google.rpc import error_details_pb2, status_pb2
 from grpc import StatusCode
 
 from embank.v1 import lookup_pb2 as pb
-from tests.support.servers import ROOT
-from tests.support.tools import tool
+from harness.servers import ROOT
+from harness.tools import tool
 from tests.wire import builds
 
 CODES = {code.value[0]: code.name for code in StatusCode}

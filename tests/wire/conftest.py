@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 
 from embank_server import Table, publish
-from tests.support.servers import serve
+from harness.servers import serve
 
 
 @pytest.fixture(scope="module")

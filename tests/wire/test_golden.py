@@ -5,8 +5,8 @@ from pathlib import Path
 
 import pytest
 
-from tests.support.raw import connect
-from tests.support.servers import launch
+from harness.raw import connect
+from harness.servers import launch
 from tests.wire.exchanges import EXCHANGES
 
 GOLDEN = json.loads(Path(__file__).with_name("golden.json").read_bytes())

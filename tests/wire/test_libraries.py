@@ -9,8 +9,8 @@ import pytest
 from embank.v1 import lookup_pb2 as pb
 from embank.wire import decode_tensor
 from embank_server import Table, publish, upsert
-from tests.support.raw import answers, bundle, lookup_request
-from tests.support.servers import serve, wait_until
+from harness.raw import answers, bundle, lookup_request
+from harness.servers import serve, wait_until
 from tests.wire import builds
 from tests.wire.callers import LIBRARIES
 

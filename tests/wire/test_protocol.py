@@ -13,10 +13,10 @@ from grpc_health.v1.health_pb2 import HealthCheckRequest, HealthCheckResponse
 from grpc_health.v1.health_pb2_grpc import HealthStub
 
 from embank.v1 import lookup_pb2 as pb
-from tests.support import frames
-from tests.support.frames import Connection, frame, prefixed
-from tests.support.raw import bundle, connect, lookup_request
-from tests.support.servers import serve, wait_until
+from harness import frames
+from harness.frames import Connection, frame, prefixed
+from harness.raw import bundle, connect, lookup_request
+from harness.servers import serve, wait_until
 
 REQUEST = lookup_request([{"name": "genres"}], [3], [1]).SerializeToString()
 GOOD, EARLY = (

@@ -16,12 +16,12 @@ from embank.calls import WRITES
 from embank.v1 import lookup_pb2 as pb
 from embank.v1.transform_pb2 import ConvertRequest
 from embank_server.rpc.hosting.methods import SERVICE
+from harness.raw import connect
+from harness.servers import serve_tampered
+from harness.tools import missing
 from tests.server.fuzz import seeds
 from tests.server.fuzz.mutants import mutant
 from tests.server.fuzz.test_requests import UNPARSED_BUNDLE
-from tests.support.raw import connect
-from tests.support.servers import serve_tampered
-from tests.support.tools import missing
 
 KINDS = ["--transport=grpcio"], ["--transport=native"], ["--transport=native", "--io-threads=3"]
 SEEDS = dict.fromkeys(seeds.UNARY, 8) | {"Lookup": 50, "Score": 15, "Convert": 20}

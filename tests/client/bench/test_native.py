@@ -17,9 +17,9 @@ from embank.bench.native import NativeSender, obstacle
 from embank.bench.sender import Target
 from embank.features import schema_of
 from embank.table_calls import encode_lookup
+from harness.servers import serve
+from harness.tools import missing
 from tests.client.tables import WIDE
-from tests.support.servers import serve
-from tests.support.tools import missing
 
 CALLERS = Load(concurrency=3, duration_s=0.3)
 both_ways = pytest.mark.parametrize("stream", [False, True], ids=["unary", "stream"])

@@ -8,9 +8,9 @@ from embank import Client
 from embank.torch import offload
 from embank_server import Table, publish
 from embank_server.store.reader import Store
+from harness.servers import serve
 from tests.client.tables import ROWS
 from tests.server.importers.conftest import Importer
-from tests.support.servers import serve
 
 LAYERS = torch.nn.Embedding | torch.nn.EmbeddingBag
 PREFIXES = (f"model{number}/" for number in itertools.count())

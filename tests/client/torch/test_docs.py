@@ -9,7 +9,7 @@ from click.testing import CliRunner
 
 from embank_server.cli import main
 from embank_server.store.reader import Store
-from tests.support.servers import ROOT
+from harness.servers import ROOT
 
 
 @pytest.mark.filterwarnings("ignore:::torch", "ignore::DeprecationWarning")

@@ -13,7 +13,7 @@ from torch.testing import assert_close
 from embank import Client, NotFound
 from embank.torch import offload
 from embank_server import Table, publish
-from tests.support.servers import serve
+from harness.servers import serve
 
 pytestmark = pytest.mark.filterwarnings("ignore:::torch", "ignore::DeprecationWarning")
 

@@ -19,7 +19,7 @@ from embank.torch import offload, operators
 from embank.torch.connections import Connection, client_named
 from embank.torch.reads import Plan, Read
 from embank_server import Table, publish
-from tests.support.servers import serve
+from harness.servers import serve
 
 pytestmark = pytest.mark.filterwarnings("ignore:::torch", "ignore::DeprecationWarning")
 

@@ -12,7 +12,7 @@ from torch import nn
 from embank import FailedPrecondition, Feature
 from embank.torch import offload, one_version
 from embank_server import alias
-from tests.support.servers import wait_until
+from harness.servers import wait_until
 
 pytestmark = pytest.mark.filterwarnings("ignore:::torch", "ignore::DeprecationWarning")
 

@@ -5,8 +5,8 @@ import subprocess
 
 import yaml
 
-from tests.support.servers import ROOT
-from tests.support.tools import tool
+from harness.servers import ROOT
+from harness.tools import tool
 
 CHART = ROOT / "deploy/helm/embank"
 

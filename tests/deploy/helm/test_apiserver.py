@@ -10,10 +10,10 @@ from contextlib import ExitStack, closing, suppress
 import pytest
 import trustme
 
+from harness.servers import wait_until
+from harness.tools import tool
 from tests.deploy.helm.chart import EVERYTHING, IN_A_BUCKET, helm, strings_as
 from tests.server.router.clusters import free_address
-from tests.support.servers import wait_until
-from tests.support.tools import tool
 
 
 class ApiServer:

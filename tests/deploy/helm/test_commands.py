@@ -20,12 +20,12 @@ from embank_server.store.listing import describe
 from embank_server.store.log.history import Retention
 from embank_server.store.reader import Store
 from embank_server.store.upkeep.pruning import save_retention
+from harness.servers import DIRECT, START_TIMEOUT_S, Server, launch, wait_until
 from tests.deploy.helm.chart import SHARDED, pod_of, render
 from tests.server.access.files import caller
 from tests.server.router.clusters import free_address
 from tests.server.store.contents import files, vectors
 from tests.support.manual import Shell, blocks
-from tests.support.servers import DIRECT, START_TIMEOUT_S, Server, launch, wait_until
 
 PROBES = "startupProbe", "readinessProbe", "livenessProbe"
 TABLES = ["users", "item: $(HOME)"]

@@ -1,7 +1,7 @@
 import pytest
 
 from embank_server.engine.devices.cuda import device as cuda
-from tests.gpu.runtimes import SmallRuntime
+from harness.gpu.runtimes import SmallRuntime
 
 
 @pytest.fixture(scope="session", autouse=True)

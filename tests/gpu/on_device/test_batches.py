@@ -22,11 +22,11 @@ from embank_server.engine.devices.cuda.device import CudaDevice
 from embank_server.engine.tables.descriptors import Counter
 from embank_server.errors import Refusal
 from embank_server.transport import interface
-from tests.gpu.driver import watching
-from tests.gpu.stepping import Served, request_of
+from harness.gpu.driver import watching
+from harness.gpu.stepping import Served, request_of
+from harness.raw import lookup_request
 from tests.server.rpc import model
 from tests.server.rpc.model import ABSENT, POOLED, ROWS, TABLES
-from tests.support.raw import lookup_request
 
 
 def serve_both(store, *host_tables, **limits):

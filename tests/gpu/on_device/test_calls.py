@@ -9,7 +9,7 @@ from torch.utils._pytree import tree_leaves
 import embank_kernels as ek
 from embank_kernels import reference
 from embank_kernels.ops import targets
-from tests.gpu.driver import capture, watching
+from harness.gpu.driver import capture, watching
 from tests.kernels.shared.backend import DEVICE
 from tests.kernels.shared.samples import assert_same_bytes
 

@@ -6,7 +6,6 @@ from concurrent.futures import ThreadPoolExecutor
 import numpy as np
 import pytest
 
-from benchmarks.workloads import Workload
 from embank import Feature
 from embank.replies import Reply
 from embank_kernels.gpu import driver
@@ -15,9 +14,9 @@ from embank_server.engine.devices.cuda import device as cuda
 from embank_server.engine.devices.cuda import streams as cuda_streams
 from embank_server.engine.devices.device import DeviceError
 from embank_server.engine.tables.descriptors import Counter
-from tests.gpu.driver import watching
-from tests.gpu.stepping import Served, request_of
-from tests.gpu.target import ON_GPU
+from harness.gpu.driver import watching
+from harness.gpu.stepping import Served, request_of
+from harness.gpu.target import ON_GPU
 
 MIB = 1 << 20
 ROW_BYTES = 16
@@ -104,11 +103,11 @@ def test_the_cache_keeps_to_its_size_follows_the_hot_ids_and_gives_way_to_a_tabl
     device = cuda.CudaDevice(0, ["t"], room_bytes)
     publish(tmp_path, {"t": numbered(1000 * ROW_BYTES)})
     served, rng = Served(device, tmp_path), np.random.default_rng(0)
-    work = Workload("zipf", 1, 1000, 4, 1, 500, 500, "jagged", "fp32")
+    odds = np.arange(1, 1001) ** -1.05
     counters = served.snapshot.tables["t"].counters
     for shift in 0, 500:
         for _ in range(40):  # As if batches had sampled them, which is slow under the interpreter.
-            ids = (work.draw(rng, zipf=True)[0] + shift) % 1000
+            ids = (rng.choice(1000, 500, p=odds / odds.sum()) + shift) % 1000
             device.hot_rows.add_sample(np.stack([np.ones_like(ids), ids], axis=1))
             device.tend_tables()
         counters[:] = 0

@@ -13,7 +13,7 @@ from embank_kernels.formats import FORMATS, UINT8
 from embank_kernels.gpu.indexing import places
 from embank_kernels.gpu.values import typed
 from embank_kernels.pooling import PooledFeature, PoolLayout
-from tests.gpu.target import ON_GPU
+from harness.gpu.target import ON_GPU
 from tests.kernels.shared.backend import DEVICE
 
 interpreter_only = pytest.mark.skipif(ON_GPU, reason="a GPU would lose its context")

@@ -5,7 +5,7 @@ import torch
 
 from embank_kernels import gpu
 from embank_kernels.formats import FP32
-from tests.gpu.target import ON_GPU
+from harness.gpu.target import ON_GPU
 
 
 @pytest.mark.skipif(ON_GPU, reason="it would take the other tests' context with it")

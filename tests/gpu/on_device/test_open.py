@@ -13,11 +13,11 @@ from embank import Bag, Feature, NotFound, Quantized
 from embank.torch import offload
 from embank.torch.decoding import as_tensor
 from embank_server import Table, publish
-from tests.gpu.driver import watching
-from tests.gpu.target import ON_GPU
+from harness.gpu.driver import watching
+from harness.gpu.target import ON_GPU
+from harness.servers import wait_until
 from tests.kernels.shared.backend import DEVICE
 from tests.kernels.shared.samples import assert_same_bytes
-from tests.support.servers import wait_until
 
 ROWS, DIM = 20, 12
 FEATURES = [

@@ -7,8 +7,8 @@ import numpy as np
 import yaml
 
 from embank_server import Table, publish
+from harness.servers import ROOT, serve
 from tests.deploy.helm.chart import SHARDED, render
-from tests.support.servers import ROOT, serve
 
 TEXT = (ROOT / "docs/teams.md").read_text(encoding="utf-8")
 BLOCKS = dict(re.findall(r"```(\w+)\n(.*?)```", TEXT, re.DOTALL))

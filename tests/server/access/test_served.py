@@ -16,13 +16,13 @@ from embank.v1.table_pb2 import ListTablesRequest, UpsertRequest
 from embank_server import Table, publish, upsert
 from embank_server.cli import main
 from embank_server.store.reader import Store
+from harness.raw import answers, bundle, connect, failure, failure_of, lookup_request
+from harness.servers import serve, wait_until
 from tests.server.access.files import caller, digest, replace
 from tests.server.engine.test_unloadable import file_of
 from tests.server.router.clusters import route
 from tests.server.store.contents import overwrite
 from tests.server.store.test_served import paused
-from tests.support.raw import answers, bundle, connect, failure, failure_of, lookup_request
-from tests.support.servers import serve, wait_until
 
 ADS = caller("ads", read=["ads/*", "common/*"], share=2)
 OTHERS = caller("search") + caller("router", read=["*"], write=[])

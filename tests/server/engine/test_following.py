@@ -12,7 +12,7 @@ from embank_server.engine.tables.versions import Versions
 from embank_server.store.log.publishing import drop
 from embank_server.store.reader import Store
 from embank_server.store.upkeep.compaction import compact
-from tests.support.servers import serve, wait_until
+from harness.servers import serve, wait_until
 
 
 def filled(value, rows=4, dim=2, **options):

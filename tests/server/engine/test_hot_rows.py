@@ -1,7 +1,21 @@
 import numpy as np
 
-from benchmarks.gpu.cache import simulate
 from embank_server.engine.devices.cuda import hot_rows
+
+
+def simulate(rows, rounds, samples):
+    """With room for a tenth of the rows: the best hit rate possible on Zipf ids, and that after
+    each round, before and after the hot set moves to other rows."""
+    rng, room = np.random.default_rng(0), rows // 10
+    odds = np.arange(1, rows + 1) ** -1.05
+    odds /= odds.sum()
+    counts, rates = {}, []
+    for shifted in rng.permutation(odds), rng.permutation(odds):
+        for _ in range(rounds):
+            sample = hot_rows.sample_of(rng.choice(rows, samples, p=shifted), row_bytes=1)
+            counts = hot_rows.recounted(counts, {"table": sample}, room)
+            rates.append(shifted[hot_rows.hottest(counts, room)["table"].ids].sum())
+    return odds[:room].sum(), rates[:rounds], rates[rounds:]
 
 
 def test_the_hit_rate_comes_within_three_points_of_the_best_before_and_after_a_shift():

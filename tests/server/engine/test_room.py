@@ -7,9 +7,9 @@ from embank import Client, EmbankError
 from embank_server import Table, publish, upsert
 from embank_server.store.reader import Store
 from embank_server.store.upkeep.compaction import compact
+from harness.servers import serve, wait_until
 from tests.server.engine.test_unloadable import check_refused, filled, read
 from tests.server.router.clusters import route
-from tests.support.servers import serve, wait_until
 
 LIMIT = "--max-table-bytes", 32_000  # For 1,000 keyed rows, of which upserts may fill 900.
 

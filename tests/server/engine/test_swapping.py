@@ -9,8 +9,8 @@ from embank import Client, EmbankError
 from embank_server import Table, publish
 from embank_server.store.files import locked
 from embank_server.store.reader import Store
+from harness.servers import serve, wait_until
 from tests.server.store.contents import files, put, vectors
-from tests.support.servers import serve, wait_until
 
 
 def point(link, target):

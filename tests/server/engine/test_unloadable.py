@@ -18,9 +18,9 @@ from embank_server.store.log.rollback import rollback
 from embank_server.store.reader import Store
 from embank_server.store.tables.mappings import FileWatch, MappedFile
 from embank_server.store.upkeep.repairing import repair
+from harness.servers import launch, serve, wait_until
 from tests.server.store.contents import overwrite
 from tests.server.store.test_served import paused
-from tests.support.servers import launch, serve, wait_until
 
 ROOM_ROWS = 1_000_000  # Of 8 bytes.
 

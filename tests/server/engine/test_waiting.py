@@ -14,7 +14,7 @@ from grpc_health.v1.health_pb2_grpc import HealthStub
 
 from embank import Client
 from embank_server import Table, publish
-from tests.support.servers import START_TIMEOUT_S, Server, wait_until
+from harness.servers import START_TIMEOUT_S, Server, wait_until
 
 
 @contextmanager

@@ -17,10 +17,10 @@ from embank_server.store.log.history import Retention, read_retention
 from embank_server.store.reader import Store
 from embank_server.store.tables.files import HEADER_BYTES
 from embank_server.store.upkeep.pruning import save_retention
+from harness.raw import lookup_request
+from harness.stepping import Stepper
 from tests.server.fuzz.mutants import INTEGERS, mutate_bytes
-from tests.server.fuzz.stepping import Stepper
 from tests.server.store.contents import compact_to_patches, overwrite, put, vectors
-from tests.support.raw import lookup_request
 
 _JSON_VALUE = re.compile(rb'"[^"]*"|-?[0-9][0-9.]*|true|false|null|\[[^][{}]*\]')
 _ODD_VALUES = [None, True, False, [], {}, "", "..", "\0", "\ud800", 0.5, 1e400, [1, 1, 1], "uint4"]

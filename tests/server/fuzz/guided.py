@@ -33,10 +33,10 @@ from embank_server.store.errors import GenerationMismatch, InvalidInput, TableNo
 from embank_server.store.log.edits import encode_edits
 from embank_server.store.reader import Store
 from embank_server.transport.interface import Kind
+from harness.stepping import Stepper
 from tests.server.fuzz import seeds
 from tests.server.fuzz.forgeries import Forger, mutate_content, refusal_of
 from tests.server.fuzz.mutants import mutant
-from tests.server.fuzz.stepping import Stepper
 
 LIMITS = Limits(max_reply_bytes=guards.MAX_REPLY_BYTES)
 REFUSALS = Refusal, DecodeError, InvalidInput, TableNotFound, GenerationMismatch

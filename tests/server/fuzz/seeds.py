@@ -10,8 +10,8 @@ from embank.wire import DTYPES, FORMAT_NUMBERS, encode_tensor
 from embank_kernels.cpu.arrays import DTYPES as CODE_DTYPES
 from embank_kernels.formats import FORMATS
 from embank_server import Table, publish
+from harness.raw import bundle, lookup_request
 from tests.server.rpc.model import TABLES, random_bags, random_features
-from tests.support.raw import bundle, lookup_request
 
 WRITTEN = "written/"  # Upserts go to copies, so that the model stays true of the other tables.
 VALUE_DTYPES = [tensor_pb2.D_TYPE_FP32, tensor_pb2.D_TYPE_FP16, tensor_pb2.D_TYPE_BF16]

@@ -15,11 +15,11 @@ from embank import Client
 from embank.v1 import embeddings_pb2, error_pb2, tensor_pb2
 from embank.v1 import lookup_pb2 as pb
 from embank_server.rpc.hosting.methods import SERVICE
+from harness.raw import connect, failure_of, lookup_request
+from harness.servers import serve, wait_until
 from tests.server.fuzz import seeds
 from tests.server.fuzz.mutants import mutant
 from tests.server.rpc.model import ROWS, expected, random_bags, random_features
-from tests.support.raw import connect, failure_of, lookup_request
-from tests.support.servers import serve, wait_until
 
 METHODS = embeddings_pb2.DESCRIPTOR.services_by_name["Embeddings"].methods_by_name
 MUTANTS_PER_SEED = 10  # Sent together, so that some share a batch.

@@ -9,7 +9,7 @@ import numpy as np
 import pandas as pd
 import pytest
 
-from tests.support.tools import tool
+from harness.tools import tool
 
 WRITERS = {
     "parquet": lambda frame, path: frame.to_parquet(path, index=False),

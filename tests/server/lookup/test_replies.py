@@ -16,10 +16,10 @@ from embank_server.engine.devices.cpu import CpuDevice
 from embank_server.limits import Limits
 from embank_server.transport.inbox import ObjectBatch
 from embank_server.transport.interface import Kind
-from tests.gpu.stepping import Served, request_of
-from tests.server.fuzz.stepping import Stepper
+from harness.gpu.stepping import Served, request_of
+from harness.raw import lookup_request
+from harness.stepping import Stepper
 from tests.server.rpc import model, scores
-from tests.support.raw import lookup_request
 
 SCRATCH = "tallies", "ids", "addresses", "weights", "scores", "missing_ids", "offsets", "targets"
 

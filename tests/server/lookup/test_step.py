@@ -16,9 +16,9 @@ from embank_server.engine.tables.snapshot import Snapshot
 from embank_server.limits import Limits
 from embank_server.lookup.stages import CpuStages
 from embank_server.transport.inbox import ObjectBatch
-from tests.gpu.stepping import Served
-from tests.server.fuzz.stepping import Stepper
-from tests.support.raw import lookup_request
+from harness.gpu.stepping import Served
+from harness.raw import lookup_request
+from harness.stepping import Stepper
 
 
 @pytest.fixture

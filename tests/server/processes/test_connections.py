@@ -13,9 +13,9 @@ from embank import Client
 from embank.v1 import lookup_pb2 as pb
 from embank_server import Table, publish, upsert
 from embank_server.rpc.hosting import rules
-from tests.support.frames import PING, Connection, frame, prefixed, pump_until
-from tests.support.raw import lookup_request
-from tests.support.servers import serve, serve_tampered, wait_until
+from harness.frames import PING, Connection, frame, prefixed, pump_until
+from harness.raw import lookup_request
+from harness.servers import serve, serve_tampered, wait_until
 
 pytestmark = pytest.mark.usefixtures("on_each_transport")
 

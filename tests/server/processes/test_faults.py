@@ -8,9 +8,9 @@ import pytest
 from grpc_health.v1.health_pb2 import HealthCheckRequest, HealthCheckResponse
 from grpc_health.v1.health_pb2_grpc import HealthStub
 
-from tests.support.frames import Connection
-from tests.support.raw import connect, failure_of, lookup_request
-from tests.support.servers import serve_tampered, wait_until
+from harness.frames import Connection
+from harness.raw import connect, failure_of, lookup_request
+from harness.servers import serve_tampered, wait_until
 
 pytestmark = pytest.mark.usefixtures("on_each_transport")
 

@@ -11,8 +11,8 @@ from embank_server.cli import main
 from embank_server.engine.devices.cuda.driver import gpu_count
 from embank_server.errors import CannotServe
 from embank_server.transport.choice import transport_name
-from tests.support.servers import serve, serve_tampered
-from tests.support.tools import named_transport
+from harness.servers import serve, serve_tampered
+from harness.tools import named_transport
 
 FREE = ["--listen", "127.0.0.1:0", "--metrics-listen", "off"]
 

@@ -13,8 +13,8 @@ from embank_server import upsert
 from embank_server.store.files import locked
 from embank_server.store.layout import Layout
 from embank_server.store.reader import Store
-from tests.support.raw import bundle, connect, failure, failure_of, lookup_request
-from tests.support.servers import serve, wait_until
+from harness.raw import bundle, connect, failure, failure_of, lookup_request
+from harness.servers import serve, wait_until
 
 pytestmark = pytest.mark.usefixtures("on_each_transport")
 

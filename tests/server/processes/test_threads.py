@@ -10,9 +10,9 @@ from embank.v1 import lookup_pb2 as pb
 from embank.wire import decode_tensor
 from embank_server import Table, publish
 from embank_server.engine.devices.host_limits import usable_cores
-from tests.support.frames import Connection, prefixed, pump_until
-from tests.support.raw import answers, bundle, connect, lookup_request
-from tests.support.servers import serve, serve_tampered, wait_until
+from harness.frames import Connection, prefixed, pump_until
+from harness.raw import answers, bundle, connect, lookup_request
+from harness.servers import serve, serve_tampered, wait_until
 
 pytestmark = pytest.mark.usefixtures("on_each_transport")
 

@@ -1,8 +1,8 @@
 import psutil
 
 from embank import Client
+from harness.servers import serve, wait_until
 from tests.server.processes.test_starting import one_line_of_error
-from tests.support.servers import serve, wait_until
 
 
 def workers_of(server):

@@ -2,7 +2,7 @@
 
 import socket
 
-from tests.support.servers import launch
+from harness.servers import launch
 
 
 def route(*shards, flags=()):

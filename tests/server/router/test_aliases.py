@@ -16,11 +16,11 @@ from embank.v1.table_pb2 import ListTablesRequest
 from embank_server import Table, alias, erase, publish
 from embank_server.store.log.publishing import drop
 from embank_server.store.reader import Store
+from harness.raw import connect, failure, lookup_request
+from harness.servers import serve
 from tests.server.access.files import caller, replace
 from tests.server.access.test_served import bearer
 from tests.server.router.clusters import only, route
-from tests.support.raw import connect, failure, lookup_request
-from tests.support.servers import serve
 
 NAMES = (f"live{number}/" for number in itertools.count())
 FRONTS = "server", "local", "router"

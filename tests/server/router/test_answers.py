@@ -11,12 +11,12 @@ from embank.v1 import lookup_pb2 as pb
 from embank.v1 import table_pb2, tensor_pb2
 from embank.wire import encode_tensor
 from embank_server import Table, publish
+from harness.raw import answers, bundle, connect, failure_of, lookup_request
+from harness.servers import serve
 from tests.server.fuzz import seeds
 from tests.server.router.clusters import only, route
 from tests.server.rpc.model import ABSENT, TABLES, random_bags, random_features
 from tests.server.rpc.scores import assert_same_scores, random_score
-from tests.support.raw import answers, bundle, connect, failure_of, lookup_request
-from tests.support.servers import serve
 
 LIMIT = "--max-reply-bytes", 20_000_000
 # The fp8 tables are on two shards.

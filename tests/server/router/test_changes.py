@@ -19,8 +19,8 @@ from embank import (
 from embank_server import Table, erase, publish
 from embank_server.store.reader import Store
 from embank_server.store.upkeep.copying import copy
+from harness.servers import serve, wait_until
 from tests.server.router.clusters import free_address, only, route
-from tests.support.servers import serve, wait_until
 
 
 def filled(value, dim=2):

@@ -4,8 +4,8 @@ import sys
 import pytest
 
 from embank_server.cli import main
+from harness.tools import named_transport
 from tests.server.router.clusters import free_address, route
-from tests.support.tools import named_transport
 
 SHARD = "--shard 127.0.0.1:1"
 IDENTITY = "--shard-tls-ca FILE --shard-tls-cert FILE --shard-tls-key FILE"

@@ -11,8 +11,8 @@ import trustme
 from embank import AccessDenied, Client, Tls, Unavailable
 from embank.v1.table_pb2 import ListTablesResponse
 from embank_server import Table, publish
+from harness.servers import serve, wait_until
 from tests.server.router.clusters import route
-from tests.support.servers import serve, wait_until
 
 ROW = {"t": ([0], [[1.0]])}
 

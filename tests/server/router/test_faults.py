@@ -14,8 +14,8 @@ import pytest
 
 from embank import Client, EmbankError, Feature
 from embank_server import Table, publish
+from harness.servers import serve, wait_until
 from tests.server.router.clusters import only, route
-from tests.support.servers import serve, wait_until
 
 DIM = 8
 # Well under the ten seconds in which keepalive finds a frozen replica.

@@ -20,13 +20,13 @@ from embank_server.store.log.rollback import rollback
 from embank_server.store.reader import Store
 from embank_server.store.tables.partitions import partitions_of
 from embank_server.store.upkeep.compaction import compact
+from harness.raw import answers, bundle, connect, lookup_request
+from harness.servers import serve, wait_until
 from tests.server.fuzz import seeds
 from tests.server.router.clusters import free_address, route
 from tests.server.router.test_answers import random_request, same_answer, spoil
 from tests.server.rpc.model import TABLES
 from tests.server.store.contents import encoded
-from tests.support.raw import answers, bundle, connect, lookup_request
-from tests.support.servers import serve, wait_until
 
 SHARDS = 3
 FLAGS = "--max-reply-bytes", 20_000_000, "--allow-writes"

@@ -2,9 +2,9 @@ import pytest
 
 from embank import Client
 from embank_server import Table, publish
+from harness.raw import connect
+from harness.servers import serve
 from tests.server.rpc.model import TABLES
-from tests.support.raw import connect
-from tests.support.servers import serve
 
 
 @pytest.fixture(scope="session")

@@ -9,8 +9,8 @@ from grpc_reflection.v1alpha.proto_reflection_descriptor_database import (
 from embank import AccessDenied, Client, Tls, Unavailable
 from embank.v1 import embeddings_pb2
 from embank_server import Table, publish
-from tests.support.raw import connect, failure
-from tests.support.servers import serve, wait_until
+from harness.raw import connect, failure
+from harness.servers import serve, wait_until
 
 METHODS = [
     *(

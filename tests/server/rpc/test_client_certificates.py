@@ -10,8 +10,8 @@ import pytest
 import trustme
 
 from embank_server import Table, publish
-from tests.support.servers import serve, wait_until
-from tests.support.tools import missing
+from harness.servers import serve, wait_until
+from harness.tools import missing
 
 EC, RSA = "-newkey ec -pkeyopt ec_paramgen_curve:P-256", "-newkey rsa:2048"
 # With no extensions in it, so that `ca` makes version 1, whatever the release of OpenSSL.

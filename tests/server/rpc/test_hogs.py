@@ -4,10 +4,10 @@ from functools import partial
 
 import pytest
 
-from benchmarks.serving import hogs
-from benchmarks.serving.meters import peak_mib, reset_peak
 from embank_server import publish
-from tests.support.servers import launch, serve, wait_until
+from harness import hogs
+from harness.meters import peak_mib, reset_peak
+from harness.servers import launch, serve, wait_until
 
 MIB = 1 << 20
 LIMIT_MIB = 32

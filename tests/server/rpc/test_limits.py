@@ -8,8 +8,8 @@ import pytest
 from embank import Bag, EmbankError
 from embank.v1 import lookup_pb2 as pb
 from embank.v1.table_pb2 import ListTablesRequest, UpsertRequest
-from tests.support.raw import answers, bundle, connect, failure, failure_of, lookup_request
-from tests.support.servers import serve, wait_until
+from harness.raw import answers, bundle, connect, failure, failure_of, lookup_request
+from harness.servers import serve, wait_until
 
 MIB = 1 << 20
 LIMITS = {

@@ -9,9 +9,9 @@ from embank import AsyncClient, Batch, Feature, InvalidRequest
 from embank.v1 import lookup_pb2 as pb
 from embank.wire import decode_tensor, encode_tensor
 from embank_server import Table, publish
+from harness.raw import answers, bundle, lookup_request
+from harness.servers import serve
 from tests.server.rpc.model import ROWS, TABLES, expected, missing_ids, random_bags, random_features
-from tests.support.raw import answers, bundle, lookup_request
-from tests.support.servers import serve
 
 DTYPES = {"fp32": np.float32, "fp16": np.float16, "bf16": ml_dtypes.bfloat16}
 

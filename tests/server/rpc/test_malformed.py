@@ -5,8 +5,8 @@ from embank.v1 import lookup_pb2 as pb
 from embank.v1 import tensor_pb2
 from embank.v1.tensor_pb2 import Tensor
 from embank.wire import encode_tensor
+from harness.raw import answers, bundle, failure, lookup_request
 from tests.server.rpc.model import ROWS, TABLES
-from tests.support.raw import answers, bundle, failure, lookup_request
 
 
 def request(ids=(1,), lengths=(1,), batch_size=1, fields=None, **options):

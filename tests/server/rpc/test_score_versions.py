@@ -6,7 +6,7 @@ import numpy as np
 
 from embank import Bag, Client
 from embank_server import Table, publish
-from tests.support.servers import serve
+from harness.servers import serve
 
 ROWS, LAST_VERSION = 500, 30
 

@@ -3,8 +3,8 @@ import pytest
 
 from embank.v1 import error_pb2
 from embank.v1 import lookup_pb2 as pb
+from harness.raw import answers, bundle, failure_of, lookup_request
 from tests.server.rpc.model import ROWS, TABLES
-from tests.support.raw import answers, bundle, failure_of, lookup_request
 
 
 def row(id, **fields):

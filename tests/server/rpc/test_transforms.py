@@ -13,7 +13,7 @@ from embank_kernels import reference
 from embank_kernels.formats import FORMATS
 from embank_server.engine.transforms import Result, Transform
 from embank_server.rpc.transforms import Job
-from tests.support.raw import failure
+from harness.raw import failure
 
 X = np.random.default_rng(0).standard_normal((2, 3, 7), np.float32)
 ROUNDED = [name for name, format in FORMATS.items() if format.kind != "plain"]

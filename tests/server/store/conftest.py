@@ -5,9 +5,9 @@ import pytest
 from embank_server import Table, publish
 from embank_server.store.backends.opening import locate
 from embank_server.store.reader import Store
+from harness.s3 import BUCKET, environment, s3_server
 from tests.server.store.contents import vectors
 from tests.support.clocks import Clocks
-from tests.support.s3 import BUCKET, environment, s3_server
 
 
 def pytest_configure(config):

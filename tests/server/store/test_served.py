@@ -30,10 +30,10 @@ from embank_server.store.reader import Store
 from embank_server.store.upkeep.compaction import compact
 from embank_server.store.upkeep.pruning import prune
 from embank_server.store.upkeep.verification import verify
+from harness.s3 import BUCKET, environment
+from harness.servers import serve, wait_until
 from tests.server.store.contents import compact_to_patches, contents, overwrite, put, vectors
 from tests.server.store.floods import outrunning_compaction
-from tests.support.s3 import BUCKET, environment
-from tests.support.servers import serve, wait_until
 
 IDS = [0, 1, 2, -1, 2**32, -(2**63), 2**63 - 1]
 ids = st.sampled_from(IDS)

@@ -7,8 +7,8 @@ import torch
 
 from embank import Client
 from embank_server import Table, publish
+from harness.servers import serve
 from tests.server.store.conftest import bucket, s3  # noqa: F401
-from tests.support.servers import serve
 
 
 @dataclass(frozen=True)

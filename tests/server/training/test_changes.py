@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 from embank_server.training.changes import cpu_scan
 from embank_server.training.changes.dirty_rows import DirtyRows
 from embank_server.training.changes.fingerprints import Fingerprints, as_words, scan_with_torch
-from tests.support.servers import ROOT
+from harness.servers import ROOT
 
 # Words of each size, in rows that are narrow, wide, and wider than a GPU's tile.
 SHAPES = [(torch.float32, 6), (torch.float32, 33), (torch.bfloat16, 9), (torch.float64, 2050)]
@@ -38,7 +38,7 @@ def test_the_cpu_kernel_scans_as_torch_does(monkeypatch, threads):
 
 
 INTERPRETED = """
-import tests.gpu.interpreter
+import harness.gpu.interpreter
 from embank_server.training.changes import gpu_scan
 from tests.server.training.test_changes import assert_scans_as_torch_does
 assert_scans_as_torch_does(gpu_scan.scan)

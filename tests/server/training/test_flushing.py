@@ -9,8 +9,8 @@ import torch
 from embank import Client
 from embank_server.store.reader import Store
 from embank_server.training import Publisher
+from harness.servers import serve
 from tests.server.training.models import ROWS, Plain, assert_stored, start
-from tests.support.servers import serve
 
 
 def test_the_parts_fit_the_limit_and_only_the_last_has_the_metadata(site):

@@ -12,6 +12,7 @@ from embank_server.store.listing import read_values
 from embank_server.store.reader import Store
 from embank_server.training import Publisher
 from embank_server.training.shard import Shard
+from harness.servers import ROOT
 from tests.server.importers.conftest import Importer
 from tests.server.training import models
 from tests.server.training.models import (
@@ -24,7 +25,6 @@ from tests.server.training.models import (
     start,
     train,
 )
-from tests.support.servers import ROOT
 
 pytestmark = pytest.mark.filterwarnings("ignore:::torch.*")
 

@@ -17,6 +17,7 @@ from embank_server.store.reader import Store
 from embank_server.training import Publisher, StaleRowsWarning
 from embank_server.training.changes import lookups
 from embank_server.training.shard import Shard
+from harness.ranks import start_ranks
 from tests.server.training import models
 from tests.server.training.models import (
     CPU,
@@ -27,7 +28,6 @@ from tests.server.training.models import (
     assert_stored,
     train,
 )
-from tests.server.training.ranks import start_ranks
 
 with warnings.catch_warnings(action="ignore"):
     from torchrec.distributed import DistributedModelParallel, sharding_plan

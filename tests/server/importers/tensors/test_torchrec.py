@@ -8,8 +8,8 @@ import safetensors.torch
 import torch
 
 from embank import Client, Feature, NotFound
+from harness.servers import serve
 from tests.server.importers.conftest import Importer
-from tests.support.servers import serve
 
 with warnings.catch_warnings(action="ignore"):  # TorchRec uses parts of torch that are deprecated.
     import torchrec

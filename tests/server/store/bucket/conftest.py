@@ -2,8 +2,8 @@ import pytest
 
 from embank_server import Table, publish
 from embank_server.store.reader import Store
+from harness.s3 import Proxy, environment
 from tests.server.store.contents import vectors
-from tests.support.s3 import Proxy, environment
 
 
 @pytest.fixture

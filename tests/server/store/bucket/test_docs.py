@@ -11,10 +11,10 @@ from click.testing import CliRunner
 from embank import Client
 from embank_server.cli import main
 from embank_server.store.reader import Store
+from harness.servers import ROOT, launch
 from tests.deploy.helm.chart import pod_of, render
 from tests.deploy.helm.test_commands import local_arguments
 from tests.server.store.contents import overwrite
-from tests.support.servers import ROOT, launch
 
 
 @pytest.mark.slow

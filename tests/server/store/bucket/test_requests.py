@@ -18,8 +18,8 @@ from embank_server.store.errors import InvalidInput, NoStore, OutcomeUnknown, Un
 from embank_server.store.layout import Url
 from embank_server.store.reader import Store
 from embank_server.store.upkeep.verification import verify
+from harness.s3 import Reply, refusal
 from tests.server.store.contents import contents, encoded, put, vectors
-from tests.support.s3 import Reply, refusal
 
 
 def test_the_server_of_these_tests_gives_each_race_one_winner(bucket):

@@ -15,9 +15,9 @@ from embank_server.store.errors import Damaged
 from embank_server.store.reader import Store
 from embank_server.store.upkeep.compaction import compact
 from embank_server.store.upkeep.verification import verify
+from harness.s3 import refusal
+from harness.servers import serve, wait_until
 from tests.server.store.contents import files, overwrite, put, vectors
-from tests.support.s3 import refusal
-from tests.support.servers import serve, wait_until
 
 
 def downloads(proxy):

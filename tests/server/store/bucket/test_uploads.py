@@ -8,8 +8,8 @@ from embank_server.store.backends.bucket.s3 import S3
 from embank_server.store.log.history import Retention
 from embank_server.store.upkeep.compaction import compact
 from embank_server.store.upkeep.pruning import prune
+from harness.s3 import Reply, refusal
 from tests.server.store.contents import run, vectors
-from tests.support.s3 import Reply, refusal
 
 NAME = f"{7:032}.safetensors"
 

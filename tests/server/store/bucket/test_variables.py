@@ -7,7 +7,7 @@ import pytest
 from embank_server import StoreError
 from embank_server.store.backends.bucket import s3 as requests
 from embank_server.store.layout import Url
-from tests.support.s3 import Proxy, Reply, refusal
+from harness.s3 import Proxy, Reply, refusal
 
 URL = Url("s3", "bucket", "key")
 ENDPOINTS = "ENDPOINT_URL", "ENDPOINT_URL_STS", "METADATA_ENDPOINT", "EC2_METADATA_SERVICE_ENDPOINT"

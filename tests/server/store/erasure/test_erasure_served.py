@@ -24,9 +24,9 @@ from embank_server.store.log.transaction import transact
 from embank_server.store.reader import Store
 from embank_server.store.upkeep.compaction import compact
 from embank_server.store.upkeep.pruning import save_retention
+from harness.servers import serve, wait_until
 from tests.server.store.contents import files, put, vectors
 from tests.server.store.erasure.following import Following, rows_in
-from tests.support.servers import serve, wait_until
 
 ROOM_BYTES = 1 << 20
 

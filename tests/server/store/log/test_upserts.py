@@ -19,8 +19,8 @@ from embank_server.store.log import changes
 from embank_server.store.log.changes import Change, merge
 from embank_server.store.log.writer import Edit, UpsertWriter
 from embank_server.store.reader import Store
+from harness.servers import wait_until
 from tests.server.store.contents import FIRST, contents, encoded, files, put, vectors
-from tests.support.servers import wait_until
 
 
 class Held:

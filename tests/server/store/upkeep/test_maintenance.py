@@ -23,8 +23,8 @@ from embank_server.store.upkeep.compaction import pressure
 from embank_server.store.upkeep.maintenance import Maintenance
 from embank_server.store.upkeep.pruning import save_retention
 from embank_server.store.upkeep.runners import when_idle
+from harness.servers import wait_until
 from tests.server.store.contents import contents, files, put, vectors
-from tests.support.servers import wait_until
 
 # No `if __name__ == "__main__"`, as in many a training script.
 TRAINER = """

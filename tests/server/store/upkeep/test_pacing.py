@@ -11,8 +11,8 @@ from embank_server.store.log.writer import Edit, UpsertWriter
 from embank_server.store.upkeep import compaction, pacing
 from embank_server.store.upkeep.chores import maintain
 from embank_server.store.upkeep.maintenance import Maintenance
+from harness.servers import wait_until
 from tests.server.store.contents import contents, put, vectors
-from tests.support.servers import wait_until
 
 pytestmark = pytest.mark.backend("folder")
 

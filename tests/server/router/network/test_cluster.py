@@ -5,8 +5,8 @@ import sys
 
 import pytest
 
-from tests.support.servers import ROOT
-from tests.support.tools import tool
+from harness.servers import ROOT
+from harness.tools import tool
 
 
 @pytest.mark.slow
@@ -15,14 +15,7 @@ def test_no_answer_is_wrong_and_none_fails_while_each_share_can_be_reached():
     probe = [tool("unshare"), "--map-root-user", "--net", "ip", "tuntap", "add", "mode", "tun"]
     if subprocess.run(probe, capture_output=True).returncode:
         pytest.skip("this system allows no network namespace with a TUN device")
-    command = [
-        sys.executable,
-        "-m",
-        "benchmarks.cluster",
-        "--seconds=0.5",
-        "--timeout-s=10",
-        "--no-outage",
-    ]
+    command = [sys.executable, "-m", "tests.server.router.network.cluster"]
     run = subprocess.run(command, cwd=ROOT, capture_output=True, text=True, timeout=600)
     assert run.returncode == 0, run.stdout + run.stderr
     assert "none again" in run.stdout

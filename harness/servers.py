@@ -1,4 +1,4 @@
-"""Real server processes on free loopback ports, for tests and benchmarks."""
+"""Real server processes on free loopback ports."""
 
 import contextlib
 import os
@@ -12,7 +12,7 @@ from pathlib import Path
 
 from prometheus_client.parser import text_string_to_metric_families
 
-ROOT = Path(__file__).parents[2]
+ROOT = Path(__file__).parents[1]
 START_TIMEOUT_S = 200  # Enough to compile every kernel on a busy machine.
 DIRECT = urllib.request.build_opener(urllib.request.ProxyHandler({}))
 
@@ -108,4 +108,4 @@ def serve(store, *flags, env=None, module="embank_server"):
 def serve_tampered(store, changes, *flags, **env):
     """`changes` names functions of `tampered_server`, separated by spaces."""
     env = {"TAMPER": changes} | {name: str(value) for name, value in env.items()}
-    return serve(store, *flags, env=env, module="tests.support.tampered_server")
+    return serve(store, *flags, env=env, module="harness.tampered_server")

@@ -1,6 +1,6 @@
 """Converting, rebatching and padding on one thread, beside FBGEMM, torch and a memory copy.
 
-    python -m benchmarks.kernels [--quick]
+    python -m benchmarks.kernels.ops [--quick]
 
 Embank runs through its public torch ops, with their checks and the allocation of the result. Each
 case has a size that fits the last-level cache and one that does not. FBGEMM gets its offsets
@@ -16,8 +16,8 @@ import numpy as np
 import torch
 
 import embank_kernels as ek
+from benchmarks.kernels.ratios import RATIO_HEADER, faster, within
 from benchmarks.measure import Figure, keep_freed_memory, print_table, take_turns
-from benchmarks.ratios import RATIO_HEADER, faster, within
 from benchmarks.workloads import HISTORY
 
 ROUNDS = 15

@@ -34,14 +34,14 @@ import psutil
 from numpy.typing import NDArray
 
 from benchmarks.measure import print_table, verdict
-from benchmarks.mishaps import ROOM_BYTES, Mishaps
-from benchmarks.serving.hogs import HOGS, Scene, hogged_table
-from benchmarks.serving.meters import MIB
 from benchmarks.serving.tables import make_rows, pad
+from benchmarks.soak.mishaps import ROOM_BYTES, Mishaps
 from embank import AsyncClient, Batch, EmbankError, Feature, Reply
 from embank.bench.generator import Generator, Load
 from embank_server import Table, publish
-from tests.support.servers import Server, serve
+from harness.hogs import HOGS, Scene, hogged_table
+from harness.meters import MIB
+from harness.servers import Server, serve
 
 TABLES = ("dense", "keyed", "lasting")  # The last is keyed too, and never swapped.
 ROWS, DIM, LONGEST_BAG = 20_000, 64, 12

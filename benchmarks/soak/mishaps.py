@@ -24,7 +24,7 @@ from embank_server.store.reader import Store
 from embank_server.store.upkeep import compaction, pacing
 from embank_server.store.upkeep.pruning import prune_locked
 from embank_server.store.upkeep.repairing import repair
-from tests.support.servers import serve, wait_until
+from harness.servers import serve, wait_until
 
 ROOM_BYTES = 16 << 20  # The server's --max-table-bytes.
 _TABLE, _ERASED, _FLOODED, _ROWS = "operated", "erased", "flooded", 40

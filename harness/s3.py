@@ -12,8 +12,8 @@ from typing import NamedTuple
 from obstore.exceptions import BaseError
 from obstore.store import S3Store
 
-from tests.support.servers import START_TIMEOUT_S, wait_until
-from tests.support.tools import tool
+from harness.servers import START_TIMEOUT_S, wait_until
+from harness.tools import tool
 
 BUCKET, KEY, SECRET = "bucket", "embank", "embank-secret"
 

@@ -6,7 +6,7 @@ import shutil
 
 import pytest
 
-from tests.support.servers import ROOT
+from harness.servers import ROOT
 
 
 def tool(name):

@@ -2,7 +2,7 @@
 
 A CPU forgives a misaligned access and a false promise of alignment, and a GPU loses its context
 over either, so both raise here. It also puts the stand-in for the driver in place, and serves as a
-pytest plugin: `-p tests.gpu.interpreter`.
+pytest plugin: `-p harness.gpu.interpreter`.
 """
 
 import os
@@ -14,7 +14,7 @@ import numpy as np
 import triton.language as tl
 from triton.runtime import interpreter
 
-from tests.gpu import driver
+from harness.gpu import driver
 
 _builder = interpreter.interpreter_builder
 _launch = interpreter.GridExecutor.__call__

@@ -1,4 +1,4 @@
-"""What offloading adds to a forward: `python -m benchmarks.offloading`.
+"""What offloading adds to a forward: `python -m benchmarks.models.offloading`.
 
 One caller runs forwards under inference_mode against a real server, by turns with the model's own
 tables and with the SDK's own lookup of the same ids. The tables are small, as their size changes
@@ -20,7 +20,7 @@ from benchmarks.workloads import RANK
 from embank import Batch, Client, Feature
 from embank.torch import offload
 from embank_server import Table, publish
-from tests.support.servers import serve
+from harness.servers import serve
 
 WORKLOAD = replace(RANK, rows=1000)
 NAMES = [f"table{number}" for number in range(WORKLOAD.tables)]

@@ -14,7 +14,7 @@ from embank_server.limits import Limits
 from embank_server.store.reader import Store
 from embank_server.transport import interface
 from embank_server.transport.inbox import ObjectBatch
-from tests.server.fuzz.stepping import Stepper
+from harness.stepping import Stepper
 
 
 class BorrowingBatch(ObjectBatch):

@@ -12,11 +12,11 @@ from benchmarks.compare.results import Case, Results
 from benchmarks.serving.links import connect
 from benchmarks.serving.load import Turn, check
 from benchmarks.serving.lookups import EmbankDialect, dialect_of, publish_tables, schema_of
-from benchmarks.soak import TABLES, Lookup, Model
+from benchmarks.soak.__main__ import TABLES, Lookup, Model
 from benchmarks.workloads import HISTORY, RANK
 from embank import AsyncClient
-from tests.support.servers import serve
-from tests.support.tools import tool
+from harness.servers import serve
+from harness.tools import tool
 
 POOLED, PADDED = (replace(each, tables=3, rows=100, samples=4) for each in (RANK, HISTORY))
 

@@ -1,6 +1,6 @@
 """What a Publisher costs a plain model: a scan for changed rows, and flushes that rewrite a table.
 
-    python -m benchmarks.publisher_scan [--only scan|rewrite]
+    python -m benchmarks.models.publisher_scan [--only scan|rewrite]
 
 A scan is compared with the fastest of three ways to read the table once, on one thread. A rewrite
 changes every row, as AdamW does, and flushes it several times beside a real server. The store
@@ -22,7 +22,7 @@ from benchmarks.measure import Figure, print_table, take_turns
 from embank import Client
 from embank_server.training import Publisher
 from embank_server.training.changes.fingerprints import Fingerprints
-from tests.support.servers import serve
+from harness.servers import serve
 
 MB = 1e6
 SCANNED_BYTES = 512 << 20

@@ -1,6 +1,6 @@
 """What a Publisher costs: the time from `flush()` to a visible row, and tracking's share of a step.
 
-    python -m benchmarks.publisher [--only flush|tracking]
+    python -m benchmarks.models.publisher [--only flush|tracking]
 
 Two ranks train on gloo, with one thread each, beside a real server. Tracking is measured twice, in
 CPU time on rank 0: inside the hooks, and as the difference between steps with and without them. The
@@ -31,8 +31,8 @@ from embank import Client
 from embank_server import Table, publish
 from embank_server.training import Publisher
 from embank_server.training.changes import lookups
-from tests.server.training.ranks import start_ranks
-from tests.support.servers import serve
+from harness.ranks import start_ranks
+from harness.servers import serve
 
 DIM, FLUSHED_ROWS = 64, 10_000
 TABLES, TABLE_ROWS, BATCH, BAG = 8, 100_000, 1024, 10

@@ -6,14 +6,14 @@ import os
 import time
 from pathlib import Path
 
-from tests.gpu.target import ON_GPU
+from harness.gpu.target import ON_GPU
 
 if not ON_GPU:
-    import tests.gpu.interpreter  # noqa: F401
+    import harness.gpu.interpreter  # noqa: F401
 
 from embank_server.cli import main
 from embank_server.engine.devices.cuda import device as cuda
-from tests.gpu.runtimes import SmallRuntime
+from harness.gpu.runtimes import SmallRuntime
 
 
 class BreakableRuntime(SmallRuntime):

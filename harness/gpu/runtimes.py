@@ -8,8 +8,8 @@ import numpy as np
 import torch
 
 from embank_server.engine.devices.cuda.runtime import CudaRuntime
-from tests.gpu.driver import STREAMS
-from tests.gpu.target import ON_GPU
+from harness.gpu.driver import STREAMS
+from harness.gpu.target import ON_GPU
 
 
 class HostStream:

@@ -1,4 +1,4 @@
-"""Clients that try to take all of a server. Tests, the overload benchmark and the soak run them.
+"""Clients that try to take all of a server. Tests and the soak run them.
 
 Each gets a `Scene`, calls its `linger` at the worst moment, and counts how its own calls ended.
 Sizes follow the server's --max-queued-bytes.
@@ -24,9 +24,9 @@ from embank.wire import encode_tensor, field_header
 from embank_server import Table
 from embank_server.store.files import locked
 from embank_server.store.layout import Layout
-from tests.support.frames import LARGEST_WINDOW, Call, Connection, prefixed, pump_until
-from tests.support.raw import bundle, connect, failure_of, lookup_request
-from tests.support.servers import Server
+from harness.frames import LARGEST_WINDOW, Call, Connection, prefixed, pump_until
+from harness.raw import bundle, connect, failure_of, lookup_request
+from harness.servers import Server
 
 TABLE, ROWS, DIM = "hogged", 1024, 256
 ROW_BYTES = 4 * DIM

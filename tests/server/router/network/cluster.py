@@ -2,12 +2,10 @@
 
 Each is a real process in a network namespace of its own; the callers and the writer share the
 bucket's. Ten times a second, an upsert sets every row of two partitioned tables to the number of
-its version, so each reply can be checked. Callers never retry. It needs
-`unshare`, `ip` and MinIO, and fails if an answer is wrong, or if a lookup fails while the router
-can reach each share.
+its version, so each reply can be checked. Callers never retry. It moves its own process into a
+namespace, so `test_cluster.py` runs it as a program.
 """
 
-import argparse
 import os
 import tempfile
 import threading
@@ -22,16 +20,16 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from benchmarks.measure import print_table
-from benchmarks.serving.network import Machine, Network, isolate
 from embank import Client, EmbankError, Feature
 from embank_server import Table, publish, upsert
-from tests.support.s3 import BUCKET, environment, s3_server
-from tests.support.servers import launch, wait_until
+from harness.s3 import BUCKET, environment, s3_server
+from harness.servers import launch, wait_until
+from tests.server.router.network.namespaces import Machine, Network, isolate
 
 STORE = f"s3://{BUCKET}/store"
 ROWS, DIM, PARTITIONS = 64, 8, 8
 FEATURES = [Feature(name, output="jagged") for name in ("dense", "keyed")]
+FAULT_S, TIMEOUT_S = 0.5, 10
 REPLICAS = {"0a": "0/2", "0b": "0/2", "1a": "1/2", "1b": "1/2"}
 
 
@@ -39,7 +37,6 @@ class Fault(NamedTuple):
     name: str
     delay_s: float = 0
     cut: tuple[list[str], list[str]] = [], []
-    may_fail: bool = False
 
 
 FAULTS = [
@@ -49,7 +46,6 @@ FAULTS = [
     Fault("a replica is cut from the bucket", cut=(["1a"], ["bucket"])),
     Fault("every shard is cut from the bucket", cut=([*REPLICAS], ["bucket"])),
     Fault("a whole share is cut from the bucket", cut=(["1a", "1b"], ["bucket"])),
-    Fault("a whole share is cut from the router", cut=(["1a", "1b"], ["router"]), may_fail=True),
     Fault("none again"),
 ]
 
@@ -67,21 +63,18 @@ class Writer(threading.Thread):
             self.version = upsert(STORE, {each.name: rows for each in FEATURES})
 
 
-def look_up_for(
-    address: str, seconds: float, timeout_s: float, stream: bool
-) -> list[tuple[str, float]]:
-    """What came of each lookup, and how long it took."""
-    outcomes, until = [], time.monotonic() + seconds
-    with Client(address, max_retries=0, timeout_s=timeout_s, stream=stream) as client:
-        while (started := time.monotonic()) < until:
+def look_up_for_a_while(address: str, stream: bool) -> Counter[str]:
+    """What came of the lookups."""
+    outcomes, until = Counter(), time.monotonic() + FAULT_S
+    with Client(address, max_retries=0, timeout_s=TIMEOUT_S, stream=stream) as client:
+        while time.monotonic() < until:
             try:
                 reply = client.lookup(FEATURES, {each.name: [range(ROWS)] for each in FEATURES})
                 rows = np.stack([reply[each.name] for each in FEATURES])
                 is_right = rows.shape[1] == ROWS and (rows == reply.version).all()
-                outcome = "right" if is_right else "wrong"
+                outcomes["right" if is_right else "wrong"] += 1
             except EmbankError as error:
-                outcome = error.reason or type(error).__name__
-            outcomes.append((outcome, time.monotonic() - started))
+                outcomes[error.reason or type(error).__name__] += 1
             time.sleep(0.01)
     return outcomes
 
@@ -108,13 +101,7 @@ def start_cluster(stack: ExitStack, network: Network, folder: Path) -> tuple[Any
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--seconds", type=float, default=3, help="that each fault lasts")
-    parser.add_argument("--timeout-s", type=float, default=2, help="of each lookup")
-    parser.add_argument("--no-outage", action="store_true", help="leave out the faults that fail")
-    options = parser.parse_args()
     isolate()
-    lines, is_sound = [], True
     with ExitStack() as stack:
         folder = Path(stack.enter_context(tempfile.TemporaryDirectory()))
         network = stack.enter_context(Network(["bucket", "router", *REPLICAS]))
@@ -130,25 +117,16 @@ def main() -> None:
             versions += [s.value for s in router.samples() if s.name == "embank_shard_version"]
             return bool(min(versions) >= version)
 
-        look_up = partial(look_up_for, router.address, options.seconds, options.timeout_s)
-        for fault in (each for each in FAULTS if not (each.may_fail and options.no_outage)):
+        look_up = partial(look_up_for_a_while, router.address)
+        for fault in FAULTS:
             network.delay_s = fault.delay_s
             network.cut(*fault.cut)
-            runs = [callers.submit(look_up, stream) for stream in (False, True)]
-            outcomes, times = zip(*(each for run in runs for each in run.result()), strict=True)
+            for outcomes in callers.map(look_up, [False, True]):
+                assert set(outcomes) == {"right"}, (fault.name, outcomes)
             network.cut()
-            network.delay_s, mended_at, version = 0, time.monotonic(), writer.version
-            wait_until(lambda: has_recovered(version), 120)  # noqa: B023
-            failed = Counter(outcomes)
-            right, wrong = failed.pop("right", 0), failed.pop("wrong", 0)
-            is_sound &= not wrong and (fault.may_fail or not failed)
-            reasons = ", ".join(f"{number} {reason}" for reason, number in failed.items()) or 0
-            latencies = (f"{1000 * each:,.0f}" for each in np.percentile(times, [50, 99]))
-            recovery_s = f"{time.monotonic() - mended_at:.1f}"
-            lines.append((fault.name, right, wrong, reasons, *latencies, recovery_s))
-    print_table(("fault", "right", "wrong", "failed", "p50, ms", "p99, ms", "caught up, s"), lines)
-    if not is_sound:
-        raise SystemExit("an answer was wrong, or a lookup failed that had to succeed")
+            network.delay_s = 0
+            wait_until(partial(has_recovered, writer.version), 120)
+            print(fault.name)
 
 
 if __name__ == "__main__":

@@ -1,6 +1,7 @@
 """Lookups on one thread: Embank beside FBGEMM and a loop that only touches the rows.
 
-    python -m benchmarks.pooled [--quick] [--workloads NAME...] [--formats NAME...] [--rows N]
+    python -m benchmarks.kernels.pooled [--quick] [--workloads NAME...] [--formats NAME...]
+        [--rows N]
 
 Embank runs through `ek.EmbeddingBags`, so its time includes torch's dispatcher, the offsets and
 the check of every id and length. FBGEMM runs through `IntNBitTableBatchedEmbeddingBagsCodegen` at
@@ -39,8 +40,8 @@ from fbgemm_gpu.split_table_batched_embeddings_ops_inference import (
 from numba import types
 
 import embank_kernels as ek
+from benchmarks.kernels.ratios import RATIO_HEADER, faster, within
 from benchmarks.measure import Figure, keep_freed_memory, print_table, take_turns
-from benchmarks.ratios import RATIO_HEADER, faster, within
 from benchmarks.workloads import BULK, HISTORY, RANK, Workload
 from embank_kernels import cpu
 from embank_kernels.cpu.entry import Address, EntryPoint, Int64s

@@ -8,7 +8,7 @@ import pytest
 
 from benchmarks.gpu import check as gpu_check
 from benchmarks.gpu.check import Part
-from tests.gpu.target import ROOT
+from harness.gpu.target import ROOT
 
 
 def check(*arguments, **environment):

@@ -1,0 +1,1 @@
+"""The CPU kernels on one thread, beside FBGEMM and torch. `make compare-kernels` runs them."""

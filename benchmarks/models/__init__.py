@@ -1,0 +1,1 @@
+"""What offloading and publishing cost a torch model."""

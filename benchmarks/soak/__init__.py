@@ -1,0 +1,1 @@
+"""Mixed traffic for a long time. `__main__` describes it."""
