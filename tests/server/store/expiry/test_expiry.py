@@ -20,6 +20,7 @@ from embank_server.store.upkeep.compaction import compact
 from embank_server.store.upkeep.copying import copy
 from embank_server.store.upkeep.pruning import prune
 from embank_server.store.upkeep.verification import verify
+from harness.servers import serve, wait_until
 from tests.server.store.contents import (
     FIRST,
     compact_to_patches,
@@ -29,7 +30,6 @@ from tests.server.store.contents import (
     run,
     vectors,
 )
-from tests.support.servers import serve, wait_until
 
 folder = pytest.mark.backend("folder")
 MONTH_S = 30 * DAY_S
