@@ -1,6 +1,7 @@
 """What one caller may do with tables, and what it may learn of them."""
 
 from collections.abc import Iterable, Sequence
+from functools import lru_cache
 from weakref import WeakKeyDictionary
 
 from embank.aliases import resolve
@@ -88,6 +89,18 @@ class Rights:
 
     def _may_write(self, table: str) -> bool:
         return self.writes_all or any(matches(table, glob) for glob in self.write)
+
+
+@lru_cache(64)  # The same object again, so that what is cached for it serves again.
+class ListedRights(Rights):
+    """Of a caller whom only the shards know: it may read the tables that they list for it."""
+
+    def __init__(self, tables: frozenset[str]) -> None:
+        super().__init__(None, [], [])
+        self._tables = tables
+
+    def may_read(self, table: str) -> bool:
+        return table in self._tables
 
 
 UNLIMITED = Rights(None, ["*"], ["*"])  # Of calls that need no token.

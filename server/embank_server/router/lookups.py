@@ -11,8 +11,10 @@ from functools import partial
 from time import monotonic_ns
 from typing import Any, TypeVar
 
+from embank.arrays import PAST_FP16
 from embank.v1.lookup_pb2 import LookupRequest
 from embank_kernels.records import Span
+from embank_server.access.rights import UNLIMITED, ListedRights, Rights
 from embank_server.engine.devices.cpu import CpuDevice
 from embank_server.errors import Refusal, check_versions, invalid, no_room, quoted, too_large
 from embank_server.lookup.errors import explain, reply_too_large
@@ -118,9 +120,10 @@ class RoutedLookups:
         tables, attempts = self._directory.tables, _MAX_ATTEMPTS + len(self._directory.shards)
         told: set[str] = set()  # The tables whose partitions a shard has had to tell.
         moves = AliasMoves()
+        listed = UNLIMITED  # What the shards let this caller see, once they have been asked.
         while True:
             rights = call.rights()
-            visible = tables.seen_with(rights)
+            visible = tables.seen_with(listed if rights.reads_all else rights)
             try:
                 if parsed is not None:  # As on a server, the schema is checked first.
                     await self._way(call, schema_bytes(parsed, self._limits), parsed.dtype, visible)
@@ -142,24 +145,30 @@ class RoutedLookups:
                 refusal = error
             if (other := _as_told(refusal, tables, told)) is None:
                 attempts -= 1
-                other = await self._fresher_map(refusal, tables, version, headers, call.deadline)
+                other, listed = await self._fresher_map(refusal, tables, version, headers, call)
                 told.clear()
                 # If an alias's new target is still unknown, a shard that lags may be loading it.
                 version = max(version, moves.version)
-            if other is tables or not attempts:
+            # A refusal is only passed on if it rests on no table that the caller may not see.
+            if other.seen_with(listed if rights.reads_all else rights) is visible or not attempts:
                 raise refusal
             tables = other
 
     async def _fresher_map(
-        self, refusal: Refusal, tables: TableMap, version: int, headers: Headers, deadline: float
-    ) -> TableMap:
+        self, refusal: Refusal, tables: TableMap, version: int, headers: Headers, call: Call
+    ) -> tuple[TableMap, Rights]:
         self._directory.update()
-        if refusal.reason != "NOT_SERVING" or self._directory.tables is tables:
-            # With the caller's own credentials, so that a stranger learns nothing of the tables.
-            listings = await self._directory.survey(version, headers, deadline)
-            if unanswered := _unanswered(listings, refusal):
-                raise unanswered
-        return self._directory.tables
+        if refusal.reason == "NOT_SERVING" and self._directory.tables is not tables:
+            return self._directory.tables, UNLIMITED
+        # With the caller's own credentials, so that a stranger learns nothing of the tables.
+        listings = await self._directory.survey(version, headers, call.deadline)
+        if unanswered := _unanswered(listings, refusal):
+            raise unanswered
+        answers = [each for each in listings if not isinstance(each, Refusal)]
+        if not any(each.is_filtered for each in answers):
+            return self._directory.tables, UNLIMITED
+        names = frozenset(table.name for each in answers for table in each.tables)
+        return self._directory.tables, ListedRights(names)
 
     async def _look_up(
         self, request: RoutedRequest, call: Call, tables: TableMap, headers: Headers
@@ -265,7 +274,7 @@ def _as_told(refusal: Refusal, tables: TableMap, told: set[str]) -> TableMap | N
 
 def _first_refusal(refusals: Sequence[Refusal], plan: Plan) -> Refusal:
     """The one that a single server would have come to first. It goes through the features in the
-    schema's order, to plan them and then to look up their ids, and at last sizes the reply."""
+    schema's order, to plan them and then to look up their ids, sizes the reply, and fills it."""
 
     def rank(refusal: Refusal) -> tuple[int, int]:
         if refusal.reason == "TABLE_NOT_FOUND":
@@ -275,7 +284,7 @@ def _first_refusal(refusals: Sequence[Refusal], plan: Plan) -> Refusal:
             if name not in names:  # A very long one arrives cut short.
                 name = next(each for each in names if each.startswith(name))
             return 2, names.index(name)
-        return (3 if refusal.reason == "TOO_LARGE" else 0), 0
+        return (3 if refusal.reason == "TOO_LARGE" else 4 if str(refusal) == PAST_FP16 else 0), 0
 
     return min(refusals, key=rank)
 

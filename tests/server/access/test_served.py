@@ -140,7 +140,7 @@ def test_a_caller_lists_and_reads_its_own_tables(front):
 
 
 @pytest.mark.parametrize("hidden", ["search/docs", "search/torn"])
-def test_a_hidden_table_fails_exactly_as_one_that_does_not_exist(guard, hidden):
+def test_a_hidden_table_fails_exactly_as_one_that_does_not_exist(front, hidden):
     def requests(table):
         feature = {"name": "f", "table": table, "output": "OUTPUT_SUM"}
         own = {"name": "own", "table": "ads/users", "output": "OUTPUT_SUM"}
@@ -164,7 +164,7 @@ def test_a_hidden_table_fails_exactly_as_one_that_does_not_exist(guard, hidden):
         assert found[-1].reason == "WRITE_DENIED"
         return str(found).replace(table, "NAME")
 
-    with connect(guard.address) as stub:
+    with connect(front.address) as stub:
         assert failures(hidden) == failures("search/none")
 
 
