@@ -167,15 +167,23 @@ def _reaches_alias(state: State, glob: str) -> bool:
     return is_covered or bool(matching(other_names(state.aliases, state.tables), glob))
 
 
-def check_erased_ahead(state: State, name: str, strings: bool | None) -> None:
-    """For the first table that a glob matches. Until then, nothing could check its kind of ids."""
-    for glob, last in {each.glob: each for each in state.erased(name).lists}.items():
-        is_other_kind = {last.string_ids, strings} == {True, False}
-        if is_other_kind and not matching(state.tables, glob):
+def check_erasures_reach(state: State, name: str, strings: bool | None, after: int = 0) -> None:
+    """Refuses a table that arrives with another kind of ids than were erased `after` that version.
+
+    An erasure is checked against the tables of its time, and this does the same for later ones.
+    """
+    if strings is None or (name in state.tables and state.tables[name].has_string_ids == strings):
+        return
+    lasts = {each.glob: each for each in state.erased(name).lists}
+    others = [glob for glob, last in lasts.items() if last.string_ids == (not strings)]
+    for glob in others:
+        is_alone = not matching(state.tables, glob)
+        if lasts[glob].version > after and (is_alone or len(others) == len(lasts)):
             own, other = ("string", "integer") if strings else ("integer", "string")
+            where = "with that glob" if is_alone else f"with a glob of no table of {other} ids"
             raise InvalidInput(
                 f"table {name!r} has {own} ids, and the glob {glob!r} has erased only {other} ids, "
-                f"so it would miss their rows; first erase them as {own}s, with --ahead"
+                f"so it would miss their rows; first erase them as {own}s, {where} and --ahead"
             )
 
 

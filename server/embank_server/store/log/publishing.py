@@ -9,7 +9,7 @@ from pathlib import Path
 from embank.aliases import named_by
 from embank_server.store.backends.opening import open_backend
 from embank_server.store.erasure.erased import ErasureFilter
-from embank_server.store.erasure.erasing import check_erased_ahead
+from embank_server.store.erasure.erasing import check_erasures_reach
 from embank_server.store.errors import DuplicateKey, InvalidInput, VersionPruned
 from embank_server.store.files import naming_full_disk
 from embank_server.store.layout import StorePath
@@ -93,7 +93,7 @@ def publish_rows(
             _refuse_existing(state, sources)
         for name, source in sources.items():
             state.check_no_alias(name)
-            check_erased_ahead(state, name, source.string_ids if source.keyed else False)
+            check_erasures_reach(state, name, source.string_ids if source.keyed else False)
         for name in sorted(sources.keys() & state.tables.keys()) if strict else ():
             old = state.tables[name]
             _refuse_surprises(name, shape_surprises(old, sources[name]))

@@ -8,6 +8,7 @@ from pathlib import Path
 
 from embank.aliases import Aliases
 from embank_server.store.erasure.erased import ErasureFilter
+from embank_server.store.erasure.erasing import check_erasures_reach
 from embank_server.store.errors import Damaged, VersionPruned
 from embank_server.store.log.aliasing import check_apart, check_none_lost
 from embank_server.store.log.commits import EMPTY, Metadata, StoredFile, TableEntry
@@ -61,6 +62,9 @@ def _roll_back(
     if now:
         unchanged = unchanged_tables(past, now, names)
         names -= unchanged
+        for entry in map(past.table, sorted(names)):
+            checked = entry.generation if past.store.id == store.id else 0  # By its import.
+            check_erasures_reach(now, entry.name, entry.has_string_ids, checked)
 
     def build(commit: Transaction) -> int:
         if not backup:

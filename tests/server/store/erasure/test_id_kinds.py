@@ -1,0 +1,39 @@
+"""No table gets past an erasure by having the other kind of ids."""
+
+import pytest
+
+from embank_server import StoreError, Table, erase, publish
+from embank_server.store.log.publishing import drop
+from embank_server.store.log.rollback import rollback
+from tests.server.store.contents import contents, vectors
+
+MISSES = "has erased only integer ids, so it would miss their rows"
+
+
+@pytest.mark.parametrize("name", ["mon/users", "tue/users"])
+def test_an_import_that_turns_the_ids_into_strings(store, name):
+    def import_strings():
+        users = Table(vectors(7, 8), keys=["7", "8"])
+        publish(store.path, {name: users}, replace=True, strict=False)
+
+    publish(store.path, {"mon/users": Table(vectors(7, 8), keys=[7, 8])})
+    erase(store.path, "*/users", [7])
+    with pytest.raises(StoreError, match=MISSES):
+        import_strings()
+    if name == "mon/users":
+        drop(store, [name])
+    erase(store.path, "*/users" if name == "mon/users" else "tue/*", ["7"], ahead=True)
+    for _ in range(2):
+        import_strings()
+        assert list(contents(store)[name].values()) == [8]
+
+
+def test_a_rollback_to_a_table_that_was_dropped_when_the_ids_were_erased(store):
+    version = publish(store.path, {"users": Table(vectors(7, 8), keys=["7", "8"])})
+    drop(store, ["users"])
+    erase(store.path, "users", [7], ahead=True)
+    with pytest.raises(StoreError, match=MISSES):
+        rollback(store, version)
+    erase(store.path, "users", ["7"], ahead=True)
+    rollback(store, version)
+    assert list(contents(store)["users"].values()) == [8]
