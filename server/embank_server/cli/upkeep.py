@@ -112,7 +112,10 @@ def prune(
         + (f" --keep-imports {keep.imports})" if keep.imports else ")")
     )
     if pending.waiting_since(opened.state(opened.head())) is not None:
-        click.echo("the newest version may hold erased rows; run `compact`, and prune again")
+        # A backup with a commit of its own would take no further copy.
+        is_backup = opened.head() in history.read_copied(opened.backend)
+        step = "`compact` the original, `copy` it" if is_backup else "run `compact`"
+        click.echo(f"the newest version may hold erased rows; {step}, and prune again")
 
 
 @click.command()

@@ -155,6 +155,8 @@ def _choose(
 
     chosen = choose(versions[::-1], keep).following(before)
     history = History(chosen.oldest, tuple(each for each in chosen.landmarks if each in states))
+    if lost := [each for each in numbers if each not in states and not history.keeps(each)]:
+        logger.warning("damaged versions are not kept: %d, from version %d on", len(lost), lost[0])
     for number in history.versions(head):
         needs.add(states.get(number) or store.state_at(store.header(number)))
     return history, needs

@@ -46,6 +46,8 @@ def choose(versions: Sequence[Version], keep: Retention) -> History:
         compactions += successor.action == "compact"
         is_recent = version.number == oldest - 1 and compactions < keep.compactions
         is_before_rollout = successor.action in _ROLLOUTS and successor.number == version.number + 1
+        # This shows it too, and still does when the rollout's commit is damaged or forgotten.
+        is_before_rollout |= _loses_a_generation(version, successor)
         is_landmark = is_before_rollout or version.action in _ROLLOUTS or version.number in points
         is_overdue = version.erasure_age_s >= forget_due_at(0, keep)
         if (is_recent or is_landmark) and not is_overdue and imports.admit(version):
@@ -54,6 +56,11 @@ def choose(versions: Sequence[Version], keep: Retention) -> History:
             else:
                 landmarks.append(version.number)
     return History(oldest, tuple(reversed(landmarks)))
+
+
+def _loses_a_generation(version: Version, successor: Version) -> bool:
+    own, later = version.generations, successor.generations
+    return own is not later and not own.items() <= later.items()
 
 
 def _points_in_time(versions: Sequence[Version], keep: Retention) -> set[int]:

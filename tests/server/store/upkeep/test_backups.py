@@ -5,7 +5,7 @@ import shutil
 import pytest
 from click.testing import CliRunner
 
-from embank_server import Table, publish
+from embank_server import Table, erase, publish
 from embank_server.cli import main
 from embank_server.store.log.history import Retention
 from embank_server.store.reader import Store
@@ -98,3 +98,13 @@ def test_restore_is_a_new_version_that_needs_neither_the_backup_nor_old_files(st
     run("restore", store, backup)
     shutil.rmtree(backup.path)
     assert (store.head(), contents(store)) == (8, BACKED_UP)
+
+
+def test_a_backup_is_not_told_to_compact_which_would_end_its_copies(store, tmp_path):
+    def advice(path):
+        return CliRunner().invoke(main, ["prune", str(path)]).stdout.splitlines()[-1]
+
+    erase(store.path, "keyed", [10])
+    copy(store, tmp_path / "own")
+    assert "run `compact`" in advice(store.path)
+    assert "`compact` the original, `copy` it" in advice(tmp_path / "own")

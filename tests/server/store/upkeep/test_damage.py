@@ -201,3 +201,17 @@ def test_a_file_that_changes_while_it_is_compacted_gets_no_new_checksum(store, p
     with pytest.raises(Damaged, match="was changed while it was in use"):
         compact(store)
     assert store.head() == 5
+
+
+def test_a_damaged_rollout_does_not_take_the_version_before_it_along(store, caplog):
+    before = put(store, "keyed", {10: 5})
+    rollout = publish(store.path, {"keyed": Table(vectors(1, 2), keys=[10, 20])}, replace=True)
+    for number in range(4):
+        put(store, "dense", {0: number})
+        compact(store)
+    prune(store)
+    overwrite(store.layout.commit(rollout), b"torn")
+    for _ in range(2):
+        prune(store)
+        assert contents(store, before)["keyed"][10] == 5
+    assert caplog.text.count(f"not kept: 1, from version {rollout} on") == 1
