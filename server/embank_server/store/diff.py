@@ -126,7 +126,8 @@ def differences(state: State, old: str, new: str) -> Iterator[Difference]:
 
 
 def _compare(old: "_Rows | None", new: "_Rows | None") -> Difference:
-    difference, moved = Difference(old and old.side, new and new.side), Movement()
+    difference = Difference(old.side if old else None, new.side if new else None)
+    moved = Movement()
     size = min(each.block_rows for each in (old, new) if each)
     if old:
         for ids, values in old.blocks(size):
@@ -175,7 +176,7 @@ class _Partition:
         rows = self._base.find(ids)
         in_base = (rows != EMPTY) & ~is_written & ~locate(self._deleted, ids)[0]
         out[positions[in_base]] = self._base.rows[rows[in_base]]
-        return positions[is_written | in_base]
+        return positions.compress(is_written | in_base)
 
 
 class _Rows:

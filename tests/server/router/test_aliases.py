@@ -10,7 +10,7 @@ import pytest
 from click.testing import CliRunner
 
 import embank_server
-from embank import Client, Feature, InvalidRequest, NotFound
+from embank import Client, DeadlineExceeded, Feature, InvalidRequest, NotFound, Unavailable
 from embank.cli import main
 from embank.v1.table_pb2 import ListTablesRequest
 from embank_server import Table, alias, erase, publish
@@ -107,6 +107,14 @@ def test_a_reply_reads_one_version_of_the_aliases(cluster, front):
     assert replies == [(version, [values[version]] * 2) for version, _ in replies]
 
 
+def test_an_alias_moves_to_another_shard(cluster):
+    name = f"{next(NAMES)}t"
+    with cluster.client("router") as client:
+        for target, value in ("mon/a", 1), ("tue/b", 2), ("mon/split", 1), ("tue/a", 2):
+            version = alias(cluster.store, name, target, force=True)
+            assert read(client, name, min_version=version) == (version, [value])
+
+
 @pytest.mark.parametrize("front", ["server", "router"])
 def test_an_alias_widens_no_right(cluster, front):
     live, name = next(NAMES), f"other-{front}"
@@ -176,11 +184,19 @@ def test_while_a_shard_cannot_load_the_new_tables_the_old_ones_are_read(cluster)
     live = next(NAMES)
     names = f"{live}a", f"{live}b"
     with cluster.client("router") as client, Client(cluster.shards[0].address) as ahead:
+        late = {f"{next(NAMES)}t": target for target in ("tue/b", "tue/new/b")}
+        for name in late:
+            alias(cluster.store, name, "mon/a")
         before = alias(cluster.store, live, "mon/")
         assert read(client, *names, min_version=before) == (before, [1, 1])
         publish(cluster.store, {"tue/new/a": filled(4), "tue/new/b": filled(4, rows=10**5)})
+        for name, target in late.items():
+            alias(cluster.store, name, target, force=True)
         moved = alias(cluster.store, live, "tue/new/", force=True)
         ahead.tables(min_version=moved)
         assert read(client, *names) == (before, [1, 1])
         assert read(client, names[1]) == (before, [1])
         assert read(client, names[0]) == (moved, [4])
+    for name in late:  # Only the shard that lags has their targets. They are late, not unknown.
+        with cluster.client("router") as client, pytest.raises((Unavailable, DeadlineExceeded)):
+            read(client, name, timeout_s=0.5)

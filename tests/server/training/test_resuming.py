@@ -2,8 +2,9 @@
 
 import numpy as np
 import pytest
+import torch
 
-from embank_server import StoreError, Table, erase, publish, upsert
+from embank_server import StoreError, Table, alias, erase, publish, upsert
 from embank_server.store.reader import Store
 from embank_server.training import Publisher
 from tests.server.training.models import RAW_IDS, ROWS, Plain, assert_stored
@@ -84,3 +85,11 @@ def test_a_keyed_table_may_lack_ids_but_have_no_others(site, resume):
     upsert(site.store, {name: ([5], np.ones((1, 5)))})
     with pytest.raises(StoreError, match="1 ids that the model lacks"):
         resume(model, IDS)
+
+
+def test_a_trainer_cannot_resume_through_an_alias(tmp_path):
+    model = torch.nn.Embedding(3, 2)
+    Publisher(model, tmp_path / "store", prefix="mon/").publish()
+    alias(tmp_path / "store", "live/", "mon/")
+    with pytest.raises(StoreError, match="'live/weight' goes through an alias"):
+        Publisher(model, tmp_path / "store", prefix="live/").resume()
