@@ -48,6 +48,18 @@ def slow_steps():
     Step.__call__ = slow_step
 
 
+def two_permits():
+    """Fewer than threads, as on a GPU."""
+    start = Lookups.__init__
+
+    def with_two_permits(lookups, *arguments):
+        start(lookups, *arguments)
+        engine = lookups.for_transport
+        lookups.for_transport = engine._replace(usual=engine.usual._replace(permits=2))
+
+    Lookups.__init__ = with_two_permits
+
+
 def stuck_compiler():
     """A schema with the word "stuck" compiles only once $UNSTUCK_BY exists."""
     decode = decoding.decode_schema

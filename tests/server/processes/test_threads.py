@@ -39,11 +39,20 @@ def framed(request):
     return prefixed(request.SerializeToString())
 
 
-@pytest.mark.parametrize("threads", [None, 3])
-def test_one_connection_with_many_calls_open_gets_every_thread(store, threads):
-    flags = ["--threads", threads] if threads else []
-    expected = threads or min(usable_cores(), 16)
-    with serve_tampered(store, "slow_steps", *flags) as server, Connection(server.address) as one:
+@pytest.mark.parametrize(
+    ("changes", "flags", "expected"),
+    [
+        ("", [], min(usable_cores(), 16)),
+        ("", ["--threads=3"], 3),
+        ("two_permits", ["--threads=4"], 2),
+    ],
+    ids=["default", "three threads", "two permits"],
+)
+def test_one_connection_with_many_calls_open_gets_every_permit(store, changes, flags, expected):
+    with (
+        serve_tampered(store, f"slow_steps {changes}", *flags) as server,
+        Connection(server.address) as one,
+    ):
         for count in 2, 12 * expected:  # The first show the server how long a step takes.
             calls = [one.start("Lookup", framed(total([n % 4]))) for n in range(count)]
             one.wait(lambda calls=calls: all(call.has_ended for call in calls))
