@@ -1,7 +1,9 @@
-# Each target does its own set-up, in .venv. Versions are pinned in pyproject.toml.
+# Each target does its own set-up, in .venv. Versions are pinned in pyproject.toml and constraints.txt.
 PYTHON ?= python3
 BIN := .venv/bin
 OLDEST := .venv-oldest/bin
+INSTALL := pip install -q -c constraints.txt
+PINS := pyproject.toml constraints.txt
 OUT ?= build/gpu-check
 FUZZ_S ?= 120
 
@@ -10,7 +12,8 @@ unexport PYTHONDONTWRITEBYTECODE
 
 CRATE := --manifest-path server/native/Cargo.toml
 
-.PHONY: tools demo test test-slow lint crate compare compare-kernels stubs gpu-check gpu-wheels image-check fuzz
+.PHONY: tools demo test test-slow lint crate compare compare-kernels stubs gpu-check gpu-wheels image-check fuzz \
+	constraints dist
 
 demo: .venv/demo .venv/embank
 	$(BIN)/python -m examples.movielens
@@ -41,6 +44,16 @@ stubs: .venv-oldest/ready
 	  --pyi_out=$(or $(STUBS),client) proto/embank/v1/*.proto
 	$(OLDEST)/python -m grpc_tools.protoc -Iproto --grpc_python_out=$(or $(STUBS),client) \
 	  proto/embank/v1/embeddings.proto
+
+# The wheel is built from the source distribution, so a file that is missing there fails the build.
+dist: .venv/dist
+	EMBANK_NATIVE=require $(BIN)/python -m build
+
+# Takes the newest versions that the pins of pyproject.toml allow.
+constraints: .venv/pip
+	$(BIN)/pip install -q --dry-run --ignore-installed --report .venv/resolved.json \
+	  --group dev --group dist --group fuzz
+	$(BIN)/python .ci/constraints.py < .venv/resolved.json > constraints.txt
 
 compare: .venv/dev .venv/embank .venv-peers/ready
 	$(BIN)/python -m benchmarks.compare $(ARGS)
@@ -88,21 +101,25 @@ gpu-wheels: .venv/pip
 	$(BIN)/pip install -q --no-deps -e .
 	touch $@
 
-.venv/demo: pyproject.toml .venv/pip
-	$(BIN)/pip install -q --group demo
+.venv/demo: $(PINS) .venv/pip
+	$(BIN)/$(INSTALL) --group demo
 	touch $@
 
-.venv/dev: pyproject.toml .venv/pip
-	$(BIN)/pip install -q --no-compile --group dev
+.venv/dev: $(PINS) .venv/pip
+	$(BIN)/$(INSTALL) --no-compile --group dev
 	$(BIN)/pip install -q --no-deps --group torchrec
 	touch $@ .venv/demo
 
-.venv/fuzz: .venv/dev
-	$(BIN)/pip install -q --group fuzz
+.venv/dist: $(PINS) .venv/pip
+	$(BIN)/$(INSTALL) --group dist
 	touch $@
 
-.venv-oldest/ready: pyproject.toml .venv-oldest/pip
-	EMBANK_NATIVE=skip $(OLDEST)/pip install -q --group oldest -e .
+.venv/fuzz: .venv/dev
+	$(BIN)/$(INSTALL) --group fuzz
+	touch $@
+
+.venv-oldest/ready: $(PINS) .venv-oldest/pip
+	EMBANK_NATIVE=skip $(OLDEST)/$(INSTALL) --group oldest -e .
 	touch $@
 
 .venv-peers/ready: pyproject.toml .venv-peers/pip

@@ -23,7 +23,7 @@ from harness.tools import tool
 from tests.deploy.helm.chart import pod_of, render
 from tests.support.manual import PROGRAMS, Shell, blocks, commands, text_of
 
-PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+PAGES = [ROOT / "README.md", ROOT / "CONTRIBUTING.md", *sorted(ROOT.glob("docs/*.md"))]
 ROWS = np.random.default_rng(0).standard_normal((1030, 64), np.float32)
 SOURCE_FOLDERS = (
     *("client", "deploy", "examples", "kernels", "proto", "server"),
