@@ -3,6 +3,7 @@ import os
 
 import pytest
 
+pytest_plugins = ["harness.skips"]
 pytest.register_assert_rewrite("tests.support", "harness.frames", "harness.raw", "harness.servers")
 
 # Whether a request is shed must not depend on how busy the machine is.

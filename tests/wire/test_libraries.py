@@ -1,7 +1,7 @@
 """A real server, on each transport, called through gRPC libraries that share no code with it."""
 
 import subprocess
-from contextlib import ExitStack, closing, suppress
+from contextlib import ExitStack, closing
 
 import numpy as np
 import pytest
@@ -54,9 +54,8 @@ def test_large_messages_pass_both_ways(caller):
         assert np.array_equal(rows_in(reply), GENRES[MANY_IDS])
 
 
-def test_a_compressed_request_is_read(caller, library):
-    if library == "grpcurl":
-        pytest.skip("grpcurl cannot compress")
+@pytest.mark.not_for(library="grpcurl")  # grpcurl cannot compress.
+def test_a_compressed_request_is_read(caller):
     ids = MANY_IDS[:20_000]
     [reply] = caller.start("Lookup", rows_request(ids), compression="gzip").result().replies
     assert np.array_equal(rows_in(reply), GENRES[ids])
@@ -100,16 +99,16 @@ def test_a_stream_answers_every_request_though_some_fail(caller):
 @pytest.mark.slow
 @pytest.mark.timeout(1800)
 def test_a_graceful_restart_loses_no_call(tmp_path, transport):
-    """One restart serves all the libraries that are installed."""
+    """One restart serves all the libraries."""
     store, env = tmp_path / "store", {"EMBANK_TRANSPORT": transport}
     publish(store, {"genres": Table(GENRES)})
     request = rows_request([0], min_version=2)
     with ExitStack() as stack:
         old = stack.enter_context(serve(store, env=env))
-        callers = {}
-        for name, connect in LIBRARIES.items():
-            with suppress(pytest.skip.Exception):
-                callers[name] = stack.enter_context(closing(connect(old.address)))
+        callers = {
+            name: stack.enter_context(closing(connect(old.address)))
+            for name, connect in LIBRARIES.items()
+        }
         calls = {name: each.start("Lookup", request) for name, each in callers.items()}
         streams = {
             name: each.start("LookupStream", bundle(request), hold=True)

@@ -84,7 +84,7 @@ def test_the_interpreter_catches_a_false_promise_of_alignment(start, count, faul
         read_as_vector[(1,)](torch.zeros(8)[start:], count)
 
 
-@pytest.mark.skipif(not ON_GPU, reason="needs a stream to wait for")
+@pytest.mark.needs_gpu
 @pytest.mark.filterwarnings("ignore:Synchronization debug mode")
 def test_lookups_never_wait_for_the_stream():
     rows = gpu.quantize_rows(torch.ones(1, 8, device=DEVICE), UINT8)
@@ -102,7 +102,7 @@ def test_lookups_never_wait_for_the_stream():
     assert pooled.tolist() == gathered.tolist() == [[1.0] * 8]
 
 
-@pytest.mark.skipif(not ON_GPU, reason="billions of values")
+@pytest.mark.needs_gpu
 def test_tensors_of_over_2_to_the_31_elements_are_converted_and_padded():
     count = 2**24 + 64
     values = torch.zeros(count, 128, dtype=torch.float16, device=DEVICE)

@@ -14,7 +14,6 @@ from embank.torch import offload
 from embank.torch.decoding import as_tensor
 from embank_server import Table, publish
 from harness.gpu.driver import watching
-from harness.gpu.target import ON_GPU
 from harness.servers import wait_until
 from tests.kernels.shared.backend import DEVICE
 from tests.kernels.shared.samples import assert_same_bytes
@@ -123,7 +122,7 @@ def test_closing_gives_back_pinned_memory_and_the_gpus(tmp_path, monkeypatch):
     wait_until(lambda: (gc.collect(), 0 in left_bytes)[1])
 
 
-@pytest.mark.skipif(not ON_GPU, reason="needs streams that overlap")
+@pytest.mark.needs_gpu
 def test_a_result_outlives_its_last_reference_while_the_callers_stream_reads_it(both):
     with torch.cuda.stream(own := torch.cuda.Stream()):
         copies = []

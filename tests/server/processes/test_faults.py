@@ -67,9 +67,8 @@ def test_health_is_off_while_the_engine_is_stuck_and_a_bug_ends_the_process(stor
 
 @pytest.mark.slow
 @pytest.mark.parametrize("fault", ["stuck", "frozen"])
+@pytest.mark.not_for(transport="grpcio", fault="frozen")  # All of grpcio's needs the GIL.
 def test_an_engine_that_stays_stuck_ends_the_process(store, transport, fault):
-    if (transport, fault) == ("grpcio", "frozen"):
-        pytest.skip("nothing of grpcio's runs without the GIL")
     with (
         serve_tampered(store, "faults early_exit", UNSTUCK_BY=store.with_name("flag")) as server,
         connect(server.address) as stub,

@@ -103,9 +103,8 @@ def test_version_1_and_listed_self_signed_ones_are_taken_only_if_sound(server, f
     assert let_in == list(ACCEPTED)
 
 
-def test_each_cause_of_a_failure_is_logged_once(server, folder, transport):
-    if transport != "native":
-        pytest.skip("gRPC keeps its own log")
+@pytest.mark.not_for(transport="grpcio")  # gRPC keeps its own log.
+def test_each_cause_of_a_failure_is_logged_once(server, folder):
     for _ in range(20):
         assert not is_let_in(server, folder, "v1_expired")
         connect(server).close()

@@ -43,13 +43,13 @@ def on_disk(store, numbers):
     return {number for number in numbers if vectors(number).tobytes() in everything}
 
 
-@pytest.mark.parametrize("seed", range(4))
+@pytest.mark.parametrize(  # One history is enough on a bucket.
+    "seed", [0, *(pytest.param(n, marks=pytest.mark.not_for(backend="bucket")) for n in (1, 2, 3))]
+)
 def test_any_history_reads_as_a_model_of_it_does(
     store, tmp_path, seed, backend, monkeypatch, clocks
 ):
     """Every row written is unique, so an erasure is a set of rows that must never show again."""
-    if backend == "bucket" and seed:
-        pytest.skip("one history is enough there")
     monkeypatch.setattr(erasing, "INLINE_IDS", [16, 2][seed % 2])
     monkeypatch.setattr(transaction, "_MOST_RECENT_GLOBS", [32, 1][seed // 2])
     chance, numbers = random.Random(seed), (1000.5 + each for each in range(10**6))

@@ -237,9 +237,8 @@ for id in range(first + 1, first + 80):
 
 
 @pytest.mark.parametrize("locks", ["kept", "deleted"])
-def test_racing_processes_that_upsert_compact_and_prune_lose_nothing(store, locks, backend):
-    if (backend, locks) == ("bucket", "deleted"):
-        pytest.skip("a bucket has no commit lock")
+@pytest.mark.not_for(backend="bucket", locks="deleted")  # A bucket has no commit lock.
+def test_racing_processes_that_upsert_compact_and_prune_lose_nothing(store, locks):
     pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
     racers = [
         subprocess.Popen([sys.executable, "-c", RACER, str(store.path), first, locks], **pipes)
