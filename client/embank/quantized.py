@@ -7,7 +7,8 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from embank.arrays import VALUE_DTYPES, check_fits
+from embank.arrays import PAST_FP16, VALUE_DTYPES, check_fits
+from embank.errors import InvalidRequest
 from embank.fields import read_fields, read_tensor
 from embank.options import choose
 from embank.v1.tensor_pb2 import QuantizedTensor as Message
@@ -46,8 +47,12 @@ class Quantized:
         result = DTYPES[choose("dtype", dtype, VALUE_DTYPES)]
         codes: Any = self.codes
         if not isinstance(codes, np.ndarray):
-            as_torch = getattr(importlib.import_module("torch"), result.name)
-            return self.to_torch(codes.device, as_torch)  # type: ignore[no-any-return]
+            decoded = self.to_torch(
+                codes.device, getattr(importlib.import_module("torch"), result.name)
+            )
+            if result == np.float16 and decoded.isinf().any():
+                raise InvalidRequest(PAST_FP16)
+            return decoded  # type: ignore[no-any-return]
         if bits := PACKED_BITS.get(self.format):
             apart = np.stack([codes >> at & 2**bits - 1 for at in range(0, 8, bits)], axis=-1)
             codes = apart.reshape(*codes.shape[:-1], codes.shape[-1] * 8 // bits)[..., : self.dim]

@@ -9,7 +9,7 @@ import pytest
 from torch.autograd.profiler import profile
 
 from embank import Feature
-from embank.arrays import CODE_DTYPES
+from embank.arrays import CODE_DTYPES, REPLY_DTYPES
 from embank.replies import Reply
 from embank.v1 import lookup_pb2 as pb
 from embank.wire import decode_tensor, encode_tensor
@@ -151,6 +151,18 @@ def test_wide_rows_have_the_cpus_codes_and_a_sum_without_one_fails_alone(tmp_pat
     )
     assert (found[::2], str(found[1])) == (expected[::2], str(expected[1]))
     assert "feature 'sum'" in str(found[1])
+
+
+def test_a_value_past_fp16_fails_its_own_request_wherever_it_lies(tmp_path):
+    rows = np.vstack([np.ones(3), 7e4 * np.eye(3)])  # Its requests' tensors share words.
+    publish(tmp_path, {"t": Table(rows)})
+    both, ids = serve_both(tmp_path), [0, 1, 0, 0, 2, 0, 3, 0, 3, 1, 0]
+    for output in "sum", "jagged":
+        for name in "f", "ff":  # So that a tensor starts at an odd byte of its reply, too.
+            features, fp16 = [Feature(name, "t", output)], REPLY_DTYPES["fp16"]
+            requests = [request_of(features, {name: [[id]]}, dtype=fp16)[1] for id in ids]
+            answers = same_answers(both, requests)
+            assert [isinstance(each, bytes) for each in answers] == [id == 0 for id in ids]
 
 
 def test_a_bad_request_gets_the_words_of_the_cpu_and_leaves_its_batch_alone(both):

@@ -5,6 +5,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
+import torch
 
 from embank import Feature
 from embank.replies import Reply
@@ -142,6 +143,13 @@ def test_calls_overlap_on_streams_that_were_made_before_traffic(device):
         {},
     )
     assert device.gauges()["memory_used_bytes"] == used_bytes > 0
+
+
+def test_memory_that_is_taken_in_inference_mode_can_be_written_by_the_follower(device):
+    with torch.inference_mode():  # As a model's thread may be, when it opens a store.
+        region = device.reserve(8)
+    region.write(0, np.arange(8, dtype=np.uint8))
+    assert region.memory.tolist() == list(range(8))
 
 
 def test_running_out_of_memory_fails_one_call(device, tmp_path):

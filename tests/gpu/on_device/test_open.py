@@ -9,7 +9,7 @@ import pytest
 import torch
 
 import embank_server
-from embank import Bag, Feature, NotFound, Quantized
+from embank import Bag, Feature, InvalidRequest, NotFound, Quantized
 from embank.torch import offload
 from embank.torch.decoding import as_tensor
 from embank_server import Table, publish
@@ -52,6 +52,7 @@ def tensors_of(reply):
     [
         {},
         {"dtype": "bf16"},
+        {"dtype": "fp16"},
         {"dtype": "uint8"},
         {"dtype": "fp8_e4m3", "rounding": "stochastic", "seed": 1},
     ],
@@ -82,6 +83,12 @@ def test_outputs_do_not_cross_the_bus(both):
 def test_errors_and_scores_are_those_of_the_cpu(both):
     with pytest.raises(NotFound, match="id 20 is not in table 't'"):
         both.gpu.rows("t", [ROWS])
+    heavy = [Feature("t", weighted=True)], {"t": [[1]]}
+    with pytest.raises(InvalidRequest, match="65,504"):
+        both.gpu.lookup(*heavy, weights={"t": [[1e9]]}, dtype="fp16")
+    codes = both.gpu.lookup(*heavy, weights={"t": [[1e9]]}, dtype="uint8")["t"]
+    with pytest.raises(InvalidRequest, match="65,504"):
+        codes.dequantize("fp16")
     assert both.gpu.rows("t", []).shape == (0, DIM)
     options = {"query": Bag("t", [3]), "top_k": 2}
     found, expected = (each.score("t", [1, 2, 3], **options) for each in (both.gpu, both.cpu))

@@ -3,19 +3,17 @@
 from embank_kernels.cpu.entry import EntryPoint
 from embank_kernels.cpu.ops.coding import generator_key
 from embank_kernels.gpu import coding
-from embank_kernels.gpu.indexing import Fields
 from embank_server.lookup.gpu.memory import (
-    SEGMENT_BYTES,
     coding_jobs_of,
     features_of,
-    segments_of,
+    flag_of,
     slots_of,
 )
-from embank_server.lookup.gpu.records import GpuPlanRecord, Lane, Segment
-from embank_server.lookup.records import OutputKind, Part, State, Work
+from embank_server.lookup.gpu.records import GpuPlanRecord, Lane
+from embank_server.lookup.records import OutputKind, Part, Work
 from embank_server.lookup.rules import size
 
-_ROWS, _FLAG_AT = coding.ROWS.value, 8 * Fields(Segment).has_no_code
+_ROWS = coding.ROWS.value
 
 
 @EntryPoint
@@ -40,16 +38,6 @@ def stage_coding(lane: Lane, work: Work, own: GpuPlanRecord) -> int:
             job.scales = outputs[Part.SCALES] + 4 * scale_at
             job.biases = outputs[Part.BIASES] + 4 * scale_at if outputs[Part.BIASES] else 0
             job.is_stochastic, job.key = request.has_seed, generator_key(request.seed)
-            segment = seat * trip.feature_count + coded.position
-            job.flag = trip.areas.segments + segment * SEGMENT_BYTES + _FLAG_AT
+            job.flag = flag_of(lane, seat, coded.position)
             row, programs = row + job.rows, programs + (job.rows + _ROWS - 1) // _ROWS
     return programs
-
-
-@EntryPoint
-def refuse_uncoded(lane: Lane, work: Work, own: GpuPlanRecord) -> None:
-    """Fails the members that had a value without a code."""
-    for coded in own.coded:
-        for seat, request in enumerate(work.members[: work.member_count]):
-            if segments_of(lane, seat)[coded.position].has_no_code and request.state == State.OK:
-                request.state, request.fault.feature = State.NO_CODE, coded.position

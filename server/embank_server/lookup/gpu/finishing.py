@@ -10,7 +10,7 @@ from embank_server.lookup.outputs.scores import write_scores
 from embank_server.lookup.outputs.sequences import count_padding
 from embank_server.lookup.protobuf.frame import count_of
 from embank_server.lookup.raw_memory import copy
-from embank_server.lookup.records import PlanRecord, Request, Work
+from embank_server.lookup.records import PlanRecord, Request, State, Work
 from embank_server.lookup.rules import size
 
 
@@ -26,6 +26,19 @@ def take_findings(lane: Lane, work: Work, plan: PlanRecord, tables: Span[Descrip
         if not work.is_counted:
             add_to_counter(tables[feature.table], Counter.CACHE_HITS, hits)
             add_to_counter(tables[feature.table], Counter.CACHE_MISSES, misses)
+
+
+@EntryPoint
+def refuse_out_of_range(lane: Lane, work: Work, plan: PlanRecord, own: GpuPlanRecord) -> None:
+    """Fails the members that have a value which the reply's dtype cannot hold."""
+    for seat, request in enumerate(work.members[: work.member_count]):
+        segments = segments_of(lane, seat)
+        for coded in own.coded:
+            if request.state == State.OK and segments[coded.position].is_out_of_range:
+                request.state, request.fault.feature = State.NO_CODE, coded.position
+        for segment in segments[: len(segments) * plan.is_fp16]:
+            if request.state == State.OK and segment.is_out_of_range:
+                request.state = State.PAST_FP16
 
 
 @subroutine

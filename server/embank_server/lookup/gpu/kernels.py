@@ -208,6 +208,16 @@ def pad(trip: Pointer, values: Pointer, slots: Pointer) -> None:
     tl.store(int64s(slots) + index, value, index < _read(trip, _TRIP.slot_count))
 
 
+@device_function
+def _has_overflow(word: tl.tensor, at: tl.tensor, size_bytes: tl.tensor) -> tl.tensor:
+    """Whether a word has an fp16 with a full exponent. It lies at byte `at` of a tensor."""
+    found = tl.full(word.shape, 0, tl.int1)
+    for half in tl.static_range(4):
+        is_inside = (at + 2 * half >= 0) & (at + 2 * half < size_bytes)
+        found |= is_inside & ((word >> (16 * half + 10)) & 0x1F == 0x1F)
+    return found
+
+
 @kernel(4, is_served=True)
 def move(trip: Pointer) -> None:
     """A thread has one word. A tensor starts at any byte of its reply, and a GPU cannot store at
@@ -219,9 +229,13 @@ def move(trip: Pointer) -> None:
     own = moves + number * _MOVE.words
     target = tl.load(own + _MOVE.target)
     offset = (index - tl.load(own + _MOVE.first_word)) * 8 - (target & 7)
-    source = tl.load(own + _MOVE.source) + offset
+    start = tl.load(own + _MOVE.source)
+    source = start + offset
     shift, words = ((source & 7) * 8).to(tl.uint64), int64s(source - (source & 7))
     low = tl.load(words, live, other=0).to(tl.uint64)
     high = tl.load(words + 1, live, other=0).to(tl.uint64)
     word = (low >> shift) | ((high << 1) << (63 - shift))
-    tl.store(int64s(target + offset), word.to(tl.int64), live)
+    tl.store(int64s(target + offset), word.to(tl.int64), live & (target != start))
+    at, checked_bytes = offset - (source & 7), tl.load(own + _MOVE.checked_bytes)
+    overflows = _has_overflow(low, at, checked_bytes) | _has_overflow(high, at + 8, checked_bytes)
+    tl.store(int64s(tl.load(own + _MOVE.flag)), tl.full([WORDS], 1, tl.int64), live & overflows)

@@ -8,6 +8,7 @@ from embank_kernels.cpu.entry import EntryPoint, subroutine
 from embank_kernels.cpu.records import spanner, zero
 from embank_kernels.gpu.coding import CodingJob
 from embank_kernels.gpu.gathering import Job
+from embank_kernels.gpu.indexing import Fields
 from embank_kernels.gpu.pooling import Entry as PoolEntry
 from embank_kernels.records import Span
 from embank_server.lookup.gpu.records import Feature, GpuPlanRecord, Lane, Move, Segment, Trip
@@ -19,8 +20,9 @@ _TAIL_BYTES, _COUNT_BYTES = 32, 5  # After it: its counts of missing ids.
 _ALIGNMENT = 256
 _TRIP_BYTES, FEATURE_BYTES = Trip.dtype.itemsize, Feature.dtype.itemsize
 ENTRY_BYTES, JOB_BYTES = PoolEntry.dtype.itemsize, Job.dtype.itemsize
-SEGMENT_BYTES, _MOVE_BYTES = Segment.dtype.itemsize, Move.dtype.itemsize
+_SEGMENT_BYTES, _MOVE_BYTES = Segment.dtype.itemsize, Move.dtype.itemsize
 _features, _segments = spanner(Feature), spanner(Segment)
+_FLAG_AT = 8 * Fields(Segment).is_out_of_range
 _CODING_BYTES = CodingJob.dtype.itemsize
 _moves, _jobs, _coding_jobs = spanner(Move), spanner(Job), spanner(CodingJob)
 
@@ -40,7 +42,14 @@ def features_of(lane: Lane) -> Span[Feature]:
 def segments_of(lane: Lane, seat: int) -> Span[Segment]:
     """The seat after the last has the fallback ids."""
     count = lane.trip.feature_count
-    return _segments(on_host(lane, lane.trip.areas.segments) + seat * count * SEGMENT_BYTES, count)
+    return _segments(on_host(lane, lane.trip.areas.segments) + seat * count * _SEGMENT_BYTES, count)
+
+
+@subroutine
+def flag_of(lane: Lane, seat: int, position: int) -> int:
+    """The address of a segment's `is_out_of_range`."""
+    number = seat * lane.trip.feature_count + position
+    return lane.trip.areas.segments + number * _SEGMENT_BYTES + int(_FLAG_AT)
 
 
 @subroutine
@@ -112,7 +121,7 @@ def lay_out(lane: Lane, work: Work, plan: PlanRecord, own: GpuPlanRecord) -> boo
     areas.coding_jobs = _take(lane, len(own.coded) * len(members) * _CODING_BYTES)
     areas.moves = _take(lane, trip.move_count * _MOVE_BYTES)
     areas.buffers, areas.queries = _take(lane, buffer_bytes), _take(lane, 4 * queries)
-    areas.segments = _take(lane, (len(members) + 1) * width * SEGMENT_BYTES)
+    areas.segments = _take(lane, (len(members) + 1) * width * _SEGMENT_BYTES)
     lane.sent_bytes = lane.device_bytes
 
     if own.query_pitch:

@@ -140,7 +140,7 @@ class Segment(Record):
     # What the GPU reports.
     found: Findings
     kept: int  # The ids within `max_length`.
-    has_no_code: bool
+    is_out_of_range: bool  # Whether it has a value that the reply's dtype cannot hold.
     cache_hits: int
     cache_misses: int
 
@@ -150,7 +150,9 @@ class Move(Record):
 
     first_word: int  # Among those of all moves.
     source: int
-    target: int  # 0 if it has nothing to copy.
+    target: int  # 0 if it has nothing to do, and `source` if it only checks.
+    checked_bytes: int  # Its size if it must be finite fp16, and otherwise 0.
+    flag: int  # See `flag_of`.
 
 
 class Areas(Record):

@@ -20,12 +20,12 @@ from embank_server.engine.tables.snapshot import Snapshot
 from embank_server.lookup.admit import drop_failed, enlist
 from embank_server.lookup.checks import judge
 from embank_server.lookup.counting import Histograms, count_answers
-from embank_server.lookup.gpu.coding import refuse_uncoded
 from embank_server.lookup.gpu.finishing import (
     collect_scores,
     copy_tensors,
     count_slots,
     offer_replies,
+    refuse_out_of_range,
     take_findings,
 )
 from embank_server.lookup.gpu.memory import lay_out
@@ -209,7 +209,7 @@ def _go(
         take_findings(lane, work, plan, tables)
         judge(work, plan, tables)
         size_replies(work, plan)
-        refuse_uncoded(lane, work, own)
+        refuse_out_of_range(lane, work, plan, own)
         drop_failed(work)
         if lane.trip.has_outputs and work.member_count:
             offer_replies(lane, work, own)

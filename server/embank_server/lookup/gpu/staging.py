@@ -14,12 +14,14 @@ from embank_server.lookup.gpu.memory import (
     aligned,
     bytes_of,
     features_of,
+    flag_of,
     moves_of,
     on_host,
     segments_of,
     slots_of,
 )
 from embank_server.lookup.gpu.records import Feature, GpuPlanRecord, Lane, Origin, Tensor
+from embank_server.lookup.outputs.overflow import may_overflow
 from embank_server.lookup.protobuf.frame import count_of
 from embank_server.lookup.raw_memory import copy
 from embank_server.lookup.records import Buffer, OutputKind, Part, PlanRecord, Policy, Work
@@ -108,7 +110,7 @@ def stage_outputs(lane: Lane, work: Work, plan: PlanRecord, own: GpuPlanRecord) 
     free, free_uncoded = areas.outputs, areas.uncoded
     for number, tensor in enumerate(own.tensors):
         place, part = lane.bare_tensors[number] if work.is_bare else free, tensor.piece.part
-        size_bytes = _stage_moves(lane, work, tensor, number, place)
+        size_bytes = _stage_moves(lane, work, plan, tensor, number, place)
         if tensor.origin != Origin.OUTPUTS:
             continue
         feature, free = features_of(lane)[tensor.piece.feature], free + aligned(size_bytes)
@@ -120,7 +122,9 @@ def stage_outputs(lane: Lane, work: Work, plan: PlanRecord, own: GpuPlanRecord) 
 
 
 @routine
-def _stage_moves(lane: Lane, work: Work, tensor: Tensor, number: int, place: int) -> int:
+def _stage_moves(
+    lane: Lane, work: Work, plan: PlanRecord, tensor: Tensor, number: int, place: int
+) -> int:
     """Returns the bytes of all members' parts of the tensor. A bare one is to end up at `place`."""
     trip, piece, total_bytes = lane.trip, tensor.piece, 0
     for seat, request in enumerate(work.members[: work.member_count]):
@@ -135,7 +139,10 @@ def _stage_moves(lane: Lane, work: Work, tensor: Tensor, number: int, place: int
         # A dry `frame` has counted the parts back from the reply's end.
         end = lane.seats[request.row].room.start + HEAD_BYTES + request.reply.size_bytes
         target = place if work.is_bare else end + request.tallies[piece.feature].parts[piece.part]
-        if size_bytes and tensor.origin != Origin.HOST and target != move.source:
+        move.checked_bytes = size_bytes * may_overflow(plan, piece)
+        move.flag = flag_of(lane, seat, piece.feature)
+        is_needed = target != move.source or move.checked_bytes != 0
+        if size_bytes and tensor.origin != Origin.HOST and is_needed:
             move.target = target
             trip.word_count += (target % 8 + size_bytes + 7) // 8
     return total_bytes

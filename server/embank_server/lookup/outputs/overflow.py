@@ -6,11 +6,21 @@ from embank_kernels.formats import FP16
 from embank_server.lookup.admit import drop_failed
 from embank_server.lookup.protobuf.frame import count_of
 from embank_server.lookup.raw_memory import load_byte, load_unaligned_int64
-from embank_server.lookup.records import Op, OutputKind, Part, PlanRecord, State, Work
+from embank_server.lookup.records import Op, OutputKind, Part, Piece, PlanRecord, State, Work
 
 _FP16 = FP16.number
 _EACH = 0x0001_0001_0001_0001  # Repeats a number for the four values of a word.
 _EXPONENT = 0x1F  # After 10 bits of fraction. All of it is set in infinity and NaN.
+
+
+@routine
+def may_overflow(plan: PlanRecord, piece: Piece) -> bool:
+    """Whether it is a tensor that has been rounded to fp16. A GPU checks the same ones."""
+    if piece.op != Op.GAP or piece.part != Part.VALUES:
+        return False
+    feature = plan.features[piece.feature]
+    is_decoded = feature.kind == OutputKind.VALUES and feature.format != _FP16
+    return feature.reply_format == _FP16 and (is_decoded or feature.kind == OutputKind.POOLED)
 
 
 @EntryPoint
@@ -19,11 +29,7 @@ def refuse_overflows(work: Work, plan: PlanRecord) -> None:
     if not plan.is_fp16:
         return
     for piece in plan.pieces:
-        if piece.op != Op.GAP or piece.part != Part.VALUES:
-            continue
-        feature = plan.features[piece.feature]
-        is_decoded = feature.kind == OutputKind.VALUES and feature.format != _FP16
-        if feature.reply_format == _FP16 and (is_decoded or feature.kind == OutputKind.POOLED):
+        if may_overflow(plan, piece):
             for request in work.members[: work.member_count]:
                 values = request.tallies[piece.feature].parts[Part.VALUES]
                 if _has_overflow(values, count_of(request, piece) * piece.unit_bytes):

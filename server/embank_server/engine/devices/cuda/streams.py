@@ -87,9 +87,9 @@ class Stream:
             self.wait()
 
     def empty(self, shape: tuple[int, ...], dtype: np.dtype[Any]) -> torch.Tensor:
-        """A tensor with memory of its own, whose last word may be written whole."""
+        """A tensor with memory of its own, and a word to spare for kernels that move whole ones."""
         size = math.prod(shape)
-        memory = self._runtime.allocate(size * dtype.itemsize // 16 * 16 + 16)
+        memory = self._runtime.allocate(size * dtype.itemsize // 16 * 16 + 32)
         return memory.view(getattr(torch, dtype.name))[:size].view(shape)
 
     def to_device(self, integers: NDArray[np.int64]) -> torch.Tensor:
@@ -139,7 +139,8 @@ class StreamPool:
         if patience:
             self._busy[call] = patience
         try:
-            with self._runtime.use(stream.handle):
+            # No other thread could write to what a model's thread makes in inference mode.
+            with self._runtime.use(stream.handle), torch.inference_mode(False):
                 yield stream
         except RuntimeError as error:
             # Only torch's allocator has a type for it; CUDA and Triton say it in words.
