@@ -95,7 +95,7 @@ def test_a_target_is_held_against_the_same_mode_and_a_loss_is_drawn(
     turns = {Case("history", "uniform", *key): [Turn(us, 1, 1, 1, 1)] for key, us in cpu_us.items()}
     Results("a machine", {}, turns).save(tmp_path / "compare.json")
     report.print_summary(Results.load(tmp_path / "compare.json"))
-    assert f"stream | 2.5x less CPU | {1000 / our_us:.2f}" in (printed := capsys.readouterr().out)
+    assert f"stream | 2x less CPU | {1000 / our_us:.2f}" in (printed := capsys.readouterr().out)
     assert printed.rstrip().endswith(f"| {outcome} |")
     chart.draw(tmp_path / "compare.json", tmp_path / "compare.svg")
     assert (chart.LOSS_COLOUR in (tmp_path / "compare.svg").read_text()) == (our_us > 1000)

@@ -10,10 +10,10 @@ from tests.client.test_package import OLDEST
 
 # Prints, for each state of the parent, what became of an inherited and of a new client.
 PARENT = """
-import asyncio, os, signal, sys, threading
+import asyncio, os, signal, sys, threading, urllib.request
 import embank
 
-address = sys.argv[1]
+address, direct = sys.argv[1], urllib.request.build_opener(urllib.request.ProxyHandler({}))
 client = embank.Client(address)
 
 def outcome(make):
@@ -52,9 +52,8 @@ with embank.Client(address, stream=True) as other:
     report("stream")
 asyncio.run(with_asyncio())
 with embank.Client(address) as waiting:
-    before = len(embank.forks.busy)
     (thread := threading.Thread(target=wait_in_a_call)).start()
-    while len(embank.forks.busy) == before:
+    while "\\nembank_queue_requests 1" not in direct.open(sys.argv[2]).read().decode():
         os.sched_yield()
     report("call")
 thread.join()
@@ -66,7 +65,7 @@ client.tables()
     ("python", "usable"), [(sys.executable, 3), (OLDEST, 1)], ids=["newest", "oldest"]
 )
 def test_a_forked_client_works_unless_grpc_was_busy(server, python, usable):
-    command = [python, "-c", PARENT, server.address]
+    command = [python, "-c", PARENT, server.address, server.metrics_url]
     printed = subprocess.check_output(command, cwd=ROOT / "client", text=True, timeout=200)
     states = ["unused", "closed", "idle", "stream", "asyncio", "call"]
     assert printed.splitlines() == [

@@ -70,7 +70,7 @@ def test_a_broken_stream_loses_no_request_and_is_replaced(connect, code):
 
 
 def test_a_request_with_headers_or_of_great_size_goes_by_itself(connect):
-    ids = np.arange(MAX_BUNDLE_BYTES // 8)
+    ids = np.arange(MAX_BUNDLE_BYTES // 4)  # They travel as int32.
     with serving(echo := Echo()) as address, connect(address, stream=True, token="s") as client:
         client.rows("t", [1], headers={"TraceParent": "00-a-b-01"})
         assert np.array_equal(client.rows("t", ids)[:, 0], ids)
