@@ -219,7 +219,8 @@ def _report(verified: "Verified") -> None:
     if verified.damage:
         raise click.ClickException(
             f"damaged files: {len(verified.damage):,}; put them back with `repair --from` a "
-            "backup that has them, or roll back to a version that does not need them"
+            "backup that has them, or roll back to a version that does not need them; for a list "
+            "of erased ids, use `erase --mend`"
         )
     click.echo(f"no damage; versions: {verified.versions:,}, files: {verified.files:,}")
 

@@ -22,6 +22,7 @@ from embank_server.store.log.history import (
 from embank_server.store.parallel import in_parallel
 from embank_server.store.reader import Store
 from embank_server.store.tables.files import copy_table_file
+from embank_server.store.tables.mappings import MappedFile
 from embank_server.store.upkeep.needs import Needs
 
 
@@ -115,7 +116,7 @@ def _copy_files(
 
     def copy_table(file: StoredFile) -> None:
         if target.size(target.layout.tables / file.name) != file.size_bytes:
-            drafted = copy_table_file(source.backend.map_original(file), draft)
+            drafted = copy_table_file(_map_any_copy(source, file, needs.files), draft)
             target.put_table_file(drafted, file.name)
             sizes.append(file.size_bytes)
 
@@ -128,6 +129,17 @@ def _copy_files(
         in_parallel(copy_table, needs.lasting_files, width=2)
     write_copied(target, {max(own, default=0), max(versions, default=0)})
     in_parallel(copy_commit, sorted(needs.commits - {*target.listed_versions()}))
+
+
+def _map_any_copy(source: Store, file: StoredFile, among: Iterable[StoredFile]) -> MappedFile:
+    """A list of erased ids is in two equal files, so that damage to one stops nothing."""
+    try:
+        return source.backend.map_original(file)
+    except Damaged:
+        for twin in (each for each in among if each.checksum == file.checksum and each != file):
+            with suppress(Damaged):
+                return source.backend.map_original(twin)
+        raise
 
 
 def _checked_bytes(source: Store, version: int) -> bytes:

@@ -108,3 +108,13 @@ def test_a_backup_is_not_told_to_compact_which_would_end_its_copies(store, tmp_p
     copy(store, tmp_path / "own")
     assert "run `compact`" in advice(store.path)
     assert "`compact` the original, `copy` it" in advice(tmp_path / "own")
+
+
+@pytest.mark.parametrize("which", [0, 1])
+def test_one_damaged_copy_of_a_list_of_erased_ids_stops_no_backup(store, tmp_path, which):
+    version = erase(store.path, "keyed", range(20))
+    [listed] = store.state(version).erasures
+    overwrite(store.layout.tables / listed.files[which].name, b"torn")
+    copy(store, tmp_path / "own")
+    assert contents(backup := Store(tmp_path / "own"))["keyed"] == {20: 20, 30: 30}
+    assert "no damage" in run("repair", store, backup)
