@@ -12,7 +12,7 @@ lint:
     - COMMENT_SERVICE
   except:
     - SERVICE_SUFFIX # The service is embank.v1.Embeddings.
-    # Score takes and returns the messages of Lookup, so that one stream carries both.
+    # Score and Search have the messages of Lookup, so that one stream carries all three.
     - RPC_REQUEST_RESPONSE_UNIQUE
     - RPC_REQUEST_STANDARD_NAME
     - RPC_RESPONSE_STANDARD_NAME

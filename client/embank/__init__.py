@@ -19,7 +19,7 @@ if TYPE_CHECKING:
         Unavailable,
     )
     from embank.features import Feature
-    from embank.ids import Hashed, hash_id
+    from embank.ids import Hashed, StringIds, hash_id
     from embank.quantized import Quantized
     from embank.replies import Erasure, Reply, TableInfo
     from embank.scoring import Bag, Scores
@@ -43,6 +43,7 @@ __all__ = [
     "Quantized",
     "Reply",
     "Scores",
+    "StringIds",
     "TableInfo",
     "Tls",
     "Unavailable",
@@ -61,6 +62,7 @@ _MODULES = {
     "Quantized": "quantized",
     "Reply": "replies",
     "Scores": "scoring",
+    "StringIds": "ids",
     "TableInfo": "replies",
     "Tls": "channels",
     "hash_id": "ids",

@@ -42,6 +42,7 @@ class AsyncClient(Remote):
     lookup = _awaitable(table_calls.lookup)
     rows = _awaitable(table_calls.rows)
     score = _awaitable(scoring.score)
+    search = _awaitable(scoring.search)
     tables = _awaitable(table_calls.tables)
     upsert = _awaitable(table_calls.upsert)
     sources = _awaitable(table_calls.sources)

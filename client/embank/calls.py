@@ -24,8 +24,8 @@ from embank.string_ids import with_string
 T = TypeVar("T")
 
 WRITES = ("Upsert", "Erase", "ListSources")  # Only writers may call these.
-RPCS = ("Lookup", "Score", "Convert", "Rebatch", "Pad", "ListTables", *WRITES)
-_STREAMED = ("Lookup", "Score")
+_STREAMED = ("Lookup", "Score", "Search")
+RPCS = (*_STREAMED, "Convert", "Rebatch", "Pad", "ListTables", *WRITES)
 FIRST_PAUSE_S = 0.01
 LONGEST_PAUSE_S = 1.0
 LONGEST_TIMEOUT_S = 1e6
@@ -95,7 +95,7 @@ class Remote(Session):
             timeout_s: The deadline of a call, retries included.
             max_retries: By default only the deadline limits them.
             connections: To each address. A server's worker gets calls only if it holds one.
-            stream: Send lookups and scores over LookupStream, concurrent ones in one message.
+            stream: Send lookups, scores and searches over LookupStream, several to a message.
             tls: Without it, the connections are not encrypted.
             token: A bearer token.
         """

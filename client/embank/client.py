@@ -46,6 +46,7 @@ class Client(Remote):
     lookup = _blocking(table_calls.lookup)
     rows = _blocking(table_calls.rows)
     score = _blocking(scoring.score)
+    search = _blocking(scoring.search)
     tables = _blocking(table_calls.tables)
     upsert = _blocking(table_calls.upsert)
     sources = _blocking(table_calls.sources)

@@ -1,7 +1,7 @@
 """Ids of every kind as int64, without the loss of a bit."""
 
 import operator
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from struct import Struct
@@ -58,6 +58,28 @@ def ids_and_strings(ids: Any, what: str) -> tuple[NDArray[np.int64], NDArray[np.
     if given.dtype.kind in "OSTU":
         return _from_objects(given.tolist(), what)
     raise InvalidRequest(f"{what} must be integers or strings, not {given.dtype}")
+
+
+class StringIds:
+    """Turns the hashes that a search returns back into your strings. A server never sees those."""
+
+    def __init__(self, strings: Iterable[str | bytes | UUID] = ()) -> None:
+        self._strings: dict[int, str | bytes | UUID] = {}
+        self.add(strings)
+
+    def add(self, strings: Iterable[str | bytes | UUID]) -> None:
+        if isinstance(strings, STRING_TYPES):
+            raise InvalidRequest(f"strings must be a list, such as [{strings!r}]")
+        for each in strings:
+            if not isinstance(each, STRING_TYPES):
+                raise InvalidRequest(f"strings must be strings, not {type(each).__name__}")
+            self._strings[as_id(each, "strings")] = each
+
+    def of(self, ids: Any) -> list[Any]:
+        """The string of each id, or None if it was never added. Lists of ids give lists."""
+        if len(ids) and np.ndim(ids[0]):
+            return [self.of(each) for each in ids]
+        return [self._strings.get(id) for id in as_ids(ids).tolist()]
 
 
 def ids_of_one_kind(ids: Any, what: str = "ids") -> tuple[NDArray[np.int64], bool]:

@@ -1,9 +1,9 @@
-"""The call that scores candidates, and what it takes and returns."""
+"""The calls that score candidates and search a table, and what they take and return."""
 
 from dataclasses import KW_ONLY, dataclass
 from functools import lru_cache
 from itertools import pairwise
-from typing import Any, Literal, Unpack
+from typing import Any, Literal, NamedTuple, Unpack
 
 import numpy as np
 from numpy.typing import NDArray
@@ -27,6 +27,7 @@ _IDS, _LENGTHS, _WEIGHTS, _QUERIES = field_numbers(
     pb.LookupRequest, "ids", "lengths", "weights", "queries"
 )
 _INT64, _FLOAT32 = np.dtype(np.int64), np.dtype(np.float32)
+_NO_IDS = np.empty(0, _INT64)
 _tensor_header = lru_cache(maxsize=1024)(tensor_header)
 
 
@@ -91,47 +92,112 @@ def score(
         top_k: Return only this many, the best first and ties in the order of `candidates`.
         missing: What a candidate that the table lacks stands for. "skip" leaves it out.
     """
-    is_single = not _is_nested(candidates)
-    bags, strings = _bags_of_ids(candidates, "candidates")
-    query_strings = False
-    query_feature, floats = None, None
-    if isinstance(query, Bag):
-        query_feature = (
-            *(query.table, query.pool, query.weights is not None),
-            *(query.missing, query.fallback_id, query.padding_id),
-        )
-        query_bags, query_strings = _bags_of_ids(query.ids, "the ids of the query")
-        _check_counts(len(bags), is_single, len(query_bags), not _is_nested(query.ids))
-        if query.weights is not None:
-            floats = _WEIGHTS, _weights(query.weights, query_bags)
-    else:
-        query_bags, vectors = [], as_values(query, "query")
+    first = _First(pb.OUTPUT_SCORES, table, metric, top_k, missing, fallback_id)
+    versions = versions_to_read(self, version, min_version)
+    return _call(self, first, candidates, _Queries(query), versions, options)
+
+
+def search(
+    self: Session,
+    table: str,
+    *,
+    query: Any,
+    top_k: int,
+    metric: Metric = "dot",
+    exclude: Any = None,
+    within: str | None = None,
+    version: int | None = None,
+    min_version: int | None = None,
+    **options: Unpack[CallOptions],
+) -> Call[Scores]:
+    """Finds the best rows of a whole table, exactly as `score` would over all of its ids.
+
+    Args:
+        query: A vector [dim], an array [queries, dim] or a `Bag`.
+        top_k: How many, up to 10,000. The best come first, and of ties the lowest id.
+        metric: "dot", "cosine" or "l2", the Euclidean distance, of which the least is best.
+        exclude: Ids never to return, or a list of them for each query.
+        within: Return only ids that this table has too.
+    """
+    queries = _Queries(query)
+    if exclude is None:
+        exclude = _NO_IDS if queries.is_single else [_NO_IDS] * queries.count
+    within = "" if within is None else _named(within, "within")
+    first = _First(pb.OUTPUT_SEARCH, table, metric, top_k, within=within)
+    versions = versions_to_read(self, version, min_version)
+    return _call(self, first, exclude, queries, versions, options)
+
+
+class _First(NamedTuple):
+    """The options of a request's first feature."""
+
+    output: Any
+    table: str
+    metric: str
+    top_k: int | None
+    missing: Missing = "error"
+    fallback_id: int | str | None = None
+    within: str = ""
+
+
+class _Queries:
+    """Vectors, or the bags of a second feature."""
+
+    def __init__(self, query: Any) -> None:
+        self.feature, self.floats, self.given, self.has_strings = None, None, None, False
+        if isinstance(query, Bag):
+            self.feature = (
+                *(query.table, query.pool, query.weights is not None),
+                *(query.missing, query.fallback_id, query.padding_id),
+            )
+            self.bags, self.has_strings = _bags_of_ids(query.ids, "the ids of the query")
+            self.count, self.is_single = len(self.bags), not _is_nested(query.ids)
+            self.given = query.ids, query.fallback_id
+            if query.weights is not None:
+                self.floats = _WEIGHTS, _weights(query.weights, self.bags)
+            return
+        self.bags, vectors = [], as_values(query, "query")
         if not 1 <= vectors.ndim <= 2:
             raise InvalidRequest(f"query has shape {list(vectors.shape)}; use [dim] or [n, dim]")
-        _check_counts(len(bags), is_single, len(vectors), vectors.ndim == 1)
-        floats = _QUERIES, np.ascontiguousarray(vectors, _FLOAT32)
+        self.is_single = vectors.ndim == 1
+        self.count = 1 if self.is_single else len(vectors)
+        self.floats = _QUERIES, np.ascontiguousarray(vectors, _FLOAT32)
 
-    versions = versions_to_read(self, version, min_version)
+
+def _call(
+    session: Session,
+    first: _First,
+    given: Any,
+    queries: _Queries,
+    versions: tuple[int, int],
+    options: CallOptions,
+) -> Call[Scores]:
+    """`given` has the first feature's bags."""
+    rpc, what = (
+        ("Search", "exclude") if first.output == pb.OUTPUT_SEARCH else ("Score", "candidates")
+    )
+    bags, strings = _bags_of_ids(given, what) if queries.count or len(given) else ([], False)
+    if bags:
+        _check_counts(what, len(bags), not _is_nested(given), queries)
     try:
-        own = table, metric, top_k, missing, fallback_id
-        head = _head(*own, len(bags), versions, query_feature, (strings, query_strings))
+        head = _head(*first, len(bags), versions, queries.feature, (strings, queries.has_strings))
     except TypeError as error:  # An option that cannot be hashed.
         raise InvalidRequest(f"an option has the wrong type: {error}") from None
-    sizes = [len(each) for each in (*bags, *query_bags)]
+    sizes = [len(each) for each in (*bags, *queries.bags)]
     parts: list[Any] = [head, _tensor_header(_LENGTHS, _INT64, 8 * len(sizes))]
-    ids, size_bytes = narrowed([*bags, *query_bags], 8 * sum(sizes))
+    ids, size_bytes = narrowed([*bags, *queries.bags], 8 * sum(sizes))
     id_dtype = ids[0].dtype if ids else _INT64
     parts += np.array(sizes, _INT64), _tensor_header(_IDS, id_dtype, size_bytes), *ids
-    if floats:
+    if floats := queries.floats:
         parts += _tensor_header(floats[0], _FLOAT32, floats[1].nbytes), floats[1]
 
     def decode(message: memoryview) -> Scores:
-        scores = _read_scores(message, bags, is_single)
-        self._saw(scores.version)
+        scores = _read_scores(message, bags, queries.is_single)
+        session._saw(scores.version)
         return scores
 
-    given = candidates, fallback_id, query_feature and (query.ids, query.fallback_id)
-    return Call(self, "Score", b"".join(parts), decode, options, given)
+    given = given, first.fallback_id, queries.given
+    return Call(session, rpc, b"".join(parts), decode, options, given)
 
 
 def _is_nested(ids: Any) -> bool:
@@ -150,13 +216,11 @@ def _bags_of_ids(ids: Any, what: str) -> tuple[list[NDArray[np.int64]], bool]:
     return [numbers for numbers, _ in found], has_strings
 
 
-def _check_counts(bags: int, is_single: bool, queries: int, is_single_query: bool) -> None:
-    if is_single != is_single_query or (not is_single and bags != queries):
+def _check_counts(what: str, bags: int, is_single: bool, queries: _Queries) -> None:
+    if is_single != queries.is_single or bags != queries.count:
         given = "one list of ids" if is_single else f"{bags} lists of ids"
-        asked = "a single query" if is_single_query else f"a list of {queries} queries"
-        raise InvalidRequest(
-            f"candidates is {given}, but query is {asked}; each needs its own list"
-        )
+        asked = "a single query" if queries.is_single else f"a list of {queries.count} queries"
+        raise InvalidRequest(f"{what} is {given}, but query is {asked}; each needs its own list")
 
 
 def _weights(weights: Any, bags: list[NDArray[np.int64]]) -> NDArray[np.float32]:
@@ -169,11 +233,13 @@ def _weights(weights: Any, bags: list[NDArray[np.int64]]) -> NDArray[np.float32]
 
 @lru_cache(maxsize=1024, typed=True)
 def _head(
+    output: Any,
     table: str,
     metric: str,
     top_k: int | None,
     missing: Missing,
     fallback_id: int | str | None,
+    within: str,
     queries: int,
     versions: tuple[int, int],
     query: tuple[Any, ...] | None,
@@ -193,7 +259,7 @@ def _head(
     for feature, has_strings in zip(schema.features, string_ids, strict=False):
         feature.string_ids |= has_strings
     first = schema.features[0]
-    first.output, first.metric = pb.OUTPUT_SCORES, choose("metric", metric, _METRICS)
+    first.output, first.metric, first.within = output, choose("metric", metric, _METRICS), within
     if isinstance(top_k, bool):
         raise InvalidRequest(f"top_k is {top_k}; it must be a number of candidates")
     if top_k is not None:
@@ -204,9 +270,9 @@ def _head(
     ).SerializeToString()
 
 
-def _named(table: str) -> str:
+def _named(table: str, what: str = "table") -> str:
     if not table:  # The server would read the table that is named like the feature.
-        raise InvalidRequest(f"table is {table!r}; it must be the name of a table")
+        raise InvalidRequest(f"{what} is {table!r}; it must be the name of a table")
     return table
 
 

@@ -1,4 +1,4 @@
-"""Fits embeddings, publishes them, starts a server and ranks movies through it."""
+"""Fits embeddings, publishes them, starts a server and retrieves movies through it."""
 
 import contextlib
 import os
@@ -23,7 +23,6 @@ from examples.movielens.server import serving
 # One server holds the model four times, told apart by the prefix of the tables' names.
 PREFIXES = {"fp32": "fp32/", "uint8": "", "fp8_e4m3": "fp8_e4m3/", "uint4": "uint4/"}
 REPLY_DTYPES = "fp32", "fp16", "uint8", "fp8_e4m3", "fp8_e5m2"
-CANDIDATES = 500
 
 
 @click.command(help=__doc__)
@@ -76,17 +75,16 @@ def tables(data: MovieLens, embeddings: dict[str, np.ndarray]) -> dict[str, Tabl
 
 def recommend(client: Client, data: MovieLens, user: int) -> None:
     history, held_out = data.histories[user], data.held_out[user]
-    candidates = unseen(data)[user][:CANDIDATES]
     started = time.perf_counter()
-    [ranked] = ranking.rank(client, data, [user], [candidates])
+    [ranked] = ranking.retrieve(client, data, [user])
     elapsed_ms = (time.perf_counter() - started) * 1000
 
     report.heading(f"User {user} last rated")
     report.movies(data, history[:-6:-1], held_out)
-    report.heading(f"Next for user {user}, from {CANDIDATES} candidates")
+    report.heading(f"Next for user {user}, from all {len(data.titles):,} movies")
     report.movies(data, ranked, held_out)
     report.note(
-        f"One gRPC call pooled the history, scored the candidates and returned the best {TOP}, in "
+        f"One gRPC call pooled the history, searched the table and returned the best {TOP}, in "
         f"{elapsed_ms:.1f} ms. A * marks a movie that the user went on to rate."
     )
 
@@ -94,7 +92,7 @@ def recommend(client: Client, data: MovieLens, user: int) -> None:
 def compare_formats(client: Client, data: MovieLens, table_sizes: dict[str, int]) -> None:
     tops, sizes, movies = {}, {}, unseen(data)
     for format, prefix in PREFIXES.items():
-        tops[format] = ranking.rank(client, data, [*movies], [*movies.values()], prefix)
+        tops[format] = ranking.retrieve(client, data, [*movies], prefix)
         sizes[format] = table_sizes[f"{prefix}movies"] + table_sizes[f"{prefix}candidates"]
     popular = np.stack([own[:TOP] for own in movies.values()])
     report.heading("Size and ranking quality, measured through the server")
@@ -114,7 +112,7 @@ def suggest_commands(address: str, metrics_url: str) -> None:
     report.heading(f"Serving on {address}. In another terminal, try")
     report.command(f"{embank} tables {address}")
     report.command(f"{embank} lookup {address} movies 1 260  # Toy Story and Star Wars")
-    report.command(f"{embank} score {address} movies 1 296 1196 --query-id 260 --metric cosine")
+    report.command(f"{embank} search {address} movies --query-id 260 --metric cosine")
     report.command(f"curl {metrics_url}")
     report.note("Ctrl-C stops the server.")
 

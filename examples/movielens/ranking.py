@@ -1,4 +1,4 @@
-"""What a ranking service does: have Embank pool a user's history and score the candidates."""
+"""What a ranking service does: have Embank pool a user's history and search all movies."""
 
 from collections.abc import Sequence
 
@@ -10,20 +10,14 @@ from examples.movielens.data import MovieLens
 from examples.movielens.quality import TOP
 
 
-def rank(
-    client: Client,
-    data: MovieLens,
-    users: Sequence[int],
-    candidates: Sequence[np.ndarray],
-    prefix: str = "",
-) -> np.ndarray:
-    """[users, TOP]: the best of each user's candidates, best first, from one call."""
+def retrieve(client: Client, data: MovieLens, users: Sequence[int], prefix: str = "") -> np.ndarray:
+    """[users, TOP]: the best of all movies outside each user's history, from one call."""
     histories, weights = _recent(data, users)
-    top = client.score(
+    top = client.search(
         f"{prefix}candidates",
-        [data.movie_ids[own] for own in candidates],
         query=Bag(f"{prefix}movies", histories, weights=weights),
         top_k=TOP,
+        exclude=[data.movie_ids[data.histories[user]] for user in users],
     )
     return np.searchsorted(data.movie_ids, top.ids)
 

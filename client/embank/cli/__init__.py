@@ -4,11 +4,11 @@ import click
 
 from embank.cli.bench import bench
 from embank.cli.reading import lookup, tables
-from embank.cli.scoring import score
+from embank.cli.scoring import score, search
 from embank.commands import CommandGroup
 
 
-@click.group(cls=CommandGroup, commands=[tables, lookup, score, bench], errors=(OSError,))
+@click.group(cls=CommandGroup, commands=[tables, lookup, score, search, bench], errors=(OSError,))
 @click.version_option(package_name="embank")
 def main() -> None:
     """Looks into an Embank server or router, and measures it.

@@ -17,7 +17,7 @@ from embank.v1 import table_pb2 as embank_dot_v1_dot_table__pb2
 from embank.v1 import transform_pb2 as embank_dot_v1_dot_transform__pb2
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1a\x65mbank/v1/embeddings.proto\x12\tembank.v1\x1a\x16\x65mbank/v1/lookup.proto\x1a\x15\x65mbank/v1/table.proto\x1a\x19\x65mbank/v1/transform.proto2\xcf\x05\n\nEmbeddings\x12\x42\n\x06Lookup\x12\x18.embank.v1.LookupRequest\x1a\x19.embank.v1.LookupResponse\"\x03\x90\x02\x01\x12S\n\x0cLookupStream\x12\x1e.embank.v1.LookupStreamRequest\x1a\x1f.embank.v1.LookupStreamResponse(\x01\x30\x01\x12\x41\n\x05Score\x12\x18.embank.v1.LookupRequest\x1a\x19.embank.v1.LookupResponse\"\x03\x90\x02\x01\x12\x45\n\x07\x43onvert\x12\x19.embank.v1.ConvertRequest\x1a\x1a.embank.v1.ConvertResponse\"\x03\x90\x02\x01\x12\x45\n\x07Rebatch\x12\x19.embank.v1.RebatchRequest\x1a\x1a.embank.v1.RebatchResponse\"\x03\x90\x02\x01\x12\x39\n\x03Pad\x12\x15.embank.v1.PadRequest\x1a\x16.embank.v1.PadResponse\"\x03\x90\x02\x01\x12N\n\nListTables\x12\x1c.embank.v1.ListTablesRequest\x1a\x1d.embank.v1.ListTablesResponse\"\x03\x90\x02\x01\x12=\n\x06Upsert\x12\x18.embank.v1.UpsertRequest\x1a\x19.embank.v1.UpsertResponse\x12:\n\x05\x45rase\x12\x17.embank.v1.EraseRequest\x1a\x18.embank.v1.EraseResponse\x12Q\n\x0bListSources\x12\x1d.embank.v1.ListSourcesRequest\x1a\x1e.embank.v1.ListSourcesResponse\"\x03\x90\x02\x01\x42\x35\n\x0cio.embank.v1B\x0f\x45mbeddingsProtoP\x01Z\x12\x65mbank/v1;embankv1b\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1a\x65mbank/v1/embeddings.proto\x12\tembank.v1\x1a\x16\x65mbank/v1/lookup.proto\x1a\x15\x65mbank/v1/table.proto\x1a\x19\x65mbank/v1/transform.proto2\x93\x06\n\nEmbeddings\x12\x42\n\x06Lookup\x12\x18.embank.v1.LookupRequest\x1a\x19.embank.v1.LookupResponse\"\x03\x90\x02\x01\x12S\n\x0cLookupStream\x12\x1e.embank.v1.LookupStreamRequest\x1a\x1f.embank.v1.LookupStreamResponse(\x01\x30\x01\x12\x41\n\x05Score\x12\x18.embank.v1.LookupRequest\x1a\x19.embank.v1.LookupResponse\"\x03\x90\x02\x01\x12\x42\n\x06Search\x12\x18.embank.v1.LookupRequest\x1a\x19.embank.v1.LookupResponse\"\x03\x90\x02\x01\x12\x45\n\x07\x43onvert\x12\x19.embank.v1.ConvertRequest\x1a\x1a.embank.v1.ConvertResponse\"\x03\x90\x02\x01\x12\x45\n\x07Rebatch\x12\x19.embank.v1.RebatchRequest\x1a\x1a.embank.v1.RebatchResponse\"\x03\x90\x02\x01\x12\x39\n\x03Pad\x12\x15.embank.v1.PadRequest\x1a\x16.embank.v1.PadResponse\"\x03\x90\x02\x01\x12N\n\nListTables\x12\x1c.embank.v1.ListTablesRequest\x1a\x1d.embank.v1.ListTablesResponse\"\x03\x90\x02\x01\x12=\n\x06Upsert\x12\x18.embank.v1.UpsertRequest\x1a\x19.embank.v1.UpsertResponse\x12:\n\x05\x45rase\x12\x17.embank.v1.EraseRequest\x1a\x18.embank.v1.EraseResponse\x12Q\n\x0bListSources\x12\x1d.embank.v1.ListSourcesRequest\x1a\x1e.embank.v1.ListSourcesResponse\"\x03\x90\x02\x01\x42\x35\n\x0cio.embank.v1B\x0f\x45mbeddingsProtoP\x01Z\x12\x65mbank/v1;embankv1b\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -29,6 +29,8 @@ if not _descriptor._USE_C_DESCRIPTORS:
   _globals['_EMBEDDINGS'].methods_by_name['Lookup']._serialized_options = b'\220\002\001'
   _globals['_EMBEDDINGS'].methods_by_name['Score']._loaded_options = None
   _globals['_EMBEDDINGS'].methods_by_name['Score']._serialized_options = b'\220\002\001'
+  _globals['_EMBEDDINGS'].methods_by_name['Search']._loaded_options = None
+  _globals['_EMBEDDINGS'].methods_by_name['Search']._serialized_options = b'\220\002\001'
   _globals['_EMBEDDINGS'].methods_by_name['Convert']._loaded_options = None
   _globals['_EMBEDDINGS'].methods_by_name['Convert']._serialized_options = b'\220\002\001'
   _globals['_EMBEDDINGS'].methods_by_name['Rebatch']._loaded_options = None
@@ -40,5 +42,5 @@ if not _descriptor._USE_C_DESCRIPTORS:
   _globals['_EMBEDDINGS'].methods_by_name['ListSources']._loaded_options = None
   _globals['_EMBEDDINGS'].methods_by_name['ListSources']._serialized_options = b'\220\002\001'
   _globals['_EMBEDDINGS']._serialized_start=116
-  _globals['_EMBEDDINGS']._serialized_end=835
+  _globals['_EMBEDDINGS']._serialized_end=903
 # @@protoc_insertion_point(module_scope)

@@ -61,6 +61,11 @@ class EmbeddingsStub(object):
                 request_serializer=embank_dot_v1_dot_lookup__pb2.LookupRequest.SerializeToString,
                 response_deserializer=embank_dot_v1_dot_lookup__pb2.LookupResponse.FromString,
                 _registered_method=True)
+        self.Search = channel.unary_unary(
+                '/embank.v1.Embeddings/Search',
+                request_serializer=embank_dot_v1_dot_lookup__pb2.LookupRequest.SerializeToString,
+                response_deserializer=embank_dot_v1_dot_lookup__pb2.LookupResponse.FromString,
+                _registered_method=True)
         self.Convert = channel.unary_unary(
                 '/embank.v1.Embeddings/Convert',
                 request_serializer=embank_dot_v1_dot_transform__pb2.ConvertRequest.SerializeToString,
@@ -130,6 +135,14 @@ class EmbeddingsServicer(object):
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
+    def Search(self, request, context):
+        """Finds the best rows of a whole table, exactly: a lookup whose schema has OUTPUT_SEARCH. Its
+        requests and replies travel on LookupStream too.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
     def Convert(self, request, context):
         """Quantizes or dequantizes a tensor.
         """
@@ -194,6 +207,11 @@ def add_EmbeddingsServicer_to_server(servicer, server):
             ),
             'Score': grpc.unary_unary_rpc_method_handler(
                     servicer.Score,
+                    request_deserializer=embank_dot_v1_dot_lookup__pb2.LookupRequest.FromString,
+                    response_serializer=embank_dot_v1_dot_lookup__pb2.LookupResponse.SerializeToString,
+            ),
+            'Search': grpc.unary_unary_rpc_method_handler(
+                    servicer.Search,
                     request_deserializer=embank_dot_v1_dot_lookup__pb2.LookupRequest.FromString,
                     response_serializer=embank_dot_v1_dot_lookup__pb2.LookupResponse.SerializeToString,
             ),
@@ -317,6 +335,33 @@ class Embeddings(object):
             request,
             target,
             '/embank.v1.Embeddings/Score',
+            embank_dot_v1_dot_lookup__pb2.LookupRequest.SerializeToString,
+            embank_dot_v1_dot_lookup__pb2.LookupResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def Search(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/embank.v1.Embeddings/Search',
             embank_dot_v1_dot_lookup__pb2.LookupRequest.SerializeToString,
             embank_dot_v1_dot_lookup__pb2.LookupResponse.FromString,
             options,

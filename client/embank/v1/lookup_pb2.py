@@ -16,7 +16,7 @@ from embank.v1 import error_pb2 as embank_dot_v1_dot_error__pb2
 from embank.v1 import tensor_pb2 as embank_dot_v1_dot_tensor__pb2
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x16\x65mbank/v1/lookup.proto\x12\tembank.v1\x1a\x15\x65mbank/v1/error.proto\x1a\x16\x65mbank/v1/tensor.proto\"\xdc\x03\n\x07\x46\x65\x61ture\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\r\n\x05table\x18\x02 \x01(\t\x12!\n\x06output\x18\x03 \x01(\x0e\x32\x11.embank.v1.Output\x12\x10\n\x08weighted\x18\x04 \x01(\x08\x12\x0e\n\x06shared\x18\x05 \x01(\x08\x12#\n\x07missing\x18\x06 \x01(\x0e\x32\x12.embank.v1.Missing\x12\x18\n\x0b\x66\x61llback_id\x18\x07 \x01(\x03H\x00\x88\x01\x01\x12\x17\n\nmax_length\x18\x08 \x01(\rH\x01\x88\x01\x01\x12\x1d\n\x04keep\x18\t \x01(\x0e\x32\x0f.embank.v1.Keep\x12\x1d\n\x04side\x18\n \x01(\x0e\x32\x0f.embank.v1.Side\x12\x11\n\tquantized\x18\x0b \x01(\x08\x12\x17\n\npadding_id\x18\x0c \x01(\x03H\x02\x88\x01\x01\x12\x16\n\x0ereport_missing\x18\r \x01(\x08\x12!\n\x06metric\x18\x0e \x01(\x0e\x32\x11.embank.v1.Metric\x12\x12\n\x05top_k\x18\x0f \x01(\rH\x03\x88\x01\x01\x12\x12\n\nstring_ids\x18\x10 \x01(\x08\x12\x12\n\nreal_table\x18\x18 \x01(\tB\x0e\n\x0c_fallback_idB\r\n\x0b_max_lengthB\r\n\x0b_padding_idB\x08\n\x06_top_k\".\n\x06Schema\x12$\n\x08\x66\x65\x61tures\x18\x01 \x03(\x0b\x32\x12.embank.v1.Feature\"\xe3\x02\n\rLookupRequest\x12!\n\x06schema\x18\x01 \x01(\x0b\x32\x11.embank.v1.Schema\x12\x12\n\nbatch_size\x18\x02 \x01(\r\x12\x1e\n\x03ids\x18\x03 \x01(\x0b\x32\x11.embank.v1.Tensor\x12\"\n\x07lengths\x18\x04 \x01(\x0b\x32\x11.embank.v1.Tensor\x12\"\n\x07weights\x18\x05 \x01(\x0b\x32\x11.embank.v1.Tensor\x12\x1f\n\x05\x64type\x18\x06 \x01(\x0e\x32\x10.embank.v1.DType\x12\x0f\n\x07version\x18\x07 \x01(\x04\x12\x13\n\x0bmin_version\x18\x08 \x01(\x04\x12\x1a\n\x12report_stage_times\x18\t \x01(\x08\x12\"\n\x07queries\x18\n \x01(\x0b\x32\x11.embank.v1.Tensor\x12\x1a\n\rrounding_seed\x18\x0b \x01(\x04H\x00\x88\x01\x01\x42\x10\n\x0e_rounding_seed\"\x89\x01\n\x06Pooled\x12!\n\x06values\x18\x01 \x01(\x0b\x32\x11.embank.v1.Tensor\x12\x16\n\x0e\x63olumn_offsets\x18\x02 \x03(\r\x12!\n\x06scales\x18\x03 \x01(\x0b\x32\x11.embank.v1.Tensor\x12!\n\x06\x62iases\x18\x04 \x01(\x0b\x32\x11.embank.v1.Tensor\"a\n\nStoredRows\x12$\n\x06\x66ormat\x18\x01 \x01(\x0e\x32\x14.embank.v1.RowFormat\x12\x0b\n\x03\x64im\x18\x02 \x01(\r\x12\x0c\n\x04\x64\x61ta\x18\x03 \x01(\x0c\x12\x12\n\ndense_rows\x18\x04 \x01(\x04\"\xc3\x01\n\x08Sequence\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\"\n\x07lengths\x18\x02 \x01(\x0b\x32\x11.embank.v1.Tensor\x12#\n\x06values\x18\x03 \x01(\x0b\x32\x11.embank.v1.TensorH\x00\x12/\n\tquantized\x18\x04 \x01(\x0b\x32\x1a.embank.v1.QuantizedTensorH\x00\x12\'\n\x06stored\x18\x05 \x01(\x0b\x32\x15.embank.v1.StoredRowsH\x00\x42\x06\n\x04rows\"o\n\x06Scores\x12\"\n\x07lengths\x18\x01 \x01(\x0b\x32\x11.embank.v1.Tensor\x12!\n\x06values\x18\x02 \x01(\x0b\x32\x11.embank.v1.Tensor\x12\x1e\n\x03ids\x18\x03 \x01(\x0b\x32\x11.embank.v1.Tensor\":\n\nMissingIds\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x1e\n\x03ids\x18\x02 \x01(\x0b\x32\x11.embank.v1.Tensor\"+\n\tStageTime\x12\r\n\x05stage\x18\x01 \x01(\t\x12\x0f\n\x07seconds\x18\x02 \x01(\x01\"\xa8\x02\n\x0eLookupResponse\x12\x0f\n\x07version\x18\x01 \x01(\x04\x12!\n\x06pooled\x18\x02 \x01(\x0b\x32\x11.embank.v1.Pooled\x12(\n\rshared_pooled\x18\x03 \x01(\x0b\x32\x11.embank.v1.Pooled\x12&\n\tsequences\x18\x04 \x03(\x0b\x32\x13.embank.v1.Sequence\x12\x16\n\x0emissing_counts\x18\x05 \x03(\r\x12)\n\x0bstage_times\x18\x06 \x03(\x0b\x32\x14.embank.v1.StageTime\x12!\n\x06scores\x18\x07 \x01(\x0b\x32\x11.embank.v1.Scores\x12*\n\x0bmissing_ids\x18\x08 \x03(\x0b\x32\x15.embank.v1.MissingIds\"[\n\rTaggedRequest\x12\x0b\n\x03tag\x18\x01 \x01(\x04\x12)\n\x07request\x18\x02 \x01(\x0b\x32\x18.embank.v1.LookupRequest\x12\x12\n\ntimeout_us\x18\x03 \x01(\x04\"y\n\x0eTaggedResponse\x12\x0b\n\x03tag\x18\x01 \x01(\x04\x12-\n\x08response\x18\x02 \x01(\x0b\x32\x19.embank.v1.LookupResponseH\x00\x12!\n\x05\x65rror\x18\x03 \x01(\x0b\x32\x10.embank.v1.ErrorH\x00\x42\x08\n\x06result\"A\n\x13LookupStreamRequest\x12*\n\x08requests\x18\x01 \x03(\x0b\x32\x18.embank.v1.TaggedRequest\"D\n\x14LookupStreamResponse\x12,\n\tresponses\x18\x01 \x03(\x0b\x32\x19.embank.v1.TaggedResponse*\x9d\x01\n\x06Output\x12\x16\n\x12OUTPUT_UNSPECIFIED\x10\x00\x12\x0e\n\nOUTPUT_SUM\x10\x01\x12\x0f\n\x0bOUTPUT_MEAN\x10\x02\x12\x11\n\rOUTPUT_JAGGED\x10\x03\x12\x11\n\rOUTPUT_PADDED\x10\x04\x12\x0e\n\nOUTPUT_MAX\x10\x05\x12\x11\n\rOUTPUT_SCORES\x10\x06\x12\x11\n\rOUTPUT_STORED\x10\x07*R\n\x06Metric\x12\x16\n\x12METRIC_UNSPECIFIED\x10\x00\x12\x0e\n\nMETRIC_DOT\x10\x01\x12\x11\n\rMETRIC_COSINE\x10\x02\x12\r\n\tMETRIC_L2\x10\x03*o\n\x07Missing\x12\x17\n\x13MISSING_UNSPECIFIED\x10\x00\x12\x11\n\rMISSING_ERROR\x10\x01\x12\x10\n\x0cMISSING_ZERO\x10\x02\x12\x10\n\x0cMISSING_SKIP\x10\x03\x12\x14\n\x10MISSING_FALLBACK\x10\x04\x42\x31\n\x0cio.embank.v1B\x0bLookupProtoP\x01Z\x12\x65mbank/v1;embankv1b\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x16\x65mbank/v1/lookup.proto\x12\tembank.v1\x1a\x15\x65mbank/v1/error.proto\x1a\x16\x65mbank/v1/tensor.proto\"7\n\nPartitions\x12\r\n\x05\x63ount\x18\x01 \x01(\r\x12\r\n\x05\x66irst\x18\x02 \x01(\r\x12\x0b\n\x03\x65nd\x18\x03 \x01(\r\"\xac\x04\n\x07\x46\x65\x61ture\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\r\n\x05table\x18\x02 \x01(\t\x12!\n\x06output\x18\x03 \x01(\x0e\x32\x11.embank.v1.Output\x12\x10\n\x08weighted\x18\x04 \x01(\x08\x12\x0e\n\x06shared\x18\x05 \x01(\x08\x12#\n\x07missing\x18\x06 \x01(\x0e\x32\x12.embank.v1.Missing\x12\x18\n\x0b\x66\x61llback_id\x18\x07 \x01(\x03H\x00\x88\x01\x01\x12\x17\n\nmax_length\x18\x08 \x01(\rH\x01\x88\x01\x01\x12\x1d\n\x04keep\x18\t \x01(\x0e\x32\x0f.embank.v1.Keep\x12\x1d\n\x04side\x18\n \x01(\x0e\x32\x0f.embank.v1.Side\x12\x11\n\tquantized\x18\x0b \x01(\x08\x12\x17\n\npadding_id\x18\x0c \x01(\x03H\x02\x88\x01\x01\x12\x16\n\x0ereport_missing\x18\r \x01(\x08\x12!\n\x06metric\x18\x0e \x01(\x0e\x32\x11.embank.v1.Metric\x12\x0e\n\x06within\x18\x11 \x01(\t\x12)\n\npartitions\x18\x12 \x01(\x0b\x32\x15.embank.v1.Partitions\x12\x12\n\x05top_k\x18\x0f \x01(\rH\x03\x88\x01\x01\x12\x12\n\nstring_ids\x18\x10 \x01(\x08\x12\x12\n\nreal_table\x18\x18 \x01(\t\x12\x13\n\x0breal_within\x18\x13 \x01(\tB\x0e\n\x0c_fallback_idB\r\n\x0b_max_lengthB\r\n\x0b_padding_idB\x08\n\x06_top_k\".\n\x06Schema\x12$\n\x08\x66\x65\x61tures\x18\x01 \x03(\x0b\x32\x12.embank.v1.Feature\"\xe3\x02\n\rLookupRequest\x12!\n\x06schema\x18\x01 \x01(\x0b\x32\x11.embank.v1.Schema\x12\x12\n\nbatch_size\x18\x02 \x01(\r\x12\x1e\n\x03ids\x18\x03 \x01(\x0b\x32\x11.embank.v1.Tensor\x12\"\n\x07lengths\x18\x04 \x01(\x0b\x32\x11.embank.v1.Tensor\x12\"\n\x07weights\x18\x05 \x01(\x0b\x32\x11.embank.v1.Tensor\x12\x1f\n\x05\x64type\x18\x06 \x01(\x0e\x32\x10.embank.v1.DType\x12\x0f\n\x07version\x18\x07 \x01(\x04\x12\x13\n\x0bmin_version\x18\x08 \x01(\x04\x12\x1a\n\x12report_stage_times\x18\t \x01(\x08\x12\"\n\x07queries\x18\n \x01(\x0b\x32\x11.embank.v1.Tensor\x12\x1a\n\rrounding_seed\x18\x0b \x01(\x04H\x00\x88\x01\x01\x42\x10\n\x0e_rounding_seed\"\x89\x01\n\x06Pooled\x12!\n\x06values\x18\x01 \x01(\x0b\x32\x11.embank.v1.Tensor\x12\x16\n\x0e\x63olumn_offsets\x18\x02 \x03(\r\x12!\n\x06scales\x18\x03 \x01(\x0b\x32\x11.embank.v1.Tensor\x12!\n\x06\x62iases\x18\x04 \x01(\x0b\x32\x11.embank.v1.Tensor\"a\n\nStoredRows\x12$\n\x06\x66ormat\x18\x01 \x01(\x0e\x32\x14.embank.v1.RowFormat\x12\x0b\n\x03\x64im\x18\x02 \x01(\r\x12\x0c\n\x04\x64\x61ta\x18\x03 \x01(\x0c\x12\x12\n\ndense_rows\x18\x04 \x01(\x04\"\xc3\x01\n\x08Sequence\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\"\n\x07lengths\x18\x02 \x01(\x0b\x32\x11.embank.v1.Tensor\x12#\n\x06values\x18\x03 \x01(\x0b\x32\x11.embank.v1.TensorH\x00\x12/\n\tquantized\x18\x04 \x01(\x0b\x32\x1a.embank.v1.QuantizedTensorH\x00\x12\'\n\x06stored\x18\x05 \x01(\x0b\x32\x15.embank.v1.StoredRowsH\x00\x42\x06\n\x04rows\"o\n\x06Scores\x12\"\n\x07lengths\x18\x01 \x01(\x0b\x32\x11.embank.v1.Tensor\x12!\n\x06values\x18\x02 \x01(\x0b\x32\x11.embank.v1.Tensor\x12\x1e\n\x03ids\x18\x03 \x01(\x0b\x32\x11.embank.v1.Tensor\":\n\nMissingIds\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x1e\n\x03ids\x18\x02 \x01(\x0b\x32\x11.embank.v1.Tensor\"+\n\tStageTime\x12\r\n\x05stage\x18\x01 \x01(\t\x12\x0f\n\x07seconds\x18\x02 \x01(\x01\"\xa8\x02\n\x0eLookupResponse\x12\x0f\n\x07version\x18\x01 \x01(\x04\x12!\n\x06pooled\x18\x02 \x01(\x0b\x32\x11.embank.v1.Pooled\x12(\n\rshared_pooled\x18\x03 \x01(\x0b\x32\x11.embank.v1.Pooled\x12&\n\tsequences\x18\x04 \x03(\x0b\x32\x13.embank.v1.Sequence\x12\x16\n\x0emissing_counts\x18\x05 \x03(\r\x12)\n\x0bstage_times\x18\x06 \x03(\x0b\x32\x14.embank.v1.StageTime\x12!\n\x06scores\x18\x07 \x01(\x0b\x32\x11.embank.v1.Scores\x12*\n\x0bmissing_ids\x18\x08 \x03(\x0b\x32\x15.embank.v1.MissingIds\"[\n\rTaggedRequest\x12\x0b\n\x03tag\x18\x01 \x01(\x04\x12)\n\x07request\x18\x02 \x01(\x0b\x32\x18.embank.v1.LookupRequest\x12\x12\n\ntimeout_us\x18\x03 \x01(\x04\"y\n\x0eTaggedResponse\x12\x0b\n\x03tag\x18\x01 \x01(\x04\x12-\n\x08response\x18\x02 \x01(\x0b\x32\x19.embank.v1.LookupResponseH\x00\x12!\n\x05\x65rror\x18\x03 \x01(\x0b\x32\x10.embank.v1.ErrorH\x00\x42\x08\n\x06result\"A\n\x13LookupStreamRequest\x12*\n\x08requests\x18\x01 \x03(\x0b\x32\x18.embank.v1.TaggedRequest\"D\n\x14LookupStreamResponse\x12,\n\tresponses\x18\x01 \x03(\x0b\x32\x19.embank.v1.TaggedResponse*\xb0\x01\n\x06Output\x12\x16\n\x12OUTPUT_UNSPECIFIED\x10\x00\x12\x0e\n\nOUTPUT_SUM\x10\x01\x12\x0f\n\x0bOUTPUT_MEAN\x10\x02\x12\x11\n\rOUTPUT_JAGGED\x10\x03\x12\x11\n\rOUTPUT_PADDED\x10\x04\x12\x0e\n\nOUTPUT_MAX\x10\x05\x12\x11\n\rOUTPUT_SCORES\x10\x06\x12\x11\n\rOUTPUT_STORED\x10\x07\x12\x11\n\rOUTPUT_SEARCH\x10\x08*R\n\x06Metric\x12\x16\n\x12METRIC_UNSPECIFIED\x10\x00\x12\x0e\n\nMETRIC_DOT\x10\x01\x12\x11\n\rMETRIC_COSINE\x10\x02\x12\r\n\tMETRIC_L2\x10\x03*o\n\x07Missing\x12\x17\n\x13MISSING_UNSPECIFIED\x10\x00\x12\x11\n\rMISSING_ERROR\x10\x01\x12\x10\n\x0cMISSING_ZERO\x10\x02\x12\x10\n\x0cMISSING_SKIP\x10\x03\x12\x14\n\x10MISSING_FALLBACK\x10\x04\x42\x31\n\x0cio.embank.v1B\x0bLookupProtoP\x01Z\x12\x65mbank/v1;embankv1b\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -24,38 +24,40 @@ _builder.BuildTopDescriptorsAndMessages(DESCRIPTOR, 'embank.v1.lookup_pb2', _glo
 if not _descriptor._USE_C_DESCRIPTORS:
   _globals['DESCRIPTOR']._loaded_options = None
   _globals['DESCRIPTOR']._serialized_options = b'\n\014io.embank.v1B\013LookupProtoP\001Z\022embank/v1;embankv1'
-  _globals['_OUTPUT']._serialized_start=2277
-  _globals['_OUTPUT']._serialized_end=2434
-  _globals['_METRIC']._serialized_start=2436
-  _globals['_METRIC']._serialized_end=2518
-  _globals['_MISSING']._serialized_start=2520
-  _globals['_MISSING']._serialized_end=2631
-  _globals['_FEATURE']._serialized_start=85
-  _globals['_FEATURE']._serialized_end=561
-  _globals['_SCHEMA']._serialized_start=563
-  _globals['_SCHEMA']._serialized_end=609
-  _globals['_LOOKUPREQUEST']._serialized_start=612
-  _globals['_LOOKUPREQUEST']._serialized_end=967
-  _globals['_POOLED']._serialized_start=970
-  _globals['_POOLED']._serialized_end=1107
-  _globals['_STOREDROWS']._serialized_start=1109
-  _globals['_STOREDROWS']._serialized_end=1206
-  _globals['_SEQUENCE']._serialized_start=1209
-  _globals['_SEQUENCE']._serialized_end=1404
-  _globals['_SCORES']._serialized_start=1406
-  _globals['_SCORES']._serialized_end=1517
-  _globals['_MISSINGIDS']._serialized_start=1519
-  _globals['_MISSINGIDS']._serialized_end=1577
-  _globals['_STAGETIME']._serialized_start=1579
-  _globals['_STAGETIME']._serialized_end=1622
-  _globals['_LOOKUPRESPONSE']._serialized_start=1625
-  _globals['_LOOKUPRESPONSE']._serialized_end=1921
-  _globals['_TAGGEDREQUEST']._serialized_start=1923
-  _globals['_TAGGEDREQUEST']._serialized_end=2014
-  _globals['_TAGGEDRESPONSE']._serialized_start=2016
-  _globals['_TAGGEDRESPONSE']._serialized_end=2137
-  _globals['_LOOKUPSTREAMREQUEST']._serialized_start=2139
-  _globals['_LOOKUPSTREAMREQUEST']._serialized_end=2204
-  _globals['_LOOKUPSTREAMRESPONSE']._serialized_start=2206
-  _globals['_LOOKUPSTREAMRESPONSE']._serialized_end=2274
+  _globals['_OUTPUT']._serialized_start=2414
+  _globals['_OUTPUT']._serialized_end=2590
+  _globals['_METRIC']._serialized_start=2592
+  _globals['_METRIC']._serialized_end=2674
+  _globals['_MISSING']._serialized_start=2676
+  _globals['_MISSING']._serialized_end=2787
+  _globals['_PARTITIONS']._serialized_start=84
+  _globals['_PARTITIONS']._serialized_end=139
+  _globals['_FEATURE']._serialized_start=142
+  _globals['_FEATURE']._serialized_end=698
+  _globals['_SCHEMA']._serialized_start=700
+  _globals['_SCHEMA']._serialized_end=746
+  _globals['_LOOKUPREQUEST']._serialized_start=749
+  _globals['_LOOKUPREQUEST']._serialized_end=1104
+  _globals['_POOLED']._serialized_start=1107
+  _globals['_POOLED']._serialized_end=1244
+  _globals['_STOREDROWS']._serialized_start=1246
+  _globals['_STOREDROWS']._serialized_end=1343
+  _globals['_SEQUENCE']._serialized_start=1346
+  _globals['_SEQUENCE']._serialized_end=1541
+  _globals['_SCORES']._serialized_start=1543
+  _globals['_SCORES']._serialized_end=1654
+  _globals['_MISSINGIDS']._serialized_start=1656
+  _globals['_MISSINGIDS']._serialized_end=1714
+  _globals['_STAGETIME']._serialized_start=1716
+  _globals['_STAGETIME']._serialized_end=1759
+  _globals['_LOOKUPRESPONSE']._serialized_start=1762
+  _globals['_LOOKUPRESPONSE']._serialized_end=2058
+  _globals['_TAGGEDREQUEST']._serialized_start=2060
+  _globals['_TAGGEDREQUEST']._serialized_end=2151
+  _globals['_TAGGEDRESPONSE']._serialized_start=2153
+  _globals['_TAGGEDRESPONSE']._serialized_end=2274
+  _globals['_LOOKUPSTREAMREQUEST']._serialized_start=2276
+  _globals['_LOOKUPSTREAMREQUEST']._serialized_end=2341
+  _globals['_LOOKUPSTREAMRESPONSE']._serialized_start=2343
+  _globals['_LOOKUPSTREAMRESPONSE']._serialized_end=2411
 # @@protoc_insertion_point(module_scope)

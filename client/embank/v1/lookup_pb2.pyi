@@ -18,6 +18,7 @@ class Output(int, metaclass=_enum_type_wrapper.EnumTypeWrapper):
     OUTPUT_MAX: _ClassVar[Output]
     OUTPUT_SCORES: _ClassVar[Output]
     OUTPUT_STORED: _ClassVar[Output]
+    OUTPUT_SEARCH: _ClassVar[Output]
 
 class Metric(int, metaclass=_enum_type_wrapper.EnumTypeWrapper):
     __slots__ = ()
@@ -41,6 +42,7 @@ OUTPUT_PADDED: Output
 OUTPUT_MAX: Output
 OUTPUT_SCORES: Output
 OUTPUT_STORED: Output
+OUTPUT_SEARCH: Output
 METRIC_UNSPECIFIED: Metric
 METRIC_DOT: Metric
 METRIC_COSINE: Metric
@@ -51,8 +53,18 @@ MISSING_ZERO: Missing
 MISSING_SKIP: Missing
 MISSING_FALLBACK: Missing
 
+class Partitions(_message.Message):
+    __slots__ = ("count", "first", "end")
+    COUNT_FIELD_NUMBER: _ClassVar[int]
+    FIRST_FIELD_NUMBER: _ClassVar[int]
+    END_FIELD_NUMBER: _ClassVar[int]
+    count: int
+    first: int
+    end: int
+    def __init__(self, count: _Optional[int] = ..., first: _Optional[int] = ..., end: _Optional[int] = ...) -> None: ...
+
 class Feature(_message.Message):
-    __slots__ = ("name", "table", "output", "weighted", "shared", "missing", "fallback_id", "max_length", "keep", "side", "quantized", "padding_id", "report_missing", "metric", "top_k", "string_ids", "real_table")
+    __slots__ = ("name", "table", "output", "weighted", "shared", "missing", "fallback_id", "max_length", "keep", "side", "quantized", "padding_id", "report_missing", "metric", "within", "partitions", "top_k", "string_ids", "real_table", "real_within")
     NAME_FIELD_NUMBER: _ClassVar[int]
     TABLE_FIELD_NUMBER: _ClassVar[int]
     OUTPUT_FIELD_NUMBER: _ClassVar[int]
@@ -67,9 +79,12 @@ class Feature(_message.Message):
     PADDING_ID_FIELD_NUMBER: _ClassVar[int]
     REPORT_MISSING_FIELD_NUMBER: _ClassVar[int]
     METRIC_FIELD_NUMBER: _ClassVar[int]
+    WITHIN_FIELD_NUMBER: _ClassVar[int]
+    PARTITIONS_FIELD_NUMBER: _ClassVar[int]
     TOP_K_FIELD_NUMBER: _ClassVar[int]
     STRING_IDS_FIELD_NUMBER: _ClassVar[int]
     REAL_TABLE_FIELD_NUMBER: _ClassVar[int]
+    REAL_WITHIN_FIELD_NUMBER: _ClassVar[int]
     name: str
     table: str
     output: Output
@@ -84,10 +99,13 @@ class Feature(_message.Message):
     padding_id: int
     report_missing: bool
     metric: Metric
+    within: str
+    partitions: Partitions
     top_k: int
     string_ids: bool
     real_table: str
-    def __init__(self, name: _Optional[str] = ..., table: _Optional[str] = ..., output: _Optional[_Union[Output, str]] = ..., weighted: bool = ..., shared: bool = ..., missing: _Optional[_Union[Missing, str]] = ..., fallback_id: _Optional[int] = ..., max_length: _Optional[int] = ..., keep: _Optional[_Union[_tensor_pb2.Keep, str]] = ..., side: _Optional[_Union[_tensor_pb2.Side, str]] = ..., quantized: bool = ..., padding_id: _Optional[int] = ..., report_missing: bool = ..., metric: _Optional[_Union[Metric, str]] = ..., top_k: _Optional[int] = ..., string_ids: bool = ..., real_table: _Optional[str] = ...) -> None: ...
+    real_within: str
+    def __init__(self, name: _Optional[str] = ..., table: _Optional[str] = ..., output: _Optional[_Union[Output, str]] = ..., weighted: bool = ..., shared: bool = ..., missing: _Optional[_Union[Missing, str]] = ..., fallback_id: _Optional[int] = ..., max_length: _Optional[int] = ..., keep: _Optional[_Union[_tensor_pb2.Keep, str]] = ..., side: _Optional[_Union[_tensor_pb2.Side, str]] = ..., quantized: bool = ..., padding_id: _Optional[int] = ..., report_missing: bool = ..., metric: _Optional[_Union[Metric, str]] = ..., within: _Optional[str] = ..., partitions: _Optional[_Union[Partitions, _Mapping]] = ..., top_k: _Optional[int] = ..., string_ids: bool = ..., real_table: _Optional[str] = ..., real_within: _Optional[str] = ...) -> None: ...
 
 class Schema(_message.Message):
     __slots__ = ("features",)

@@ -7,7 +7,7 @@ an order that depends on the dim alone.
 import torch
 import triton.language as tl
 
-from embank_kernels.backend import COSINE, L2, METRICS, Metric
+from embank_kernels.backend import COSINE, DOT, L2, METRICS, Metric
 from embank_kernels.formats import RowFormat
 from embank_kernels.gpu.calls import Call
 from embank_kernels.gpu.codecs import READERS
@@ -15,10 +15,13 @@ from embank_kernels.gpu.indexing import int64s, search
 from embank_kernels.gpu.jit import Pointer, device_function, kernel, programs_for
 from embank_kernels.gpu.values import typed
 from embank_kernels.gpu.words import MAX_PER_WORD, dequantize_words, load_words
+from embank_kernels.norms import LARGE_BOOST, LARGE_NORM, SMALL_BOOST, SMALL_NORM
 
 ROWS, _WORDS = tl.constexpr(16), tl.constexpr(8)  # Of a program, which has a thread for each pair.
 _COLUMNS = tl.constexpr(128)
-_COSINE, _L2 = tl.constexpr(COSINE), tl.constexpr(L2)
+_DOT, _COSINE, _L2 = map(tl.constexpr, (DOT, COSINE, L2))
+_SMALL_NORM, _SMALL_BOOST = tl.constexpr(SMALL_NORM), tl.constexpr(SMALL_BOOST)
+_LARGE_NORM, _LARGE_BOOST = tl.constexpr(LARGE_NORM), tl.constexpr(LARGE_BOOST)
 
 
 def score(
@@ -102,28 +105,37 @@ def score_rows(
     own = tl.load(int64s(addresses) + rows, rows < count, other=0)
     query_starts = search(offsets, 1, bags, rows) * pitch
 
-    sums = tl.full([ROWS * _WORDS], 0.0, tl.float32)
-    squares = tl.full([ROWS * _WORDS], 0.0, tl.float32)
-    for first_word in range(0, (dim + PER_WORD - 1) // PER_WORD, _WORDS):
-        words = first_word + threads % _WORDS
-        inside = words * PER_WORD < dim
-        packed, headers = load_words(tl.where(inside, own, 0), words, BITS, HEADER_VALUES)
-        values = dequantize_words(packed, headers, DECODE, FACTOR, BITS, HEADER_VALUES)
-        columns = (words * PER_WORD)[:, None] + tl.arange(0, PER_WORD)[None, :]
-        values = tl.where(columns < dim, values, 0.0)
-        pointers = typed(queries, query_starts[:, None] + columns, tl.float32, PER_WORD)
-        query = tl.load(pointers, inside[:, None], other=0.0)
-        if metric == _L2:
-            values -= query
-        sums += tl.sum(values * query, axis=1)
-        squares += tl.sum(values * values, axis=1)
+    boosts = tl.full([ROWS], 1.0, tl.float32)
+    scores, norms = boosts, boosts
+    for attempt in range(2):  # The second only if the squares of some row have left fp32's range.
+        needed = tl.where(norms < _SMALL_NORM, _SMALL_BOOST, 1.0)
+        needed = tl.where(norms < _LARGE_NORM, needed, _LARGE_BOOST)
+        if (attempt == 0) | (tl.max((needed != 1).to(tl.int32)) != 0):
+            boosts = needed
+            boost = tl.reshape(tl.broadcast_to(boosts[:, None], [ROWS, _WORDS]), [ROWS * _WORDS])
+            sums = tl.full([ROWS * _WORDS], 0.0, tl.float32)
+            squares = tl.full([ROWS * _WORDS], 0.0, tl.float32)
+            for first_word in range(0, (dim + PER_WORD - 1) // PER_WORD, _WORDS):
+                words = first_word + threads % _WORDS
+                inside = words * PER_WORD < dim
+                packed, headers = load_words(tl.where(inside, own, 0), words, BITS, HEADER_VALUES)
+                values = dequantize_words(packed, headers, DECODE, FACTOR, BITS, HEADER_VALUES)
+                columns = (words * PER_WORD)[:, None] + tl.arange(0, PER_WORD)[None, :]
+                values = tl.where(columns < dim, values, 0.0)
+                pointers = typed(queries, query_starts[:, None] + columns, tl.float32, PER_WORD)
+                query = tl.load(pointers, inside[:, None], other=0.0)
+                if metric == _L2:
+                    values -= query
+                values *= boost[:, None]
+                sums += tl.sum(values * query, axis=1)
+                squares += tl.sum(values * values, axis=1)
+            scores = _sum_rows(sums)
+            norms = tl.where(metric == _DOT, 1.0, tl.sqrt_rn(_sum_rows(squares)))
 
-    scores, norms = _sum_rows(sums), tl.sqrt_rn(_sum_rows(squares))
     if metric == _COSINE:
         cosines = tl.div_rn(scores, tl.where(norms > 0, norms, 1.0))
-        # Adding this makes an overflow NaN, where it would score 0.
-        scores = tl.minimum(tl.maximum(cosines, -1.0), 1.0) + (norms - norms)
+        scores = tl.minimum(tl.maximum(cosines, -1.0), 1.0)
     elif metric == _L2:
-        scores = norms
+        scores = tl.div_rn(norms, boosts)
     places = first + tl.arange(0, ROWS)
     tl.store(out.to(tl.pointer_type(tl.float32)) + places, scores, places < count)

@@ -15,6 +15,7 @@ from embank.errors import EmbankError, InvalidRequest, Unavailable, closed_error
 from embank.v1.table_pb2 import ListTablesRequest
 from embank_server.access.rights import Rights
 from embank_server.engine.devices.choice import device_names, open_device
+from embank_server.engine.devices.host_limits import usable_cores
 from embank_server.engine.engine import Engine
 from embank_server.engine.tables.catalog import Catalog
 from embank_server.engine.tables.snapshot import Snapshot
@@ -27,6 +28,8 @@ from embank_server.rpc import decoding
 from embank_server.rpc.schema_cache import SchemaCache
 from embank_server.rpc.status import as_refusal, error_message
 from embank_server.rpc.tables import describe_tables
+from embank_server.search.jobs import Job
+from embank_server.search.searcher import Searcher
 from embank_server.settings import EngineSettings
 from embank_server.store.backends.opening import locate
 
@@ -104,6 +107,7 @@ class Reader(Session):
     lookup = _reading(table_calls.lookup)
     rows = _reading(table_calls.rows)
     score = _reading(scoring.score)
+    search = _reading(scoring.search)
     tables = _reading(table_calls.tables)
 
     _read_reply = LocalReply
@@ -115,6 +119,7 @@ class Reader(Session):
         self._plans: SchemaCache[Plan] = SchemaCache(_LIMITS.plan_bytes, lambda it: it.size_bytes)
         device, metrics = open_device(settings, worker=0), ServerMetrics()
         self._steps = SoloSteps(device, _LIMITS, metrics)
+        self._searcher = Searcher(device, usable_cores(), _LIMITS, metrics)
         self._loop = loop = asyncio.new_event_loop()  # Where calls wait for a version.
         threading.Thread(target=_run_and_close, args=[loop], name="embank", daemon=True).start()
         try:
@@ -131,7 +136,7 @@ class Reader(Session):
         """Stops following the store, and frees the tables once the calls under way have ended."""
         self._failure = closed_error
         self._stop()
-        for name in "_engine", "_steps":
+        for name in "_engine", "_steps", "_searcher":
             vars(self).pop(name, None)
 
     def __enter__(self) -> Self:
@@ -162,9 +167,19 @@ class Reader(Session):
             try:
                 if call.rpc == "Lookup":
                     return self._steps.tensors(question)
+                if call.rpc == "Search":
+                    return memoryview(self._search(Job(question, _LIMITS)))
                 return memoryview(self._steps.message(question))
             except TooEarly as early:
                 self._snapshot(call, early.version, early.min_version)
+
+    def _search(self, job: Job) -> bytes:
+        searcher = self._searcher
+        searcher.submit(job)
+        try:
+            return job.reply.result()
+        finally:  # It may have been interrupted.
+            searcher.call_off(job)
 
     def _plan(self, schema: bytes, dtype: int, catalog: Catalog) -> Plan:
         def compile() -> Plan:

@@ -49,7 +49,8 @@ def reply_too_large(size_bytes: float, limits: Limits) -> Refusal:
     return too_large(what, shown, "max_reply_bytes", limits.max_reply_bytes)
 
 
-def _array(buffer: Buffer, kind: str) -> NDArray[Any]:
+def array_of(buffer: Buffer, kind: str) -> NDArray[Any]:
+    """A copy, of the NumPy `kind` "i" or "f"."""
     data = ctypes.string_at(buffer.address, buffer.count * buffer.item_bytes)
     return np.frombuffer(data, f"{kind}{buffer.item_bytes or 4}")
 
@@ -78,7 +79,7 @@ def _bad_query_count(request: Request, plan: Plan) -> Refusal:
 
 
 def _bad_query(request: Request, plan: Plan) -> Refusal:
-    value = _array(request.queries, "f")[request.fault.position]
+    value = array_of(request.queries, "f")[request.fault.position]
     query, column = divmod(request.fault.position, plan.query_dim)
     return invalid(f"value {column} of query {query} is {value}, not a finite number")
 
@@ -94,7 +95,7 @@ def _bad_bag_count(request: Request, plan: Plan) -> Refusal:
 
 
 def _bad_lengths(request: Request, plan: Plan) -> Refusal:
-    lengths, ids = _array(request.lengths, "i").astype(np.int64), request.ids.count
+    lengths, ids = array_of(request.lengths, "i").astype(np.int64), request.ids.count
     ends: NDArray[Any] = np.cumsum(np.clip(lengths, 0, ids + 1))
     negative = np.flatnonzero(lengths < 0)
     bad = negative if len(negative) else np.flatnonzero(ends > ids)
@@ -116,7 +117,7 @@ def _bad_weight_count(request: Request, plan: Plan) -> Refusal:
 
 def _bad_weight(request: Request, plan: Plan) -> Refusal:
     at, whose = request.fault.position, _whose(plan, request.fault.feature)
-    weight = _array(request.weights, "f")[at]
+    weight = array_of(request.weights, "f")[at]
     return invalid(f"{whose}: weights[{at}] is {weight}, not a finite number")
 
 

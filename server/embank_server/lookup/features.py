@@ -8,7 +8,7 @@ from embank_server.engine.tables.catalog import TableShape
 from embank_server.errors import quoted
 from embank_server.lookup.records import Options, Padding, Policy
 
-OutputName = Literal["sum", "mean", "max", "jagged", "padded", "scores", "stored"]
+OutputName = Literal["sum", "mean", "max", "jagged", "padded", "scores", "search", "stored"]
 Missing = Literal["error", "zero", "skip", "fallback"]
 
 
@@ -29,14 +29,21 @@ class Feature:
     quantized: bool
     padding_id: int | None = None
     report_missing: bool = False
+    within: str = ""
+    partitions: tuple[int, int, int] | None = None  # Their count, the first and the end.
     metric: Metric | None = None
     top_k: int | None = None
     string_ids: bool = False
     real_table: str = ""
+    real_within: str = ""
 
     @property
     def is_pooled(self) -> bool:
         return self.output in ("sum", "mean", "max")
+
+    @property
+    def is_scored(self) -> bool:
+        return self.output in ("scores", "search")
 
     def options(self, shape: TableShape) -> Options:
         """Those that every output has. Its plan and its output add the rest."""
@@ -70,7 +77,10 @@ class Feature:
             return "missing fallback needs fallback_id"
         if self.missing != "fallback" and self.fallback_id is not None:
             return f"fallback_id {self.fallback_id} does not apply to missing {self.missing}"
-        if self.output != "scores" and (self.metric or self.top_k is not None):
+        if self.output != "search" and (self.within or self.partitions):
+            option = "within" if self.within else "partitions"
+            return f"{option} applies to output search, not to {self.output}"
+        if not self.is_scored and (self.metric or self.top_k is not None):
             option = "metric" if self.metric else "top_k"
             return f"{option} applies to output scores, not to {self.output}"
         return None

@@ -14,6 +14,7 @@ from embank_server.lookup.outputs.missing import MissingIds
 from embank_server.lookup.outputs.output import Kind, Output, Source
 from embank_server.lookup.outputs.pooled import Pooled
 from embank_server.lookup.outputs.scores import Scores
+from embank_server.lookup.outputs.search import Search
 from embank_server.lookup.outputs.sequences import Jagged, Padded
 from embank_server.lookup.outputs.stored import Stored
 from embank_server.lookup.protobuf.template import Gap, compile_template
@@ -28,6 +29,7 @@ KINDS: dict[OutputName, Kind] = {
     "jagged": Jagged,
     "padded": Padded,
     "scores": Scores,
+    "search": Search,
     "stored": Stored,
 }
 
@@ -40,7 +42,7 @@ class Plan(PlanRecord):
 
     def __init__(self, schema: Sequence[Feature], catalog: Catalog, dtype: np.dtype[Any]) -> None:
         shapes = _checked_shapes(schema, catalog)
-        self.has_scores = any(feature.output == "scores" for feature in schema)
+        self.has_scores = any(feature.is_scored for feature in schema)
         if self.has_scores and (problem := Scores.schema_problem(schema, shapes, dtype)):
             raise invalid(problem)
         self.schema, self.value_dtype, self.is_fp16 = schema, dtype, dtype == np.float16
@@ -48,6 +50,11 @@ class Plan(PlanRecord):
         self.query_dim = shapes[0].dim if self.has_scores and len(schema) == 1 else 0
         self.per_sample_features = sum(not feature.shared for feature in schema)
         self.shares = _shares([feature.table for feature in schema], catalog)
+        self.is_search = schema[0].output == "search"
+        if self.is_search and len(self.shares):  # Any shard's ids may be excluded.
+            self.shares[0] = Share(partitions=1, held=Range(end=1))
+        if within := schema[0].within:
+            self.within = catalog.shape(within, schema[0].name, schema[0].real_within).position
 
         sources = [
             Source(feature, shape, position, feature.options(shape))

@@ -169,6 +169,7 @@ class State(IntEnum):
     EARLY = auto()  # Its version is yet to come.
     UNPLANNED = auto()  # Its plan is yet to be compiled.
     HEAVY = auto()  # It would hold up the others.
+    SEARCH = auto()  # A scan answers it; see `search/`.
     GONE = auto()
     EXPIRED = auto()
     SHED = auto()
@@ -194,8 +195,8 @@ class State(IntEnum):
 
     @property
     def is_set_aside(self) -> bool:
-        """Whether it leaves the step, to come back when it is ready."""
-        return self in (State.UNUSUAL, State.EARLY, State.UNPLANNED, State.HEAVY)
+        """Whether it leaves the step, to come back when it is ready or be answered elsewhere."""
+        return self in (State.UNUSUAL, State.EARLY, State.UNPLANNED, State.HEAVY, State.SEARCH)
 
     @property
     def ends_stream(self) -> bool:

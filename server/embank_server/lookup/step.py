@@ -128,6 +128,9 @@ class Step:
         except Exception as error:
             group.state, self._failures[number] = State.GROUP_FAILED, error
             return None
+        if plan.is_search:
+            group.state = State.SEARCH
+            return None
         group.costs = plan.costs
         return plan, snapshot
 

@@ -68,6 +68,8 @@ class ServerMetrics(CallMetrics):
             "embank_stage_seconds", "Time in one stage, per request or batch.", SECONDS, "stage"
         )
         self.batch_requests = Histogram("embank_batch_requests", "Requests per batch.", REQUESTS)
+        self.scan_queries = Histogram("embank_scan_queries", "Queries per scan.", REQUESTS)
+        self.scan_seconds = Histogram("embank_scan_seconds", "Time of a search's scan.", SECONDS)
 
         self.ids = Scalar("embank_ids_total", "Ids looked up.", "table")
         self.missing_ids = Scalar("embank_missing_ids_total", "Ids not in the table.", "table")

@@ -5,7 +5,7 @@ otherwise refuses with ALIAS_MOVED, so no lookup reads a table whose rights were
 """
 
 from embank_server.errors import Refusal, quoted
-from embank_server.router.request import RoutedRequest
+from embank_server.lookup.request import LoneRequest
 from embank_server.router.shards.table_map import TableMap
 
 _MOST_REPEATS = 16
@@ -24,7 +24,7 @@ class AliasMoves:
         self._told: set[tuple[str, str]] = set()
         self._repeats = 0
 
-    def follow(self, refusal: Refusal, tables: TableMap, request: RoutedRequest) -> TableMap:
+    def follow(self, refusal: Refusal, tables: TableMap, request: LoneRequest) -> TableMap:
         """The map to try next. If shards send us back and forth, the one that lags is awaited."""
         name, alias, target = (str(refusal.metadata[key]) for key in ("table", "alias", "target"))
         self.version = max(self.version, version_told(refusal))

@@ -10,9 +10,9 @@ from embank_server.engine.tables.catalog import Catalog
 from embank_server.engine.tables.descriptors import Descriptor
 from embank_server.engine.tables.snapshot import Snapshot
 from embank_server.lookup.plan import Plan
+from embank_server.lookup.request import LoneRequest
 from embank_server.lookup.solo import Question, SoloSteps
 from embank_server.router.fetching import Fetch, Sources
-from embank_server.router.request import RoutedRequest
 
 
 class _Fetched(Snapshot):
@@ -41,7 +41,7 @@ class LocalPlan:
         self.strides, self.widest_stride = Span.of(int, strides), max(strides)
 
     def answer(
-        self, steps: SoloSteps, request: RoutedRequest, tag: int | None, fetch: Fetch, version: int
+        self, steps: SoloSteps, request: LoneRequest, tag: int | None, fetch: Fetch, version: int
     ) -> bytes:
         """The whole message for the caller. Raises the request's Refusal."""
         fetch.collect(self.strides)

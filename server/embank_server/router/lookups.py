@@ -12,7 +12,7 @@ from time import monotonic_ns
 from typing import Any, TypeVar
 
 from embank.arrays import PAST_FP16
-from embank.v1.lookup_pb2 import LookupRequest
+from embank.v1.lookup_pb2 import LookupRequest, LookupResponse, LookupStreamResponse
 from embank_kernels.records import Span
 from embank_server.access.rights import UNLIMITED, ListedRights, Rights
 from embank_server.engine.devices.cpu import CpuDevice
@@ -21,6 +21,7 @@ from embank_server.lookup.errors import explain, reply_too_large
 from embank_server.lookup.plan import Plan
 from embank_server.lookup.protobuf.decode import split_messages
 from embank_server.lookup.records import Request, State, Work
+from embank_server.lookup.request import LoneRequest
 from embank_server.lookup.solo import SoloSteps
 from embank_server.monitoring.metrics import RouterMetrics, ServerMetrics
 from embank_server.router.alias_moves import AliasMoves
@@ -28,8 +29,8 @@ from embank_server.router.fan_out import Answer, FanOut, Question
 from embank_server.router.fetching import SCRATCH_BYTES_PER_ID, Fetch, Sources
 from embank_server.router.joining import Joiner
 from embank_server.router.local_step import LocalPlan
-from embank_server.router.request import RoutedRequest
 from embank_server.router.route import Route
+from embank_server.router.searching import Shares
 from embank_server.router.shards.channels import Headers, forwarded
 from embank_server.router.shards.directory import Directory
 from embank_server.router.shards.table_map import TableMap
@@ -47,12 +48,15 @@ from embank_server.rpc.decoding import (
 from embank_server.rpc.field_count import parsed_bytes
 from embank_server.rpc.hosting.methods import METHODS
 from embank_server.rpc.schema_cache import SchemaCache
+from embank_server.search.messages import SearchRequest
 from embank_server.transport.inbox import address_of
 from embank_server.transport.interface import DONE, Arrival, Kind, Message
 
 Result = TypeVar("Result")
+Way = Joiner | Sources | Shares
 
 _INLINE_BYTES = 8 << 20  # Work on more could hold up the event loop for a millisecond or two.
+_SORTING_COST = 100  # Beside that of copying a byte.
 _THREADS = 4
 _MAX_ATTEMPTS = 3  # Besides one for each shard, since shards may stop one after another.
 # What a fresher map of the tables may mend, or which must not be said to a stranger.
@@ -65,7 +69,7 @@ class RoutedLookups:
         self._calls = calls
         self._limits = calls.limits
         self._fan_out = FanOut(metrics)
-        self._ways: SchemaCache[Joiner | Sources] = SchemaCache(self._limits.plan_bytes // 2, _size)
+        self._ways: SchemaCache[Way] = SchemaCache(self._limits.plan_bytes // 2, _size)
         self._local_plans: SchemaCache[LocalPlan] = SchemaCache(self._limits.plan_bytes // 2, _size)
         self._steps = SoloSteps(CpuDevice(), calls.limits, ServerMetrics())
         self._threads = ThreadPoolExecutor(_THREADS, "embank-route")
@@ -109,7 +113,7 @@ class RoutedLookups:
         return calls
 
     async def _answer(self, call: Call) -> Reply:
-        headers, request, parsed = forwarded(call.message.headers()), RoutedRequest(call.body), None
+        headers, request, parsed = forwarded(call.message.headers()), LoneRequest(call.body), None
         versions = request.version, request.min_version
         if not request.is_usual:
             call.charge(parsed_bytes(call.body, LookupRequest, self._limits))
@@ -127,7 +131,7 @@ class RoutedLookups:
             try:
                 if parsed is not None:  # As on a server, the schema is checked first.
                     await self._way(call, schema_bytes(parsed, self._limits), parsed.dtype, visible)
-                    request, parsed = RoutedRequest(usual_form(parsed, self._limits)), None
+                    request, parsed = LoneRequest(usual_form(parsed, self._limits)), None
                 reply = await self._look_up(request, call, visible, headers)
                 if (now := call.rights()) is not rights:  # They may have been narrowed meanwhile.
                     await self._way(
@@ -171,10 +175,12 @@ class RoutedLookups:
         return self._directory.tables, ListedRights(names)
 
     async def _look_up(
-        self, request: RoutedRequest, call: Call, tables: TableMap, headers: Headers
+        self, request: LoneRequest, call: Call, tables: TableMap, headers: Headers
     ) -> Reply:
         check_schema_size(request.key.schema.count, self._limits)  # Before it is copied.
         way = await self._way(call, request.schema(), request.key.reply_dtype, tables)
+        if isinstance(way, Shares):
+            return await self._search(way, request, call, tables, headers)
         if isinstance(way, Sources):
             return await self._fetch_and_pool(way, request, call, headers)
         route, max_bytes = way.route, self._limits.max_reply_bytes
@@ -194,8 +200,32 @@ class RoutedLookups:
             return await self._fetch_and_pool(Sources(route.plan, tables), request, call, headers)
         return reply
 
+    async def _search(
+        self, shares: Shares, asked: LoneRequest, call: Call, tables: TableMap, headers: Headers
+    ) -> Reply:
+        async def pool(lookup: LoneRequest) -> LookupResponse:
+            reply = await self._look_up(lookup, call, tables, headers)
+            if isinstance(reply, bytes) and call.stream_tag is not None:
+                return LookupStreamResponse.FromString(reply).responses[0].response
+            return LookupResponse.FromString(reply if isinstance(reply, bytes) else b"".join(reply))
+
+        async def ask(questions: list[Question], version: int, min_version: int) -> list[Answer]:
+            results = await self._fan_out.ask(
+                questions, version, min_version, headers, call.deadline
+            )
+            return _answers(results, shares.plan)
+
+        request, count = SearchRequest(asked.source), len(shares.schemas)
+        request.min_version = asked.min_version
+        call.reserve_reply(reply_bytes := request.read(shares.plan, self._limits))
+        query_bytes = 4 * request.batch_size * shares.plan.features[0].dim
+        call.charge(count * (2 * request.body.count + query_bytes + 4 * reply_bytes))
+        answers, pooled = await shares.search(request, pool, ask)
+        merge = partial(shares.merge, request, answers, pooled)
+        return [await self._run(merge, _SORTING_COST * count * reply_bytes)]
+
     async def _fetch_and_pool(
-        self, sources: Sources, request: RoutedRequest, call: Call, headers: Headers
+        self, sources: Sources, request: LoneRequest, call: Call, headers: Headers
     ) -> bytes:
         max_bytes = self._limits.max_reply_bytes
         reply_bytes = min(request.check(sources.plan, self._limits), max_bytes)
@@ -220,34 +250,31 @@ class RoutedLookups:
         self,
         questions: list[Question],
         plan: Plan,
-        request: RoutedRequest,
+        request: LoneRequest,
         call: Call,
         headers: Headers,
     ) -> list[Answer]:
         results = await self._fan_out.ask(
             questions, request.version, request.min_version, headers, call.deadline
         )
-        answers = [each for each in results if isinstance(each, Answer)]
-        if len(answers) < len(results):
-            refusals = [each for each in results if isinstance(each, Refusal)]
-            raise _first_refusal(refusals, plan)
-        return answers
+        return _answers(results, plan)
 
     async def _run(self, work: Callable[[], Result], size_bytes: int) -> Result:
         return work() if size_bytes <= _INLINE_BYTES else await outcome(self._threads.submit(work))
 
-    async def _way(
-        self, call: Call, schema: bytes, dtype: int, tables: TableMap
-    ) -> Joiner | Sources:
+    async def _way(self, call: Call, schema: bytes, dtype: int, tables: TableMap) -> Way:
         """How the requests of a schema are answered."""
         key = schema, dtype, tables
         return await self._ways.compiled(key, partial(self._new_way, *key), call.message)
 
-    def _new_way(self, schema: bytes, dtype: int, tables: TableMap) -> Joiner | Sources:
+    def _new_way(self, schema: bytes, dtype: int, tables: TableMap) -> Way:
         features = decode_schema(schema, self._limits)
-        if any(feature.real_table for feature in features):
-            raise invalid("real_table does not apply to a router, which sets it for its shards")
+        for option in "real_table", "real_within", "partitions":
+            if any(getattr(feature, option) for feature in features):
+                raise invalid(f"{option} does not apply to a router, which sets it for its shards")
         plan = Plan(features, tables.catalog, reply_dtype(dtype))
+        if plan.is_search:
+            return Shares(schema, plan, tables)
         if all(tables.whole_holders(name) for name in {each.table for each in plan.schema}):
             route = Route(schema, plan, tables)
             if len(route.parts) == 1 or not plan.has_scores:
@@ -255,7 +282,7 @@ class RoutedLookups:
         return Sources(plan, tables)
 
 
-def _size(compiled: Joiner | Sources | LocalPlan) -> int:
+def _size(compiled: Way | LocalPlan) -> int:
     """A router adds the plans of the shards' parts, and less than that again."""
     plan = compiled.route.plan if isinstance(compiled, Joiner) else compiled.plan
     return 3 * plan.size_bytes
@@ -272,13 +299,22 @@ def _as_told(refusal: Refusal, tables: TableMap, told: set[str]) -> TableMap | N
     return tables.repartitioned(name, count, bool(keyed)) if is_news else None
 
 
+def _answers(results: Sequence[Answer | Refusal], plan: Plan) -> list[Answer]:
+    answers = [each for each in results if isinstance(each, Answer)]
+    if len(answers) < len(results):
+        raise _first_refusal([each for each in results if isinstance(each, Refusal)], plan)
+    return answers
+
+
 def _first_refusal(refusals: Sequence[Refusal], plan: Plan) -> Refusal:
     """The one that a single server would have come to first. It goes through the features in the
     schema's order, to plan them and then to look up their ids, sizes the reply, and fills it."""
 
     def rank(refusal: Refusal) -> tuple[int, int]:
         if refusal.reason == "TABLE_NOT_FOUND":
-            return 1, [each.table for each in plan.schema].index(str(refusal.metadata["table"]))
+            return 1, [*(each.table for each in plan.schema), plan.schema[0].within].index(
+                str(refusal.metadata["table"])
+            )
         if refusal.reason == "ID_NOT_FOUND":
             names, name = [each.name for each in plan.schema], str(refusal.metadata["feature"])
             if name not in names:  # A very long one arrives cut short.

@@ -41,6 +41,7 @@ _OUTPUTS: dict[int, OutputName] = {
     5: "max",
     6: "scores",
     7: "stored",
+    8: "search",
 }
 _METRICS: dict[int, Metric | None] = {0: None, 1: "dot", 2: "cosine", 3: "l2"}
 _POLICIES: dict[int, Missing] = {0: "error", 1: "error", 2: "zero", 3: "skip", 4: "fallback"}
@@ -174,6 +175,7 @@ def _feature(message: lookup_pb2.Feature) -> Feature:
     if len(unknown := UnknownFieldSet(message)):  # A later release's option must not be ignored.
         number = unknown[0].field_number
         raise invalid(f"{whose} sets field {number}, which this server does not know")
+    asked = message.partitions
     return Feature(
         name=message.name,
         table=message.table or message.name,
@@ -192,4 +194,7 @@ def _feature(message: lookup_pb2.Feature) -> Feature:
         metric=choice(_METRICS, message.metric, f"{whose}: metric"),
         top_k=message.top_k if message.HasField("top_k") else None,
         string_ids=message.string_ids,
+        within=message.within,
+        real_within=message.real_within,
+        partitions=(asked.count, asked.first, asked.end) if asked.count else None,
     )

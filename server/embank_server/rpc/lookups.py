@@ -7,8 +7,10 @@ to be compiled, or if it is heavy. Once it is ready, it goes back into the trans
 import asyncio
 import contextlib
 import ctypes
+from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
+from typing import Any
 
 from google.protobuf.message import DecodeError
 
@@ -27,6 +29,7 @@ from embank_server.rpc.calls import Call, Calls, outcome, stream_tag
 from embank_server.rpc.decoding import parse_lookup
 from embank_server.rpc.field_count import parsed_bytes
 from embank_server.rpc.schema_cache import SchemaCache
+from embank_server.rpc.searches import Searches
 from embank_server.rpc.status import as_refusal
 from embank_server.transport import interface
 from embank_server.transport.interface import Batch
@@ -50,6 +53,7 @@ class Lookups:
             lambda found: found.size_bytes if isinstance(found, Plan) else _REFUSAL_BYTES,
         )
         self._parser = ThreadPoolExecutor(1, "embank-parse")
+        self._searches = Searches(engine, calls, metrics, threads, self._plan_now)
         self.steps: list[Step] = []
         device, is_cpu = engine.device, engine.device.name == "cpu"
         self._traffic = Traffic() if is_cpu else None
@@ -99,8 +103,10 @@ class Lookups:
         if call is None:
             return
         # The addresses in the copy do not last.
-        work = partial(self._prepare, call, request.copy())
-        if is_unplanned:
+        work: Callable[[], Any] = partial(self._prepare, call, request.copy())
+        if request.state == State.SEARCH:
+            work = partial(self._searches.answer, call)
+        elif is_unplanned:
             schema = ctypes.string_at(request.key.schema.address, request.key.schema.count)
             work = partial(self._await_plan, call, request.copy(), schema)
         self._loop.call_soon_threadsafe(lambda: call.run(work()))
@@ -133,22 +139,29 @@ class Lookups:
 
     async def _compile(self, call: Call, schema: bytes, dtype: int, catalog: Catalog) -> None:
         """Raises if the schema is not valid. That is kept too, for the step to find."""
-
-        def make() -> Plan | Refusal:
-            try:
-                features = decoding.decode_schema(schema, self._limits)
-                plan = Plan(features, catalog, decoding.reply_dtype(dtype))
-            except (Refusal, DecodeError) as error:
-                return as_refusal(error).copy()
-            if (device := self._engine.device).name != "cpu":
-                from embank_server.lookup.gpu.stages import GpuStages
-
-                GpuStages.prepare(device, plan)
-            return plan
-
+        make = partial(self._new_plan, schema, dtype, catalog)
         found = await self._plans.compiled((schema, dtype, catalog), make, call.message)
         if isinstance(found, Refusal):
             raise found.copy()
+
+    def _plan_now(self, schema: bytes, dtype: int, catalog: Catalog) -> Plan:
+        """Compiles it on the calling thread, if it is not known."""
+        key = schema, dtype, catalog
+        if isinstance(found := self._plans.add(key, partial(self._new_plan, *key)), Refusal):
+            raise found.copy()
+        return found
+
+    def _new_plan(self, schema: bytes, dtype: int, catalog: Catalog) -> Plan | Refusal:
+        try:
+            features = decoding.decode_schema(schema, self._limits)
+            plan = Plan(features, catalog, decoding.reply_dtype(dtype))
+        except (Refusal, DecodeError) as error:
+            return as_refusal(error).copy()
+        if (device := self._engine.device).name != "cpu" and not plan.is_search:
+            from embank_server.lookup.gpu.stages import GpuStages
+
+            GpuStages.prepare(device, plan)
+        return plan
 
     async def _wait(self, call: Call, version: int, min_version: int) -> Catalog:
         """Returns the tables that the caller may read."""

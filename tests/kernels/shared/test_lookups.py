@@ -219,12 +219,19 @@ def test_scores_at_every_dim_depend_on_their_row_and_query_alone(format):
         assert out[1] == out[16] and out[-1] == 7
 
 
-def test_a_cosine_is_nan_and_not_0_if_a_rows_norm_overflows():
-    rows = reference.quantize_rows(torch.full((1, 4), 1e30), "fp32").to(DEVICE)
-    inputs = to_device((torch.tensor([0, 1]), torch.ones(1, 4)))
-    addresses, out = addresses_of(rows, torch.tensor([0])), torch.zeros(1, device=DEVICE)
-    call_kernel("score", addresses, *inputs, FORMATS["fp32"], "cosine", out)
-    assert out.isnan().all()
+@pytest.mark.parametrize("metric", ["cosine", "l2"])
+@pytest.mark.parametrize("format", ["fp32", "bf16", "uint8", "fp8_e4m3"])
+def test_cosines_and_distances_are_right_at_any_norm(format, metric):
+    sizes = torch.tensor([0, 1e-36, 1e-25, 1e-15, 1, 1e18, 1e25, 1e37])[:, None]
+    rows = reference.quantize_rows(sizes * (torch.rand(8, 20) + 0.5), format)
+    queries, ids = sizes * (torch.rand(8, 20) + 0.5), torch.arange(64) % 8
+    lengths, out = torch.full((8,), 8), torch.zeros(64, device=DEVICE)
+    inputs, placed = to_device((reference.lengths_to_offsets(lengths), queries)), rows.to(DEVICE)
+
+    call_kernel("score", addresses_of(placed, ids), *inputs, FORMATS[format], metric, out)
+
+    expected = reference.score(rows[ids], format, lengths, queries, metric)
+    torch.testing.assert_close(out.cpu().double(), expected, rtol=2.0**-19, atol=0)
 
 
 @pytest.mark.parametrize("format", FORMATS)

@@ -32,6 +32,7 @@ from embank_kernels.cpu.vectors.values import (
     vectorized,
 )
 from embank_kernels.formats import RowFormat
+from embank_kernels.norms import LARGE_BOOST, LARGE_NORM, SMALL_BOOST, SMALL_NORM
 
 _VECTOR_BYTES = 4 * LANES
 
@@ -50,6 +51,7 @@ class _Group:
 
     def __init__(self, addresses: Value, last_index: Value, query: Value, dim: Value) -> None:
         self._addresses, self._last_index, self._query = addresses, last_index, query
+        self.boosts = scratch(dim, _VECTOR_BYTES)  # For each row; see `_boosts_for`.
         rest = dim & (LANES - 1)
         self._query_end = load(query + (dim - rest) * 4, F32, LANES, rest)
         self._inside = dim.constant(I32, list(range(LANES))) < rest.to(I32)
@@ -57,7 +59,7 @@ class _Group:
         self.products, self.squares = (scratch(dim, LANES * _VECTOR_BYTES) for _ in range(2))
 
     def start(self, first: Value, count: Value) -> None:
-        self._first, self._count = first, count
+        self._first, self.count = first, count
 
     def clear(self, sums: Value) -> None:
         for row in range(LANES):
@@ -80,15 +82,17 @@ class _Group:
 
         self._for_rows(block, add, lambda place: None)
 
-    def add_squares(self, is_distance: Value, block: Block) -> None:
+    def add_squares(self, is_distance: Value, query_boost: Value, block: Block) -> None:
         """Adds squared distances to the query or, for a cosine, the row's squares and products."""
         query = self._query_vectors(block)
         origins = [each.where(is_distance, 0) for each in query]
+        query = [each * query_boost for each in query]
 
         def add(vectors: Iterable[Value], place: Value) -> None:
             products, squares = load(self.products + place, F32), load(self.squares + place, F32)
+            boost = load(self.boosts + place // LANES, F32, lanes=0)
             for values, factors, origin in zip(vectors, query, origins, strict=True):
-                values = self._masked(block, values) - origin
+                values = (self._masked(block, values) - origin) * boost
                 products = values.multiply_add(factors, products)
                 squares = values.multiply_add(values, squares)
             store(self.products + place, products)
@@ -111,7 +115,7 @@ class _Group:
             branch(row.equals(ZERO_ROW), lambda: add_zeros(place), lambda: add(row, place))
             return []
 
-        loop(0, self._count, [], visit)
+        loop(0, self.count, [], visit)
 
     def _query_vectors(self, block: Block) -> list[Value]:
         if not block.full:
@@ -128,8 +132,12 @@ def _add_lanes(vectors: Value) -> Value:
     return reduce_each(loaded, Value.__add__)
 
 
+def _boosts_for(norms: Value) -> Value:
+    small = norms.constant(F32, SMALL_BOOST).where(norms < SMALL_NORM, 1)
+    return small.where(norms < LARGE_NORM, LARGE_BOOST)
+
+
 def _cosines(dots: Value, norms: Value, query_norm: Value) -> Value:
-    norms = norms.where(norms < math.inf, math.nan)  # Or overflow would score 0.
     cosines, one = dots / norms / query_norm, dots.constant(F32, 1)
     return (one * -1).max(one.min(cosines)).where((norms > 0) & (query_norm > 0), norms * 0)
 
@@ -141,6 +149,7 @@ def _score_bag(
     end: Int,
     last_index: Int,
     query: Int,
+    query_boost: Float,
     query_norm: Float,
     number: Int,
     dim: Int,
@@ -156,10 +165,24 @@ def _score_bag(
         return _add_lanes(group.products)
 
     def by_norms() -> Value:
-        group.clear(group.squares)
-        dots = add_up(partial(group.add_squares, metric.equals(L2)))
-        norms = _add_lanes(group.squares).sqrt()
-        return branch(metric.equals(L2), lambda: norms, lambda: _cosines(dots, norms, query_norm))
+        def add_boosted(boosts: Value) -> list[Value]:
+            store(group.boosts, boosts)
+            group.clear(group.squares)
+            dots = add_up(partial(group.add_squares, metric.equals(L2), query_boost))
+            return [dots, _add_lanes(group.squares).sqrt(), boosts]
+
+        def attempt(n: Value, last: list[Value]) -> list[Value]:
+            """The second is made only if the squares of some row have left fp32's range."""
+            is_row = n.constant(I32, list(range(LANES))) < group.count.to(I32)
+            boosts = _boosts_for(last[1]).where(is_row, 1)
+            is_needed = n.equals(0) | (abs(boosts - 1).reduce(Value.max) > 0)
+            return branch(is_needed, partial(add_boosted, boosts), lambda: last)
+
+        ones = dim.constant(F32, [1] * LANES)
+        dots, norms, boosts = loop(0, dim.constant(I64, 2), [ones, ones, ones], attempt)
+        return branch(
+            metric.equals(L2), lambda: norms / boosts, lambda: _cosines(dots, norms, query_norm)
+        )
 
     def score_group(n: Value, _: list[Value]) -> list[Value]:
         first = start + n * LANES
@@ -192,5 +215,7 @@ def score_bags(
         for column in range(dim if metric == COSINE else 0):
             value = np.float64(load_float(query + 4 * column))
             squares += value * value
-        start, end, norm = bounds[bag], bounds[bag + 1], np.float32(math.sqrt(squares))
-        _score_bag(addresses, start, end, last_index, query, norm, format, dim, metric, scores)
+        start, end, norm = bounds[bag], bounds[bag + 1], math.sqrt(squares)
+        boost = SMALL_BOOST if 0 < norm < SMALL_NORM else LARGE_BOOST if norm > LARGE_NORM else 1.0
+        boosted = np.float32(boost), np.float32(norm * boost)
+        _score_bag(addresses, start, end, last_index, query, *boosted, format, dim, metric, scores)

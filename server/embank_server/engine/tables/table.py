@@ -22,6 +22,10 @@ _SMALLEST_CHUNK_BYTES, _LARGEST_CHUNK_BYTES = 1 << 12, 1 << 26
 Int64s = NDArray[np.int64]
 
 
+def _nothing_written() -> Int64s:
+    return np.empty((2, 0), np.int64)
+
+
 @dataclass
 class _UpdateArea:
     """The memory of a table's updated rows.
@@ -32,6 +36,7 @@ class _UpdateArea:
     updated_bits: Int64s
     chunks: list[Region] = field(default_factory=list)
     entries: list[Span[Entry]] = field(default_factory=list)
+    written: Int64s = field(default_factory=_nothing_written)  # With room to grow.
     chunk_bytes: int = 0
     chunk_used_bytes: int = 0
     slots_taken: int = 0
@@ -47,6 +52,16 @@ class _UpdateArea:
             self.size_bytes += size_bytes
         self.chunk_used_bytes += wanted_bytes
         return self.chunks[-1], self.chunk_used_bytes - wanted_bytes
+
+    def note(self, count: int, ids: Int64s, addresses: Int64s) -> Int64s:
+        """Lists these rows after the first `count`, and returns the list up to them."""
+        end, old = count + len(ids), self.written
+        if end > old.shape[1]:
+            self.written = np.empty((2, max(end, count * 3 // 2)), np.int64)
+            self.written[:, :count] = old[:, :count]
+            self.size_bytes += self.written.nbytes - old.nbytes
+        self.written[0, count:end], self.written[1, count:end] = ids, addresses
+        return self.written[:, :end]
 
 
 @dataclass(frozen=True)
@@ -68,6 +83,8 @@ class LoadedTable:
     updates: _UpdateArea | None = None
     update_slots: Int64s | None = None  # Replaced as it grows; older versions keep their own.
     mirror: UpdateMirror | None = None
+    # [2, n]: the id and the address of each row that has been upserted, for a search to scan.
+    written: Int64s = field(default_factory=_nothing_written)
 
     @property
     def is_partial(self) -> bool:
@@ -121,7 +138,8 @@ class LoadedTable:
             table.descriptor(), Span(ids), entries, Span.empty(int, len(ids))
         )
         updates.slots_taken += taken
-        return replace(table, rows=self.rows + gained * self.entry.keyed)
+        listed = updates.note(self.written.shape[1], change.ids, addresses[:written])
+        return replace(table, rows=self.rows + gained * self.entry.keyed, written=listed)
 
     def without(self, ids: Int64s, device: Device) -> "LoadedTable":
         """The table with these ascending ids erased, at all versions so far. As with `changed`,

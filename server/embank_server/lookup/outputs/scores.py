@@ -36,9 +36,9 @@ class Scores:
     def problem(feature: Feature, shape: TableShape) -> str | None:
         for option in "weighted", "shared", "max_length", "side", "quantized":
             if getattr(feature, option):
-                return f"{option} does not apply to output scores"
+                return f"{option} does not apply to output {feature.output}"
         if feature.padding_id is not None:
-            return "padding_id does not apply to output scores"
+            return f"padding_id does not apply to output {feature.output}"
         return "top_k is 0, and must be at least 1" if feature.top_k == 0 else None
 
     @staticmethod
@@ -47,14 +47,15 @@ class Scores:
     ) -> str | None:
         """What is wrong with a schema that has this output."""
         candidates, *others = features
+        output = "output " + next(each.output for each in features if each.is_scored)
         if len(others) > 1 or any(not each.is_pooled for each in others):
-            return "output scores must come first, and be followed by at most one pooled feature"
+            return f"{output} must come first, and be followed by at most one pooled feature"
         if others and others[0].shared:
             return f"feature {quoted(others[0].name)}: shared does not apply to a query"
         if others and shapes[1].dim != shapes[0].dim:
             query = f"the query's table {quoted(others[0].table)} has dim {shapes[1].dim}"
             return f"{query}, but table {quoted(candidates.table)} has dim {shapes[0].dim}"
-        return None if dtype == np.float32 else f"dtype {dtype} does not apply to output scores"
+        return None if dtype == np.float32 else f"dtype {dtype} does not apply to {output}"
 
     @classmethod
     def outputs(cls, sources: Sequence[Source], dtype: np.dtype[Any]) -> list["Scores"]:

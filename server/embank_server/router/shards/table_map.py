@@ -78,6 +78,9 @@ class TableMap:
         real = resolve(self.aliases, name)
         return real if real != name or self._is_filtered else ""
 
+    def holders(self, name: str) -> list[Shard]:
+        return [each.shard for each in self._holders[resolve(self.aliases, name)]]
+
     def whole_holders(self, name: str) -> list[Shard]:
         """The live shards that hold all of a table. If only a shard that is down can answer, it
         stands in, so that the error names it."""

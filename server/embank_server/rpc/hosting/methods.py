@@ -18,8 +18,7 @@ REQUEST_TYPES = {each.name: GetMessageClass(each.input_type) for each in _DESCRI
 METHODS = {
     method.path: method
     for method in [
-        Method(f"/{SERVICE}/Lookup", is_lookup=True),
-        Method(f"/{SERVICE}/Score", is_lookup=True),
+        *(Method(f"/{SERVICE}/{rpc}", is_lookup=True) for rpc in ("Lookup", "Score", "Search")),
         Method(f"/{SERVICE}/LookupStream", reads_stream=True, writes_stream=True, is_lookup=True),
         *(Method(f"/{SERVICE}/{rpc}") for rpc in ("Convert", "Rebatch", "Pad", "ListTables")),
         *(Method(f"/{SERVICE}/{rpc}") for rpc in WRITES),

@@ -1,4 +1,4 @@
-"""A lookup as the router reads it: by the step's own decoder and checks, and without a copy."""
+"""A request outside a step, as a router or a search reads it: by the step's decoder and checks."""
 
 import ctypes
 
@@ -17,7 +17,7 @@ from embank_server.transport.interface import Bytes
 _UINT64 = 2**64 - 1
 
 
-class RoutedRequest(Request):
+class LoneRequest(Request):
     """One lookup, decoded in place.
 
     Unless it `is_usual`, protobuf must parse it, and nothing else here is valid.
