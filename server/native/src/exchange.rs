@@ -11,11 +11,11 @@ use parking_lot::Mutex;
 use pyo3::prelude::*;
 use tokio::sync::Notify;
 
-use crate::connection::Peer;
+use crate::http2::connection::Peer;
+use crate::http2::status::Status;
 use crate::hub::{Hub, Method, now_ns};
 use crate::ledger::{Account, Charge, Resource};
 use crate::queue::Place;
-use crate::status::Status;
 
 pub struct Exchange {
     pub id: u64,

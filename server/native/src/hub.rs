@@ -12,10 +12,10 @@ use pyo3::prelude::*;
 use tokio::sync::watch;
 
 use crate::exchange::{Exchange, Message};
+use crate::http2::status::Status;
 use crate::lane::Lane;
 use crate::ledger::{Held, Ledger, Share};
 use crate::queue::Newcomer;
-use crate::status::Status;
 
 /// Past this, spans are dropped: Python records them far more slowly than calls can be refused.
 const MAX_WAITING_SPANS: usize = 2048;

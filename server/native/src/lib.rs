@@ -3,25 +3,17 @@
 //! It moves and counts bytes, and knows nothing of what they mean. Python gives it the methods,
 //! the limits, the token digests and the wording of every refusal; see `transport/interface.py`.
 
-mod authority;
 mod batch;
-mod call;
-mod client_certificates;
-mod connection;
-mod cork;
 mod exchange;
 mod heartbeat;
+mod http2;
 mod hub;
-mod inflate;
 mod lane;
 mod ledger;
 mod message;
 mod queue;
-mod reader;
 mod sender;
-mod status;
 mod tls;
-mod window;
 
 use std::collections::HashMap;
 use std::os::fd::{FromRawFd, OwnedFd, RawFd};
@@ -33,14 +25,14 @@ use pyo3::prelude::*;
 use tokio::sync::watch;
 
 use crate::batch::Batch;
-use crate::connection::Acceptor;
 use crate::exchange::Message;
 use crate::heartbeat::Heartbeat;
+use crate::http2::connection::Acceptor;
+use crate::http2::status::Status;
 use crate::hub::{Hub, Rules, Span, Verdicts};
 use crate::lane::{Lane, Runner, Size, Thread};
 use crate::ledger::Ledger;
 use crate::message::PyMessage;
-use crate::status::Status;
 
 /// How long the watchdog serves one thread's sockets before it turns to the next.
 const STAND_IN: Duration = Duration::from_millis(5);

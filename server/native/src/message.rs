@@ -13,8 +13,8 @@ use pyo3::types::PyMemoryView;
 use pyo3::{IntoPyObjectExt, ffi};
 
 use crate::exchange::{Exchange, Message, Part, Role};
+use crate::http2::status::Status;
 use crate::ledger::{Charge, Resource};
-use crate::status::Status;
 
 pub type Shared = Arc<Mutex<Option<Message>>>;
 

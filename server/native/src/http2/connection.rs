@@ -18,14 +18,14 @@ use tokio::select;
 use tokio::sync::Notify;
 use tokio::time::{sleep, timeout};
 
-use crate::call::{self, sleep_for};
-use crate::cork::Cork;
+use crate::http2::call::{self, sleep_for};
+use crate::http2::cork::Cork;
+use crate::http2::window::Window;
 use crate::hub::{Hub, now_ns};
 use crate::lane::Thread;
 use crate::ledger::Account;
 use crate::ledger::Resource::{Requests, Streams};
 use crate::tls::Tls;
-use crate::window::Window;
 
 const HANDSHAKE_TIMEOUT: Duration = Duration::from_secs(10);
 const ACCEPT_RETRY: Duration = Duration::from_millis(20);

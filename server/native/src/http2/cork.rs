@@ -15,7 +15,7 @@ use tokio::io::{AsyncRead, AsyncReadExt, AsyncWrite, ReadBuf, copy, sink};
 use tokio::task::{JoinHandle, yield_now};
 use tokio::time::timeout;
 
-use crate::authority::AuthorityFilter;
+use crate::http2::authority::AuthorityFilter;
 
 const CAPACITY: usize = 64 << 10;
 /// `h2` reads all that it can, and a call takes memory before it is admitted or refused. So after

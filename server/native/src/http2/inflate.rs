@@ -5,7 +5,7 @@ use std::sync::Arc;
 
 use flate2::bufread::{MultiGzDecoder, ZlibDecoder};
 
-use crate::status::{self, Status};
+use crate::http2::status::{self, Status};
 
 /// Both are limited, since a message can take long and give nothing: it may be all empty blocks.
 const STEP_IN_BYTES: usize = 32 << 10;

@@ -1,5 +1,7 @@
 //! TLS handshakes, with the PEM files that Python has read.
 
+mod client_certificates;
+
 use std::error::Error;
 use std::io::ErrorKind;
 use std::net::TcpStream;
@@ -19,7 +21,7 @@ use tokio_rustls::rustls::sign::{CertifiedKey, SingleCertAndKey};
 use tokio_rustls::rustls::{ServerConfig, crypto};
 use tokio_rustls::server::TlsStream;
 
-use crate::client_certificates::Verifier;
+use crate::tls::client_certificates::Verifier;
 
 #[pyclass(frozen)]
 pub struct Tls {

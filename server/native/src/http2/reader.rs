@@ -10,9 +10,9 @@ use h2::RecvStream;
 use tokio::time::{Instant, timeout};
 
 use crate::exchange::{Exchange, Hold, Message, Role};
-use crate::inflate::Inflater;
+use crate::http2::inflate::Inflater;
+use crate::http2::status::{self, Status};
 use crate::ledger::{Charge, Resource};
-use crate::status::{self, Status};
 
 /// Moving less than this in `stall_s` is a stall, so that a trickle cannot hold memory for ever.
 pub const PROGRESS_BYTES: usize = 64 << 10;

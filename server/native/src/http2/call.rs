@@ -12,12 +12,12 @@ use ring::digest::{SHA256, digest};
 use tokio::select;
 use tokio::time::{Instant, sleep, sleep_until};
 
-use crate::connection::Peer;
 use crate::exchange::{Exchange, Outgoing, Role};
+use crate::http2::connection::Peer;
+use crate::http2::reader::{PROGRESS_BYTES, Reader};
+use crate::http2::status::{self, Status, parse_timeout};
 use crate::hub::{Hub, now_ns};
 use crate::ledger::Resource;
-use crate::reader::{PROGRESS_BYTES, Reader};
-use crate::status::{self, Status, parse_timeout};
 
 /// A longer timeout is as good as none, and would overflow a clock.
 const LONGEST_TIMEOUT: Duration = Duration::from_secs(1 << 30);
