@@ -12,7 +12,7 @@ unexport PYTHONDONTWRITEBYTECODE
 
 CRATE := --manifest-path server/native/Cargo.toml
 
-.PHONY: tools demo test test-slow lint crate compare compare-kernels stubs gpu-check gpu-wheels image-check fuzz \
+.PHONY: tools demo test test-slow lint crate compare compare-kernels stubs reference gpu-check gpu-wheels image-check fuzz \
 	constraints dist
 
 demo: .venv/demo .venv/embank
@@ -54,6 +54,10 @@ constraints: .venv/pip
 	$(BIN)/pip install -q --dry-run --ignore-installed --report .venv/resolved.json \
 	  --group dev --group dist --group fuzz
 	$(BIN)/python .ci/constraints.py < .venv/resolved.json > constraints.txt
+
+# Writes docs/reference/ from the commands' help, the docstrings, the proto files and the metrics.
+reference: .venv/dev .venv/embank
+	$(BIN)/python -m docs.reference.generate
 
 compare: .venv/dev .venv/embank .venv-peers/ready
 	$(BIN)/python -m benchmarks.compare $(ARGS)

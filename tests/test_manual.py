@@ -14,6 +14,7 @@ import torch
 import trustme
 import yaml
 
+from docs.reference import generate
 from embank import Client, __version__
 from embank_server import Table, publish
 from embank_server.monitoring.metrics import RouterMetrics, ServerMetrics
@@ -21,12 +22,12 @@ from embank_server.store.reader import Store
 from harness.servers import ROOT
 from harness.tools import tool
 from tests.deploy.helm.chart import pod_of, render
-from tests.support.manual import PROGRAMS, Shell, blocks, commands, text_of
+from tests.support.manual import PROGRAMS, Shell, blocks, commands
 
-PAGES = [ROOT / "README.md", ROOT / "CONTRIBUTING.md", *sorted(ROOT.glob("docs/*.md"))]
+PAGES = sorted([*ROOT.glob("*.md"), *ROOT.glob("docs/**/*.md")])
 ROWS = np.random.default_rng(0).standard_normal((1030, 64), np.float32)
 SOURCE_FOLDERS = (
-    *("client", "deploy", "examples", "kernels", "proto", "server"),
+    *("client", "deploy", "docs", "examples", "kernels", "proto", "server"),
     *("benchmarks", "harness", "tests"),
 )
 SOURCE_SUFFIXES = ".py", ".rs", ".proto", ".yaml"
@@ -78,15 +79,23 @@ def test_the_flags_that_the_guides_name_exist():
     flags = {flag for each in parameters for flag in each.opts + each.secondary_opts}
     of_other_programs = {"--build-arg", "--gpus", "--target", "--help"}
     for page in PAGES:
-        if page.name != "benchmarks.md":
+        if page.name not in ("benchmarks.md", "CHANGELOG.md"):
             named = re.findall(r"`(?:embank[\w -]*? )?(--[a-z][\w-]*)", page.read_text("utf-8"))
             assert set(named) - of_other_programs <= flags, page.name
 
 
-def test_the_documented_metrics_are_those_that_exist():
+def test_the_metrics_that_the_guides_name_exist():
     exported = {each.name for kind in (ServerMetrics, RouterMetrics) for each in kind().read()}
-    named = set(re.findall(r"`(embank_\w+)`", text_of("operations.md")))
-    assert named == {name for name in exported if name.startswith("embank_")}
+    for page in PAGES:
+        named = re.findall(r"`(embank_(?!server|kernels)\w+)`", page.read_text("utf-8"))
+        assert set(named) <= exported, page.name
+
+
+def test_the_reference_is_what_the_code_says():
+    pages = generate.pages()
+    assert set(pages) == set(generate.FOLDER.glob("*.md"))
+    stale = [path.name for path, text in pages.items() if path.read_text("utf-8") != text]
+    assert not stale, "run `make reference`"
 
 
 def test_the_kernels_page():
