@@ -21,12 +21,12 @@ from benchmarks.serving.lookups import publish_tables, table_name
 from benchmarks.serving.tables import Bags, chunks, expected
 from benchmarks.workloads import RANK, SINGLE, Workload
 from embank import Batch, Client, Feature
-from embank.batches import Buffers
 from embank.bench.generator import Load
 from embank.bench.native import NativeSender
 from embank.bench.sender import Target
-from embank.features import schema_of
-from embank.table_calls import encode_lookup
+from embank.inputs.batches import Buffers
+from embank.inputs.features import schema_of
+from embank.methods.table_calls import encode_lookup
 from harness.meters import cpu_seconds
 from harness.servers import serve
 

@@ -24,9 +24,9 @@ from benchmarks.workloads import Workload
 from embank.bench.generator import Load
 from embank.bench.native import NativeSender
 from embank.bench.sender import Target
-from embank.channels import SERVICE, Endpoint
+from embank.protobuf.wire import encode_tensor
+from embank.transport.channels import SERVICE, Endpoint
 from embank.v1 import transform_pb2 as pb
-from embank.wire import encode_tensor
 from embank_kernels import cpu
 from embank_kernels.formats import FORMATS
 from harness.meters import cpu_seconds

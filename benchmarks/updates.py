@@ -39,13 +39,13 @@ import psutil
 from benchmarks.measure import Figure, print_table, verdict
 from benchmarks.workloads import RANK
 from embank import AsyncClient, Client, Feature
-from embank.batches import Buffers
 from embank.bench.generator import Generator, Load, run_on_time
 from embank.bench.processes import Generators
 from embank.bench.sender import Target
 from embank.bench.tally import Tally
-from embank.features import schema_of
-from embank.table_calls import encode_lookup
+from embank.inputs.batches import Buffers
+from embank.inputs.features import schema_of
+from embank.methods.table_calls import encode_lookup
 from embank_kernels.formats import UINT8
 from embank_server import Table, erase, publish, upsert
 from embank_server.store.log.history import Retention

@@ -18,9 +18,9 @@ from urllib.parse import urlsplit
 import grpc
 import numpy as np
 
+from embank.protobuf.wire import encode_tensor, field_header
 from embank.v1 import lookup_pb2 as pb
 from embank.v1.table_pb2 import UpsertRequest
-from embank.wire import encode_tensor, field_header
 from embank_server import Table
 from embank_server.store.files import locked
 from embank_server.store.layout import Layout

@@ -8,9 +8,9 @@ import numpy as np
 import pytest
 from google.rpc import error_details_pb2, status_pb2
 
+from embank.protobuf.wire import encode_tensor
 from embank.v1 import lookup_pb2 as pb
 from embank.v1.embeddings_pb2_grpc import EmbeddingsStub
-from embank.wire import encode_tensor
 
 OPTIONS = [("grpc.max_receive_message_length", -1), ("grpc.use_local_subchannel_pool", 1)]
 

@@ -13,7 +13,7 @@ from embank import Client, __version__
 from harness.servers import ROOT, serve
 from harness.tools import tool
 
-PROTOBUF = ["grpc", "google", "embank.v1", "embank.wire"]
+PROTOBUF = ["grpc", "google", "embank.v1", "embank.protobuf"]
 RPC = ["embank_server.rpc", "embank_server.router", "embank_server.cli"]
 
 # What the modules in a folder must not import.

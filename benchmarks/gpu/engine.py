@@ -18,8 +18,8 @@ from benchmarks.gpu.part import DEVICE, report, run_sections, sized, time_us
 from benchmarks.measure import Figure
 from benchmarks.workloads import RANK
 from embank import Batch, Feature
-from embank.replies import Reply
-from embank.wire import decode_tensor
+from embank.protobuf.wire import decode_tensor
+from embank.results.replies import Reply
 from embank_kernels.formats import UINT8
 from embank_server import Table, publish
 from embank_server.engine.devices.cpu import CpuDevice

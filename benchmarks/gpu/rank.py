@@ -12,13 +12,13 @@ import numpy as np
 from benchmarks.measure import Figure
 from benchmarks.workloads import Workload
 from embank import Feature
-from embank.arrays import REPLY_DTYPES
 from embank.bench.generator import Load
 from embank.bench.processes import Generators
 from embank.bench.sender import Target
-from embank.features import schema_of
+from embank.inputs.arrays import REPLY_DTYPES
+from embank.inputs.features import schema_of
+from embank.protobuf.wire import encode_tensor
 from embank.v1 import lookup_pb2 as pb
-from embank.wire import encode_tensor
 from embank_server import Table, publish
 from embank_server.engine.devices.device import Device
 from embank_server.engine.devices.host_limits import usable_cores

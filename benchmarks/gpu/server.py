@@ -14,8 +14,8 @@ from benchmarks.gpu import rank as gpu_rank
 from benchmarks.gpu.part import PATIENT, SERVER_MODULE, report, run_sections, sized
 from benchmarks.measure import Figure
 from benchmarks.workloads import LONG, RANK, SINGLE, Workload
+from embank.protobuf.wire import decode_tensor
 from embank.v1.lookup_pb2 import Pooled
-from embank.wire import decode_tensor
 from harness.servers import Server, serve
 
 SATURATING = sized(192, 2)

@@ -9,9 +9,9 @@ from numpy.typing import NDArray
 from benchmarks.serving.links import Message
 from benchmarks.serving.tables import Bags, chunks
 from benchmarks.workloads import Workload
+from embank.protobuf.wire import encode_tensor
 from embank.v1 import lookup_pb2 as pb
 from embank.v1 import tensor_pb2
-from embank.wire import encode_tensor
 from embank_server import Table, publish
 
 KeyOf = Callable[[NDArray[np.int64]], NDArray[np.int64]]  # From row numbers to ids.

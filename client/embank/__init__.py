@@ -5,8 +5,6 @@ from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
     from embank.async_client import AsyncClient
-    from embank.batches import Batch
-    from embank.channels import Tls
     from embank.client import Client
     from embank.errors import (
         AccessDenied,
@@ -18,11 +16,13 @@ if TYPE_CHECKING:
         Overloaded,
         Unavailable,
     )
-    from embank.features import Feature
-    from embank.ids import Hashed, StringIds, hash_id
-    from embank.quantized import Quantized
-    from embank.replies import Erasure, Reply, TableInfo
-    from embank.scoring import Bag, Scores
+    from embank.inputs.batches import Batch
+    from embank.inputs.features import Feature
+    from embank.inputs.ids import Hashed, StringIds, hash_id
+    from embank.methods.scoring import Bag, Scores
+    from embank.results.quantized import Quantized
+    from embank.results.replies import Erasure, Reply, TableInfo
+    from embank.transport.channels import Tls
 
 __version__ = "0.2.0"
 __all__ = [
@@ -53,19 +53,19 @@ __all__ = [
 # The other names are errors.
 _MODULES = {
     "AsyncClient": "async_client",
-    "Bag": "scoring",
-    "Batch": "batches",
+    "Bag": "methods.scoring",
+    "Batch": "inputs.batches",
     "Client": "client",
-    "Erasure": "replies",
-    "Feature": "features",
-    "Hashed": "ids",
-    "Quantized": "quantized",
-    "Reply": "replies",
-    "Scores": "scoring",
-    "StringIds": "ids",
-    "TableInfo": "replies",
-    "Tls": "channels",
-    "hash_id": "ids",
+    "Erasure": "results.replies",
+    "Feature": "inputs.features",
+    "Hashed": "inputs.ids",
+    "Quantized": "results.quantized",
+    "Reply": "results.replies",
+    "Scores": "methods.scoring",
+    "StringIds": "inputs.ids",
+    "TableInfo": "results.replies",
+    "Tls": "transport.channels",
+    "hash_id": "inputs.ids",
 }
 
 if not TYPE_CHECKING:

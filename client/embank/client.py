@@ -10,11 +10,12 @@ from typing import Any, Concatenate, ParamSpec, Self, TypeVar
 
 import grpc
 
-from embank import forks, scoring, table_calls, tensor_calls
-from embank.bundles import Bundles, StreamEnded, stream_deadline_error
-from embank.calls import Call, Remote, Session
 from embank.errors import EmbankError, call_error, closed_error
-from embank.pool import Pool
+from embank.methods import scoring, table_calls, tensor_calls
+from embank.transport import forks
+from embank.transport.bundles import Bundles, StreamEnded, stream_deadline_error
+from embank.transport.calls import Call, Remote, Session
+from embank.transport.pool import Pool
 
 P = ParamSpec("P")
 T = TypeVar("T")

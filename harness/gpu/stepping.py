@@ -4,9 +4,9 @@ import ctypes
 
 import numpy as np
 
-from embank.features import schema_of
+from embank.inputs.features import schema_of
+from embank.protobuf.wire import encode_tensor
 from embank.v1 import lookup_pb2 as pb
-from embank.wire import encode_tensor
 from embank_server.engine.following.loader import Loader, NewErasures
 from embank_server.engine.tables.snapshot import Snapshot
 from embank_server.errors import Refusal

@@ -11,8 +11,8 @@ import numpy as np
 from google.rpc import error_details_pb2, status_pb2
 
 from embank import AsyncClient, Client
+from embank.protobuf.wire import decode_tensor, encode_tensor
 from embank.v1 import embeddings_pb2_grpc, lookup_pb2, table_pb2
-from embank.wire import decode_tensor, encode_tensor
 
 
 class Echo(embeddings_pb2_grpc.EmbeddingsServicer):

@@ -7,10 +7,10 @@ import pytest
 import torch
 
 from embank import Batch, Feature, InvalidRequest, hash_id
-from embank.calls import Session
-from embank.table_calls import lookup
+from embank.methods.table_calls import lookup
+from embank.protobuf.wire import decode_tensor
+from embank.transport.calls import Session
 from embank.v1 import lookup_pb2, tensor_pb2
-from embank.wire import decode_tensor
 
 FEATURES = [Feature("a", weighted=True), Feature("user", shared=True), Feature("b")]
 BAGS = {"b": [[6], [7]], "a": [[1, 2], []], "user": [[3, 4, 5]]}

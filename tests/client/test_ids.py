@@ -7,7 +7,7 @@ import pytest
 import torch
 
 from embank import Feature, InvalidRequest, NotFound, hash_id
-from embank.ids import as_ids
+from embank.inputs.ids import as_ids
 from tests.client.tables import ROWS
 
 EDGES = [0, 5, 2**53 + 1, 2**63 - 1, 2**63, 2**63 + 1, 2**64 - 1]

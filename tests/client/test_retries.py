@@ -8,7 +8,7 @@ import pytest
 from grpc import StatusCode
 
 import embank
-from embank.calls import LONGEST_PAUSE_S, Call, Session
+from embank.transport.calls import LONGEST_PAUSE_S, Call, Session
 from tests.client.fakes import Echo, serving
 
 OVERLOADED = StatusCode.RESOURCE_EXHAUSTED, "OVERLOADED_RETRY"

@@ -7,7 +7,7 @@ import pytest
 from grpc import StatusCode
 
 import embank
-from embank.bundles import MAX_BUNDLE_BYTES, Bundles
+from embank.transport.bundles import MAX_BUNDLE_BYTES, Bundles
 from embank.v1 import lookup_pb2
 from tests.client.fakes import Echo, fail, serving
 

@@ -1,6 +1,6 @@
 import pytest
 
-from embank.table_names import table_names
+from embank.names.table_names import table_names
 
 NAMES = {
     "items.weight": "items.weight",

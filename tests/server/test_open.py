@@ -12,7 +12,7 @@ import pytest
 
 import embank_server
 from embank import Client, EmbankError, Feature, InvalidRequest, Quantized, Unavailable
-from embank.arrays import REPLY_DTYPES
+from embank.inputs.arrays import REPLY_DTYPES
 from embank_server import StoreError, Table, erase, publish, upsert
 from harness.servers import serve, wait_until
 from tests.server.rpc import model, scores

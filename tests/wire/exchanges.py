@@ -2,10 +2,10 @@
 
 import numpy as np
 
+from embank.protobuf.wire import encode_tensor
 from embank.v1 import lookup_pb2 as lookup
 from embank.v1 import table_pb2 as table
 from embank.v1 import transform_pb2 as transform
-from embank.wire import encode_tensor
 
 
 def tensor(dtype, values):

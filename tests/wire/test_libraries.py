@@ -6,8 +6,8 @@ from contextlib import ExitStack, closing
 import numpy as np
 import pytest
 
+from embank.protobuf.wire import decode_tensor
 from embank.v1 import lookup_pb2 as pb
-from embank.wire import decode_tensor
 from embank_server import Table, publish, upsert
 from harness.raw import answers, bundle, lookup_request
 from harness.servers import serve, wait_until

@@ -12,7 +12,7 @@ import numpy as np
 import pytest
 from google.protobuf.message import DecodeError
 
-from embank.calls import WRITES
+from embank.transport.calls import WRITES
 from embank.v1 import lookup_pb2 as pb
 from embank.v1.transform_pb2 import ConvertRequest
 from embank_server.rpc.hosting.methods import SERVICE

@@ -18,9 +18,9 @@ from embank.bench import generator
 from embank.bench.generator import NOT_SENT, PROGRESS_EVERY_S, Load
 from embank.bench.sender import ASK_FOR_STAGE_TIMES, STAGE_TIMES_EVERY, Target
 from embank.bench.tally import Tally
-from embank.bundles import MAX_BUNDLE_BYTES
-from embank.channels import SERVICE, Endpoint, Tls
 from embank.errors import EmbankError, call_error, stream_error
+from embank.transport.bundles import MAX_BUNDLE_BYTES
+from embank.transport.channels import SERVICE, Endpoint, Tls
 from embank.v1 import lookup_pb2 as pb
 from embank.v1.error_pb2 import Error
 

@@ -9,11 +9,11 @@ from typing import Self
 import grpc
 
 from embank.async_client import AsyncStream, close_pool
-from embank.bundles import StreamEnded
-from embank.channels import Endpoint, Tls
 from embank.errors import call_error
-from embank.fields import integer_field, read_fields
-from embank.pool import Pool
+from embank.protobuf.fields import integer_field, read_fields
+from embank.transport.bundles import StreamEnded
+from embank.transport.channels import Endpoint, Tls
+from embank.transport.pool import Pool
 from embank.v1.lookup_pb2 import LookupRequest, LookupResponse, StageTime
 
 # Few requests ask for stage times, so that asking does not change the figures.

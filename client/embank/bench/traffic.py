@@ -9,11 +9,11 @@ from pathlib import Path
 import numpy as np
 from numpy.typing import NDArray
 
-from embank.batches import Buffers, flatten
 from embank.errors import InvalidRequest
-from embank.features import Feature, Missing, Output, Schema, schema_of
-from embank.replies import TableInfo
-from embank.table_calls import encode_lookup
+from embank.inputs.batches import Buffers, flatten
+from embank.inputs.features import Feature, Missing, Output, Schema, schema_of
+from embank.methods.table_calls import encode_lookup
+from embank.results.replies import TableInfo
 
 # Requests are made beforehand and sent round and round. With this many ids, their rows have left
 # the server's CPU caches before they come again.

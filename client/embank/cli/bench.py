@@ -8,8 +8,8 @@ from typing import Any
 import click
 from click.core import ParameterSource
 
-from embank.arrays import REPLY_DTYPES
 from embank.cli.connecting import FILE, FiniteFloat, connecting
+from embank.inputs.arrays import REPLY_DTYPES
 
 COUNT = click.IntRange(1)
 PLOT_SUFFIXES = (".png", ".svg", ".pdf")

@@ -92,7 +92,7 @@ def score(
 ) -> None:
     """Scores candidates against a query: on each line an id, a tab and the score."""
     from embank import Client
-    from embank.ids import as_ids
+    from embank.inputs.ids import as_ids
 
     candidates = [read_id(word, strings) for word in words]
     with Client(**server, max_retries=RETRIES, connections=1) as client:

@@ -11,19 +11,19 @@ from weakref import WeakValueDictionary
 import torch
 from torch import Tensor
 
-from embank.arrays import CODE_DTYPES, REPLY_DTYPES
 from embank.async_client import AsyncClient
-from embank.batches import Batch
-from embank.calls import Session
-from embank.channels import Tls
 from embank.client import Client
 from embank.errors import FailedPrecondition, InvalidRequest
-from embank.features import Feature
-from embank.options import choose
-from embank.quantized import Quantized
-from embank.replies import Reply, TableInfo
-from embank.table_calls import STOCHASTIC, Rounding
+from embank.inputs.arrays import CODE_DTYPES, REPLY_DTYPES
+from embank.inputs.batches import Batch
+from embank.inputs.features import Feature
+from embank.inputs.options import choose
+from embank.methods.table_calls import STOCHASTIC, Rounding
+from embank.results.quantized import Quantized
+from embank.results.replies import Reply, TableInfo
 from embank.torch.decoding import as_tensor
+from embank.transport.calls import Session
+from embank.transport.channels import Tls
 
 _numbers = count(1)  # Two clients may differ in nothing but their tokens.
 _given: WeakValueDictionary[str, Any] = WeakValueDictionary()

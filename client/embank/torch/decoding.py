@@ -6,10 +6,10 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from embank.quantized import PACKED_BITS
+from embank.results.quantized import PACKED_BITS
 
 if TYPE_CHECKING:
-    from embank.quantized import Quantized
+    from embank.results.quantized import Quantized
 
 
 def as_tensor(array: "NDArray[Any] | torch.Tensor") -> torch.Tensor:

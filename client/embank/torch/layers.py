@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from embank.table_names import torchrec_name, unwrapped_key
+from embank.names.table_names import torchrec_name, unwrapped_key
 from embank.torch import weights
 from embank.torch.connections import Connection
 from embank.torch.forwards import Forward

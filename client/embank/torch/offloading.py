@@ -12,18 +12,18 @@ import torch
 from torch import Tensor, nn
 from torch._dynamo import OptimizedModule
 
-from embank.calls import Session
 from embank.errors import InvalidRequest
-from embank.features import MISSING, Missing
-from embank.ids import as_id
-from embank.options import choose
-from embank.table_calls import Rounding
+from embank.inputs.features import MISSING, Missing
+from embank.inputs.ids import as_id
+from embank.inputs.options import choose
+from embank.methods.table_calls import Rounding
 from embank.torch import layers
 from embank.torch.connections import Connection
 from embank.torch.forwards import Forward, forward_obstacle
 from embank.torch.layers import Kind, Plain, library_class, put
 from embank.torch.tables import ModelTable, find_served, unknown_ids
 from embank.torch.trial import memory_of, restored_on_error, try_forward
+from embank.transport.calls import Session
 
 Model = TypeVar("Model", bound=nn.Module)
 

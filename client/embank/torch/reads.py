@@ -15,11 +15,11 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from embank import features as sdk
-from embank.batches import Batch
 from embank.errors import EmbankError, FailedPrecondition, InvalidRequest, Overloaded
-from embank.quantized import Quantized
-from embank.replies import Reply
+from embank.inputs import features as sdk
+from embank.inputs.batches import Batch
+from embank.results.quantized import Quantized
+from embank.results.replies import Reply
 from embank.torch import connections
 
 # Bags of different batch sizes share a request by being filled up with empty ones. Past this many,

@@ -6,8 +6,8 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from embank.errors import InvalidRequest, NotFound
-from embank.features import Missing
-from embank.replies import TableInfo
+from embank.inputs.features import Missing
+from embank.results.replies import TableInfo
 from embank.torch.connections import Connection
 
 USUAL_FALLBACK_ID = -1

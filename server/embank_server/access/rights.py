@@ -4,7 +4,7 @@ from collections.abc import Iterable, Sequence
 from functools import lru_cache
 from weakref import WeakKeyDictionary
 
-from embank.aliases import resolve
+from embank.names.aliases import resolve
 from embank_server.access.globs import covers
 from embank_server.engine.tables.catalog import Catalog
 from embank_server.errors import Refusal, quoted, table_not_found

@@ -58,7 +58,7 @@ def rows(
 
     The exit status is 1 if the table lacks any of the IDS.
     """
-    from embank.ids import as_ids
+    from embank.inputs.ids import as_ids
     from embank_server.store.listing import read_values
     from embank_server.store.tables.arrays import check_id_kind, naming_table
 

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from embank.arrays import check_fits
+from embank.inputs.arrays import check_fits
 from embank_kernels import checks, cpu
 from embank_kernels.backend import Keep, Scaling, Side
 from embank_kernels.cpu.arrays import DTYPES, Array

@@ -9,9 +9,9 @@ from functools import partial, wraps
 from pathlib import Path
 from typing import Any, Concatenate, ParamSpec, Self, TypeVar
 
-from embank import scoring, table_calls
-from embank.calls import Call, Session
 from embank.errors import EmbankError, InvalidRequest, Unavailable, closed_error, stream_error
+from embank.methods import scoring, table_calls
+from embank.transport.calls import Call, Session
 from embank.v1.table_pb2 import ListTablesRequest
 from embank_server.access.rights import Rights
 from embank_server.engine.devices.choice import device_names, open_device

@@ -2,9 +2,9 @@
 
 from typing import Any
 
-from embank.features import Schema
-from embank.quantized import Quantized
-from embank.replies import Reply
+from embank.inputs.features import Schema
+from embank.results.quantized import Quantized
+from embank.results.replies import Reply
 from embank_server.lookup.outputs.coded import reply_format
 from embank_server.lookup.outputs.pooled import Pooled
 from embank_server.lookup.outputs.sequences import Jagged, Padded

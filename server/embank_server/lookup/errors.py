@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from embank.arrays import PAST_FP16
+from embank.inputs.arrays import PAST_FP16
 from embank_server.errors import Refusal, invalid, no_room, quoted, too_large
 from embank_server.limits import Limits
 from embank_server.lookup.plan import Plan

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from embank.fields import integer_field
+from embank.protobuf.fields import integer_field
 from embank.v1.lookup_pb2 import LookupRequest
 from embank_server.errors import Refusal
 from embank_server.monitoring.metrics import RouterMetrics

@@ -10,10 +10,10 @@ from typing import Any
 
 import numpy as np
 
-from embank.fields import tensor_header
+from embank.protobuf.fields import tensor_header
+from embank.protobuf.wire import FORMAT_NAMES
 from embank.v1 import lookup_pb2 as pb
 from embank.v1.tensor_pb2 import Tensor
-from embank.wire import FORMAT_NAMES
 from embank_kernels.cpu.entry import EntryPoint, subroutine
 from embank_kernels.cpu.jit import routine
 from embank_kernels.formats import FORMATS

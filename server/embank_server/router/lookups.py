@@ -11,7 +11,7 @@ from functools import partial
 from time import monotonic_ns
 from typing import Any, TypeVar
 
-from embank.arrays import PAST_FP16
+from embank.inputs.arrays import PAST_FP16
 from embank.v1.lookup_pb2 import LookupRequest, LookupResponse, LookupStreamResponse
 from embank_kernels.records import Span
 from embank_server.access.rights import UNLIMITED, ListedRights, Rights

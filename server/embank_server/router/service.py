@@ -5,7 +5,7 @@ import logging
 from collections.abc import Callable, Collection, Hashable, Mapping
 from time import perf_counter
 
-from embank.calls import WRITES
+from embank.transport.calls import WRITES
 from embank.v1.table_pb2 import EraseRequest, ListTablesRequest, ListTablesResponse, UpsertRequest
 from embank_kernels import cpu
 from embank_server.access.rights import Rights

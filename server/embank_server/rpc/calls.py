@@ -8,8 +8,8 @@ from concurrent.futures import Future
 from time import monotonic, monotonic_ns
 from typing import Any, TypeVar
 
+from embank.protobuf.wire import field_header
 from embank.v1.lookup_pb2 import LookupStreamResponse, TaggedResponse
-from embank.wire import field_header
 from embank_server.access.callers import Callers
 from embank_server.access.rights import Rights
 from embank_server.access.usage import Usage

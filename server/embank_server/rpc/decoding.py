@@ -9,10 +9,10 @@ from google.protobuf import descriptor_pb2, descriptor_pool, message_factory
 from google.protobuf.unknown_fields import UnknownFieldSet
 from numpy.typing import NDArray
 
-from embank.fields import tensor_header
+from embank.protobuf.fields import tensor_header
+from embank.protobuf.wire import DTYPES, decode_tensor, field_header
 from embank.v1 import error_pb2, lookup_pb2, tensor_pb2
 from embank.v1.tensor_pb2 import Tensor
-from embank.wire import DTYPES, decode_tensor, field_header
 from embank_kernels.backend import Keep, Metric, Side
 from embank_server.errors import invalid, quoted, too_large
 from embank_server.limits import Limits

@@ -11,8 +11,8 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from embank.protobuf.wire import DTYPES, decode_tensor
 from embank.v1.tensor_pb2 import Tensor
-from embank.wire import DTYPES, decode_tensor
 from embank_kernels.cpu.entry import Address, EntryPoint, Int64s
 from embank_kernels.cpu.jit import routine
 from embank_server.lookup.protobuf.wire import (

@@ -5,10 +5,10 @@ from functools import partial
 from typing import Any, cast
 
 from embank import Erasure, Hashed
-from embank.aliases import named_by
-from embank.ids import as_ids
+from embank.inputs.ids import as_ids
+from embank.names.aliases import named_by
+from embank.protobuf.wire import FORMAT_NUMBERS, encode_tensor
 from embank.v1 import table_pb2 as pb
-from embank.wire import FORMAT_NUMBERS, encode_tensor
 from embank_server.access.rights import Rights
 from embank_server.engine.engine import Engine
 from embank_server.engine.tables.snapshot import Snapshot

@@ -9,11 +9,11 @@ from typing import NamedTuple
 
 import numpy as np
 
-from embank import pieces
-from embank.fields import field_numbers, integer_field
-from embank.pieces import Pieces
+from embank.protobuf import pieces
+from embank.protobuf.fields import field_numbers, integer_field
+from embank.protobuf.pieces import Pieces
+from embank.protobuf.wire import DTYPE_NUMBERS, FORMAT_NAMES
 from embank.v1 import transform_pb2 as pb
-from embank.wire import DTYPE_NUMBERS, FORMAT_NAMES
 from embank_kernels.backend import Scaling
 from embank_kernels.cpu.arrays import DTYPES
 from embank_kernels.formats import FORMATS, RowFormat

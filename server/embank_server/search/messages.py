@@ -6,9 +6,9 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from embank.fields import tensor_header
+from embank.protobuf.fields import tensor_header
+from embank.protobuf.wire import DTYPE_NUMBERS
 from embank.v1 import lookup_pb2 as pb
-from embank.wire import DTYPE_NUMBERS
 from embank_server.errors import invalid
 from embank_server.limits import Limits
 from embank_server.lookup.errors import array_of, reply_too_large

@@ -11,7 +11,7 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from embank.aliases import named_by, resolve
+from embank.names.aliases import named_by, resolve
 from embank_kernels import cpu
 from embank_kernels.formats import FP32
 from embank_server.store.erasure.erased import Int64s, locate

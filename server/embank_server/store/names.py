@@ -3,7 +3,7 @@
 from collections.abc import Collection, Iterable, Mapping
 from fnmatch import fnmatchcase
 
-from embank.aliases import MAX_NAME_BYTES
+from embank.names.aliases import MAX_NAME_BYTES
 from embank_server.store.errors import InvalidInput
 from embank_server.store.log.commits import Metadata
 

@@ -8,7 +8,7 @@ from typing import Any, BinaryIO
 
 import numpy as np
 
-from embank.aliases import Aliases, resolve
+from embank.names.aliases import Aliases, resolve
 from embank_server.store.backends.backend import Backend
 from embank_server.store.backends.opening import open_backend
 from embank_server.store.erasure import spares

@@ -6,8 +6,8 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 
-from embank.arrays import as_array
-from embank.ids import ids_of_one_kind
+from embank.inputs.arrays import as_array
+from embank.inputs.ids import ids_of_one_kind
 from embank_server.store.tables.arrays import naming_table
 from embank_server.training.owners import RowIds
 

@@ -11,7 +11,7 @@ import torch.distributed as dist
 from torch import nn
 
 from embank import Client
-from embank.ids import as_ids
+from embank.inputs.ids import as_ids
 from embank_kernels.formats import row_format
 from embank_server.importers.source import listing
 from embank_server.store.api import upsert

@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from embank.arrays import as_values
+from embank.inputs.arrays import as_values
 from embank_server.training.changes.dirty_rows import NO_IDS, Int64s
 from embank_server.training.changes.fingerprints import Fingerprints
 from embank_server.training.changes.lookups import Lookups

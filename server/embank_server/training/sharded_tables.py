@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from embank.ids import Hashed
+from embank.inputs.ids import Hashed
 from embank_server.store.errors import InvalidInput
 from embank_server.training.changes.dirty_rows import NO_IDS, Int64s
 from embank_server.training.ranks import Ranks

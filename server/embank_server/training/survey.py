@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 from torch import Tensor, nn
 
-from embank.table_names import table_names, torchrec_name
+from embank.names.table_names import table_names, torchrec_name
 from embank_server.store.errors import InvalidInput
 from embank_server.training.changes.fingerprints import Fingerprints
 from embank_server.training.changes.lookups import Lookups, is_worth_watching

@@ -10,13 +10,13 @@ import numpy as np
 import pytest
 
 from embank import Feature
-from embank.batches import Buffers
 from embank.bench import generator
 from embank.bench.generator import Load
 from embank.bench.native import NativeSender, obstacle
 from embank.bench.sender import Target
-from embank.features import schema_of
-from embank.table_calls import encode_lookup
+from embank.inputs.batches import Buffers
+from embank.inputs.features import schema_of
+from embank.methods.table_calls import encode_lookup
 from harness.servers import serve
 from harness.tools import missing
 from tests.client.tables import WIDE

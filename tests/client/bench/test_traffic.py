@@ -4,8 +4,8 @@ import pytest
 from embank import InvalidRequest, TableInfo, hash_id
 from embank.bench import traffic
 from embank.bench.traffic import Traffic, draw_requests, replay_requests, select_tables
+from embank.protobuf.wire import decode_tensor
 from embank.v1.lookup_pb2 import LookupRequest
-from embank.wire import decode_tensor
 
 
 def table(name, rows, keys=()):

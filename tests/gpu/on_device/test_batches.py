@@ -9,10 +9,10 @@ import pytest
 from torch.autograd.profiler import profile
 
 from embank import Feature
-from embank.arrays import CODE_DTYPES, REPLY_DTYPES
-from embank.replies import Reply
+from embank.inputs.arrays import CODE_DTYPES, REPLY_DTYPES
+from embank.protobuf.wire import decode_tensor, encode_tensor
+from embank.results.replies import Reply
 from embank.v1 import lookup_pb2 as pb
-from embank.wire import decode_tensor, encode_tensor
 from embank_kernels import cpu
 from embank_kernels.cpu.entry import _declared
 from embank_kernels.formats import FORMATS

@@ -8,7 +8,7 @@ import pytest
 import torch
 
 from embank import Feature
-from embank.replies import Reply
+from embank.results.replies import Reply
 from embank_kernels.gpu import driver
 from embank_server import Table, publish
 from embank_server.engine.devices.cuda import device as cuda

@@ -30,7 +30,7 @@ from embank_server.transport import inbox  # noqa: E402
 MAX_REPLY_BYTES = 1 << 20
 _LARGEST_ARRAY_BYTES = 40 * MAX_REPLY_BYTES  # A step's tallies, most of which it never touches.
 _GUARDED_MODULES = (
-    "embank.wire",
+    "embank.protobuf.wire",
     "embank_kernels.",
     *(f"embank_server.{name}." for name in ("engine", "lookup", "rpc")),
 )

@@ -17,7 +17,7 @@ from google.protobuf.message import DecodeError
 from tests.server.fuzz import guards
 
 # isort: split
-from embank import wire
+from embank.protobuf import wire
 from embank.v1.lookup_pb2 import LookupResponse, LookupStreamResponse
 from embank_kernels import checks
 from embank_server.engine.devices.cpu import CpuDevice

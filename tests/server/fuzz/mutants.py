@@ -5,8 +5,8 @@ import math
 
 import numpy as np
 
+from embank.protobuf.wire import DTYPES
 from embank.v1.tensor_pb2 import Tensor
-from embank.wire import DTYPES
 from tests.server.rpc.model import ROWS
 
 _POWERS = [2**bits + step for bits in (7, 8, 16, 24, 31, 32, 47, 62, 63) for step in (-1, 0, 1)]

@@ -4,9 +4,9 @@ from dataclasses import asdict
 
 import numpy as np
 
-from embank.arrays import REPLY_DTYPES
+from embank.inputs.arrays import REPLY_DTYPES
+from embank.protobuf.wire import DTYPES, FORMAT_NUMBERS, encode_tensor
 from embank.v1 import table_pb2, tensor_pb2, transform_pb2
-from embank.wire import DTYPES, FORMAT_NUMBERS, encode_tensor
 from embank_kernels.cpu.arrays import DTYPES as CODE_DTYPES
 from embank_kernels.formats import FORMATS
 from embank_server import Table, publish

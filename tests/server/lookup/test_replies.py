@@ -6,9 +6,9 @@ import math
 import numpy as np
 import pytest
 
-from embank import scoring
-from embank.arrays import REPLY_DTYPES
-from embank.calls import Session
+from embank.inputs.arrays import REPLY_DTYPES
+from embank.methods import scoring
+from embank.transport.calls import Session
 from embank.v1 import lookup_pb2 as pb
 from embank_kernels.cpu.entry import _declared
 from embank_server import Table, publish

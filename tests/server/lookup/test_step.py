@@ -7,8 +7,8 @@ from time import monotonic_ns
 import numpy as np
 import pytest
 
+from embank.protobuf.wire import decode_tensor, encode_tensor
 from embank.v1 import lookup_pb2 as pb
-from embank.wire import decode_tensor, encode_tensor
 from embank_server import Table, publish
 from embank_server.engine.devices.cpu import CpuDevice
 from embank_server.engine.tables.descriptors import Counter

@@ -6,8 +6,8 @@ from concurrent.futures import ThreadPoolExecutor
 import numpy as np
 import pytest
 
+from embank.protobuf.wire import decode_tensor
 from embank.v1 import lookup_pb2 as pb
-from embank.wire import decode_tensor
 from embank_server import Table, publish
 from embank_server.engine.devices.host_limits import usable_cores
 from harness.frames import Connection, prefixed, pump_until

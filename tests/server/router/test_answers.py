@@ -7,9 +7,9 @@ import numpy as np
 import pytest
 
 from embank import Client
+from embank.protobuf.wire import encode_tensor
 from embank.v1 import lookup_pb2 as pb
 from embank.v1 import table_pb2, tensor_pb2
-from embank.wire import encode_tensor
 from embank_server import Table, publish
 from harness.raw import answers, bundle, connect, failure_of, lookup_request
 from harness.servers import serve

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 from embank import Client, Feature, InvalidRequest
-from embank.arrays import CODE_DTYPES
+from embank.inputs.arrays import CODE_DTYPES
 from tests.server.rpc import model
 
 

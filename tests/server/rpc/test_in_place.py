@@ -4,8 +4,8 @@ import numpy as np
 import pytest
 from google.protobuf.message import DecodeError
 
+from embank.protobuf.wire import decode_tensor, encode_tensor
 from embank.v1.transform_pb2 import ConvertRequest, PadRequest, RebatchRequest
-from embank.wire import decode_tensor, encode_tensor
 from embank_server.rpc.in_place import Request
 
 VALUES = np.arange(6000, dtype=np.float32).reshape(-1, 3)

@@ -6,8 +6,8 @@ import pytest
 from google.protobuf import json_format
 
 from embank import AsyncClient, Batch, Feature, InvalidRequest
+from embank.protobuf.wire import decode_tensor, encode_tensor
 from embank.v1 import lookup_pb2 as pb
-from embank.wire import decode_tensor, encode_tensor
 from embank_server import Table, publish
 from harness.raw import answers, bundle, lookup_request
 from harness.servers import serve

@@ -6,9 +6,9 @@ import pytest
 import torch
 
 from embank import InvalidRequest
+from embank.protobuf.wire import DTYPES, decode_tensor, encode_tensor
 from embank.v1 import transform_pb2 as pb
 from embank.v1.tensor_pb2 import Tensor
-from embank.wire import DTYPES, decode_tensor, encode_tensor
 from embank_kernels import reference
 from embank_kernels.formats import FORMATS
 from embank_server.engine.transforms import Result, Transform

@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 import embank_server
-from embank import scoring
+from embank.methods import scoring
 from embank_server import Table, publish
 from embank_server.engine.devices.cpu import CpuDevice
 from embank_server.errors import Refusal

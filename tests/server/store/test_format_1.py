@@ -11,7 +11,7 @@ from pathlib import Path
 import pytest
 
 from embank import hash_id
-from embank.ids import as_ids
+from embank.inputs.ids import as_ids
 from embank_server import upsert
 from embank_server.store.layout import FORMAT
 from embank_server.store.listing import kept_versions, read_values

@@ -4,7 +4,7 @@ import copy
 from collections.abc import Callable, Mapping
 from typing import TYPE_CHECKING, NamedTuple, Self
 
-from embank.aliases import Aliases, covering, resolve
+from embank.names.aliases import Aliases, covering, resolve
 from embank_kernels.formats import RowFormat
 from embank_server.errors import Reason, Refusal, quoted, table_not_found
 

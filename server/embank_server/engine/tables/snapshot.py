@@ -4,7 +4,7 @@ import copy
 from collections.abc import Mapping
 from typing import Self
 
-from embank.aliases import Aliases
+from embank.names.aliases import Aliases
 from embank_kernels.records import Span
 from embank_server.engine.tables.catalog import Catalog, Shape, Share, Unloadable
 from embank_server.engine.tables.descriptors import Descriptor

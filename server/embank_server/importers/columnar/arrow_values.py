@@ -10,7 +10,7 @@ import pyarrow.compute as pc
 from numpy.typing import NDArray
 
 from embank import hash_id
-from embank.arrays import EXACT_IN_FP32
+from embank.inputs.arrays import EXACT_IN_FP32
 from embank_server.importers.options import IdKind
 from embank_server.importers.source import Array, BadValue
 

@@ -8,7 +8,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 from numpy.typing import NDArray
 
-from embank.arrays import first_changed_integer
+from embank.inputs.arrays import first_changed_integer
 from embank_kernels.formats import FP16, FP32
 from embank_server.importers.columnar import arrow_values
 from embank_server.importers.columnar.columns import Column, Kind, choose_columns

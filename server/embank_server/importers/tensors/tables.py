@@ -6,7 +6,7 @@ from fnmatch import fnmatchcase
 import numpy as np
 from numpy.typing import NDArray
 
-from embank.table_names import table_names, torchrec_name, unwrapped_key
+from embank.names.table_names import table_names, torchrec_name, unwrapped_key
 from embank_kernels.formats import BF16, FP16, FP32
 from embank_server.importers.ids.keys import Keys, is_keys, read_keys, tensor_keys
 from embank_server.importers.ids.overlooked import could_be_ids, could_map_ids

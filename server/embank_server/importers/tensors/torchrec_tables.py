@@ -7,7 +7,7 @@ from dataclasses import dataclass
 import numpy as np
 from numpy.typing import NDArray
 
-from embank.table_names import TORCHREC_WEIGHT
+from embank.names.table_names import TORCHREC_WEIGHT
 from embank_server.importers.stored_tensor import StoredTensor
 from embank_server.store.errors import InvalidInput
 

@@ -10,7 +10,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from embank.arrays import EXACT_IN_FP32
+from embank.inputs.arrays import EXACT_IN_FP32
 from embank_kernels.formats import FP32
 from embank_server.importers.columnar import arrow_values
 from embank_server.importers.columnar.columns import choose_columns

@@ -5,9 +5,9 @@ from typing import Any, Self
 
 import numpy as np
 
+from embank.protobuf.wire import FORMAT_NUMBERS
 from embank.v1 import lookup_pb2 as pb
 from embank.v1.tensor_pb2 import QuantizedTensor
-from embank.wire import FORMAT_NUMBERS
 from embank_kernels.backend import ZERO_ROW
 from embank_kernels.cpu.entry import EntryPoint
 from embank_kernels.cpu.jit import routine

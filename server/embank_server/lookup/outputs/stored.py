@@ -4,8 +4,8 @@ from typing import Any
 
 import numpy as np
 
+from embank.protobuf.wire import FORMAT_NUMBERS
 from embank.v1 import lookup_pb2 as pb
-from embank.wire import FORMAT_NUMBERS
 from embank_kernels.formats import FP32
 from embank_server.engine.tables.catalog import TableShape
 from embank_server.lookup.features import Feature

@@ -6,8 +6,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from embank.protobuf.wire import DTYPE_NUMBERS, varint
 from embank.v1.tensor_pb2 import Tensor
-from embank.wire import DTYPE_NUMBERS, varint
 from embank_kernels.records import Byte, Span
 from embank_server.lookup.records import Counted, Op, Part, Piece, Range
 

@@ -8,8 +8,8 @@ from typing import Any, get_args
 
 import grpc
 
-from embank.calls import WRITES
-from embank.channels import KEEPALIVE
+from embank.transport.calls import WRITES
+from embank.transport.channels import KEEPALIVE
 from embank_server.access.token_files import tokens_in
 from embank_server.errors import CannotServe
 from embank_server.rpc.hosting.host import Rpc

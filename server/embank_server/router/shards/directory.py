@@ -5,9 +5,9 @@ import logging
 from collections.abc import Iterable, Sequence
 from time import perf_counter
 
-from embank.aliases import Aliases
+from embank.names.aliases import Aliases
+from embank.protobuf.wire import FORMAT_NAMES
 from embank.v1.table_pb2 import ListTablesRequest, ListTablesResponse, TableInfo
-from embank.wire import FORMAT_NAMES
 from embank_kernels.formats import FORMATS
 from embank_server.errors import Refusal
 from embank_server.router.shards.channels import Headers

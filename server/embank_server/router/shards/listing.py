@@ -5,9 +5,9 @@ from collections.abc import Callable, Sequence
 
 import numpy as np
 
-from embank.aliases import named_by
+from embank.names.aliases import named_by
+from embank.protobuf.wire import encode_tensor
 from embank.v1.table_pb2 import ListTablesResponse, TableInfo
-from embank.wire import encode_tensor
 from embank_server.errors import Refusal, quoted
 from embank_server.store.tables.partitions import share_of
 

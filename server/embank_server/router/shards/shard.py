@@ -12,8 +12,8 @@ from typing import Any, TypeVar, get_args
 import grpc
 from grpc import StatusCode
 
-from embank.bundles import stream_deadline_error
 from embank.errors import EmbankError, call_error
+from embank.transport.bundles import stream_deadline_error
 from embank_server.errors import Refusal
 from embank_server.monitoring.metrics import RouterMetrics
 from embank_server.router.shards.channels import Dialer, Headers

@@ -16,8 +16,8 @@ from typing import Any
 import grpc
 
 from embank.async_client import AsyncStream
-from embank.bundles import MAX_BUNDLE_BYTES, StreamEnded
 from embank.errors import EmbankError
+from embank.transport.bundles import MAX_BUNDLE_BYTES, StreamEnded
 from embank_server.router.shards.channels import Headers
 from embank_server.rpc.hosting.methods import SERVICE
 

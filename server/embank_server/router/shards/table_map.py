@@ -9,7 +9,7 @@ from weakref import WeakKeyDictionary
 import numpy as np
 from numpy.typing import NDArray
 
-from embank.aliases import Aliases, covering, resolve
+from embank.names.aliases import Aliases, covering, resolve
 from embank_kernels.formats import RowFormat
 from embank_server.access.rights import Rights
 from embank_server.engine.tables.catalog import Catalog, Shape

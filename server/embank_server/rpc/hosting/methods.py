@@ -2,7 +2,7 @@
 
 from google.protobuf.message_factory import GetMessageClass
 
-from embank.calls import WRITES
+from embank.transport.calls import WRITES
 from embank.v1 import embeddings_pb2
 from embank_server.transport.interface import Method
 

@@ -1,6 +1,6 @@
 """Tells a transport which methods need a token, and whose each token is."""
 
-from embank.calls import WRITES
+from embank.transport.calls import WRITES
 from embank_server.access.callers import Callers
 from embank_server.rpc.hosting.methods import METHODS, rpc_name
 from embank_server.transport.interface import Verdicts

@@ -10,8 +10,8 @@ from typing import Any, NamedTuple
 import numpy as np
 
 import embank
-from embank.aliases import other_names, resolve
-from embank.ids import ids_of_one_kind
+from embank.inputs.ids import ids_of_one_kind
+from embank.names.aliases import other_names, resolve
 from embank_server.store.erasure import spares
 from embank_server.store.erasure.erased import (
     Erased,

@@ -6,7 +6,7 @@ No table has a name that an alias covers, no alias covers another, and each name
 from collections.abc import Collection
 from contextlib import suppress
 
-from embank.aliases import Aliases, covering, is_prefix, named_by, resolve
+from embank.names.aliases import Aliases, covering, is_prefix, named_by, resolve
 from embank_server.store.errors import InvalidInput, VersionPruned
 from embank_server.store.log.commits import Metadata
 from embank_server.store.log.replacing import content_surprises, readable, shape_surprises

@@ -12,7 +12,7 @@ from typing import Any, Literal, NamedTuple, TypeVar
 import numpy as np
 from numpy.typing import NDArray
 
-from embank.aliases import Aliases, is_prefix
+from embank.names.aliases import Aliases, is_prefix
 from embank_kernels.formats import FORMATS, RowFormat
 from embank_server.store.errors import Damaged
 from embank_server.store.files import Record

@@ -6,7 +6,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from contextlib import suppress
 from pathlib import Path
 
-from embank.aliases import named_by
+from embank.names.aliases import named_by
 from embank_server.store.backends.opening import open_backend
 from embank_server.store.erasure.erased import ErasureFilter
 from embank_server.store.erasure.erasing import check_erasures_reach

@@ -6,7 +6,7 @@ from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 
-from embank.aliases import Aliases
+from embank.names.aliases import Aliases
 from embank_server.store.erasure.erased import ErasureFilter
 from embank_server.store.erasure.erasing import check_erasures_reach
 from embank_server.store.errors import Damaged, VersionPruned

@@ -14,7 +14,7 @@ from typing import Any, TypeVar
 
 from numpy.typing import NDArray
 
-from embank.aliases import Aliases
+from embank.names.aliases import Aliases
 from embank_server.store.backends.backend import Attempt
 from embank_server.store.erasure import spares
 from embank_server.store.errors import (

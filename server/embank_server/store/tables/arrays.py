@@ -9,8 +9,8 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from embank.arrays import as_array, as_values
-from embank.ids import ids_of_one_kind
+from embank.inputs.arrays import as_array, as_values
+from embank.inputs.ids import ids_of_one_kind
 from embank_kernels import cpu
 from embank_kernels.formats import FORMATS, FP32, RowFormat
 from embank_server.store.errors import InvalidInput

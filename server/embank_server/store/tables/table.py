@@ -8,7 +8,7 @@ from typing import Any, Literal
 import numpy as np
 from numpy.typing import NDArray
 
-from embank.ids import ids_of_one_kind
+from embank.inputs.ids import ids_of_one_kind
 from embank_kernels.formats import RowFormat, row_format
 from embank_server.store.errors import InvalidInput
 from embank_server.store.log.commits import TableEntry

@@ -1,10 +1,10 @@
 import numpy as np
 import pytest
 
+from embank.protobuf.wire import encode_tensor
 from embank.v1 import lookup_pb2 as pb
 from embank.v1 import tensor_pb2
 from embank.v1.tensor_pb2 import Tensor
-from embank.wire import encode_tensor
 from harness.raw import answers, bundle, failure, lookup_request
 from tests.server.rpc.model import ROWS, TABLES
 

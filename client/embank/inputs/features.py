@@ -7,11 +7,11 @@ from functools import cached_property, lru_cache
 from typing import Literal
 
 from embank.errors import InvalidRequest
-from embank.ids import STRING_TYPES, as_id
-from embank.options import choose, unsigned
+from embank.inputs.ids import STRING_TYPES, as_id
+from embank.inputs.options import choose, unsigned
+from embank.protobuf.wire import field_header
 from embank.v1 import lookup_pb2 as pb
 from embank.v1 import tensor_pb2
-from embank.wire import field_header
 
 Output = Literal["sum", "mean", "max", "jagged", "padded"]
 Missing = Literal["error", "zero", "skip", "fallback"]

@@ -9,14 +9,14 @@ from typing import Any, Self
 import numpy as np
 from numpy.typing import NDArray
 
-from embank.arrays import CODE_DTYPES
 from embank.errors import InvalidRequest
-from embank.features import Schema
-from embank.fields import field_numbers, read_fields, read_integers, read_tensor
-from embank.quantized import Quantized, read_quantized
+from embank.inputs.arrays import CODE_DTYPES
+from embank.inputs.features import Schema
+from embank.protobuf.fields import field_numbers, read_fields, read_integers, read_tensor
+from embank.protobuf.wire import DTYPES, FORMAT_NAMES, decode_tensor
+from embank.results.quantized import Quantized, read_quantized
 from embank.v1 import table_pb2
 from embank.v1.lookup_pb2 import LookupResponse, MissingIds, Pooled, Sequence
-from embank.wire import DTYPES, FORMAT_NAMES, decode_tensor
 
 _VERSION, _POOLED, _SHARED, _SEQUENCES, _MISSING = field_numbers(
     LookupResponse, "version", "pooled", "shared_pooled", "sequences", "missing_counts"

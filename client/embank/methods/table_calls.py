@@ -7,20 +7,20 @@ from typing import Any, Literal, Unpack
 
 import numpy as np
 
-from embank.aliases import other_names
-from embank.arrays import REPLY_DTYPES, as_values
-from embank.batches import Batch, Buffers, Matrices, flatten, narrowed, string_features
-from embank.calls import Call, CallOptions, Session
 from embank.errors import InvalidRequest
-from embank.features import Feature, Missing, Schema, schema_of
-from embank.fields import field_numbers, integer_field, tensor_header
-from embank.ids import Hashed, ids_and_strings, ids_of_one_kind
-from embank.options import choose, unsigned
-from embank.replies import Erasure, Reply, TableInfo, table_info
+from embank.inputs.arrays import REPLY_DTYPES, as_values
+from embank.inputs.batches import Batch, Buffers, Matrices, flatten, narrowed, string_features
+from embank.inputs.features import Feature, Missing, Schema, schema_of
+from embank.inputs.ids import Hashed, ids_and_strings, ids_of_one_kind
+from embank.inputs.options import choose, unsigned
+from embank.names.aliases import other_names
+from embank.protobuf.fields import field_numbers, integer_field, tensor_header
+from embank.protobuf.wire import encode_tensor
+from embank.results.replies import Erasure, Reply, TableInfo, table_info
+from embank.transport.calls import Call, CallOptions, Session
 from embank.v1 import table_pb2 as pb
 from embank.v1.lookup_pb2 import LookupRequest
 from embank.v1.tensor_pb2 import Tensor
-from embank.wire import encode_tensor
 
 Rounding = Literal["nearest", "stochastic"]
 STOCHASTIC = {"nearest": False, "stochastic": True}

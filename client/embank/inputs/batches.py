@@ -10,10 +10,10 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from embank.arrays import as_array, as_lengths, as_values
 from embank.errors import InvalidRequest
-from embank.features import Schema
-from embank.ids import ids_and_strings, pack_integers
+from embank.inputs.arrays import as_array, as_lengths, as_values
+from embank.inputs.features import Schema
+from embank.inputs.ids import ids_and_strings, pack_integers
 
 _READY_DTYPES = frozenset(map(np.dtype, ["<i4", "<i8"]))
 _ID_DTYPES = _READY_DTYPES | {np.dtype("<u8")}

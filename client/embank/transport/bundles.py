@@ -6,7 +6,8 @@ from itertools import count
 from typing import Any, Protocol
 
 from embank.errors import DeadlineExceeded, EmbankError, Unavailable, stream_error
-from embank.fields import field_numbers, integer_field, read_fields
+from embank.protobuf.fields import field_numbers, integer_field, read_fields
+from embank.protobuf.wire import field_header
 from embank.v1.error_pb2 import Error
 from embank.v1.lookup_pb2 import (
     LookupStreamRequest,
@@ -14,7 +15,6 @@ from embank.v1.lookup_pb2 import (
     TaggedRequest,
     TaggedResponse,
 )
-from embank.wire import field_header
 
 # Past this size a stream saves little, and a request would hold up those behind it.
 MAX_BUNDLE_BYTES = 2**20

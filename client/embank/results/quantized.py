@@ -7,12 +7,12 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from embank.arrays import PAST_FP16, VALUE_DTYPES, check_fits
 from embank.errors import InvalidRequest
-from embank.fields import read_fields, read_tensor
-from embank.options import choose
+from embank.inputs.arrays import PAST_FP16, VALUE_DTYPES, check_fits
+from embank.inputs.options import choose
+from embank.protobuf.fields import read_fields, read_tensor
+from embank.protobuf.wire import DTYPES, FORMAT_NAMES
 from embank.v1.tensor_pb2 import QuantizedTensor as Message
-from embank.wire import DTYPES, FORMAT_NAMES
 
 PACKED_BITS = {"uint4": 4, "uint2": 2}
 

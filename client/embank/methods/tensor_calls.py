@@ -7,18 +7,18 @@ from typing import Any, Literal, Unpack
 import numpy as np
 from numpy.typing import NDArray
 
-from embank import pieces
-from embank.arrays import VALUE_DTYPES, as_array, as_lengths, as_values
-from embank.calls import Call, CallOptions, Session
 from embank.errors import InvalidRequest
-from embank.features import KEEPS, SIDES, Keep, Side
-from embank.fields import read_fields, read_tensor
-from embank.ids import as_id, as_ids
-from embank.options import choose, unsigned
-from embank.quantized import Quantized, read_quantized
+from embank.inputs.arrays import VALUE_DTYPES, as_array, as_lengths, as_values
+from embank.inputs.features import KEEPS, SIDES, Keep, Side
+from embank.inputs.ids import as_id, as_ids
+from embank.inputs.options import choose, unsigned
+from embank.protobuf import pieces
+from embank.protobuf.fields import read_fields, read_tensor
+from embank.protobuf.wire import FORMAT_NUMBERS, dtype_number, encode_tensor
+from embank.results.quantized import Quantized, read_quantized
+from embank.transport.calls import Call, CallOptions, Session
 from embank.v1 import tensor_pb2
 from embank.v1 import transform_pb2 as pb
-from embank.wire import FORMAT_NUMBERS, dtype_number, encode_tensor
 
 ROUNDINGS = {"nearest": tensor_pb2.ROUNDING_NEAREST, "stochastic": tensor_pb2.ROUNDING_STOCHASTIC}
 SCALINGS = {"row": pb.SCALING_ROW, "column": pb.SCALING_COLUMN, "tensor": pb.SCALING_TENSOR}

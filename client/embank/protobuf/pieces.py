@@ -9,9 +9,9 @@ from typing import Any, Protocol
 
 import numpy as np
 
-from embank.fields import field_numbers
+from embank.protobuf.fields import field_numbers
+from embank.protobuf.wire import FORMAT_NUMBERS, dtype_number, field_header
 from embank.v1.tensor_pb2 import QuantizedTensor, Tensor
-from embank.wire import FORMAT_NUMBERS, dtype_number, field_header
 
 _QUANTIZED_PARTS = field_numbers(QuantizedTensor, "codes", "scales", "biases")
 

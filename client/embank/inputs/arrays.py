@@ -8,8 +8,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from embank.errors import InvalidRequest
+from embank.protobuf.wire import DTYPE_NUMBERS, DTYPES
 from embank.v1 import tensor_pb2 as pb
-from embank.wire import DTYPE_NUMBERS, DTYPES
 
 VALUE_DTYPES = {"fp32": pb.D_TYPE_FP32, "fp16": pb.D_TYPE_FP16, "bf16": pb.D_TYPE_BF16}
 CODE_DTYPES = {

@@ -10,8 +10,8 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from embank.protobuf.wire import DTYPE_NUMBERS, DTYPES, field_header, varint
 from embank.v1.tensor_pb2 import Tensor
-from embank.wire import DTYPE_NUMBERS, DTYPES, field_header, varint
 
 
 def field_numbers(message: Any, *names: str) -> list[int]:

@@ -8,15 +8,15 @@ from typing import Any, Literal, NamedTuple, Unpack
 import numpy as np
 from numpy.typing import NDArray
 
-from embank.arrays import as_array, as_values
-from embank.batches import narrowed
-from embank.calls import Call, CallOptions, Session
 from embank.errors import InvalidRequest
-from embank.features import Feature, Missing
-from embank.fields import field_numbers, tensor_header
-from embank.ids import ids_and_strings
-from embank.options import choose, unsigned
-from embank.table_calls import versions_to_read
+from embank.inputs.arrays import as_array, as_values
+from embank.inputs.batches import narrowed
+from embank.inputs.features import Feature, Missing
+from embank.inputs.ids import ids_and_strings
+from embank.inputs.options import choose, unsigned
+from embank.methods.table_calls import versions_to_read
+from embank.protobuf.fields import field_numbers, tensor_header
+from embank.transport.calls import Call, CallOptions, Session
 from embank.v1 import lookup_pb2 as pb
 
 Metric = Literal["dot", "cosine", "l2"]

@@ -13,8 +13,8 @@ import numpy as np
 import xxhash
 from numpy.typing import NDArray
 
-from embank.arrays import as_array
 from embank.errors import InvalidRequest
+from embank.inputs.arrays import as_array
 
 _SIGN_BIT = 2**63
 _BOOLS = {bool, np.bool_}

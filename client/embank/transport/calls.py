@@ -14,12 +14,12 @@ from typing import Any, ClassVar, Generic, TypedDict, TypeVar
 
 from grpc import StatusCode
 
-from embank.bundles import MAX_BUNDLE_BYTES
-from embank.channels import Endpoint, Tls
 from embank.errors import DeadlineExceeded, EmbankError, InvalidRequest, Overloaded, Unavailable
-from embank.features import Feature, Schema
-from embank.replies import Reply
-from embank.string_ids import with_string
+from embank.inputs.features import Feature, Schema
+from embank.inputs.string_ids import with_string
+from embank.results.replies import Reply
+from embank.transport.bundles import MAX_BUNDLE_BYTES
+from embank.transport.channels import Endpoint, Tls
 
 T = TypeVar("T")
 

@@ -5,9 +5,9 @@ from functools import partial
 from itertools import cycle
 from typing import Any, Generic, Protocol, TypeVar
 
-from embank.bundles import Bundles
-from embank.calls import RPCS
-from embank.channels import SERVICE, Endpoint
+from embank.transport.bundles import Bundles
+from embank.transport.calls import RPCS
+from embank.transport.channels import SERVICE, Endpoint
 
 
 class Stream(Protocol):

@@ -4,11 +4,11 @@ from collections.abc import Iterator, Mapping
 from typing import Any
 from uuid import UUID
 
-from embank.arrays import as_array
-from embank.batches import Batch
 from embank.errors import EmbankError, NotFound
-from embank.features import Feature
-from embank.ids import Hashed, as_id
+from embank.inputs.arrays import as_array
+from embank.inputs.batches import Batch
+from embank.inputs.features import Feature
+from embank.inputs.ids import Hashed, as_id
 
 
 def with_string(error: EmbankError, given: Any) -> EmbankError:

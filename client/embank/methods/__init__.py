@@ -1,0 +1,1 @@
+"""The methods of both clients, each written once and free of I/O."""

@@ -1,0 +1,1 @@
+"""Messages read and written in place, without protobuf's copies."""
