@@ -105,7 +105,12 @@ def rollback(
 @click.command()
 @store_argument
 @click.argument("tables", nargs=-1, required=True)
-@click.option("--force", is_flag=True, envvar=(), help="Also drop tables that an alias names.")
+@click.option(
+    "--force",
+    is_flag=True,
+    envvar=(),
+    help="Also drop tables that an alias names. An alias goes with its last table.",
+)
 @metadata_option
 def drop(store: Path, tables: list[str], force: bool, metadata: dict[str, str]) -> None:
     """Remove TABLES, given by name or glob. Until they are pruned, a rollback brings them back."""

@@ -26,7 +26,7 @@ if TYPE_CHECKING:
 @store_argument
 @click.argument("name", required=False)
 @click.argument("target", required=False)
-@click.option("--force", is_flag=True, envvar=(), help="Move it without the checks of --replace.")
+@click.option("--force", is_flag=True, envvar=(), help="Skip the checks of the new tables.")
 @click.option("--remove", is_flag=True, envvar=(), help="Remove the alias NAME. No table changes.")
 @metadata_option
 @json_option
@@ -41,8 +41,10 @@ def alias(
 ) -> None:
     """Make reads of NAME go to the table TARGET, in one commit. Without TARGET, list aliases.
 
-    If both end in "/" they are prefixes, and all their tables switch together. Writes through an
-    alias are refused.
+    If both end in "/" they are prefixes, and all their tables switch together. A TARGET that is an
+    alias is resolved now. An alias moves only if each of its tables has a successor that passes
+    the checks of `import --replace`. It cannot cover the name of a table or of another alias, and
+    writes through it are refused.
     """
     from embank_server.store.listing import describe
     from embank_server.store.log import aliasing
@@ -89,7 +91,8 @@ def _finite(_: click.Context, __: click.Parameter, value: float | None) -> float
     "--min-cosine",
     type=click.FloatRange(-1, 1),
     callback=_finite,
-    help="The least mean cosine between the old and the new row of an id.",
+    help="The least mean cosine between an id's old and new row. It is near 0 for a model that "
+    "was trained from scratch.",
 )
 @click.option(
     "--max-norm-ratio",
@@ -101,7 +104,9 @@ def _finite(_: click.Context, __: click.Parameter, value: float | None) -> float
 def diff(store: Path, old: str, new: str, as_json: bool, **limits: float | None) -> int:
     """Compare two tables, or two prefixes that end in "/". Either may be an alias.
 
-    The exit status is 1 if any table misses a threshold.
+    Prints shapes, norms, the overlap of ids, and how far the rows of common ids have moved. The
+    exit status is 1 if any table misses a threshold: one that has gone misses all, and one that is
+    new none. Rows are read a block at a time, so memory grows only with uncompacted upserts.
     """
     from embank_server.store.diff import Thresholds, differences
 

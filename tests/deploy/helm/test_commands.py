@@ -133,12 +133,12 @@ def test_the_default_job_removes_erased_rows_from_the_read_only_store(tmp_path):
 def test_the_documented_shards_follow_the_documented_rollout(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     (tmp_path / "store").symlink_to("models")
-    publish("models", {"mon/user_age": Table(np.zeros((1, 1)))})
+    publish("models", {"mon/user_age": Table(np.ones((1, 1)))})
     shards = yaml.safe_load(blocks("helm.md", "yaml")[0])["shards"]
     globs = {name: {"tables": shard["tables"]} for name, shard in shards.items()}
     objects = render({"shards": globs, "drainDelaySeconds": 0})
     exec(blocks("updates.md", "python")[0], {})
-    imports, drops, *_ = blocks("updates.md", "sh")
+    monday, tuesday, switch, drops, *_ = blocks("updates.md", "sh")
 
     def first_rows(day, version):
         features = [Feature(name, table=f"{day}/{name}") for name in ("user_age", "movies")]
@@ -151,14 +151,14 @@ def test_the_documented_shards_follow_the_documented_rollout(tmp_path, monkeypat
         }
         router = start(stack, objects, "router", tmp_path, services)
         client = stack.enter_context(Client(router.address, timeout_s=60))
-        Shell().run(imports)
-        version = publish("models", {"tue/user_age": Table(np.ones((1, 1)))})
-        for age, day in enumerate(["monday", "tuesday"]):
-            reply = first_rows(day[:3], version)
+        publish("models", {"tue/user_age": Table(np.full((1, 1), 2.0))})
+        for age, (day, script) in enumerate([("monday", monday), ("tuesday", tuesday + switch)], 1):
+            Shell().run(script)
+            reply = first_rows("live", version := Store("models").head())
             assert reply["user_age"].tolist() == [[age]]
             np.testing.assert_allclose(reply["movies"], np.load(f"{day}.npy")[:1], atol=0.02)
         Shell().run(drops)
-        assert first_rows("tue", version + 1)["user_age"].tolist() == [[1]]
+        assert first_rows("tue", version + 1)["user_age"].tolist() == [[2]]
         with pytest.raises(NotFound):
             first_rows("mon", version + 1)
 

@@ -44,6 +44,7 @@ def test_the_erasure_page(run_page):
 
 def test_the_updates_page(run_page):
     fresh = run_page("updates.md")["fresh"]
-    assert list(Store("models").state(4).tables) == ["mon/movies", "tue/movies"]
+    assert list((restored := Store("models").state(6)).tables) == ["mon/movies", "tue/movies"]
+    assert restored.aliases == {"live/": "mon/"}
     found = read_values(Store("live").state(2), "movies", np.array([31, 260]))
     np.testing.assert_allclose(found, fresh, atol=0.01)

@@ -11,7 +11,7 @@ import numpy as np
 
 import embank
 from embank.inputs.ids import ids_of_one_kind
-from embank.names.aliases import other_names, resolve
+from embank.names.aliases import other_names
 from embank_server.store.erasure import spares
 from embank_server.store.erasure.erased import (
     Erased,
@@ -22,11 +22,11 @@ from embank_server.store.erasure.erased import (
     write_list,
 )
 from embank_server.store.erasure.hits import InMemory, count_rows
-from embank_server.store.errors import Damaged, InvalidInput, IsAlias, StoreError, VersionPruned
+from embank_server.store.errors import Damaged, InvalidInput, StoreError, VersionPruned
 from embank_server.store.files import forever
 from embank_server.store.log.commits import Erasure, ErasureList, Metadata, TableEntry
 from embank_server.store.log.transaction import Transaction, transact
-from embank_server.store.names import CALLER_KEY, check_glob, check_metadata, matching
+from embank_server.store.names import CALLER_KEY, check_glob, check_metadata, matches, matching
 from embank_server.store.reader import State, Store
 from embank_server.store.tables.arrays import check_id_kind
 
@@ -63,8 +63,8 @@ def erase(
 
     def check(state: State) -> list[TableEntry]:
         tables = _matching(state, glob, strings)
-        if not (tables or asked.lift) and _reaches_alias(state, glob):
-            raise IsAlias(glob)  # Even ahead: the rows would go on showing under that name.
+        if not asked.lift:
+            _check_aliases(state, glob, ids)
         if not (tables or asked.ahead or asked.lift):
             raise InvalidInput(
                 f"no table matches {glob!r}; to erase from tables that are yet to come, or that "
@@ -162,9 +162,18 @@ def _matching(state: State, glob: str, strings: bool) -> list[TableEntry]:
     return tables
 
 
-def _reaches_alias(state: State, glob: str) -> bool:
-    is_covered = resolve(state.aliases, glob) != glob
-    return is_covered or bool(matching(other_names(state.aliases, state.tables), glob))
+def _check_aliases(state: State, glob: str, ids: Int64s) -> None:
+    """An erasure goes by real names, so its ids must not go on showing under an alias that the
+    glob matches. The message leaves out the real name, which may be none of the caller's."""
+    state.check_no_alias(glob)
+    others = other_names(state.aliases, state.tables)
+    for name in matching(others, glob):
+        if not (matches(others[name], glob) or state.erased(others[name]).bans(ids).all()):
+            raise InvalidInput(
+                f"the glob {glob!r} matches {name!r}, which goes through an alias, and not the "
+                "table behind it, so nothing was erased; erase the ids from that table first, or "
+                "narrow the glob"
+            )
 
 
 def check_erasures_reach(state: State, name: str, strings: bool | None, after: int = 0) -> None:

@@ -6,13 +6,15 @@ No table has a name that an alias covers, no alias covers another, and each name
 from collections.abc import Collection
 from contextlib import suppress
 
-from embank.names.aliases import Aliases, covering, is_prefix, named_by, resolve
+from embank.names.aliases import Aliases, covering, is_prefix, named_by, other_names, resolve
 from embank_server.store.errors import InvalidInput, VersionPruned
 from embank_server.store.log.commits import Metadata
 from embank_server.store.log.replacing import content_surprises, readable, shape_surprises
 from embank_server.store.log.transaction import Transaction, transact
-from embank_server.store.names import check_metadata, check_name
+from embank_server.store.names import check_metadata, check_name, matches
 from embank_server.store.reader import State, Store
+
+_FORCE = "pass --force (force=True in Python)"
 
 
 def set_alias(
@@ -42,8 +44,10 @@ def set_alias(
         if not named_by(real, state.tables):
             raise nothing_named(real, state.tables)
         check_apart(aliases, state.tables)
-        if not force and state.aliases.get(alias, real) != real:
-            _check_move(state, alias, real, compared)
+        if not force:
+            _check_erasures(state, alias, real)
+            if state.aliases.get(alias, real) != real:
+                _check_move(state, alias, real, compared)
         return aliases
 
     def build(commit: Transaction) -> int:
@@ -61,6 +65,18 @@ def set_alias(
     return transact(store, build)
 
 
+def _check_erasures(state: State, alias: str, target: str) -> None:
+    """Ids that were erased under a name must not show under it again."""
+    for name, real in other_names({alias: target}, state.tables).items():
+        erased = state.erased_by([e for e in state.erased(name).lists if not matches(real, e.glob)])
+        ids = erased.listed().ids
+        if count := (erased.bans(ids) & ~state.erased(real).bans(ids)).sum():
+            raise InvalidInput(
+                f"ids that are erased from {name!r} and not from {real!r}: {count:,}, so the alias "
+                f"was not set; erase them from that table too, or {_FORCE}"
+            )
+
+
 def _check_move(
     state: State, alias: str, target: str, compared: set[tuple[str, int, str, int]]
 ) -> None:
@@ -73,7 +89,7 @@ def _check_move(
                 f"so alias {alias!r} was not moved; {way_out}"
             )
 
-    way_out = "if that is meant, pass --force (force=True in Python)"
+    way_out = f"if that is meant, {_FORCE}"
     before = named_by(state.aliases[alias], state.tables)
     for rest, name in before.items():
         if target + rest not in state.tables:

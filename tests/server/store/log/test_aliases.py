@@ -140,6 +140,24 @@ def test_nothing_is_written_through_an_alias(store, write):
     assert store.head() == 2
 
 
+def test_an_erased_id_shows_under_no_alias_that_its_glob_matches(store):
+    publish(store.path, day("last/", 3))
+    with pytest.raises(StoreError, match="matches 'live/users', which goes through an alias"):
+        erase(store.path, "l*/users", [1])
+    erase(store.path, "mon/users", [1])
+    assert erase(store.path, "l*/users", [1]).rows == 1
+    with pytest.raises(StoreError, match="erased from 'live/users' and not from 'tue/users': 1,"):
+        alias(store.path, "live/", "tue/")
+    erase(store.path, "l*/users", [1], lift=True)
+    alias(store.path, "live/", "tue/")
+
+    erase(store.path, "next/users", [2], ahead=True)
+    with pytest.raises(StoreError, match="erased from 'next/users' and not from 'tue/users'"):
+        alias(store.path, "next/", "tue/")
+    erase(store.path, "*/users", [2])
+    alias(store.path, "next/", "tue/")
+
+
 def test_a_table_that_an_alias_names_is_dropped_only_by_force(store):
     for glob in "mon/users", "*":
         assert "alias 'live/' would lose table 'mon/" in said("drop", store, glob, status=1)
