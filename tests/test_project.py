@@ -1,10 +1,12 @@
-"""The shape of the project: which way imports run, the stubs, and the built package."""
+"""The shape of the project: which way imports run, its folders, the stubs, and the package."""
 
 import ast
 import os
 import shutil
 import subprocess
 import sys
+from collections import Counter
+from graphlib import TopologicalSorter
 from pathlib import Path
 
 import pytest
@@ -39,16 +41,28 @@ FORBIDDEN = {
     "server/embank_server/monitoring": [*RPC, *PROTOBUF],
     "server/embank_server/processes": PROTOBUF,
     "server/embank_server/cli": PROTOBUF,
+    "tests": ["benchmarks"],
+    "benchmarks": ["tests"],
+    "harness": ["benchmarks", "tests"],
 }
+# What the SDK imports only for a caller who has asked for a tensor, or for a store of its own.
+ON_DEMAND = [
+    ("client/embank/results/quantized.py", "torch"),
+    ("client/embank/results/quantized.py", "embank.torch.decoding"),
+    ("client/embank/torch/connections.py", "embank_server"),
+]
 
 
 def imports_of(path):
+    """Wherever they stand: in functions, under TYPE_CHECKING, or as `import_module("name")`."""
     for node in ast.walk(ast.parse(path.read_text(encoding="utf-8"))):
         if isinstance(node, ast.Import):
             yield from (alias.name for alias in node.names)
         elif isinstance(node, ast.ImportFrom):
             assert node.level == 0, f"{path} has a relative import"
             yield from (f"{node.module}.{alias.name}" for alias in node.names)
+        elif isinstance(node, ast.Call) and ast.unparse(node.func).endswith("import_module"):
+            yield from (each.value for each in node.args if isinstance(each, ast.Constant))
 
 
 @pytest.mark.parametrize("folder", FORBIDDEN)
@@ -58,8 +72,31 @@ def test_imports_run_one_way(folder):
         paths -= set((ROOT / "client/embank/torch").glob("*.py"))
     imports = {(path, name) for path in paths for name in imports_of(path)}
     assert imports
+    imports -= {(ROOT / path, name) for path, name in ON_DEMAND}
     banned = tuple(f"{prefix}." for prefix in FORBIDDEN[folder])
     assert [(path, name) for path, name in imports if f"{name}.".startswith(banned)] == []
+
+
+def test_no_imports_form_a_circle():
+    paths = {
+        ".".join(path.relative_to(ROOT / top).with_suffix("").parts).removesuffix(".__init__"): path
+        for top in ("client", "kernels", "server")
+        for path in (ROOT / top).glob("embank*/**/*.py")
+    }
+
+    def module_of(name):
+        return name if name in paths else name.rpartition(".")[0]
+
+    graph = {name: set(map(module_of, imports_of(path))) - {name} for name, path in paths.items()}
+    assert "embank.errors" in graph["embank.client"]
+    TopologicalSorter(graph).prepare()  # Its error names a circle.
+
+
+def test_no_folder_has_far_more_than_a_dozen_files_of_code():
+    tops = "benchmarks", "client", "harness", "kernels", "server/embank_server", "tests"
+    paths = [path for top in tops for path in (ROOT / top).rglob("[!_]*.py")]
+    sizes = Counter(path.parent for path in [*paths, *ROOT.glob("server/native/src/**/*.rs")])
+    assert {folder: size for folder, size in sizes.items() if size > 16} == {}
 
 
 def test_the_stubs_are_what_the_oldest_tools_make_of_the_proto_files(tmp_path):

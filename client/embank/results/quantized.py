@@ -14,7 +14,7 @@ from embank.protobuf.fields import read_fields, read_tensor
 from embank.protobuf.wire import DTYPES, FORMAT_NAMES
 from embank.v1.tensor_pb2 import QuantizedTensor as Message
 
-PACKED_BITS = {"uint4": 4, "uint2": 2}
+_PACKED_BITS = {"uint4": 4, "uint2": 2}
 
 
 @dataclass(frozen=True, eq=False)
@@ -53,7 +53,7 @@ class Quantized:
             if result == np.float16 and decoded.isinf().any():
                 raise InvalidRequest(PAST_FP16)
             return decoded  # type: ignore[no-any-return]
-        if bits := PACKED_BITS.get(self.format):
+        if bits := _PACKED_BITS.get(self.format):
             apart = np.stack([codes >> at & 2**bits - 1 for at in range(0, 8, bits)], axis=-1)
             codes = apart.reshape(*codes.shape[:-1], codes.shape[-1] * 8 // bits)[..., : self.dim]
         values: NDArray[np.float32] = codes.astype(np.float32)
@@ -70,7 +70,16 @@ class Quantized:
         Only the codes cross to `device`, where they are decoded. By default that is the current GPU
         if there is one.
         """
-        return importlib.import_module("embank.torch.decoding").decode(self, device, dtype)
+        values = importlib.import_module("embank.torch.decoding").decode(
+            self.codes,
+            dim=self.dim,
+            packed_bits=_PACKED_BITS.get(self.format),
+            scales=self.scales,
+            biases=self.biases,
+            widths=self.widths,
+            device=device,
+        )
+        return values if dtype is None else values.to(dtype)
 
     def _for_each_column(self, numbers: NDArray[np.float32]) -> NDArray[np.float32]:
         return numbers if self.widths is None else numbers.repeat(self.widths, axis=-1)

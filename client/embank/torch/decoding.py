@@ -1,15 +1,10 @@
 """Turns codes into values with torch, on the device that the values are wanted on."""
 
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 import torch
 from numpy.typing import NDArray
-
-from embank.results.quantized import PACKED_BITS
-
-if TYPE_CHECKING:
-    from embank.results.quantized import Quantized
 
 
 def as_tensor(array: "NDArray[Any] | torch.Tensor") -> torch.Tensor:
@@ -22,24 +17,33 @@ def as_tensor(array: "NDArray[Any] | torch.Tensor") -> torch.Tensor:
     return torch.from_numpy(array)
 
 
-def decode(quantized: "Quantized", device: Any, dtype: torch.dtype | None) -> torch.Tensor:
-    """See `Quantized.to_torch`."""
-    codes = as_tensor(quantized.codes)
+def decode(
+    codes: NDArray[Any],
+    *,
+    dim: int,
+    packed_bits: int | None,
+    scales: NDArray[np.float32] | None,
+    biases: NDArray[np.float32] | None,
+    widths: tuple[int, ...] | None,
+    device: Any,
+) -> torch.Tensor:
+    """The fp32 values of a `Quantized`, from its fields."""
+    held = as_tensor(codes)
     if device is None:
-        device = "cuda" if torch.cuda.is_available() and not codes.is_cuda else codes.device
-    codes = codes.to(device)
-    if bits := PACKED_BITS.get(quantized.format):
-        shifts = torch.arange(0, 8, bits, dtype=torch.uint8, device=device)
-        codes = (codes[..., None] >> shifts & 2**bits - 1).flatten(-2)[..., : quantized.dim]
-    values = codes.to(torch.float32, copy=True)
-    for numbers, apply in (quantized.scales, values.mul_), (quantized.biases, values.add_):
+        device = "cuda" if torch.cuda.is_available() and not held.is_cuda else held.device
+    held = held.to(device)
+    if packed_bits:
+        shifts = torch.arange(0, 8, packed_bits, dtype=torch.uint8, device=device)
+        held = (held[..., None] >> shifts & 2**packed_bits - 1).flatten(-2)[..., :dim]
+    values = held.to(torch.float32, copy=True)
+    for numbers, apply in (scales, values.mul_), (biases, values.add_):
         if numbers is not None:
-            apply(_for_each_column(as_tensor(numbers).to(device), quantized))
-    return values.to(dtype or torch.float32)
+            apply(_for_each_column(as_tensor(numbers).to(device), widths))
+    return values
 
 
-def _for_each_column(numbers: torch.Tensor, quantized: "Quantized") -> torch.Tensor:
-    if quantized.widths is None:
+def _for_each_column(numbers: torch.Tensor, widths: tuple[int, ...] | None) -> torch.Tensor:
+    if widths is None:
         return numbers
-    widths = torch.tensor(quantized.widths, device=numbers.device)
-    return numbers.repeat_interleave(widths, dim=-1, output_size=quantized.dim)
+    repeats = torch.tensor(widths, device=numbers.device)
+    return numbers.repeat_interleave(repeats, dim=-1, output_size=sum(widths))
