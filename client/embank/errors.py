@@ -40,13 +40,13 @@ class InvalidRequest(EmbankError, ValueError):
 
 
 class NotFound(EmbankError):
-    """A table or an id does not exist."""
+    """A table or an id does not exist. For a string id, `metadata["string"]` has the string."""
 
     code = StatusCode.NOT_FOUND
 
 
 class FailedPrecondition(EmbankError):
-    """The exact version has expired, or `if_generation` did not match."""
+    """The exact version has expired, `if_generation` did not match, or a shard lacks the id."""
 
     code = StatusCode.FAILED_PRECONDITION
 

@@ -18,13 +18,20 @@ class Limits:
     )
     max_reply_bytes: int = _limit(256 * MIB, "The most tensor bytes in one reply.", _MESSAGE)
     max_ids: int = _limit(1 << 23, "The most ids, or bags, in one lookup or upsert.")
-    max_features: int = _limit(4096, "The most features in one schema.")
+    max_features: int = _limit(4096, "The most features in one schema, or tables in one upsert.")
     max_queued_requests: int = _limit(8192, "The most requests accepted and not yet answered.")
-    max_queued_bytes: int = _limit(1024 * MIB, "The most bytes of those requests and replies.")
+    max_queued_bytes: int = _limit(
+        1024 * MIB, "The most bytes that accepted requests and their replies take."
+    )
     max_queue_wait_ms: int = _limit(500, "Refuse lookups that would wait longer for the engine.")
     max_streams: int = _limit(1024, "The most open lookup streams.")
-    max_stream_bytes: int = _limit(32 * MIB, "Stop reading a stream with this much unanswered.")
-    max_stream_stall_s: int = _limit(10, "End a call whose client stalls for this long.")
+    max_stream_bytes: int = _limit(
+        32 * MIB,
+        "Stop reading a stream with this much unanswered, or an eighth of --max-queued-bytes.",
+    )
+    max_stream_stall_s: int = _limit(
+        10, "End a call whose client sends or reads under 64 KiB of a message in this time."
+    )
 
     @property
     def backlog_s(self) -> float:

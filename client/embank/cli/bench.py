@@ -67,16 +67,44 @@ def _read_range(ctx: click.Context, param: click.Parameter, text: str) -> tuple[
     callback=_read_range,
     help="Ids in a bag, or a range to draw that from.",
 )
-@click.option("--output", type=click.Choice(["sum", "mean", "jagged", "padded"]), default="sum")
+@click.option(
+    "--output",
+    type=click.Choice(["sum", "mean", "jagged", "padded"]),
+    default="sum",
+    help="Of every feature.",
+)
 @click.option("--max-length", type=COUNT, help="Cuts bags. Padded output needs it to replay.")
-@click.option("--missing", type=click.Choice(["error", "zero", "skip"]), default="error")
-@click.option("--dtype", type=click.Choice(list(REPLY_DTYPES)), default="fp16")
-@click.option("--ids", type=click.Choice(["uniform", "zipf"]), default="uniform")
+@click.option(
+    "--missing",
+    type=click.Choice(["error", "zero", "skip"]),
+    default="error",
+    help="What an id that its table lacks stands for.",
+)
+@click.option(
+    "--dtype", type=click.Choice(list(REPLY_DTYPES)), default="fp16", help="Of the replies."
+)
+@click.option(
+    "--ids",
+    type=click.Choice(["uniform", "zipf"]),
+    default="uniform",
+    help="How ids are drawn. The popular ids of zipf are scattered over the table.",
+)
 @click.option("--zipf-exponent", type=FiniteFloat(), default=1.05, help="Higher is more skewed.")
-@click.option("--sample-ids", type=COUNT, default=100_000, help="Ids to fetch of each keyed table.")
+@click.option(
+    "--sample-ids",
+    type=COUNT,
+    default=100_000,
+    help="Draw a keyed table's ids from this many. Raise it to touch more of a large table.",
+)
 @click.option("--replay", type=FILE, help="Send the requests of this JSON Lines file.")
 @click.option("--seed", type=click.IntRange(0), default=0, help="Of ids and arrival times.")
-@click.option("--json", "as_json", is_flag=True, help="Print JSON.")
+@click.option(
+    "--json",
+    "as_json",
+    is_flag=True,
+    help="Print JSON: sender, within_budget, a sweep's highest_rate, and runs, each with its "
+    "throughput, errors, latency_ms and stages_ms.",
+)
 @click.option(
     "--plot",
     type=click.Path(dir_okay=False, writable=True, path_type=Path),
@@ -84,7 +112,11 @@ def _read_range(ctx: click.Context, param: click.Parameter, text: str) -> tuple[
 )
 @connecting
 def bench(server: dict[str, Any], **options: Any) -> int:
-    """Loads a server with lookups, and reports throughput, latency and errors."""
+    """Loads a server with lookups, and reports throughput, latency and errors.
+
+    Requests are made before the run: up to 32,768, with up to 8 million ids in all. The exit status
+    is 1 if the server cannot be used, 2 for a wrong option, and 3 for a missed budget.
+    """
     _check_combinations(options)
     if options["plot"] is not None:
         _check_plot(options["plot"])

@@ -44,9 +44,10 @@ class Feature:
         name: Unique in a request.
         table: The table to read; `name` by default.
         output: "sum", "mean" and "max" pool each bag; "jagged" and "padded" return every row.
-        weighted: Each id comes with a weight.
+        weighted: Each id comes with a weight. A "mean" still divides by the number of ids.
         shared: There is one bag for the whole request, not one for each sample.
-        missing: What an id that the table lacks stands for.
+        missing: What an id that the table lacks stands for: an "error", a "zero" row, a "skip" as
+            if it had not been sent, or the "fallback" row.
         fallback_id: The row that `missing="fallback"` uses.
         max_length: Cuts longer bags. "padded" needs it.
         keep: Which end of a cut bag is kept; "first" by default.

@@ -49,7 +49,9 @@ def lookup(
 
     Args:
         inputs: A dict from each feature's name to its bags of ids, a `Batch` or a
-            KeyedJaggedTensor. Bags are a list of lists, or an array or tensor [bags, ids].
+            KeyedJaggedTensor. Bags are a list of lists, an array or tensor [bags, ids], or a
+            JaggedTensor. A KeyedJaggedTensor may have other keys too, in any order; a shared
+            feature needs a stride of 1 in it, and an unweighted one weights of 1.
         weights: With a dict, the bags of weights of each weighted feature.
         dtype: Of the reply: "fp32", "fp16" or "bf16"; or "fp8_e4m3", "fp8_e5m2" or "uint8", which
             make each output a `Quantized`.

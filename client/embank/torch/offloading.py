@@ -53,7 +53,8 @@ def offload(
     """Makes the embedding layers of `model` read their rows from a server, and frees their weights.
 
     The model is changed in place and returned. After an error it is as it was. Layers that are
-    offloaded already move to this client and prefix, with these options.
+    offloaded already move to this client and prefix, with these options; no forward may run
+    meanwhile. The tables of a quantized or managed TorchRec collection must all go together.
 
     Args:
         client: A `Client`, or what `embank_server.open` returns.
@@ -65,8 +66,8 @@ def offload(
             the table's managed collisions make of it.
         fallback_id: The id of the row that unknown ids get. Under managed collisions it is -1 by
             default, if the table has it.
-        example_inputs: For a trial before any weight is freed: a tuple of the forward's arguments,
-            a dict of them by name, or its only argument.
+        example_inputs: For two trial forwards in eval mode, before any weight is freed: a tuple of
+            the forward's arguments, a dict of them by name, or its only argument.
         reply_dtype, rounding: How values travel, as `dtype` and `rounding` in `lookup`; such as
             "fp8_e4m3" for fewer bytes. The layers still return their weight's dtype.
     """

@@ -96,8 +96,9 @@ class Remote(Session):
             max_retries: By default only the deadline limits them.
             connections: To each address. A server's worker gets calls only if it holds one.
             stream: Send lookups, scores and searches over LookupStream, several to a message.
+                One that has `headers`, or is over 1 MiB, still goes by itself.
             tls: Without it, the connections are not encrypted.
-            token: A bearer token.
+            token: A bearer token. Without `tls` it travels in the clear.
         """
         super().__init__(timeout_s=timeout_s, max_retries=max_retries)
         if connections < 1:

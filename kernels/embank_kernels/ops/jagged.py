@@ -40,7 +40,8 @@ def unpad(
 ) -> Tensor:
     """[bags, max_length, ...] of any dtype, padded on `side`, to jagged [sum of lengths, ...].
 
-    `total_length`, that sum, is needed for meta tensors and checked for others.
+    `total_length`, that sum, is needed for meta tensors and checked for others. A length above
+    `max_length` is refused, so clamp the lengths after a `pad` that cut bags.
     """
     values: Tensor = _unpad(dense, lengths, total_length, side)
     return values

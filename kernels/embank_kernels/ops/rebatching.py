@@ -28,6 +28,7 @@ def rebatch(
     `values` is [n, ...] of any dtype, and `batch_sizes` has the number of samples in each request.
     With `broadcast`, a request has one bag per feature, which is repeated for each of its samples.
     `total_length`, the number of entries in the result, is then needed for meta tensors.
+    Under `torch.compile`, pass `batch_sizes` as a tensor if the number of requests varies.
     """
     if isinstance(batch_sizes, Tensor):
         sizes: tuple[Tensor | None, tuple[int, ...]] = batch_sizes, ()

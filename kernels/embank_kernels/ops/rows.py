@@ -28,7 +28,10 @@ def quantize_rows(
 def dequantize_rows(
     rows: Tensor, format: str, dim: int, dtype: torch.dtype = torch.float32
 ) -> Tensor:
-    """Unpacks uint8 [..., stride] into [..., dim] of fp32, fp16 or bf16."""
+    """Unpacks uint8 [..., stride] into [..., dim] of fp32, fp16 or bf16.
+
+    As in torch, a value that is too large for fp16 becomes an infinity.
+    """
     check_dtype("the result", dtype, VALUES)
     values: Tensor = _dequantize_rows(rows, format, dim, dtype)
     return values

@@ -42,7 +42,12 @@ _OPTIONS = [
         type=_metrics_address,
         metavar="ADDRESS",
     ),
-    _option("--workers", "Processes that share the port.", type=click.IntRange(1, 1024), default=1),
+    _option(
+        "--workers",
+        "Processes that share the port. A server starts one for each GPU in --device.",
+        type=click.IntRange(1, 1024),
+        default=1,
+    ),
     _option(
         "--transport",
         "auto takes the native one if it is built.",
@@ -52,14 +57,24 @@ _OPTIONS = [
     _option(
         "--io-threads",
         "Threads that only serve sockets, on the native transport. With 0, a server's --threads "
-        "serve them between batches.  [default: 0, and 1 in a router]",
+        "serve them between batches. More can raise a GPU's throughput, but slow a lone request.  "
+        "[default: 0, and 1 in a router]",
         type=click.IntRange(0, 256),
         metavar="N",
     ),
     _option("--tls-cert", "Serve TLS with this PEM chain, read again as it changes.", type=FILE),
     _option("--tls-key", "The certificate's PEM key.", type=FILE),
-    _option("--tls-client-ca", "Require client certificates that these CAs signed.", type=FILE),
-    _option("--read-tokens", "Bearer tokens that may read, one a line.", type=FILE),
+    _option(
+        "--tls-client-ca",
+        "Require a client certificate that one of these CAs signed, or that is itself listed. For "
+        "X.509 version 1, list the CA that signed it directly.",
+        type=FILE,
+    ),
+    _option(
+        "--read-tokens",
+        "Bearer tokens that may read, one a line. Without it, reading needs none.",
+        type=FILE,
+    ),
     _option("--write-tokens", "Bearer tokens that may read and write.", type=FILE),
     _option(
         "--access",
@@ -94,11 +109,15 @@ _OPTIONS = [
     ),
     _option(
         "--drain-timeout-s",
-        "Then wait this long for accepted requests.",
+        "After the delay, wait this long for accepted requests.",
         type=click.FloatRange(0, 3600),
         default=20,
     ),
-    _option("--trace-endpoint", "Send spans to this OTLP/gRPC collector.", metavar="URL"),
+    _option(
+        "--trace-endpoint",
+        "Send spans to this OTLP/gRPC collector: one for a call, or for a whole stream.",
+        metavar="URL",
+    ),
     _option("--log-format", "On stderr.", type=click.Choice(["text", "json"]), default="text"),
     _option(
         "--log-level",

@@ -51,10 +51,16 @@ FILE_OPTIONS = [
     ),
     _option(
         "--keys",
-        "The rows' ids: an .npy file, text with one on each line, or a vocab.json.",
+        "The rows' ids: an .npy file, text with one on each line, a CSV of one column, or JSON "
+        "with a list, {token: row} or {row: token}.",
         type=PathOrUrl(dir_okay=False),
     ),
-    _option("--keys-tensor", "A tensor's ids: another tensor of the same file.", metavar="NAME"),
+    _option(
+        "--keys-tensor",
+        "The rows' ids, from the same file: a tensor, a list or vocabulary in a torch file, or a "
+        "JSON list in safetensors' metadata.",
+        metavar="NAME",
+    ),
     _option(
         "--layout",
         f"How quantized rows are packed: {', '.join(LAYOUT_NAMES)}.",
@@ -62,11 +68,15 @@ FILE_OPTIONS = [
         metavar="NAME",
     ),
     _option(
-        "--dim", "Values in a row, for --layout and HugeCTR.", type=click.IntRange(1), metavar="D"
+        "--dim",
+        "Values in a row. TorchRec's padded layouts need it. For HugeCTR it is only checked.",
+        type=click.IntRange(1),
+        metavar="D",
     ),
     _option(
         "--fallback-id",
-        "Keep the row that TorchRec's managed collisions give unknown ids, under this id.",
+        "Keep the row that TorchRec's managed collisions give unknown ids, under this id. Of a "
+        "sharded module, it is the last shard's.",
         type=click.IntRange(-(2**63), 2**64 - 1),
         metavar="ID",
     ),
@@ -81,13 +91,22 @@ FILE_OPTIONS = [
         is_flag=True,
         default=None,
     ),
-    _option("--id-column", "By name or, without a header, by position from 1.", metavar="NAME"),
+    _option(
+        "--id-column",
+        "The column of ids: by name or, without a header, by position from 1. pandas' nameless "
+        "index is called unnamed.",
+        metavar="NAME",
+    ),
     _option(
         "--vector-columns",
         "One column of vectors, or one for each dimension: a name, a glob or FIRST:LAST.",
         metavar="NAMES",
     ),
-    _option("--header/--no-header", "Whether a text file has a header line.", default=None),
+    _option(
+        "--header/--no-header",
+        "Whether a text table, or else the --keys file, has a header line.",
+        default=None,
+    ),
     _option(
         "--skip-lines",
         "Lines to ignore at the top of text.",
@@ -101,7 +120,12 @@ FILE_OPTIONS = [
         "Whether quotes enclose the cells of text, as in CSV, or are part of them.",
         type=click.Choice(["csv", "none"]),
     ),
-    _option("--encoding", "The encoding of text.  [default: utf-8]", metavar="NAME"),
+    _option(
+        "--encoding",
+        "The encoding of text. Naming utf-8 also lets in word2vec tokens that were cut within a "
+        "character.  [default: utf-8]",
+        metavar="NAME",
+    ),
 ]
 
 

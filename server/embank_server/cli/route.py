@@ -41,7 +41,7 @@ def _shard_address(text: str) -> str:
     type=click.IntRange(1, 1024),
     default=4,
     show_default=True,
-    help="To each replica. A server's worker gets calls only if it holds one.",
+    help="Connections to each replica. Over all routers, have several for each worker of a shard.",
 )
 @click.option("--shard-tls-ca", type=FILE, help="Use TLS toward shards, and trust these CAs.")
 @click.option("--shard-tls-cert", type=FILE, help="The PEM chain that the router shows to shards.")
@@ -61,7 +61,11 @@ def _shard_address(text: str) -> str:
     is_flag=True,
     help="Let callers without tokens or certificates read through --shard-tls-cert.",
 )
-@click.option("--allow-writes", is_flag=True, help="Pass Upsert and Erase calls on.")
+@click.option(
+    "--allow-writes",
+    is_flag=True,
+    help="Pass Upsert and Erase calls on. At least one shard needs this flag too.",
+)
 @host_options
 def route(
     shards: tuple[str, ...],
@@ -75,7 +79,11 @@ def route(
     allow_writes: bool,
     **options: Any,
 ) -> None:
-    """Answer as one server for shards that each serve some tables of one store."""
+    """Answer as one server for shards that each serve a part of one store.
+
+    Replies and errors are those of a single server, except that a reply which is too large is
+    refused before its ids are checked. Certificates and tokens are read again as they change.
+    """
     from embank_server.processes.launch import launch
 
     host = host_settings(options, allow_writes)

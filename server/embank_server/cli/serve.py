@@ -48,12 +48,18 @@ def _place(text: str) -> tuple[int, int]:
     help="Threads of each worker that answer lookups.  [default: the cores that the process may "
     f"use, divided among its workers, and at most {_MOST_THREADS}]",
 )
-@click.option("--tables", multiple=True, metavar="GLOB", help="Serve only these; may be repeated.")
+@click.option(
+    "--tables",
+    multiple=True,
+    metavar="GLOB",
+    help="Load only tables whose whole name matches; may be repeated. It does not limit writes.",
+)
 @click.option(
     "--partition",
     type=_place,
     metavar="I/N",
-    help="Load only share I of N, counted from 0, of each partitioned table.",
+    help="Load only share I of N, counted from 0, of each partitioned table. Replicas behind one "
+    "address must have the same.",
 )
 @click.option(
     "--host-tables",

@@ -184,7 +184,10 @@ def verify(store: Path) -> None:
 @store_argument
 @backup_option
 def repair(store: Path, backup: Path) -> None:
-    """Put damaged and missing files back from a copy of the store. Servers may keep running."""
+    """Put damaged and missing files back from a copy of the store. Servers may keep running.
+
+    It then reports as `verify` does. The exit status is 1 if any damage is left.
+    """
     from embank_server.store.upkeep import repairing
 
     mended, verified = repairing.repair(store, open_store(backup))
@@ -200,7 +203,8 @@ def copy(store: Path, target: Path) -> None:
     """Copy STORE with all its versions to TARGET, while servers and writers go on.
 
     Either is a folder or s3://BUCKET/PREFIX. If TARGET is an earlier copy, it gets what is new,
-    erasures included, and keeps its older versions until it is pruned itself.
+    erasures included, and keeps its older versions until it is pruned itself. A copy that was cut
+    short is incomplete until you run this again.
     """
     from embank_server.store.upkeep import copying
 

@@ -24,10 +24,13 @@ class CallMetrics:
         )
         self.refusals = Scalar("embank_refusals_total", "Failed requests by cause.", "reason")
         self.request_seconds = Histogram(
-            "embank_request_seconds", "From reading a request to its answer.", SECONDS, "rpc"
+            "embank_request_seconds",
+            "From reading a request to its answer, without the time inside gRPC.",
+            SECONDS,
+            "rpc",
         )
         self.queue_requests = Scalar("embank_queue_requests", "Accepted, unanswered requests.")
-        self.queue_bytes = Scalar("embank_queue_bytes", "Bytes of those and of their replies.")
+        self.queue_bytes = Scalar("embank_queue_bytes", "Bytes of queued requests and replies.")
         self.streams = Scalar("embank_streams", "Open lookup streams.")
         self.transport = Scalar(
             "embank_transport", "1 for the transport in use.", "name", merge=max
@@ -36,10 +39,13 @@ class CallMetrics:
             "embank_caller_requests_total", "A caller's requests, failed ones too.", "caller"
         )
         self.caller_ids = Scalar(
-            "embank_caller_ids_total", "Ids in its answered lookups and scores.", "caller"
+            "embank_caller_ids_total", "Ids in a caller's answered lookups and scores.", "caller"
         )
         self.caller_refusals = Scalar(
-            "embank_caller_refusals_total", "Its failed requests by cause.", "caller", "reason"
+            "embank_caller_refusals_total",
+            "A caller's failed requests, by cause.",
+            "caller",
+            "reason",
         )
         self.access_problems = Scalar(
             "embank_access_problems", "Mistakes in the --access file as last read.", merge=max
@@ -65,7 +71,10 @@ class ServerMetrics(CallMetrics):
     def __init__(self) -> None:
         super().__init__()
         self.stage_seconds = Histogram(
-            "embank_stage_seconds", "Time in one stage, per request or batch.", SECONDS, "stage"
+            "embank_stage_seconds",
+            "Time in one stage: decode, resolve and queue for each request, the rest for a batch.",
+            SECONDS,
+            "stage",
         )
         self.batch_requests = Histogram("embank_batch_requests", "Requests per batch.", REQUESTS)
         self.scan_queries = Histogram("embank_scan_queries", "Queries per scan.", REQUESTS)
@@ -75,22 +84,28 @@ class ServerMetrics(CallMetrics):
         self.missing_ids = Scalar("embank_missing_ids_total", "Ids not in the table.", "table")
         self.truncated_ids = Scalar("embank_truncated_ids_total", "Ids cut by max_length.", "table")
         self.padded_slots = Scalar("embank_padded_slots_total", "Rows of padded outputs.", "table")
-        self.empty_slots = Scalar("embank_empty_slots_total", "Those that were padding.", "table")
+        self.empty_slots = Scalar(
+            "embank_empty_slots_total", "Rows that were only padding.", "table"
+        )
         self.cache_hits = Scalar(
             "embank_gpu_cache_hits_total",
             "Rows of a host table read from the GPU's cache.",
             "table",
         )
         self.cache_misses = Scalar(
-            "embank_gpu_cache_misses_total", "Those read from the host instead.", "table"
+            "embank_gpu_cache_misses_total", "Rows of a host table read over the bus.", "table"
         )
 
-        self.store_version = Scalar("embank_store_version", "The version served.", merge=min)
+        self.store_version = Scalar(
+            "embank_store_version", "The version served; of several workers, the lowest.", merge=min
+        )
         self.store_lag_versions = Scalar(
             "embank_store_lag_versions", "Commits in the store and not yet served.", merge=max
         )
         self.store_lag_seconds = Scalar(
-            "embank_store_lag_seconds", "For how long the server has been behind.", merge=max
+            "embank_store_lag_seconds",
+            "For how long the server has been behind, or unable to reach the store.",
+            merge=max,
         )
         self.reload_failures = Scalar(
             "embank_reload_failures_total", "Failed attempts to load a version."
@@ -110,7 +125,10 @@ class ServerMetrics(CallMetrics):
             "embank_erased_writes_total", "Upserted rows dropped as their ids are erased.", "table"
         )
         self.expired_ids = Scalar(
-            "embank_expired_ids_total", "Ids that upkeep deleted as expired.", "table", merge=max
+            "embank_expired_ids_total",
+            "Ids deleted as expired. Every server of the table counts them all.",
+            "table",
+            merge=max,
         )
         self.table_unloadable = Scalar(
             "embank_table_unloadable", "1 while the table cannot be loaded.", "table", merge=max
@@ -123,7 +141,10 @@ class ServerMetrics(CallMetrics):
             "embank_table_update_bytes", "Bytes of updated rows, in all workers.", "table"
         )
         self.table_updated = Scalar(
-            "embank_table_updated_timestamp_seconds", "When it last changed.", "table", merge=min
+            "embank_table_updated_timestamp_seconds",
+            "When the table last changed.",
+            "table",
+            merge=min,
         )
 
         self.gpu = {
@@ -132,7 +153,7 @@ class ServerMetrics(CallMetrics):
                 ("memory_used_bytes", "Device memory in use."),
                 ("memory_total_bytes", "All device memory."),
                 ("cache_bytes", "Device memory that a worker's hot-row cache takes."),
-                ("utilization_ratio", "The share of time in which a kernel ran."),
+                ("utilization_ratio", "The share of time in which a kernel ran. Absent on MIG."),
             ]
         }
 
@@ -149,17 +170,27 @@ class RouterMetrics(CallMetrics):
             "embank_shard_up", "1 while the shard has a live replica.", "shard", merge=min
         )
         self.shard_version = Scalar(
-            "embank_shard_version", "The newest version that it has reported.", "shard", merge=min
+            "embank_shard_version",
+            "The newest version that the shard reported.",
+            "shard",
+            merge=min,
         )
-        self.shard_tables = Scalar("embank_shard_tables", "Tables it holds.", "shard", merge=min)
+        self.shard_tables = Scalar(
+            "embank_shard_tables", "Tables that the shard holds.", "shard", merge=min
+        )
         self.shard_seconds = Histogram(
-            "embank_shard_seconds", "From sending it a lookup to the answer.", SECONDS, "shard"
+            "embank_shard_seconds",
+            "From sending the shard a lookup to its answer.",
+            SECONDS,
+            "shard",
         )
         self.shard_hedges = Scalar(
             "embank_shard_hedges_total", "Slow calls that were sent to more replicas.", "shard"
         )
         self.shard_holdbacks = Scalar(
-            "embank_shard_holdbacks_total", "Lookups read at its version, as it lags.", "shard"
+            "embank_shard_holdbacks_total",
+            "Lookups that read an older version because the shard lags.",
+            "shard",
         )
         self.shard_reasks = Scalar(
             "embank_shard_reasks_total", "Lookups asked again at another shard's version.", "shard"

@@ -34,6 +34,9 @@ def publish(
     refused without `replace`. A replacement keeps the old table's format and partitions unless it
     names its own. With `strict`, it is refused if it has another dim, another kind of ids, under
     half the rows, only zeros or no id in common. After a StoreError, no table has changed.
+
+    A name is any text of 1 to 255 UTF-8 bytes, and `metadata` may have 64 KiB. Rows are streamed,
+    and upserts go on meanwhile. A keyed table takes 32 bytes of memory a row.
     """
     _check_by_table("tables", tables)
     return publish_tables(store, tables, metadata, replace, strict)
@@ -51,7 +54,8 @@ def upsert(
     """Writes `(ids, vectors)` and deletes ids, in any tables, as one durable commit.
 
     Returns the new version. Vectors are quantized to each table's format, and of duplicate ids the
-    last wins. Nothing is written unless each table in `if_generation` has that generation.
+    last wins. Nothing is written unless each table in `if_generation` has that generation. Only
+    keyed tables can gain or lose ids. Deleting an absent id is no error.
 
     `source` names a stream of events, and the offset in it that the rows reach. It is committed
     with them, and nothing is written unless it is higher than the source's last.

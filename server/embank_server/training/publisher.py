@@ -51,7 +51,8 @@ class Publisher:
         tables: The names or globs of the tables to publish. All by default.
         keys: By name, the tables to store under ids of your own: a list or array with an id, or
             None, for each row; a dict from ids to rows; or a function that returns one of those.
-            Every write reads them again.
+            Every write reads them again. Rows without an id are not stored. For an EmbeddingBag,
+            the id `padding_idx` must belong to the padding row or to none.
         partitions: By name, the tables to store in partitions, and how many.
         fallback_id: The id under which to publish the row that an MCHManagedCollisionModule gives
             to unknown ids.
@@ -132,6 +133,9 @@ class Publisher:
 
         It writes the rows that have changed and deletes the ids that have gone. If it fails, the
         next flush carries those too. It is refused once someone else has replaced a table.
+
+        If a table was added or resized, it writes all tables whole. Of a flush that takes several
+        versions, the last has `metadata`, and the others have flush=unfinished.
         """
         version, missed = self._run(partial(self._flush, metadata))
         for name in missed:

@@ -28,19 +28,20 @@ _CHUNK_VALUES = 1 << 20
 class Table:
     """An embedding table to `publish`.
 
-    rows: [n, dim], as a NumPy array (a memory map too) or a torch tensor on any device, or an
-        iterable of such chunks. It is read a few megabytes at a time.
-    keys: one distinct id for each row: 64-bit integers, or else strings, which are hashed, or
-        `Hashed`. Writes must then use that kind. Without keys the table is dense, and its ids are
-        the row numbers.
-    format: "uint8", "uint4", "uint2", "fp8_e4m3", "fp8_e5m2", "fp16", "bf16" or "fp32". The
-        default is that of the table which this one replaces, or else the dtype of `rows`, with fp32
-        for fp64 and for integers.
-    rounding, seed: for the quantized formats. The same seed gives the same bytes, however the
-        rows are chunked; without one, stochastic rounding draws its own.
-    partitions: how many parts to store it in, so that `serve --partition` can spread it over
-        machines. Only one part's keys are then indexed at a time. The default is that of the table
-        which this one replaces, or else 1.
+    Attributes:
+        rows: [n, dim], as a NumPy array (a memory map too) or a torch tensor on any device, or an
+            iterable of such chunks. It is read a few megabytes at a time.
+        keys: One distinct id for each row: 64-bit integers, or else strings, which are hashed, or
+            `Hashed`. Writes must then use that kind. Without keys the table is dense, and its ids
+            are the row numbers.
+        format: "uint8", "uint4", "uint2", "fp8_e4m3", "fp8_e5m2", "fp16", "bf16" or "fp32". The
+            default is that of the table which this one replaces, or else the dtype of `rows`, with
+            fp32 for fp64 and for integers. An integer that fp32 would change is refused.
+        rounding, seed: For the quantized formats. The same seed gives the same bytes, however the
+            rows are chunked; without one, stochastic rounding draws its own.
+        partitions: How many parts to store it in, so that `serve --partition` can spread it over
+            machines. Only one part's keys are then indexed at a time. The default is that of the
+            table which this one replaces, or else 1.
     """
 
     rows: Any
