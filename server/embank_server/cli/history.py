@@ -92,7 +92,8 @@ def rollback(
     """Make a new version whose tables and aliases are as they were at an earlier one.
 
     Upserts up to that version are kept. A table that did not exist then is dropped, and one that
-    has not changed since keeps its generation.
+    has not changed since keeps its generation. Without --tables, this works even if the newest
+    commit is lost.
     """
     from embank_server.store.log import rollback
 
@@ -137,7 +138,8 @@ def restore(
 ) -> None:
     """Make a new version whose tables hold what they hold in a backup, or in any other store.
 
-    Servers follow it like an import. A table that the backup lacks is dropped.
+    Servers follow it like an import. A table that the backup lacks is dropped. Rows that either
+    store has erased are left out, but the backup's erasures are not taken over.
     """
     from embank_server.store.log import rollback
 
