@@ -20,7 +20,16 @@ def test_the_public_names():
         *("AccessDenied", "AsyncClient", "Bag", "Batch", "Client", "DeadlineExceeded"),
         *("EmbankError", "Erasure", "FailedPrecondition", "Feature", "Hashed", "InvalidRequest"),
         *("NotFound", "Overloaded"),
-        *("Quantized", "Reply", "Scores", "TableInfo", "Tls", "Unavailable", "hash_id"),
+        *(
+            "Quantized",
+            "Reply",
+            "Scores",
+            "StringIds",
+            "TableInfo",
+            "Tls",
+            "Unavailable",
+            "hash_id",
+        ),
     ]
     methods = [
         "close",
@@ -31,6 +40,7 @@ def test_the_public_names():
         "rebatch",
         "rows",
         "score",
+        "search",
         "sources",
         "tables",
         "upsert",
