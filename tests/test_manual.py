@@ -32,7 +32,7 @@ SOURCE_FOLDERS = (
 )
 SOURCE_SUFFIXES = ".py", ".rs", ".proto", ".yaml"
 # Folders that the pages name, and that are in a store, a build or a user's data.
-NOT_SOURCE = {"commits/", "drafts/", "head/", "tue/", "build/"}
+NOT_SOURCE = {"commits/", "drafts/", "head/", "live/", "tue/", "build/"}
 
 
 @pytest.fixture
