@@ -17,21 +17,28 @@ from harness.tools import tool
 from tests.support.manual import Shell, blocks
 
 QUICK_START = (ROOT / "README.md").read_text("utf-8").partition("## Quick start")[2]
-SAVING, SERVING, CALLING = re.findall(r"```\w+\n(.*?)```", QUICK_START, re.DOTALL)
+SAVING, SERVING, *CALLING = re.findall(r"```\w+\n(.*?)```", QUICK_START, re.DOTALL)
 
 
 @pytest.fixture(scope="module")
-def address(tmp_path_factory):
+def folder(tmp_path_factory):
+    return tmp_path_factory.mktemp("readme")
+
+
+@pytest.fixture(scope="module")
+def address(folder):
     with Shell() as shell:
-        with contextlib.chdir(tmp_path_factory.mktemp("readme")):
+        with contextlib.chdir(folder):
             exec(SAVING, {})
             shell.run(SERVING)
         yield shell.servers["50051"].address
 
 
-def test_the_quick_start_prints_what_its_comments_say(address, capsys):
-    exec(CALLING.replace("127.0.0.1:50051", address), {})
-    assert capsys.readouterr().out.splitlines() == re.findall(r"print.*  # (.*)", CALLING) != []
+def test_the_quick_start_prints_what_its_comments_say(address, folder, capsys, monkeypatch):
+    monkeypatch.chdir(folder)
+    program = "".join(CALLING)
+    exec(program.replace("127.0.0.1:50051", address), {})
+    assert capsys.readouterr().out.splitlines() == re.findall(r"print.*  # (.*)", program) != []
 
 
 def test_the_grpcurl_example(address):
