@@ -29,6 +29,8 @@ _MAX_VISITS = 10_000  # In the search for tensors among the inputs.
 _CHEAP = {aten._to_copy, aten._unsafe_view, aten.arange, aten.cat, aten.stack, aten.type_as}
 _CHEAP |= {aten.bucketize, aten.full, aten.zeros, aten.ones_like, aten.zeros_like, aten.full_like}
 _CHEAP |= {aten.cumsum, aten.scalar_tensor, aten.where}
+_CHECKED = {"aten::_to_copy", "aten::_unique2", "aten::_unsafe_view"}
+_CHECKED |= {"fbgemm::asynchronous_complete_cumsum"}
 
 Path = tuple[Any, ...]  # The keys, positions and attributes that lead to a tensor in the inputs.
 
@@ -212,11 +214,18 @@ class _Same(weakref.ref[Tensor]):
 
 def _is_worth_repeating(func: Any, outputs: list[Tensor]) -> bool:
     """Not the model's arithmetic; and on a GPU no indexing, where a bad index ends the process."""
-    if not _is_repeatable(func):
+    if not _is_repeatable(func) or not _checks_its_arguments(func):
         return False
     if func.is_view or torch.Tag.pointwise in func.tags or func.overloadpacket in _CHEAP:
         return True
     return all(each.is_cpu and not each.is_floating_point() for each in outputs)
+
+
+def _checks_its_arguments(func: Any) -> bool:
+    """A recipe gives an operator the sizes of an earlier batch. FBGEMM's operators and torch's
+    private ones take sizes on trust, and would write past their memory."""
+    name = func._schema.name
+    return name in _CHECKED or (func.namespace == "aten" and not name.startswith("aten::_"))
 
 
 def _are_constants(kwargs: dict[str, Any]) -> bool:

@@ -162,6 +162,26 @@ def test_two_collections_share_a_request(imported, client, requests):
     assert len(requests) == 1
 
 
+class Reordering(TwoCollections):
+    def __init__(self):
+        super().__init__()
+        self.register_buffer("order", torch.arange(len(KEYS)).int().flip(0), persistent=False)
+
+    def forward(self, features):
+        first = self.first(features).values()
+        return first, self.second(features.permute(self.order.tolist(), self.order)).values()
+
+
+def test_no_guess_gives_fbgemm_the_sizes_of_an_earlier_batch(imported, client):
+    """It would write past its output, and end the process."""
+    model = Reordering()
+    served = offload(copy.deepcopy(model), client, prefix=imported(model), example_inputs=batch())
+    lengths = torch.full([7 * len(KEYS)], 10_000)
+    ids = torch.randint(30, [int(lengths.sum())])
+    features = KeyedJaggedTensor(KEYS, ids, torch.rand(len(ids)), lengths)
+    assert_close(served(copy.deepcopy(features)), model(features), rtol=1e-3, atol=1e-2)
+
+
 def position_weighted():
     processors = PositionWeightedModuleCollection(dict.fromkeys(KEYS, 4))
     for weights in processors.parameters():
