@@ -66,6 +66,12 @@ def find_served(
             reason="TABLE_NOT_FOUND",
             metadata={"table": names[0]},
         )
+    others = [name for name in names if name in served and served[name].keyed != info.keyed]
+    if others and len(table.tied_keys) > 1:
+        raise InvalidRequest(
+            f"{table.weight_key} could read table {info.name!r} or {others[0]!r}, and only one of "
+            "them is keyed; give tied layers the same keys, or publish only one of their tables"
+        )
     needed = _describe(table.managed or info.keyed, table.rows, table.dim)
     if (found := _describe(info.keyed, info.rows, info.dim)) != needed:
         raise InvalidRequest(

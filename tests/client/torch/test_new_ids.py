@@ -81,3 +81,13 @@ def test_options_that_cannot_hold_are_refused(keyed, client):
     ]:
         with pytest.raises(InvalidRequest, match=message):
             offload(model, client, **{"prefix": prefix} | options)
+
+
+def test_tied_layers_with_one_keyed_and_one_dense_table_are_refused(store, client):
+    model, prefix = Ranker(), next(PREFIXES)
+    model.tags.weight = model.items.weight
+    rows = model.items.weight.detach()
+    tables = {prefix + "items.weight": Table(rows), prefix + "tags.weight": Table(rows, keys=KEYS)}
+    client.tables(min_version=publish(store, tables))
+    with pytest.raises(InvalidRequest, match="only one of them is keyed"):
+        offload(model, client, prefix=prefix)
