@@ -2,9 +2,11 @@
 
 from collections.abc import Callable, Mapping
 
+import numpy as np
 from grpc import StatusCode
 
-from embank import EmbankError
+from embank import EmbankError, InvalidRequest
+from embank_server.store.errors import InvalidInput
 from embank_server.store.names import check_metadata
 from embank_server.training.shard import Changes
 from embank_server.training.sharded_tables import ShardedTables
@@ -60,7 +62,16 @@ class Flusher:
             rows[self._prefix + name] = tables.to_write(name, each.ids), values[name]
             if len(each.former):
                 delete[self._prefix + name] = tables.to_write(name, each.former)
-        return self._upsert(rows, delete=delete, if_generation=generations, metadata=metadata)
+        try:
+            return self._upsert(rows, delete=delete, if_generation=generations, metadata=metadata)
+        except (InvalidInput, InvalidRequest):
+            for name, each in part.items():  # The upsert counts only the rows that it was given.
+                if len(bad := each.rows[~np.isfinite(values[name]).all(axis=1)]):
+                    raise InvalidInput(
+                        f"table {self._prefix + name!r}: the model's row {bad[0]} holds NaN or "
+                        "infinity"
+                    ) from None
+            raise
 
 
 def _split(

@@ -49,6 +49,7 @@ class Survey:
         self.shards: dict[int, Shard] = {}
         self._model, self._wanted, self._keys, self._fallback_id = model, wanted, keys, fallback_id
         self._known: dict[Hashable, Shard] = {}
+        self._string_ids: dict[str, bool] = {}  # By table. It outlasts the table's last key.
 
     def update(self) -> dict[int, Extent]:
         """Looks at the model afresh, as layers may have been resized or replaced since."""
@@ -137,7 +138,9 @@ class Survey:
             is_bag = isinstance(layer.module, nn.EmbeddingBag)
             padding_row = layer.module.padding_idx if is_bag else None
             keys = read_keys(name, self._keys[name], shape.rows, padding_row)
-            shape = shape._replace(keyed=True, string_ids=keys.are_strings)
+            if keys.are_strings is not None:
+                self._string_ids[name] = keys.are_strings
+            shape = shape._replace(keyed=True, string_ids=self._string_ids.get(name))
             return Holding(extent._replace(shape=shape), weights, partial(_part, keys, extent.rows))
         if module is None:
             return Holding(extent, weights, None)

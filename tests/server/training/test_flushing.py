@@ -7,6 +7,7 @@ import pytest
 import torch
 
 from embank import Client
+from embank_server import StoreError
 from embank_server.store.reader import Store
 from embank_server.training import Publisher
 from harness.servers import serve
@@ -59,3 +60,15 @@ def test_memory_does_not_grow_with_the_values_that_changed(tmp_path):
     peak = tracemalloc.get_traced_memory()[1]
     tracemalloc.stop()
     assert peak < model.weight.nbytes / 3
+
+
+@pytest.mark.parametrize("through_client", [False, True])
+def test_a_row_that_is_not_finite_is_named_and_loses_nothing(site, client, through_client):
+    model, options = Plain(), {"client": client} if through_client else {}
+    publisher = Publisher(model, site.store, prefix=site.prefix, **options)
+    client.tables(min_version=publisher.publish())
+    model.items.weight.data[[3, 70]] += torch.tensor([[1], [torch.inf]])
+    with pytest.raises(StoreError, match="the model's row 70 holds NaN or infinity"):
+        publisher.flush()
+    model.items.weight.data[70] = 0
+    assert_stored(site, publisher.flush(), model.items.weight)

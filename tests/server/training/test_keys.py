@@ -94,3 +94,12 @@ def test_keys_must_name_a_table_that_has_no_ids_of_its_own(tmp_path):
     ]:
         with pytest.raises(StoreError, match=message):
             Publisher(model, tmp_path, keys=keys)
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_the_last_id_may_go(site, client, kind):
+    model, vocabulary = Plain(), {KINDS[kind](1): 1}
+    publisher = Publisher(model, site.store, prefix=site.prefix, keys={"items.weight": vocabulary})
+    publisher.publish()
+    vocabulary.clear()
+    assert client.tables(min_version=publisher.flush())[site.prefix + "items.weight"].rows == 0
