@@ -1,5 +1,6 @@
 """`embank_server.open` reads as a client does, inside the test's own process."""
 
+import asyncio
 import dataclasses
 import gc
 import os
@@ -125,6 +126,17 @@ def test_closing_ends_its_threads_and_frees_the_tables(tmp_path):
     assert (snapshot(), rows.tolist()) == (None, [[0, 1]])
     with pytest.raises(EmbankError, match="closed"):
         local.rows("t", [1])
+
+
+def test_closing_ends_the_calls_that_wait(tmp_path):
+    publish(tmp_path, {"t": Table(np.eye(2))})
+    local = embank_server.open(tmp_path, timeout_s=20)
+    with ThreadPoolExecutor(1) as pool:
+        waiting = pool.submit(local.rows, "t", [1], min_version=99)
+        wait_until(lambda: asyncio.all_tasks(local._loop))
+        local.close()
+        with pytest.raises(EmbankError, match="closed"):
+            waiting.result(10)
 
 
 @pytest.mark.filterwarnings("ignore:.*fork.*:DeprecationWarning")

@@ -94,8 +94,9 @@ def _reading(
         try:
             answer = self._answer(call)
         except Exception as error:
-            failure = stream_error(error_message(as_refusal(error)))
-            raise call.explained(failure if self._failure is None else self._failure()) from None
+            if self._failure is not None:
+                raise self._failure() from None
+            raise call.explained(stream_error(error_message(as_refusal(error)))) from None
         return call.decode(answer)
 
     return method
@@ -193,7 +194,10 @@ class Reader(Session):
         return self._wait(self._engine.snapshot(version, min_version, call.remaining_s()))
 
     def _wait(self, work: Coroutine[Any, Any, T]) -> T:
-        return asyncio.run_coroutine_threadsafe(work, self._loop).result()
+        future = asyncio.run_coroutine_threadsafe(work, self._loop)
+        if self._failure is not None:  # The loop may have stopped before the work reached it.
+            raise self._failure()
+        return future.result()
 
 
 async def _new_engine(*arguments: Any) -> Engine:
@@ -203,6 +207,8 @@ async def _new_engine(*arguments: Any) -> Engine:
 def _run_and_close(loop: asyncio.AbstractEventLoop) -> None:
     loop.run_forever()
     waiting = asyncio.all_tasks(loop)
+    for task in waiting:
+        task.cancel()
     loop.run_until_complete(asyncio.wait(waiting) if waiting else asyncio.sleep(0))
     loop.close()
 
