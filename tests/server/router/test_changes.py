@@ -62,6 +62,32 @@ def test_new_and_replaced_tables_are_served_at_once(store, client):
     assert pooled(client, "b1", "a1", min_version=version) == [7, 7, 7, 5, 5]
 
 
+@pytest.mark.parametrize("dtype", ["fp32", "uint8"])
+def test_replies_are_joined_in_the_shape_of_their_own_version(store, client, dtype):
+    """The two tables on one shard swap their dims, so its reply keeps its size."""
+    values = {f"b5{dtype}": 1, f"a5{dtype}": 2, f"b6{dtype}": 3}
+    features = [Feature(name, output="sum") for name in values]
+    features.append(Feature("rows", table=f"b5{dtype}", output="jagged"))
+
+    def replace(*dims):
+        tables = {name: filled(values[name], dim) for name, dim in zip(values, dims, strict=True)}
+        return publish(store, tables, replace=True, strict=False)
+
+    def assert_read(dims, **options):
+        reply = client.lookup(features, {f.name: [[1]] for f in features}, dtype=dtype, **options)
+        for feature, value, dim in zip(features, [1, 2, 3, 1], [*dims, dims[0]], strict=True):
+            found = reply[feature.name]
+            assert (found if dtype == "fp32" else found.dequantize()).tolist() == [[value] * dim]
+
+    old = replace(2, 4, 3)
+    assert_read([2, 4, 3], min_version=old)
+    new = replace(3, 4, 2)
+    assert_read([3, 4, 2], min_version=new)
+    client.tables(min_version=new)  # Whichever the router has listed, one of these is the other.
+    assert_read([2, 4, 3], version=old)
+    assert_read([3, 4, 2], version=new)
+
+
 def test_a_dropped_table_is_not_found(store, client):
     version = publish(store, {"b2": filled(5)})
     assert pooled(client, "a", "b2", min_version=version) == [1, 1, 5, 5]
