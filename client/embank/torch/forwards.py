@@ -60,6 +60,33 @@ class Forward(partial[Any]):
         return Forward, self._arguments
 
 
+def give_forward(module: nn.Module, replaced: type | None = None) -> None:
+    """Gives a `Forward` to the module, and one of its own to each copy of it."""
+    vars(module)["forward"] = Forward(module, replaced)
+    vars(module)["__reduce_ex__"] = partial(_reduce, module, replaced)
+
+
+def _reduce(module: nn.Module, replaced: type | None, protocol: int) -> tuple[Any, ...]:
+    """By itself, `copy.copy` would give the copy a forward that runs on the original."""
+    make, arguments, *rest = object.__reduce_ex__(module, 2)
+    return _blank, (make, arguments, replaced), *rest
+
+
+def _blank(make: Callable[..., nn.Module], arguments: Any, replaced: type | None) -> nn.Module:
+    module = make(*arguments)
+
+    def set_state(state: Any) -> None:
+        del vars(module)["__setstate__"]
+        module.__setstate__(state)  # type: ignore[no-untyped-call]
+        forward = vars(module).get("forward")
+        give_forward(module, replaced)
+        if not isinstance(forward, Forward | None):  # Somebody has wrapped it since.
+            vars(module)["forward"] = forward
+
+    vars(module)["__setstate__"] = set_state
+    return module
+
+
 def forward_obstacle(module: nn.Module) -> str | None:
     """Why a `Forward` would not hold for this module."""
     cls = type(module)

@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from embank.names.table_names import torchrec_name, unwrapped_key
 from embank.torch import weights
 from embank.torch.connections import Connection
-from embank.torch.forwards import Forward
+from embank.torch.forwards import give_forward
 from embank.torch.tables import ModelTable
 from embank.torch.weights import WITHOUT_ROWS, OffloadedWeight
 
@@ -93,7 +93,7 @@ class Plain(Kind):
         layer._non_persistent_buffers_set.add("_no_rows")
         put(layer, "weight", OffloadedWeight(layer, tables[0], connection))
         put(layer, "_stand_in", cls)
-        put(layer, "forward", Forward(layer, library_class(layer, KINDS)))
+        give_forward(layer, library_class(layer, KINDS))
 
 
 class Embedding(Plain):

@@ -19,7 +19,7 @@ from embank.inputs.options import choose
 from embank.methods.table_calls import Rounding
 from embank.torch import layers
 from embank.torch.connections import Connection
-from embank.torch.forwards import Forward, forward_obstacle
+from embank.torch.forwards import forward_obstacle, give_forward
 from embank.torch.layers import Kind, Plain, library_class, put
 from embank.torch.tables import ModelTable, find_served, unknown_ids
 from embank.torch.trial import memory_of, restored_on_error, try_forward
@@ -100,7 +100,7 @@ def offload(
             freed.pop(memory_of(tensor), None)
     with restored_on_error(model):
         for holder in holders.values():
-            put(holder, "forward", Forward(holder))
+            give_forward(holder)
         for layer in found:
             layer.kind.use_server(layer.module, layer.tables, connection)
             put(layer.module, "_offloaded_tables", layer.tables)

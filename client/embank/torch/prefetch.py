@@ -225,6 +225,7 @@ def is_unobserved() -> bool:
         torch._C._len_torch_dispatch_stack() > bool(prefetch and prefetch.recorder)
         or torch._C._dispatch_tls_is_dispatch_key_included(torch._C.DispatchKey.PreDispatch)
         or torch._C._is_tracing()
+        or torch._C._are_functorch_transforms_active()
     )
 
 

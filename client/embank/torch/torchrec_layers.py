@@ -15,7 +15,7 @@ from torchrec.sparse.tensor_dict import maybe_td_to_kjt
 
 from embank.errors import InvalidRequest
 from embank.torch.connections import Connection
-from embank.torch.forwards import Forward, read
+from embank.torch.forwards import give_forward, read
 from embank.torch.layers import (
     Embedding,
     EmbeddingBag,
@@ -52,7 +52,7 @@ class _StandIn(Kind):
     @classmethod
     def use_server(cls, layer: Any, tables: list[ModelTable], connection: Connection) -> None:
         put(layer, "_stand_in", cls(layer, tables, connection))
-        put(layer, "forward", Forward(layer, library_class(layer, KINDS)))
+        give_forward(layer, library_class(layer, KINDS))
 
 
 class _Collection(_StandIn):

@@ -56,6 +56,30 @@ def test_classes_and_signatures_stay(offloaded):
     assert_close(served.items(nested).values(), model.items(nested).values())
 
 
+class Restored(Tower, name="restored"):
+    def __setstate__(self, state):
+        self.__dict__ = state
+
+
+@pytest.mark.parametrize("kind", [Tower, Restored])
+@pytest.mark.parametrize("duplicate", [copy.copy, copy.deepcopy])
+def test_a_copy_runs_on_its_own_attributes(kind, duplicate, offloaded):
+    model = kind().eval()
+    served = offloaded(model)
+    other = duplicate(duplicate(served))
+    other.use = lambda model: 5
+    assert_close((served(IDS), other(IDS)), (model(IDS), model(IDS) + 5))
+    assert vars(other).keys() == vars(served).keys()
+
+
+def test_a_gradient_by_torch_func_passes_the_layers(offloaded):
+    def gradient(model):
+        return torch.func.grad(lambda shift: model(IDS, shift=shift).square().sum())(torch.ones(4))
+
+    model = Tower().eval()
+    assert_close(gradient(offloaded(model)), gradient(model))
+
+
 def test_a_weight_tells_its_shape_dtype_and_device(offloaded):
     def use(model):
         weight = model.items.weight
