@@ -85,6 +85,7 @@ def stages(rehearse: bool) -> list[list[Part]]:
         [Part("bandwidth", KERNELS, ("-m", "benchmarks.gpu.bandwidth"), 60)],
         [Part("fbgemm", (*KERNELS, peer), ("-m", "benchmarks.gpu.fbgemm"), 90, is_optional=True)],
         [Part("engine", SERVER, ("-m", "benchmarks.gpu.engine"), 100)],
+        [Part("search", SERVER, ("-m", "benchmarks.gpu.search"), 90)],
     ]
 
 

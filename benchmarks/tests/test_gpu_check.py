@@ -20,7 +20,7 @@ def check(*arguments, **environment):
 @pytest.mark.slow
 @pytest.mark.timeout(900)
 def test_a_rehearsal_without_the_native_transport_checks_its_answers_and_gives_no_figure(tmp_path):
-    parts = ["server", "races", "crowded", "bandwidth", "fbgemm", "engine"]
+    parts = ["server", "races", "crowded", "bandwidth", "fbgemm", "engine", "search"]
     done = check("--out", tmp_path, "--rehearse", "--parts", *parts, EMBANK_TRANSPORT="grpcio")
     assert done.returncode == 0, done.stdout
     assert "REHEARSAL" in done.stdout

@@ -39,9 +39,8 @@ from embank_kernels.formats import RowFormat
 from embank_kernels.records import Record, Span
 
 SMALLEST, LARGEST = 2.0**-40, 2.0**40
+SLIP, SLIP_PER_COLUMN = 2.0**-19, 2.0**-23  # Columns count only where squares are summed in fp32.
 _WIDEST_DIM = 1 << 16  # Beyond it, a sum of products of bytes may not fit in 32 bits.
-
-Floats = NDArray[np.float64]
 
 
 class Probe(Record):
@@ -63,15 +62,11 @@ def rounding_error(dim: int) -> float:
     return (dim + 16) * 2.0**-22
 
 
-def slip(dim: int, sums_exactly: bool) -> float:
-    return 2.0**-19 + (0 if sums_exactly else dim * 2.0**-23)
-
-
 def make_probes(
     queries: NDArray[np.float32],
     metrics: NDArray[np.int64],
     format: RowFormat,
-    rounding: Callable[[Floats], NDArray[Any]],
+    rounding: Callable[[Any], Any],
     peak: float,
     extra_error: float = 0.0,
 ) -> tuple[Span[Probe], NDArray[Any]]:

@@ -45,6 +45,8 @@ def test_every_variant_compiles_to_exact_code_with_wide_loads_that_a_list_can_la
             check_widths(binary["kernel"], binary["variant"], binary["ptx"])
             if binary["kernel"] == "find":  # Another stream adds to update indexes meanwhile.
                 assert binary["ptx"].count("ld.volatile.global") == 5
+            if binary["kernel"] == "scan_rows":
+                assert "mma" in binary["ptx"]
             if binary["kernel"] == "pool_sums":
                 check_pooling_loop(binary["ptx"], binary["variant"], key_bytes=8)
             if binary["kernel"] == "_pool_ids":
@@ -102,8 +104,8 @@ def check_arithmetic(kernel, ptx):
     assert not [each for each in operations if re.search(r"\.(ftz|approx|full)\b", each)]
     # Without a rounding mode, the assembler would be free to fuse these.
     assert not operations & {"add.f32", "sub.f32", "mul.f32"}
-    assert ("fma.rn.f32" in operations) == (kernel in SUMMING)
-    assert ("div.rn.f32" in operations) == (kernel in DIVIDING)
+    assert ("fma.rn.f32" in operations) == (kernel in SUMMING | {"scan_rows"})
+    assert ("div.rn.f32" in operations) == (kernel in DIVIDING | {"scan_rows"})
 
 
 def check_widths(kernel, variant, ptx):

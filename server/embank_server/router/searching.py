@@ -115,7 +115,8 @@ def _best_of(parts: Sequence[Found], top_k: int, is_least_best: bool) -> Found:
     """NumPy sorts as a server does: NaN last, and both zeros alike."""
     count = len(parts[0].lengths)
     queries = np.concatenate([np.arange(count).repeat(part.lengths) for part in parts])
-    ids, scores = (np.concatenate([part[n] for part in parts]) for n in (1, 2))
+    ids = np.concatenate([part.ids for part in parts])
+    scores = np.concatenate([part.scores for part in parts])
     order = np.lexsort((ids, queries))
     is_new = np.ones(len(order), bool)  # Shares may overlap.
     is_new[1:] = (np.diff(queries[order]) != 0) | (np.diff(ids[order]) != 0)

@@ -82,8 +82,8 @@ class CpuScanner:
             _scan(scan, layout, scanning.new_sieve(layout), thread)
             return own
 
-        work_bytes = rows.count * scan.table.stride * (1 + len(vectors) // 8)
-        count = min(self._threads - 1, work_bytes // _THREAD_BYTES, rows.count // _SLICE_ROWS)
+        work_bytes = rows.total * scan.table.stride * (1 + len(vectors) // 8)
+        count = min(self._threads - 1, work_bytes // _THREAD_BYTES, rows.total // _SLICE_ROWS)
         others = [self._others.submit(run, new_places(len(places))) for _ in range(count)]
         try:
             run(places)

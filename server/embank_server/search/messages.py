@@ -1,14 +1,14 @@
 """The request and the reply of a search, as a server and a router both read and write them."""
 
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
 from embank.protobuf.fields import tensor_header
-from embank.protobuf.wire import DTYPE_NUMBERS
 from embank.v1 import lookup_pb2 as pb
+from embank.v1 import tensor_pb2
 from embank_server.errors import invalid
 from embank_server.limits import Limits
 from embank_server.lookup.errors import array_of, reply_too_large
@@ -55,7 +55,7 @@ class SearchRequest(LoneRequest):
     def pooling(self) -> bytes:
         """The lookup that makes the queries of their bags, without versions."""
         head = pb.LookupRequest(batch_size=self.batch_size).SerializeToString()
-        tensors = {
+        tensors: dict[int, Any] = {
             pb.LookupRequest.IDS_FIELD_NUMBER: self._ids[len(self.exclusions) :],
             pb.LookupRequest.LENGTHS_FIELD_NUMBER: self._lengths[self.batch_size :],
             pb.LookupRequest.WEIGHTS_FIELD_NUMBER: array_of(self.weights, "f"),
@@ -68,7 +68,7 @@ def _second_feature(schema: bytes) -> bytes:
     return pb.LookupRequest(schema=pb.Schema(features=features)).SerializeToString()
 
 
-def tensor_fields(tensors: dict[int, NDArray[np.generic]]) -> list[bytes]:
+def tensor_fields(tensors: dict[int, Any]) -> list[bytes]:
     """Tensors of one axis, by the numbers of their fields."""
     return [
         piece
@@ -84,17 +84,17 @@ def write_reply(
     seconds: dict[str, float] | None,
 ) -> bytes:
     reply = pb.LookupResponse(version=version)
-    scores = reply.scores
-    for tensor, dtype, arrays in [
-        (scores.lengths, np.int32, [part.lengths for part in parts]),
-        (scores.values, np.float32, [part.scores for part in parts]),
-        (scores.ids, np.int64, [part.ids for part in parts]),
-    ]:
-        tensor.dtype, tensor.data = DTYPE_NUMBERS[np.dtype(dtype)], b"".join(arrays)
-        tensor.shape.append(sum(map(len, arrays)))
+    _fill(reply.scores.lengths, tensor_pb2.D_TYPE_INT32, [part.lengths for part in parts])
+    _fill(reply.scores.ids, tensor_pb2.D_TYPE_INT64, [part.ids for part in parts])
+    _fill(reply.scores.values, tensor_pb2.D_TYPE_FP32, [part.scores for part in parts])
     if pooled is not None:
         reply.missing_counts.extend([0, *pooled.missing_counts] if pooled.missing_counts else [])
         reply.missing_ids.extend(pooled.missing_ids)
     for stage, each in (seconds or {}).items():
         reply.stage_times.add(stage=stage, seconds=each)
     return reply.SerializeToString()
+
+
+def _fill(tensor: tensor_pb2.Tensor, dtype: Any, arrays: Sequence[Any]) -> None:
+    tensor.dtype, tensor.data = dtype, b"".join(arrays)
+    tensor.shape.append(sum(map(len, arrays)))

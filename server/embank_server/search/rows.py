@@ -18,7 +18,7 @@ from embank_server.store.tables.key_index import keys_by_row
 
 class Rows(NamedTuple):
     stretches: Span[Stretch]
-    count: int
+    total: int
     listed: Int64s  # The addresses of the last stretch, which is the only one that has a list.
     memory: Any  # What else the stretches point to.
 

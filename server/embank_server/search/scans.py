@@ -42,7 +42,7 @@ class Part(NamedTuple):
     """A job that has been started, and how many of its next queries a scan takes."""
 
     job: Job
-    count: int
+    queries: int
 
 
 def run_scan(scanner: Scanner, scan: Scan, parts: Sequence[Part]) -> None:
@@ -54,24 +54,24 @@ def run_scan(scanner: Scanner, scan: Scan, parts: Sequence[Part]) -> None:
         rows = all_rows(table, descriptor.base)
     else:
         rows = rows_within(descriptor, only_within, snapshot.version)
-    scan.table, scan.stretches, scan.rows = descriptor, rows.stretches, rows.count
+    scan.table, scan.stretches, scan.rows = descriptor, rows.stretches, rows.total
 
     withins = [job.within and not only_within and job.within.descriptor() for job, _ in parts]
-    queries, vectors = _queries_of(parts, withins, rows.count)
+    queries, vectors = _queries_of(parts, withins, rows.total)
     terms = queries.array
     places = new_places(int(terms["top_k"].sum()))
     is_scanned = vectors.any(axis=1) | (terms["metric"] == L2)
     for number in np.flatnonzero(~is_scanned).tolist():
         if not scan.is_stopped:
             rank_by_id(scan, queries[number], places)
-    if rows.count and is_scanned.any():
+    if rows.total and is_scanned.any():
         scan.queries = Span(terms[is_scanned], Query)
         scanner.scan(scan, rows, table.entry.format, vectors[is_scanned], places)
 
     sort(queries, places)
     first = 0
     for job, count in parts:
-        top_k = min(job.top_k, max(rows.count, 1))
+        top_k = min(job.top_k, max(rows.total, 1))
         own = places.array[first : first + count * top_k].reshape(count, top_k)
         is_taken = own["order"] != VACANT
         ids, scores = own["id"][is_taken], own["score"][is_taken].astype(np.float32)

@@ -13,7 +13,7 @@ from collections.abc import Callable, Mapping
 from concurrent.futures import InvalidStateError, ThreadPoolExecutor
 
 from embank_server.engine.devices.device import Device
-from embank_server.errors import invalid, no_room
+from embank_server.errors import no_room
 from embank_server.limits import Limits
 from embank_server.lookup.solo import SoloSteps
 from embank_server.monitoring.metrics import ServerMetrics
@@ -38,8 +38,7 @@ class Searcher:
         metrics: ServerMetrics,
         shares: Mapping[int, float] | None = None,
     ) -> None:
-        self._device = device
-        self._scanner: Scanner = CpuScanner(threads)
+        self._scanner = _scanner_for(device, threads)
         self._steps = SoloSteps(device, limits, ServerMetrics())  # They pool queries.
         self._max_wait_s = limits.max_queue_wait_ms / 1000
         self._metrics, self._shares = metrics, {} if shares is None else shares
@@ -54,8 +53,6 @@ class Searcher:
 
     def submit(self, job: Job) -> None:
         """Refuses it if its caller's other searches would keep it waiting for too long."""
-        if self._device.name != "cpu":
-            raise invalid("search needs a server on the CPU")
         with self._lock:
             if self._cost_ahead(job.caller) * self._seconds_per_cost > self._max_wait_s:
                 raise no_room("backlog")
@@ -159,6 +156,15 @@ class Searcher:
         with self._lock, contextlib.suppress(InvalidStateError):  # Its caller has gone.
             self._waiting.pop(job, None)
             job.reply.set_exception(error)
+
+
+def _scanner_for(device: Device, threads: int) -> Scanner:
+    """Imports torch only for a GPU."""
+    if device.name == "cpu":
+        return CpuScanner(threads)
+    from embank_server.search.gpu import GpuScanner
+
+    return GpuScanner(device)
 
 
 def _cost(size_bytes: int, queries: int) -> int:

@@ -92,7 +92,7 @@ def layout_of(
     words = -(-format.code_bytes(dim) // 4)
     rounding: Callable[[Any], Any] = np.rint if in_bytes else np.float32
     probes, rounded = bounds.make_probes(queries, metrics, format, rounding, peak=127)
-    factors = np.zeros((count, words * 32 // format.bits), np.int8 if in_bytes else np.float32)
+    factors: Any = np.zeros((count, words * 32 // format.bits), np.int8 if in_bytes else np.float32)
     factors[:, :dim] = rounded
     if in_bytes:  # A plane has the same bits of each of a word's bytes.
         factors = factors.reshape(count, words, 4, per_word).swapaxes(2, 3)
@@ -104,7 +104,7 @@ def layout_of(
         words=words,
         planes=words * per_word,
         in_bytes=in_bytes,
-        slip=bounds.slip(dim, sums_exactly=in_bytes),
+        slip=bounds.SLIP + (0 if in_bytes else dim * bounds.SLIP_PER_COLUMN),
         metrics=sum(1 << each for each in set(metrics.tolist())),
         probes=probes,
         factors=Span(factors.ravel().view(np.uint8)),
@@ -232,7 +232,7 @@ def _add_bytes(sums: Value, unsigned: Value, signed: Value) -> Value:
 def _codes(codec: Codec, word: Value, number: int) -> Value:
     """One of the planes that a word makes, without the codec's factor."""
     format = codec.format
-    shifted, mask = word >> number * format.bits, 2**format.bits - 1
+    shifted, mask = word >> number * format.bits, (1 << format.bits) - 1
     if _in_bytes(format):
         return shifted if format.bits == 8 else shifted & mask * 0x01010101
     if format.kind == "affine":
