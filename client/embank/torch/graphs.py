@@ -71,14 +71,18 @@ def _to_move(new: Node, target: Node) -> list[Node] | None:
 
 
 def _may_change(node: Node, needed: set[Node]) -> bool:
-    """Exported graphs keep the operations that work in place."""
+    """Exported graphs keep the operations that work in place. Inputs that were apart in the trace
+    may be one tensor in a later call."""
     schema = getattr(node.target, "_schema", None)
     if schema is None:
         return not _is_plumbing(node)
     given = dict(zip([each.name for each in schema.arguments], node.args, strict=False))
     given.update(node.kwargs)
     written = _nodes([given.get(each.name) for each in schema.arguments if each.is_write])
-    return bool(written) and not _storages(written).isdisjoint(_storages(needed))
+    if not written:
+        return False
+    inputs = node.graph.find_nodes(op="placeholder")
+    return not _storages(written).isdisjoint(_storages([*needed, *inputs]))
 
 
 def _is_plumbing(node: Node) -> bool:

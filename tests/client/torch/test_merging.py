@@ -125,6 +125,17 @@ def test_inductor_and_a_strict_export_merge_too(runner, offloaded, count):
     assert count(runner(offloaded(model)), model, ids()) == 1
 
 
+def test_an_exported_model_may_get_one_tensor_as_two_inputs(offloaded):
+    def run(m, pair):
+        first = m.a(pair[0])
+        pair[0].add_(1)
+        return first + m.b(pair[1])
+
+    model, x = Model(run), ids()
+    program = torch.export.export(offloaded(model), ([ids(), ids()],)).module()
+    assert_close(program([x.clone()] * 2), model([x.clone()] * 2))
+
+
 @pytest.mark.parametrize("runner", [compiled, exported])
 def test_gradients_pass_through_a_merged_lookup(runner, offloaded):
     model = Model(lambda m, x: m.a(x).sum(1) * m.sum(x, None, x * m.scales) * m.mean(x))
