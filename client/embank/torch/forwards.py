@@ -68,8 +68,8 @@ def give_forward(module: nn.Module, replaced: type | None = None) -> None:
 
 def _reduce(module: nn.Module, replaced: type | None, protocol: int) -> tuple[Any, ...]:
     """By itself, `copy.copy` would give the copy a forward that runs on the original."""
-    make, arguments, *rest = object.__reduce_ex__(module, 2)
-    return _blank, (make, arguments, replaced), *rest
+    usual: Any = object.__reduce_ex__(module, 2)
+    return _blank, (*usual[:2], replaced), *usual[2:]
 
 
 def _blank(make: Callable[..., nn.Module], arguments: Any, replaced: type | None) -> nn.Module:
@@ -77,7 +77,7 @@ def _blank(make: Callable[..., nn.Module], arguments: Any, replaced: type | None
 
     def set_state(state: Any) -> None:
         del vars(module)["__setstate__"]
-        module.__setstate__(state)  # type: ignore[no-untyped-call]
+        module.__setstate__(state)
         forward = vars(module).get("forward")
         give_forward(module, replaced)
         if not isinstance(forward, Forward | None):  # Somebody has wrapped it since.
