@@ -16,10 +16,12 @@ from embank import Client
 
 
 def consume(broker: str, topic: str, client: Client, table: str) -> None:
+    stream = f"{table}/{topic}"  # A consumer that writes another table has offsets of its own.
+
     def resume(consumer: Consumer, partitions: list[TopicPartition]) -> None:
         written = client.sources()
         for each in partitions:
-            last = written.get(f"{topic}/{each.partition}")
+            last = written.get(f"{stream}/{each.partition}")
             each.offset = OFFSET_BEGINNING if last is None else last + 1
         consumer.assign(partitions)
 
@@ -41,7 +43,7 @@ def consume(broker: str, topic: str, client: Client, table: str) -> None:
         for partition, messages in by_partition.items():
             events = [json.loads(each.value()) for each in messages]
             rows = [each["id"] for each in events], [each["vector"] for each in events]
-            client.upsert({table: rows}, source=(f"{topic}/{partition}", messages[-1].offset()))
+            client.upsert({table: rows}, source=(f"{stream}/{partition}", messages[-1].offset()))
 
 
 if __name__ == "__main__":

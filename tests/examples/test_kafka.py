@@ -84,7 +84,7 @@ def test_a_consumer_that_is_killed_writes_every_event_once_and_in_order(broker, 
             before = client.sources()
             with running(command):
                 wait_until(lambda before=before: client.sources() != before, 120)
-        last = {f"clicks/{number}": count - 1 for number, count in enumerate(counts)}
+        last = {f"t/clicks/{number}": count - 1 for number, count in enumerate(counts)}
         assert client.sources() != last, "the kills came too late to show anything"
         with running(command):
             wait_until(lambda: client.sources() == last, 120)
