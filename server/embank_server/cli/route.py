@@ -81,8 +81,9 @@ def route(
 ) -> None:
     """Answer as one server for shards that each serve a part of one store.
 
-    Replies and errors are those of a single server, except that a reply which is too large is
-    refused before its ids are checked. Certificates and tokens are read again as they change.
+    Replies and errors are those of a single server, with two exceptions. A reply that is too large
+    is refused before its ids are checked. A Score at an exact version is refused if its table's dim
+    has changed since. Certificates and tokens are read again as they change.
     """
     from embank_server.processes.launch import launch
 
