@@ -2,15 +2,17 @@
 
 from embank_kernels.cpu.entry import EntryPoint
 from embank_kernels.cpu.jit import routine
+from embank_kernels.cpu.vectors.access import load
+from embank_kernels.cpu.vectors.flow import loop
+from embank_kernels.cpu.vectors.values import I16, I64, Int, Value, vectorized
 from embank_kernels.formats import FP16
 from embank_server.lookup.admit import drop_failed
 from embank_server.lookup.protobuf.frame import count_of
-from embank_server.lookup.raw_memory import load_byte, load_unaligned_int64
 from embank_server.lookup.records import Op, OutputKind, Part, Piece, PlanRecord, State, Work
 
 _FP16 = FP16.number
-_EACH = 0x0001_0001_0001_0001  # Repeats a number for the four values of a word.
-_EXPONENT = 0x1F  # After 10 bits of fraction. All of it is set in infinity and NaN.
+_MAGNITUDE, _INFINITY = 0x7FFF, 0x7C00  # Bits of an fp16. A NaN's are larger than infinity's.
+_BLOCK = 128
 
 
 @routine
@@ -32,17 +34,21 @@ def refuse_overflows(work: Work, plan: PlanRecord) -> None:
         if may_overflow(plan, piece):
             for request in work.members[: work.member_count]:
                 values = request.tallies[piece.feature].parts[Part.VALUES]
-                if _has_overflow(values, count_of(request, piece) * piece.unit_bytes):
+                count = count_of(request, piece) * piece.unit_bytes // 2
+                if _largest_magnitude(values, count) >= _INFINITY:
                     request.state = State.PAST_FP16
     drop_failed(work)
 
 
-@routine
-def _has_overflow(address: int, size_bytes: int) -> bool:
-    """Only a full exponent carries when 1 is added. The loop has no branch, so it is vectorized."""
-    sums = 0
-    for word in range(size_bytes // 8):
-        sums |= (load_unaligned_int64(address + 8 * word) >> 10 & _EXPONENT * _EACH) + _EACH
-    for high_byte in range(size_bytes // 8 * 8 + 1, size_bytes, 2):
-        sums |= (load_byte(address + high_byte) >> 2 & _EXPONENT) + 1
-    return sums & (_EXPONENT + 1) * _EACH != 0
+@vectorized
+def _largest_magnitude(address: Int, count: Int) -> Int:
+    """The bits, without the sign, of the largest of these fp16 values."""
+
+    def take(block: Value, largest: list[Value]) -> list[Value]:
+        values = load(address + block * (2 * _BLOCK), I16, _BLOCK, count - block * _BLOCK)
+        return [largest[0].max(values & _MAGNITUDE)]
+
+    (largest,) = loop(
+        0, (count + (_BLOCK - 1)) // _BLOCK, [count.constant(I16, [0] * _BLOCK)], take
+    )
+    return largest.reduce(Value.max).to(I64)
