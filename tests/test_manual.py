@@ -125,6 +125,7 @@ def test_the_import_page(shell):
     packed = torch.zeros((3, 80), dtype=torch.uint8)
     torch.save({"sparse.embedding_bags.ads.weight": packed}, "quantized.pt")
     pd.DataFrame({"user": ids, "vector": list(ROWS)}).to_parquet("users.parquet")
+    Path("products.csv").write_text("sku,e0,e1\nA-17,0.25,-1.5\n")
     Path("tables.toml").write_text(*blocks("import.md", "toml"))
 
     for script in blocks("import.md", "sh"):
@@ -138,6 +139,7 @@ def test_the_import_page(shell):
         "tue/towers.user.weight": ("fp32", False),
         "items": ("fp32", True),
         "ads": ("uint8", False),
+        "products": ("fp32", True),
         "wed/movies": ("uint8", True),
         "wed/users": ("fp8_e4m3", True),
     }

@@ -8,7 +8,7 @@ if TYPE_CHECKING:
 
 
 class StoreError(Exception):
-    """A store could not be read or changed as asked."""
+    """A store could not be read or changed as asked. Its subclasses name the kind of fault."""
 
 
 class NoStore(StoreError):

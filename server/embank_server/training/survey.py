@@ -87,7 +87,8 @@ class Survey:
         elif isinstance(module, nn.Embedding | nn.EmbeddingBag):
             weight = module.weight
             if type(weight) is not nn.Parameter or weight.ndim != 2 or weight.is_meta:
-                raise _unsupported(name, "has no plain parameter that holds its rows")
+                problem = "has no plain parameter (it is offloaded, parametrized or on meta)"
+                raise _unsupported(name, problem)
             rows, dim = weight.shape
             extent = Extent(name, Shape(rows, dim), range(rows), range(dim), replicated=True)
             yield self._shard(self._holding(layer, key, extent, weight))

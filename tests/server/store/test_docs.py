@@ -46,5 +46,5 @@ def test_the_updates_page(run_page):
     fresh = run_page("updates.md")["fresh"]
     assert list((restored := Store("models").state(6)).tables) == ["mon/movies", "tue/movies"]
     assert restored.aliases == {"live/": "mon/"}
-    found = read_values(Store("live").state(2), "movies", np.array([31, 260]))
+    found = read_values(Store("store").state(2), "movies", np.array([31, 260]))
     np.testing.assert_allclose(found, fresh, atol=0.01)

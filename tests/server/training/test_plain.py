@@ -408,7 +408,7 @@ def test_the_training_page(tmp_path, monkeypatch):
     page, variables = (ROOT / "docs/training.md").read_text(encoding="utf-8"), {}
     exec("".join(re.findall(r"```python\n(.*?)```", page, re.DOTALL)), variables)
     trained = variables["model"]["movies"].weight.detach().numpy()
-    tables = Importer(tmp_path / "live").tables()
+    tables = Importer(tmp_path / "store").tables()
     tables["wed/movies.weight"].assert_holds(trained[:3], ["heat", "up", "dune"])
     served = tables["tue/movies.weight"]
     half_step = np.ptp(trained, axis=1, keepdims=True) / 255 / 2 + 1e-6
