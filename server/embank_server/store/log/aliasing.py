@@ -45,7 +45,7 @@ def set_alias(
             raise nothing_named(real, state.tables)
         check_apart(aliases, state.tables)
         if not force:
-            _check_erasures(state, alias, real)
+            check_erased_stay_hidden(state, {alias: real}, state.tables, f", or {_FORCE}")
             if state.aliases.get(alias, real) != real:
                 _check_move(state, alias, real, compared)
         return aliases
@@ -65,15 +65,20 @@ def set_alias(
     return transact(store, build)
 
 
-def _check_erasures(state: State, alias: str, target: str) -> None:
-    """Ids that were erased under a name must not show under it again."""
-    for name, real in other_names({alias: target}, state.tables).items():
+def check_erased_stay_hidden(
+    state: State, aliases: Aliases, tables: Collection[str], other_way: str = ""
+) -> None:
+    """Ids that were erased under a name must not show under it once a commit has these aliases
+    and tables. Names that lead to the same table as in `state` were checked before."""
+    names = other_names(aliases, tables).items() - other_names(state.aliases, state.tables).items()
+    for name, real in sorted(names):
         erased = state.erased_by([e for e in state.erased(name).lists if not matches(real, e.glob)])
         ids = erased.listed().ids
         if count := (erased.bans(ids) & ~state.erased(real).bans(ids)).sum():
             raise InvalidInput(
-                f"ids that are erased from {name!r} and not from {real!r}: {count:,}, so the alias "
-                f"was not set; erase them from that table too, or {_FORCE}"
+                f"ids that are erased from {name!r} and not from {real!r}: {count:,}; an alias "
+                "would show them again, so nothing was written; erase them from that table too"
+                + other_way
             )
 
 

@@ -13,7 +13,7 @@ from embank_server.store.erasure.erasing import check_erasures_reach
 from embank_server.store.errors import DuplicateKey, InvalidInput, VersionPruned
 from embank_server.store.files import naming_full_disk
 from embank_server.store.layout import StorePath
-from embank_server.store.log.aliasing import check_none_lost
+from embank_server.store.log.aliasing import check_erased_stay_hidden, check_none_lost
 from embank_server.store.log.changes import no_change
 from embank_server.store.log.commits import MAX_PARTITIONS, Metadata, Partition, TableEntry
 from embank_server.store.log.edits import check_generation
@@ -94,6 +94,7 @@ def publish_rows(
         for name, source in sources.items():
             state.check_no_alias(name)
             check_erasures_reach(state, name, source.string_ids if source.keyed else False)
+        check_erased_stay_hidden(state, state.aliases, sources)
         for name in sorted(sources.keys() & state.tables.keys()) if strict else ():
             old = state.tables[name]
             _refuse_surprises(name, shape_surprises(old, sources[name]))

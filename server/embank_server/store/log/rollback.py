@@ -10,7 +10,7 @@ from embank.names.aliases import Aliases
 from embank_server.store.erasure.erased import ErasureFilter
 from embank_server.store.erasure.erasing import check_erasures_reach
 from embank_server.store.errors import Damaged, VersionPruned
-from embank_server.store.log.aliasing import check_apart, check_none_lost
+from embank_server.store.log.aliasing import check_apart, check_erased_stay_hidden, check_none_lost
 from embank_server.store.log.commits import EMPTY, Metadata, StoredFile, TableEntry
 from embank_server.store.log.publishing import write_filtered
 from embank_server.store.log.transaction import Transaction, transact
@@ -92,6 +92,7 @@ def _roll_back(
         aliases = _aliases(past, commit.state, selected, tables) if patterns else past.aliases
         with suppress(Damaged):
             changed = changed - dict(aliases.items() & commit.state.aliases.items()).keys()
+            check_erased_stay_hidden(commit.state, aliases, tables)
         return commit.commit_manifest(
             "restore" if backup else "rollback",
             changed - unchanged,

@@ -146,7 +146,7 @@ def test_an_erased_id_shows_under_no_alias_that_its_glob_matches(store):
         erase(store.path, "l*/users", [1])
     erase(store.path, "mon/users", [1])
     assert erase(store.path, "l*/users", [1]).rows == 1
-    with pytest.raises(StoreError, match="erased from 'live/users' and not from 'tue/users': 1,"):
+    with pytest.raises(StoreError, match="erased from 'live/users' and not from 'tue/users': 1;"):
         alias(store.path, "live/", "tue/")
     erase(store.path, "l*/users", [1], lift=True)
     alias(store.path, "live/", "tue/")
@@ -156,6 +156,34 @@ def test_an_erased_id_shows_under_no_alias_that_its_glob_matches(store):
         alias(store.path, "next/", "tue/")
     erase(store.path, "*/users", [2])
     alias(store.path, "next/", "tue/")
+
+
+@pytest.mark.parametrize("selected", [[], ["live/"]])
+@pytest.mark.parametrize("is_restore", [False, True])
+def test_going_back_shows_no_erased_id_under_an_alias(store, tmp_path, selected, is_restore):
+    copy(store, tmp_path / "backup")
+    backup = Store(tmp_path / "backup") if is_restore else None
+    alias(store.path, "live/", "tue/")
+    erase(store.path, "[lt]*/users", [1])
+    with pytest.raises(StoreError, match="erased from 'live/users' and not from 'mon/users': 1;"):
+        rollback(store, 2, selected, backup=backup)
+    erase(store.path, "mon/users", [1])
+    rollback(store, 2, selected, backup=backup)
+    assert aliases(store.path) == {"live/": "mon/"}
+
+
+def test_an_import_shows_no_erased_id_under_an_alias(store):
+    shops = {"mon/shops": Table(vectors(1, 1, 1), keys=KEYS)}
+    erase(store.path, "l*/shops", [1], ahead=True)
+    with pytest.raises(StoreError, match="erased from 'live/shops' and not from 'mon/shops': 1;"):
+        publish(store.path, shops)
+    erase(store.path, "*/shops", [1], ahead=True)
+    publish(store.path, shops)
+    assert contents(store)["mon/shops"].keys() == {2, 3}
+
+    erase(store.path, "next/users", [2], ahead=True)
+    alias(store.path, "next/", "tue/", force=True)
+    publish(store.path, day("tue/", 3), replace=True)  # What was forced stands in no later way.
 
 
 def test_a_table_that_an_alias_names_is_dropped_only_by_force(store):
