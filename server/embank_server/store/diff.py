@@ -27,6 +27,7 @@ Values = NDArray[np.float32]
 
 _BLOCK_VALUES = 1 << 20
 _MOST_BLOCK_ROWS = 1 << 16
+_ROUNDING = 1e-12  # Means of equal rows differ by less, in whatever order they are summed.
 
 
 @dataclass
@@ -94,23 +95,30 @@ class Thresholds(NamedTuple):
     max_norm_ratio: float | None = None
 
     def failures(self, difference: Difference) -> list[str]:
-        """What cannot be measured fails. Nothing is asked of a table with no old rows to lose."""
+        """What cannot be measured fails. Nothing is asked of a table that is new, or was empty."""
         old, new, moved = difference.old, difference.new, difference.moved
-        if old is None or old.mean_norm is None:
+        if old is None or (new and not old.rows):
             return []
         found = []
-        if self.min_overlap is not None and difference.overlap < self.min_overlap:
-            found.append(f"overlap {difference.overlap:.6g} is below {self.min_overlap:g}")
-        if self.min_cosine is not None and moved is None:
-            found.append("there are no rows to take a cosine of")
-        elif self.min_cosine is not None and moved and moved.mean_cosine < self.min_cosine:
-            found.append(f"mean cosine {moved.mean_cosine:.6g} is below {self.min_cosine:g}")
-        if self.max_norm_ratio is not None:
-            low, high = sorted([old.mean_norm, (new and new.mean_norm) or 0.0])
-            if new is None or high > low * self.max_norm_ratio:
-                ratio = high / low if low else math.inf
-                found.append(f"mean norms differ {ratio:.6g} times, over {self.max_norm_ratio:g}")
+        if (limit := self.min_overlap) is not None and difference.overlap < limit:
+            found.append(f"overlap {_beside(difference.overlap, limit)} is below {limit:.12g}")
+        if (limit := self.min_cosine) is not None:
+            if moved is None:
+                found.append("there are no rows to take a cosine of")
+            elif moved.mean_cosine < limit - _ROUNDING:
+                cosine = _beside(moved.mean_cosine, limit)
+                found.append(f"mean cosine {cosine} is below {limit:.12g}")
+        if (limit := self.max_norm_ratio) is not None:
+            low, high = sorted([old.mean_norm or 0.0, (new and new.mean_norm) or 0.0])
+            if not (new and new.rows) or high > low * limit * (1 + _ROUNDING):
+                ratio = _beside(high / low if low else math.inf, limit)
+                found.append(f"mean norms differ {ratio} times, over {limit:.12g}")
         return found
+
+
+def _beside(figure: float, limit: float) -> str:
+    """With enough digits to tell it from the limit."""
+    return str(figure) if f"{figure:.6g}" == f"{limit:.6g}" else f"{figure:.6g}"
 
 
 def differences(state: State, old: str, new: str) -> Iterator[Difference]:
@@ -137,7 +145,8 @@ def _compare(old: "_Rows | None", new: "_Rows | None") -> Difference:
                 difference.common_ids += len(theirs)
                 if len(theirs) and new.side.dim == old.side.dim:
                     moved.add(ids[held], values[held], theirs)
-        difference.overlap = difference.common_ids / old.side.rows if old.side.rows else 1.0
+        rows = old.side.rows
+        difference.overlap = difference.common_ids / rows if rows else float(new is not None)
     if new:
         for _, values in new.blocks(size):
             new.side.add(values)

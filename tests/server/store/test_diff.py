@@ -120,6 +120,33 @@ def test_thresholds_set_the_exit_status(days, old, new, flags, failure):
     assert found["failures"] == ([failure] if failure else [])
 
 
+STRICTEST = "--min-overlap", 1, "--min-cosine", 1, "--max-norm-ratio", 1
+
+
+def test_the_order_and_the_rounding_of_sums_miss_no_threshold(tmp_path):
+    rows, keys = np.random.default_rng(0).standard_normal((999, 3), np.float32), np.arange(999)
+    tables = {str(parts): Table(rows, keys, partitions=parts) for parts in range(1, 7)}
+    publish(tmp_path / "s", tables | {"ones": Table(np.ones((3, 2))), "twos": Table([[2, 2]] * 3)})
+    for name in tables:
+        records(Store(tmp_path / "s"), "1", name, *STRICTEST)
+    records(Store(tmp_path / "s"), "ones", "twos", "--min-cosine", 1)
+
+
+def test_a_table_that_has_gone_or_lost_all_rows_misses_every_threshold(tmp_path):
+    empty, zeros = Table(np.empty((0, 4)), keys=[]), Table(vectors(0), keys=[1])
+    publish(tmp_path / "s", {"mon/gone": empty, "mon/zeros": zeros, "tue/zeros": empty})
+    found = records(Store(tmp_path / "s"), "mon/", "tue/", *STRICTEST, status=1)
+    assert [len(each["failures"]) for each in found] == [3, 3]
+
+
+def test_a_narrow_miss_is_told_from_its_threshold():
+    side = diff.Side("items", "fp32", 4, "dense", rows=10**7, mean_norm=1.0)
+    failures = diff.Thresholds(min_overlap=1).failures(
+        diff.Difference(side, side, overlap=1 - 1e-7)
+    )
+    assert failures == ["overlap 0.9999999 is below 1"]
+
+
 @pytest.mark.parametrize(
     ("arguments", "cause"),
     [
