@@ -246,9 +246,8 @@ def _head(
     string_ids: tuple[bool, bool],
 ) -> bytes:
     """A request without its tensors."""
-    encoded = Feature(
-        "candidates", _named(table), missing=missing, fallback_id=fallback_id
-    )._encoded
+    name = "search" if output == pb.OUTPUT_SEARCH else "candidates"  # For errors to quote.
+    encoded = Feature(name, _named(table), missing=missing, fallback_id=fallback_id)._encoded
     if query:
         choose("pool", query[1], _POOLS)
         named = dict(

@@ -113,6 +113,8 @@ def test_bad_arguments_are_named(client, cause, candidates, options):
 
 
 def test_a_missing_candidate_is_named(client):
+    with pytest.raises(NotFound, match="'search': no table 'nowhere'"):
+        client.search("nowhere", query=[1.0], top_k=1)
     with pytest.raises(NotFound, match=r"'candidates'.* -7\b"):
         client.score("keyed/uint8", [0, -7], query=np.ones(3))
     with pytest.raises(InvalidRequest, match=r"'candidates'.* has integer ids"):
