@@ -27,14 +27,13 @@ R is (scale * the largest code + |bias|) * sqrt(dim), which is at least |x|. Why
 """
 
 import math
-from collections.abc import Callable
-from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
 from embank_kernels.backend import COSINE, L2
-from embank_kernels.cpu.entry import subroutine
+from embank_kernels.cpu.entry import Address, EntryPoint, subroutine
+from embank_kernels.cpu.memory import load_float, store_float
 from embank_kernels.formats import RowFormat
 from embank_kernels.records import Record, Span
 
@@ -62,41 +61,61 @@ def rounding_error(dim: int) -> float:
     return (dim + 16) * 2.0**-22
 
 
+class Rounding(Record):
+    """How a scan treats its queries."""
+
+    dim: int
+    pitch: int  # The rounded values from one query to the next.
+    peak: float  # Each query is scaled to reach this, and rounded to whole numbers.
+    largest_code: float  # Of an affine format, or 0.
+    error: float  # The `rounding_error`.
+    extra_error: float  # What its products may lose beyond fp32's, as a share of |q| * R.
+
+
 def make_probes(
     queries: NDArray[np.float32],
     metrics: NDArray[np.int64],
     format: RowFormat,
-    rounding: Callable[[Any], Any],
-    peak: float,
+    pitch: int,
+    peak: int,
     extra_error: float = 0.0,
-) -> tuple[Span[Probe], NDArray[Any]]:
-    """Also returns what `rounding` makes of the queries, once each is scaled to reach `peak`.
-
-    `extra_error` is what the scan's products may lose beyond fp32's, as a share of |q| * R.
-    """
+) -> tuple[Span[Probe], NDArray[np.float32]]:
+    """Also returns the rounded queries [n, pitch], filled up with zeros. See `Rounding`."""
     count, dim = queries.shape
-    values, error = queries.astype(np.float64), rounding_error(dim)
-    norms = np.sqrt(np.einsum("ij,ij->i", values, values))
-    is_unit = (metrics == COSINE) & (norms > 0)
-    values[is_unit] /= norms[is_unit, None]
-    norms[is_unit] = 1
-    is_bounded = ((norms == 0) | ((norms > SMALLEST) & (norms < LARGEST))) & (dim <= _WIDEST_DIM)
-    values[~is_bounded] = norms[~is_bounded] = 0
-
-    steps = np.abs(values).max(axis=1, initial=SMALLEST**2, keepdims=True) / peak
-    rounded = rounding(values / steps)
-    errors = values - steps * rounded
-    probes = Span.zeros(Probe, count)
-    terms = probes.array
-    terms["metric"], terms["norm"], terms["error"] = metrics, norms, error
-    terms["step"], terms["total"] = steps[:, 0], values.sum(axis=1)
-    terms["reach"], terms["is_bounded"] = (error + extra_error) * norms, is_bounded
-    terms["bar"] = -math.inf
-    if format.kind == "affine":
-        terms["lift"] = format.largest * np.maximum(errors, 0).sum(axis=1)
-    else:
-        terms["reach"] += np.sqrt(np.einsum("ij,ij->i", errors, errors))
+    probes, rounded = Span.zeros(Probe, count), np.zeros((count, pitch), np.float32)
+    rounding = Rounding(dim=dim, pitch=pitch, peak=peak, error=rounding_error(dim))
+    rounding.largest_code = format.largest if format.kind == "affine" else 0
+    rounding.extra_error, probes.array["metric"] = extra_error, metrics
+    _fill_probes(probes, rounding, queries, rounded)
     return probes, rounded
+
+
+@EntryPoint
+def _fill_probes(probes: Span[Probe], how: Rounding, queries: Address, rounded: Address) -> None:
+    for number, probe in enumerate(probes):
+        source, target = queries + 4 * how.dim * number, rounded + 4 * how.pitch * number
+        squares = largest = 0.0
+        for column in range(how.dim):
+            value = float(np.float64(load_float(source + 4 * column)))
+            squares, largest = squares + value * value, max(largest, abs(value))
+        norm = math.sqrt(squares)
+        factor = 1 / norm if probe.metric == COSINE and norm > 0 else 1.0
+        probe.norm, probe.error, probe.bar = norm * factor, how.error, -math.inf
+        probe.is_bounded = (norm == 0 or SMALLEST < probe.norm < LARGEST) and how.dim <= _WIDEST_DIM
+        if not probe.is_bounded or norm == 0:
+            continue
+        probe.step, too_low, squares = largest * factor / how.peak, 0.0, 0.0
+        for column in range(how.dim):
+            value = float(np.float64(load_float(source + 4 * column))) * factor
+            whole = np.rint(value / probe.step)
+            store_float(target + 4 * column, np.float32(whole))
+            error = value - whole * probe.step
+            too_low, squares = too_low + max(error, 0.0), squares + error * error
+            probe.total += value
+        probe.lift = how.largest_code * too_low
+        probe.reach = (how.error + how.extra_error) * probe.norm
+        if not how.largest_code:
+            probe.reach += math.sqrt(squares)
 
 
 @subroutine

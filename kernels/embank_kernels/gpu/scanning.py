@@ -21,6 +21,7 @@ ROWS = tl.constexpr(64)  # Of a program.
 TILES = 16, 64  # The queries of a program: few, or many.
 COLUMNS = tl.constexpr(64)  # A query is filled up with zeros to a multiple of these.
 ROW_BITS = tl.constexpr(40)  # Of a key. They count down, so the first of equal bounds wins.
+PEAK = 2047  # Of a rounded query. Whole numbers up to this are exact in fp16.
 NO_KEY = -(2**63)
 # The fp32 values of each query, as in `bounds.Probe`.
 TERMS = "step", "lift", "total", "reach"

@@ -17,7 +17,7 @@ from embank_kernels.formats import RowFormat
 from embank_kernels.gpu import scanning
 from embank_kernels.gpu.calls import Call
 from embank_kernels.gpu.jit import programs_for
-from embank_kernels.gpu.scanning import COLUMNS, NO_KEY, ROWS, TERMS, TILES
+from embank_kernels.gpu.scanning import COLUMNS, NO_KEY, PEAK, ROWS, TERMS, TILES
 from embank_kernels.records import Float32, Span
 from embank_server.engine.devices.cuda.device import CudaDevice
 from embank_server.engine.devices.device import Device
@@ -77,11 +77,11 @@ class GpuScanner:
     ) -> None:
         (count, dim), asked = vectors.shape, scan.queries.array
         error = scanning.extra_error(format, dim)
-        scan.probes, halves = bounds.make_probes(
-            vectors, asked["metric"], format, np.half, 1, error
+        pitch = programs_for(dim, COLUMNS.value) * COLUMNS.value
+        scan.probes, wholes = bounds.make_probes(
+            vectors, asked["metric"], format, pitch, PEAK, error
         )
-        rounded = np.zeros((count, programs_for(dim, COLUMNS.value) * COLUMNS.value), np.float16)
-        rounded[:, :dim] = halves
+        rounded = wholes.astype(np.float16)
         on_host = self._device.bases.directory.on_host.values()
         is_on_host = any(each.rows.address == scan.table.base for each in on_host)
         with self._device.streams.use() as stream:

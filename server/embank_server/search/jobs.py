@@ -71,7 +71,7 @@ class Job:
         if plan is not self._plan:
             self.reply_bytes, self._plan = request.read(plan, self._limits), plan
         feature, search = plan.schema[0], plan.features[0]
-        tables = list(snapshot.tables.values())
+        tables = [*snapshot.tables.values()]
         table, self.within = tables[search.table], None
         _check_share(feature, table)
         if feature.within:
@@ -92,9 +92,10 @@ class Job:
             self._pooled = pb.LookupResponse.FromString(reply)
         self.vectors = request.vectors(self._pooled).reshape(-1, self.target.table.entry.dim)
         ids, lengths = request.exclusions, request.exclusion_lengths
-        if len(ids):
+        if len(ids):  # Each query's must ascend.
             ids = ids[np.lexsort((ids, np.arange(len(lengths)).repeat(lengths)))]
-        self.exclusions, self.first_exclusions = ids, lengths.cumsum() - lengths
+            self.exclusion_addresses = ids.ctypes.data + 8 * (lengths.cumsum() - lengths)
+        self.exclusions = ids
 
     def add(self, found: Found) -> None:
         """The results of its next queries."""

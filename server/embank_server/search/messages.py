@@ -40,7 +40,7 @@ class SearchRequest(LoneRequest):
         self._ids = array_of(self.ids, "i").astype(np.int64, copy=False)
         self._lengths = array_of(self.lengths, "i").astype(np.int64, copy=False)
         self.exclusion_lengths = self._lengths[: self.batch_size]
-        self.exclusions = self._ids[: int(self.exclusion_lengths.sum())]
+        self.exclusions = self._ids[: self.tallies[0].ids.end]
         return reply_bytes
 
     def vectors(self, pooled: pb.LookupResponse | None) -> NDArray[np.float32]:

@@ -24,7 +24,7 @@ class Rows(NamedTuple):
 
 
 class _Base(NamedTuple):
-    stretches: Span[Stretch]  # A GPU's base may move, so a base in one piece has no `address` here.
+    stretches: list[Stretch]  # A GPU's base may move, so a base in one piece has no `address` here.
     ids: list[Int64s]
 
 
@@ -34,10 +34,11 @@ _bases: WeakKeyDictionary[Region, _Base] = WeakKeyDictionary()
 def all_rows(table: LoadedTable, base_address: int) -> Rows:
     """Those of the base, and all that have been upserted since."""
     base, (ids, addresses) = _base_of(table), table.written
-    last = _listed(ids, addresses, first=table.base_rows).array
-    stretches = Span(np.concatenate([base.stretches.array, last]), Stretch)
+    own = base.stretches
     if table.mapped is None:
-        stretches.array["address"][0] = base_address
+        own = [own[0].copy()]
+        own[0].address = base_address
+    stretches = Span.of(Stretch, [*own, _listed(ids, addresses, first=table.base_rows)])
     return Rows(stretches, table.base_rows + len(ids), addresses, (base, ids))
 
 
@@ -54,12 +55,12 @@ def rows_within(table: Descriptor, allowed: LoadedTable, version: int) -> Rows:
         ids = np.concatenate([ids[is_original], written[is_current]])
     addresses = find_ids(table, version, ids)
     ids, addresses = ids[addresses != MISSING], addresses[addresses != MISSING]
-    return Rows(_listed(ids, addresses, first=0), len(ids), addresses, ids)
+    return Rows(Span.of(Stretch, [_listed(ids, addresses, first=0)]), len(ids), addresses, ids)
 
 
-def _listed(ids: Int64s, addresses: Int64s, first: int) -> Span[Stretch]:
+def _listed(ids: Int64s, addresses: Int64s, first: int) -> Stretch:
     pointers = {"ids": ids.ctypes.data, "addresses": addresses.ctypes.data}
-    return Span.of(Stretch, [Stretch(first=first, count=len(ids), **pointers)])
+    return Stretch(first=first, count=len(ids), **pointers)
 
 
 def _base_of(table: LoadedTable) -> _Base:
@@ -78,7 +79,7 @@ def _base_of(table: LoadedTable) -> _Base:
         if index is not None:
             ids.append(keys_by_row(index, stretch.count))
             stretch.ids = ids[-1].ctypes.data
-    known = _bases[table.base] = _Base(Span.of(Stretch, [each for each, _ in parts]), ids)
+    known = _bases[table.base] = _Base([each for each, _ in parts], ids)
     return known
 
 

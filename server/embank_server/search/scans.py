@@ -9,6 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from embank_kernels.backend import L2
+from embank_kernels.cpu.entry import Address, EntryPoint
 from embank_kernels.formats import RowFormat
 from embank_kernels.records import Span
 from embank_server.engine.tables.table import LoadedTable
@@ -16,7 +17,7 @@ from embank_server.search.jobs import Job
 from embank_server.search.messages import Found
 from embank_server.search.records import Place, Query, Scan
 from embank_server.search.rows import Rows, all_rows, rows_within
-from embank_server.search.shortlists import VACANT, new_places, rank_by_id, sort
+from embank_server.search.shortlists import collect, new_places, rank_by_id
 
 
 class Scanner(Protocol):
@@ -58,46 +59,54 @@ def run_scan(scanner: Scanner, scan: Scan, parts: Sequence[Part]) -> None:
 
     withins = [job.within and not only_within and job.within.descriptor() for job, _ in parts]
     queries, vectors = _queries_of(parts, withins, rows.total)
-    terms = queries.array
-    places = new_places(int(terms["top_k"].sum()))
-    is_scanned = vectors.any(axis=1) | (terms["metric"] == L2)
-    for number in np.flatnonzero(~is_scanned).tolist():
-        if not scan.is_stopped:
-            rank_by_id(scan, queries[number], places)
-    if rows.total and is_scanned.any():
-        scan.queries = Span(terms[is_scanned], Query)
-        scanner.scan(scan, rows, table.entry.format, vectors[is_scanned], places)
+    places = new_places(total := _lay_out(queries, vectors, table.entry.dim))
+    scan.queries, scanned = queries, vectors
+    if not (is_scanned := vectors.any(axis=1) | (queries.array["metric"] == L2)).all():
+        for number in np.flatnonzero(~is_scanned).tolist():
+            if not scan.is_stopped:
+                rank_by_id(scan, queries[number], places)
+        scan.queries, scanned = Span(queries.array[is_scanned], Query), vectors[is_scanned]
+    if rows.total and len(scanned):
+        scanner.scan(scan, rows, table.entry.format, scanned, places)
 
-    sort(queries, places)
-    first = 0
+    found = Found(np.empty(len(queries), "i4"), np.empty(total, "i8"), np.empty(total, "f4"))
+    collect(queries, places, *found)
+    first = start = 0
     for job, count in parts:
-        top_k = min(job.top_k, max(rows.total, 1))
-        own = places.array[first : first + count * top_k].reshape(count, top_k)
-        is_taken = own["order"] != VACANT
-        ids, scores = own["id"][is_taken], own["score"][is_taken].astype(np.float32)
-        job.add(Found(is_taken.sum(axis=1, dtype=np.int32), ids, scores))
-        first += own.size
+        lengths = found.lengths[first : first + count]
+        end = start + sum(lengths.tolist())
+        job.add(Found(lengths, found.ids[start:end], found.scores[start:end]))
+        first, start = first + count, end
 
 
 def _queries_of(
     parts: Sequence[Part], withins: Sequence[Any], rows: int
 ) -> tuple[Span[Query], NDArray[np.float32]]:
-    queries, pieces, first = Span.zeros(Query, sum(count for _, count in parts)), [], 0
-    terms = queries.array
+    records, pieces = [], []
     for (job, count), within in zip(parts, withins, strict=True):
         done = len(job.vectors) - job.queries_left
-        own, taken = terms[first : first + count], slice(done, done + count)
-        own["metric"], own["top_k"] = job.metric, min(job.top_k, max(rows, 1))
-        if within:
-            own["within"] = addressof(within)
+        pieces.append(job.vectors[done : done + count])
+        query = Query(metric=job.metric, top_k=min(job.top_k, max(rows, 1)))
+        query.within = addressof(within) if within else 0
+        records += [query] * count
+    queries, first = Span.of(Query, records), 0
+    for job, count in parts:
         if len(job.exclusions):
-            own["excluded"]["address"] = (
-                job.exclusions.ctypes.data + 8 * job.first_exclusions[taken]
+            done, own = (
+                len(job.vectors) - job.queries_left,
+                queries.array["excluded"][first:][:count],
             )
-            own["excluded"]["length"] = job.request.exclusion_lengths[taken]
-        pieces.append(job.vectors[taken])
+            own["address"] = job.exclusion_addresses[done : done + count]
+            own["length"] = job.request.exclusion_lengths[done : done + count]
         first += count
-    vectors = np.concatenate(pieces)
-    terms["vector"] = vectors.ctypes.data + vectors[:1].nbytes * np.arange(len(vectors))
-    terms["first_place"] = terms["top_k"].cumsum() - terms["top_k"]
-    return queries, vectors
+    return queries, np.concatenate(pieces)
+
+
+@EntryPoint
+def _lay_out(queries: Span[Query], vectors: Address, dim: int) -> int:
+    """Gives each query its vector and its places, and returns how many those are."""
+    places = 0
+    for number, query in enumerate(queries):
+        query.vector, query.first_place = vectors + 4 * dim * number, places
+        places += query.top_k
+    return places

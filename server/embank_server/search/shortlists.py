@@ -8,14 +8,15 @@ import numpy as np
 
 from embank_kernels.backend import L2
 from embank_kernels.bounds import bar_of
-from embank_kernels.cpu.entry import EntryPoint, subroutine
+from embank_kernels.cpu.entry import Address, EntryPoint, Int64s, subroutine
 from embank_kernels.cpu.jit import routine
-from embank_kernels.cpu.memory import load_int32
+from embank_kernels.cpu.memory import load_int32, store_float
 from embank_kernels.cpu.records import STACK_LENGTH, spanner, stack_ints, viewer
 from embank_kernels.records import Float32, Span
 from embank_server.engine.tables.addressing import find_addresses
 from embank_server.engine.tables.descriptors import MISSING, Descriptor
 from embank_server.lookup.outputs.ranking import order_of
+from embank_server.lookup.raw_memory import store_int32
 from embank_server.search.records import Place, Query, Scan
 from embank_server.search.rows import address_at, id_at
 
@@ -95,14 +96,20 @@ def merge(queries: Span[Query], places: Span[Place], others: Span[Place]) -> Non
 
 
 @EntryPoint
-def sort(queries: Span[Query], places: Span[Place]) -> None:
-    """Leaves each shortlist with its best row first, and its vacant places last."""
-    for query in queries:
-        heap = shortlist_of(query, places)
-        for last in range(len(heap) - 1, 0, -1):
-            order, id, score = heap[last].order, heap[last].id, heap[last].score
-            heap[last] = heap[0]
-            _replace_top(heap[:last], order, id, score)
+def collect(
+    queries: Span[Query], places: Span[Place], lengths: Address, ids: Int64s, scores: Address
+) -> None:
+    """Empties the shortlists into the arrays of a `Found`, each with its best row first."""
+    first = 0
+    for number, query in enumerate(queries):
+        heap, length = shortlist_of(query, places), 0
+        for last in range(len(heap) - 1, -1, -1):
+            if heap[0].order != VACANT:
+                ids[first + last], length = heap[0].id, length + 1
+                store_float(scores + 4 * (first + last), np.float32(heap[0].score))
+            _replace_top(heap[: max(last, 1)], heap[last].order, heap[last].id, heap[last].score)
+        store_int32(lengths + 4 * number, length)
+        first += length
 
 
 @subroutine

@@ -6,8 +6,8 @@ four affine codes and the query is rounded to bytes. Otherwise it holds one code
 """
 
 import math
-from collections.abc import Callable, Sequence
-from functools import partial
+from collections.abc import Sequence
+from functools import cache, partial
 from typing import Any
 
 import numpy as np
@@ -51,6 +51,7 @@ _TERMS_BYTES = 4 * _PLANE_BYTES  # Gain, shift, size and rest.
 _UINT8 = FORMATS["uint8"].number
 
 
+@cache
 def _in_bytes(format: RowFormat) -> bool:
     return format.kind == "affine" and has_avx512() and "+avx512vnni" in _target()[2].split(",")
 
@@ -90,12 +91,11 @@ def layout_of(
 ) -> Layout:
     (count, dim), in_bytes, per_word = queries.shape, _in_bytes(format), _planes_per_word(format)
     words = -(-format.code_bytes(dim) // 4)
-    rounding: Callable[[Any], Any] = np.rint if in_bytes else np.float32
-    probes, rounded = bounds.make_probes(queries, metrics, format, rounding, peak=127)
-    factors: Any = np.zeros((count, words * 32 // format.bits), np.int8 if in_bytes else np.float32)
-    factors[:, :dim] = rounded
+    pitch, peak = words * 32 // format.bits, 127 if in_bytes else 1 << 22
+    probes, rounded = bounds.make_probes(queries, metrics, format, pitch, peak)
+    factors: NDArray[Any] = rounded
     if in_bytes:  # A plane has the same bits of each of a word's bytes.
-        factors = factors.reshape(count, words, 4, per_word).swapaxes(2, 3)
+        factors = rounded.astype(np.int8).reshape(count, words, 4, per_word).swapaxes(2, 3)
     return Layout(
         format=format.number,
         dim=dim,
