@@ -13,6 +13,7 @@ from embank_server.lookup.step import Step
 from embank_server.rpc import decoding
 from embank_server.rpc.hosting import rules, watchdog
 from embank_server.rpc.lookups import Lookups
+from embank_server.search import searcher
 
 
 def faults():
@@ -46,6 +47,18 @@ def slow_steps():
         return step(self, batch, count, 1, visible)
 
     Step.__call__ = slow_step
+
+
+def endless_scans():
+    """A search's scan goes on until it is stopped. The log tells when it begins and ends."""
+
+    def endless(scanner, scan, parts):
+        print("scan begun", flush=True)
+        while not scan.is_stopped:
+            time.sleep(0.01)
+        print("scan stopped", flush=True)
+
+    searcher.run_scan = endless
 
 
 def two_permits():

@@ -54,7 +54,7 @@ def channels(servers):
 
 
 def method_of(kind):
-    return "Lookup" if kind == "Score" else kind
+    return "Lookup" if kind in ("Score", "Search") else kind
 
 
 def status_of(call):

@@ -80,6 +80,8 @@ class Feature:
         if self.output != "search" and (self.within or self.partitions):
             option = "within" if self.within else "partitions"
             return f"{option} applies to output search, not to {self.output}"
+        if self.real_within and not self.within:
+            return "real_within needs within"
         if not self.is_scored and (self.metric or self.top_k is not None):
             option = "metric" if self.metric else "top_k"
             return f"{option} applies to output scores, not to {self.output}"

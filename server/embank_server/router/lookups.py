@@ -57,6 +57,8 @@ Way = Joiner | Sources | Shares
 
 _INLINE_BYTES = 8 << 20  # Work on more could hold up the event loop for a millisecond or two.
 _SORTING_COST = 100  # Beside that of copying a byte.
+# A header gives a request a call of its own, which unlike a stream's request can be cancelled.
+_OFF_STREAM = "embank-search", "1"
 _THREADS = 4
 _MAX_ATTEMPTS = 3  # Besides one for each shard, since shards may stop one after another.
 # What a fresher map of the tables may mend, or which must not be said to a stranger.
@@ -210,9 +212,8 @@ class RoutedLookups:
             return LookupResponse.FromString(reply if isinstance(reply, bytes) else b"".join(reply))
 
         async def ask(questions: list[Question], version: int, min_version: int) -> list[Answer]:
-            results = await self._fan_out.ask(
-                questions, version, min_version, headers, call.deadline
-            )
+            own = *headers, _OFF_STREAM
+            results = await self._fan_out.ask(questions, version, min_version, own, call.deadline)
             return _answers(results, shares.plan)
 
         request, count = SearchRequest(asked.source), len(shares.schemas)

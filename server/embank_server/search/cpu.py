@@ -1,6 +1,8 @@
 """A scan on the CPU. Its threads take slices of the table in turn, each into its own shortlists."""
 
-from concurrent.futures import ThreadPoolExecutor, wait
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 from typing import Annotated, Any
 
 import numpy as np
@@ -71,27 +73,34 @@ class CpuScanner:
         return table.base.address, None
 
     def scan(
-        self, scan: Scan, rows: Rows, format: RowFormat, vectors: NDArray[np.float32], places: Any
+        self,
+        scan: Scan,
+        rows: Rows,
+        format: RowFormat,
+        vectors: NDArray[np.float32],
+        places: Span[Place],
     ) -> None:
         layout = scanning.layout_of(format, vectors, scan.queries.array["metric"])
         scan.probes = layout.probes
 
-        def run(own: Span[Place]) -> Span[Place]:
+        def work(own: Span[Place]) -> Callable[[], None]:
+            """Another thread then needs the GIL only to begin."""
             thread = _Thread(places=own, waiting=Span.zeros(_Waiting, len(vectors)))
             thread.addresses = Span.empty(int, _PAGE_ROWS + AHEAD)
-            _scan(scan, layout, scanning.new_sieve(layout), thread)
-            return own
+            return partial(_scan, scan, layout, scanning.new_sieve(layout), thread)
 
         work_bytes = rows.total * scan.table.stride * (1 + len(vectors) // 8)
         count = min(self._threads - 1, work_bytes // _THREAD_BYTES, rows.total // _SLICE_ROWS)
-        others = [self._others.submit(run, new_places(len(places))) for _ in range(count)]
+        own_work, theirs = work(places), [new_places(len(places)) for _ in range(count)]
+        others = {self._others.submit(work(each)): each for each in theirs}
         try:
-            run(places)
+            own_work()
         finally:
             started = [each for each in others if not each.cancel()]
-            wait(started)
+            for each in started:
+                each.result()
         for each in started:
-            merge(scan.queries, places, each.result())
+            merge(scan.queries, places, others[each])
 
 
 @instruction(types.int64, types.int64, types.int64)

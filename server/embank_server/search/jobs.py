@@ -51,6 +51,8 @@ class Job:
     scan of its table.
     """
 
+    target: Target
+
     def __init__(self, question: Question, limits: Limits, caller: int = 0) -> None:
         self.caller, self.arrived_at = caller, time.monotonic()
         self.reply: Future[bytes] = Future()
@@ -68,6 +70,8 @@ class Job:
         if snapshot is None:
             raise TooEarly(request.version, request.min_version)
         plan = question.plan(self._schema, request.key.reply_dtype, snapshot.catalog)
+        if plan is self._plan and snapshot is self.target.snapshot:
+            return
         if plan is not self._plan:
             self.reply_bytes, self._plan = request.read(plan, self._limits), plan
         feature, search = plan.schema[0], plan.features[0]

@@ -13,7 +13,7 @@ from collections.abc import Callable, Mapping
 from concurrent.futures import InvalidStateError, ThreadPoolExecutor
 
 from embank_server.engine.devices.device import Device
-from embank_server.errors import no_room
+from embank_server.errors import Refusal, no_room
 from embank_server.limits import Limits
 from embank_server.lookup.solo import SoloSteps
 from embank_server.monitoring.metrics import ServerMetrics
@@ -155,7 +155,7 @@ class Searcher:
     def _fail(self, job: Job, error: Exception) -> None:
         with self._lock, contextlib.suppress(InvalidStateError):  # Its caller has gone.
             self._waiting.pop(job, None)
-            job.reply.set_exception(error)
+            job.reply.set_exception(error.copy() if isinstance(error, Refusal) else error)
 
 
 def _scanner_for(device: Device, threads: int) -> Scanner:

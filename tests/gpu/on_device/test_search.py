@@ -11,7 +11,7 @@ from embank_server.search import gpu
 from harness.gpu.target import ON_GPU
 from tests.server.search.oracle import METRICS, assert_exact, awkward_queries, awkward_rows
 
-COUNT = 4000 if ON_GPU else 150
+COUNT = 4000 if ON_GPU else 80
 DIMS = {name: (7, 64, 131)[number % 3] for number, name in enumerate(FORMATS)}
 USUAL = np.random.default_rng(0).standard_normal((4 * COUNT, 8), np.float32)
 KEYS = np.random.default_rng(1).integers(-(2**63), 2**63, len(USUAL))

@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 from click.testing import CliRunner
 
-from embank import AccessDenied, Client, InvalidRequest, NotFound
+from embank import AccessDenied, Bag, Client, InvalidRequest, NotFound
 from embank.v1 import lookup_pb2 as pb
 from embank.v1.table_pb2 import ListTablesRequest, UpsertRequest
 from embank_server import Table, publish, upsert
@@ -132,6 +132,12 @@ def test_a_caller_lists_and_reads_its_own_tables(front):
                     client.rows(table, [1])
                 with pytest.raises(NotFound):
                     client.score(table, [1], query=np.ones(2, np.float32))
+            own = {"table": "ads/items", "query": Bag("ads/users", [1]), "within": "common/geo"}
+            assert ads.search(**own, top_k=2).ids.tolist() == [0, 1]
+            hidden = "search/docs"
+            for other in {"table": hidden}, {"query": Bag(hidden, [1])}, {"within": hidden}:
+                with pytest.raises(NotFound):
+                    ads.search(**own | other, top_k=2)
     with connect(front.address) as stub:
         for headers in [], bearer("nobody"):
             assert (

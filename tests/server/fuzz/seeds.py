@@ -57,6 +57,14 @@ def score(rng):
     return request
 
 
+def search(rng):
+    request = score(rng)
+    first = request.schema.features[0]
+    first.output, first.missing, first.top_k = "OUTPUT_SEARCH", 0, _pick(rng, [1, 5, 99])
+    first.within = _pick(rng, ["", *TABLES])
+    return request
+
+
 def stream_message(rng):
     """Its requests have one schema, so they are batched together."""
     features = random_features(rng)
@@ -138,6 +146,7 @@ def erase(rng):
 UNARY = {
     "Lookup": lookup,
     "Score": score,
+    "Search": search,
     "Convert": convert,
     "Rebatch": rebatch,
     "Pad": pad,

@@ -24,7 +24,7 @@ from tests.server.rpc.model import ROWS, expected, random_bags, random_features
 METHODS = embeddings_pb2.DESCRIPTOR.services_by_name["Embeddings"].methods_by_name
 MUTANTS_PER_SEED = 10  # Sent together, so that some share a batch.
 SEEDS = {"Lookup": 150, "Convert": 150, "Rebatch": 100, "Pad": 100, "ListTables": 15, "Upsert": 50}
-SEEDS |= {"Score": 60, "Erase": 10, "ListSources": 20}
+SEEDS |= {"Score": 60, "Search": 40, "Erase": 10, "ListSources": 20}
 HANG_S = 60
 FAIR_OUTCOMES = {
     "OK",
@@ -35,6 +35,7 @@ FAIR_OUTCOMES = {
     "VERSION_EXPIRED",
     "VERSION_NOT_REACHED",
     "GENERATION_MISMATCH",
+    "ALIAS_MOVED",
 }
 
 

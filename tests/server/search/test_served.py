@@ -13,7 +13,7 @@ from embank import AsyncClient, Bag, Client, FailedPrecondition, InvalidRequest,
 from embank.cli import main
 from embank_server import Table, erase, publish, upsert
 from embank_server.cli import main as server_main
-from harness.servers import serve
+from harness.servers import serve, serve_tampered, wait_until
 from tests.server.router.clusters import route
 from tests.server.search.oracle import METRICS, assert_exact, awkward_queries, awkward_rows
 from tests.support.manual import blocks, commands
@@ -119,6 +119,28 @@ def test_searches_that_wait_together_share_scans(single, client, stream):
     assert single.metric("embank_scan_queries_count") - scans < 100
     for own, options in zip(found, asked, strict=True):
         assert np.array_equal(own.ids, client.search("dense", **options).ids)
+
+
+@pytest.mark.slow
+def test_a_scan_stops_when_its_caller_has_gone(store, transport):
+    async def give_up(address, stream):
+        begun, stopped = (server.log().count(f"scan {word}") for word in ("begun", "stopped"))
+        async with AsyncClient(address, stream=stream, timeout_s=2 if stream else 600) as client:
+            call = asyncio.create_task(client.search("dense", query=ROWS[0], top_k=1))
+            await asyncio.to_thread(wait_until, lambda: server.log().count("scan begun") > begun)
+            if not stream:  # A stream's request can only pass its deadline.
+                call.cancel()
+            await asyncio.gather(call, return_exceptions=True)
+            await asyncio.to_thread(
+                wait_until, lambda: server.log().count("scan stopped") > stopped
+            )
+
+    with (
+        serve_tampered(store, "endless_scans", "--transport", transport) as server,
+        route(server.address) as router,
+    ):
+        for front, stream in (server, False), (server, True), (router, False):
+            asyncio.run(give_up(front.address, stream))
 
 
 def test_the_command_prints_the_best_ids_or_their_names(single, tmp_path):
