@@ -48,19 +48,19 @@ def ratio(times: dict[str, Figure], name: str, to: str) -> str:
 
 def beside_faiss(store: Path, rows: int, dim: int, rounds: int) -> list[str]:
     rng, threads = np.random.default_rng(0), usable_cores()
-    values, queries = gaussian(rng, rows, dim), gaussian(rng, 1024, dim)
+    flat, queries = faiss.IndexFlatIP(dim), gaussian(rng, 1024, dim)
+    flat.codes.resize(4 * rows * dim)  # The rows are made in place, since they take gigabytes.
+    flat.ntotal, values = rows, faiss.rev_swig_ptr(flat.get_xb(), rows * dim).reshape(rows, dim)
+    rng.standard_normal(dtype=np.float32, out=values)
     chunks = np.split(values, range(CHUNK_ROWS, rows, CHUNK_ROWS))
     publish(store, {name: Table(iter(chunks), format="uint8") for name in ("items", "changed")})
     changed = rng.choice(rows, rows // 20, replace=False)
     for ids in np.array_split(changed, 50):
         upsert(store, {"changed": (ids, gaussian(rng, len(ids), dim))})
     faiss.omp_set_num_threads(threads)
-    flat = faiss.IndexFlatIP(dim)
     sq8 = faiss.IndexScalarQuantizer(dim, faiss.ScalarQuantizer.QT_8bit, faiss.METRIC_INNER_PRODUCT)
     sq8.train(chunks[0])
-    for index in flat, sq8:
-        index.add(values)
-    del values, chunks
+    sq8.add(values)
     parts = np.array_split(np.ones(rows * UINT8.stride(dim), np.uint8), threads)
 
     with embank_server.open(store) as local, ThreadPoolExecutor(threads) as pool:

@@ -72,6 +72,7 @@ def compile_kernels() -> None:
     torch.zeros(1, device=DEVICE)  # Kernels are loaded into a context.
     start = time.perf_counter()
     import_module("embank_server.lookup.gpu.stages")
+    import_module("embank_server.search.gpu")
     import_module("embank_server.rpc.service")
     with ThreadPoolExecutor(1) as thread:
         on_cpu = thread.submit(import_module("embank_kernels.cpu").warm_up)

@@ -10,7 +10,8 @@ import sys
 
 import triton
 
-import embank_server.lookup.gpu.stages  # noqa: F401
+import embank_server.lookup.gpu.stages
+import embank_server.search.gpu_kernel  # noqa: F401
 from embank_kernels.gpu import prebuilt
 from embank_kernels.gpu.driver import check_launchable
 from embank_kernels.gpu.jit import KERNELS

@@ -106,6 +106,7 @@ def score(
 @click.argument("table")
 @click.option("--top-k", type=click.IntRange(1), default=10, help="How many rows to find.")
 @click.option("--exclude", metavar="ID", multiple=True, help="An id never to return; repeat.")
+@click.option("--hashed", is_flag=True, help="The ids to exclude are hashes of string ids.")
 @click.option("--within", metavar="NAME", help="Return only ids that this table has too.")
 @click.option(
     "--names",
@@ -117,6 +118,7 @@ def search(
     server: dict[str, Any],
     table: str,
     exclude: tuple[str, ...],
+    hashed: bool,
     names: TextIO | None,
     missing: str,
     strings: bool,
@@ -124,16 +126,17 @@ def search(
     **options: Any,
 ) -> None:
     """Finds the best rows of a whole table: on each line an id, a tab and the score."""
-    from embank import Client, StringIds
+    from embank import Client, Hashed, StringIds
 
     if missing != "error" and isinstance(options["query"], list):
         raise click.UsageError("--missing applies to --query-id, not to --query")
+    ids = [read_id(word, strings and not hashed) for word in exclude]
     try:
         known = StringIds(line.removesuffix("\n") for line in names or ())
     except UnicodeDecodeError as error:
         raise click.UsageError(f"--names is not UTF-8: {error}") from None
     with Client(**server, max_retries=RETRIES, connections=1) as client:
-        found = client.search(table, exclude=[read_id(e, strings) for e in exclude], **options)
+        found = client.search(table, exclude=Hashed(ids) if hashed else ids, **options)
     pairs = zip(known.of(found.ids), found.ids.tolist(), strict=True)
     _print(found, [id if name is None else name for name, id in pairs], as_json)
 

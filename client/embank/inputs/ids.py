@@ -24,7 +24,7 @@ STRING_TYPES = str, bytes, UUID  # A UUID stands for its usual text.
 
 @dataclass(frozen=True, eq=False)
 class Hashed:
-    """Integers that `hash_id` has made of strings, for a write to a table of string ids."""
+    """Integers that `hash_id` has made of strings, to write to a table of string ids or exclude."""
 
     ids: Any
 

@@ -12,7 +12,7 @@ from embank.errors import InvalidRequest
 from embank.inputs.arrays import as_array, as_values
 from embank.inputs.batches import narrowed
 from embank.inputs.features import Feature, Missing
-from embank.inputs.ids import ids_and_strings
+from embank.inputs.ids import Hashed, ids_and_strings
 from embank.inputs.options import choose, unsigned
 from embank.methods.table_calls import versions_to_read
 from embank.protobuf.fields import field_numbers, tensor_header
@@ -116,7 +116,8 @@ def search(
         query: A vector [dim], an array [queries, dim] or a `Bag`.
         top_k: How many, up to 10,000. The best come first, and of ties the lowest id.
         metric: "dot", "cosine" or "l2", the Euclidean distance, of which the least is best.
-        exclude: Ids never to return, or a list of them for each query.
+        exclude: Ids never to return, or a list of them for each query. For a table of string ids,
+            give the strings, or `Hashed(ids)` for the ids of an earlier result.
         within: Return only ids that this table has too.
     """
     queries = _Queries(query)
@@ -176,8 +177,10 @@ def _call(
     rpc, what = (
         ("Search", "exclude") if first.output == pb.OUTPUT_SEARCH else ("Score", "candidates")
     )
-    bags, strings = _bags_of_ids(given, what) if queries.count or len(given) else ([], False)
-    if bags:
+    bags, strings = _bags_of_ids(given, what, is_one_kind=rpc == "Search")
+    if not queries.count and not _is_nested(given) and not len(bags[0]):
+        bags = []
+    else:
         _check_counts(what, len(bags), not _is_nested(given), queries)
     try:
         head = _head(*first, len(bags), versions, queries.feature, (strings, queries.has_strings))
@@ -201,18 +204,28 @@ def _call(
 
 
 def _is_nested(ids: Any) -> bool:
+    if isinstance(ids, Hashed):
+        return _is_nested(ids.ids)
     if isinstance(ids, list | tuple):
-        return bool(ids) and (isinstance(ids[0], list | tuple | range) or np.ndim(ids[0]) > 0)
+        return bool(ids) and (
+            isinstance(ids[0], list | tuple | range | Hashed) or np.ndim(ids[0]) > 0
+        )
     return getattr(ids, "ndim", 1) > 1
 
 
-def _bags_of_ids(ids: Any, what: str) -> tuple[list[NDArray[np.int64]], bool]:
+def _bags_of_ids(
+    ids: Any, what: str, is_one_kind: bool = False
+) -> tuple[list[NDArray[np.int64]], bool]:
     """And whether any of the ids is a string."""
+    if isinstance(ids, Hashed):
+        return _bags_of_ids(ids.ids, what)[0], True
     bags = [ids]
     if _is_nested(ids):
         bags = list(ids if isinstance(ids, list | tuple) else as_array(ids, what))
     found = [ids_and_strings(each, what) for each in bags]
     has_strings = any(strings is not None and strings.any() for _, strings in found)
+    if is_one_kind and has_strings and any(len(n) and (s is None or not s.all()) for n, s in found):
+        raise InvalidRequest(f"{what} mixes strings and integers; a table has one kind of ids")
     return [numbers for numbers, _ in found], has_strings
 
 

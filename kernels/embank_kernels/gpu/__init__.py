@@ -11,7 +11,6 @@ from embank_kernels.gpu.jagged import pad, rebatch, unpad
 from embank_kernels.gpu.offsets import lengths_to_offsets
 from embank_kernels.gpu.pooling import pool, pool_ids
 from embank_kernels.gpu.quantizing import quantize_rows
-from embank_kernels.gpu.scanning import scan_rows
 from embank_kernels.gpu.scoring import score
 
 __all__ = [
@@ -25,7 +24,6 @@ __all__ = [
     "pool_ids",
     "quantize_rows",
     "rebatch",
-    "scan_rows",
     "score",
     "to_fp8",
     "unpad",

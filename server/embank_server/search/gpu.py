@@ -14,14 +14,14 @@ from embank_kernels import bounds, gpu
 from embank_kernels.backend import METRICS
 from embank_kernels.cpu.entry import EntryPoint
 from embank_kernels.formats import RowFormat
-from embank_kernels.gpu import scanning
 from embank_kernels.gpu.calls import Call
 from embank_kernels.gpu.jit import programs_for
-from embank_kernels.gpu.scanning import COLUMNS, NO_KEY, PEAK, ROWS, TERMS, TILES
 from embank_kernels.records import Float32, Span
 from embank_server.engine.devices.cuda.device import CudaDevice
 from embank_server.engine.devices.device import Device
 from embank_server.engine.tables.table import Int64s, LoadedTable
+from embank_server.search import gpu_kernel
+from embank_server.search.gpu_kernel import COLUMNS, NO_KEY, PEAK, ROWS, TERMS, TILES
 from embank_server.search.records import Place, Scan
 from embank_server.search.rows import Rows, address_at, id_at
 from embank_server.search.shortlists import consider, raise_bar
@@ -76,7 +76,7 @@ class GpuScanner:
         places: Span[Place],
     ) -> None:
         (count, dim), asked = vectors.shape, scan.queries.array
-        error = scanning.extra_error(format, dim)
+        error = gpu_kernel.extra_error(format, dim)
         pitch = programs_for(dim, COLUMNS.value) * COLUMNS.value
         scan.probes, wholes = bounds.make_probes(
             vectors, asked["metric"], format, pitch, PEAK, error
@@ -138,7 +138,7 @@ class GpuScanner:
         places: Span[Place],
     ) -> None:
         is_row, scan, beside = keys != NO_KEY, table.scan, table.listed
-        ids, offsets = scanning.rows_of(keys[is_row]), np.r_[0, is_row.sum(axis=1).cumsum()]
+        ids, offsets = gpu_kernel.rows_of(keys[is_row]), np.r_[0, is_row.sum(axis=1).cumsum()]
         if not len(ids):
             return
         addresses = np.empty_like(ids)
@@ -158,7 +158,7 @@ def _upload(array: NDArray[Any], beside: torch.Tensor) -> torch.Tensor:
 
 
 def _floors(scan: Scan) -> Int64s:
-    return scanning.key_below(scan.probes.array["bar"])
+    return gpu_kernel.key_below(scan.probes.array["bar"])
 
 
 def launch_scan(table: _Table, rows: range, metric: int, count: int, rest: tuple[Any, ...]) -> None:
@@ -171,7 +171,7 @@ def launch_scan(table: _Table, rows: range, metric: int, count: int, rest: tuple
         end = min(first + each, rows.stop)
         programs = programs_for(end - first, ROWS.value) * tiles
         given: tuple[Any, ...] = *source, first, end, table.dim, metric, *rest
-        call.launch(scanning.scan_rows, programs, *given, variant=(table.format.name, tile))
+        call.launch(gpu_kernel.scan_rows, programs, *given, variant=(table.format.name, tile))
     call.run()
 
 

@@ -78,6 +78,12 @@ class Job:
         tables = [*snapshot.tables.values()]
         table, self.within = tables[search.table], None
         _check_share(feature, table)
+        if len(request.exclusions) and table.entry.has_string_ids and not feature.string_ids:
+            raise invalid(
+                f"table {quoted(feature.table)} has string ids, and those to exclude are integers; "
+                "give the strings (--strings), or if these are their hashes say so: Hashed(ids), "
+                "--hashed or string_ids"
+            )
         if feature.within:
             self.within = tables[plan.within]
             _check_within(feature, table, self.within)

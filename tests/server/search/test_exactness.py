@@ -1,11 +1,13 @@
 """A search returns what `score` does over all ids, bit for bit."""
 
+from functools import partial
+
 import faiss
 import numpy as np
 import pytest
 
 import embank_server
-from embank import Bag, InvalidRequest, NotFound, StringIds
+from embank import Bag, Hashed, InvalidRequest, NotFound, StringIds, hash_id
 from embank_kernels.formats import FORMATS
 from embank_server import Table, erase, publish, upsert
 from tests.server.search.oracle import METRICS, assert_exact, awkward_queries, awkward_rows
@@ -118,6 +120,21 @@ def test_string_ids_come_back_as_hashes_that_the_sdk_maps(local):
     assert found.values.tolist() == [3, 1]
     assert StringIds(["a", "b", "c"]).of(found.ids) == ["c", "a"]
     assert StringIds(["c"]).of([found.ids, found.ids[:1]]) == [["c", None], ["c"]]
+
+
+def test_the_ids_to_exclude_are_of_the_tables_kind(local):
+    search, [a, c] = partial(local.search, "named", top_k=1), map(hash_id, "ac")
+    assert search(query=[3, 1, 2], exclude=Hashed([a])).ids.tolist() == [c]
+    best = search(query=[[3, 1, 2], [2, 1, 3]]).ids
+    for exclude in Hashed(best), [Hashed(best[0]), ["c"]]:
+        assert np.ravel(search(query=[[3, 1, 2], [2, 1, 3]], exclude=exclude).ids).tolist() == [
+            c,
+            a,
+        ]
+    with pytest.raises(InvalidRequest, match=r"has string ids.*Hashed\(ids\)"):
+        search(query=[3, 1, 2], exclude=[12])
+    with pytest.raises(InvalidRequest, match="mixes strings and integers"):
+        search(query=[[3, 1, 2]] * 2, exclude=[["a"], [12]])
 
 
 @pytest.mark.parametrize(

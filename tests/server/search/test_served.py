@@ -3,13 +3,14 @@
 import asyncio
 import json
 from contextlib import ExitStack
+from itertools import product
 from types import SimpleNamespace
 
 import numpy as np
 import pytest
 from click.testing import CliRunner
 
-from embank import AsyncClient, Bag, Client, FailedPrecondition, InvalidRequest, NotFound
+from embank import AsyncClient, Bag, Client, FailedPrecondition, InvalidRequest, NotFound, hash_id
 from embank.cli import main
 from embank_server import Table, erase, publish, upsert
 from embank_server.cli import main as server_main
@@ -123,24 +124,30 @@ def test_searches_that_wait_together_share_scans(single, client, stream):
 
 @pytest.mark.slow
 def test_a_scan_stops_when_its_caller_has_gone(store, transport):
-    async def give_up(address, stream):
-        begun, stopped = (server.log().count(f"scan {word}") for word in ("begun", "stopped"))
-        async with AsyncClient(address, stream=stream, timeout_s=2 if stream else 600) as client:
+    async def leave(address, how):
+        async def until_scan_has(word):
+            await asyncio.to_thread(wait_until, lambda: server.log().count(word) > counts[word])
+
+        counts = {word: server.log().count(word) for word in ("scan begun", "scan stopped")}
+        timeout_s = 2 if how == "stream's deadline" else 600
+        async with AsyncClient(address, stream=how != "cancel", timeout_s=timeout_s) as client:
             call = asyncio.create_task(client.search("dense", query=ROWS[0], top_k=1))
-            await asyncio.to_thread(wait_until, lambda: server.log().count("scan begun") > begun)
-            if not stream:  # A stream's request can only pass its deadline.
+            await until_scan_has("scan begun")
+            if how == "cancel":
                 call.cancel()
+            elif how == "close stream":
+                await client.close()
             await asyncio.gather(call, return_exceptions=True)
-            await asyncio.to_thread(
-                wait_until, lambda: server.log().count("scan stopped") > stopped
-            )
+            await until_scan_has("scan stopped")
 
     with (
         serve_tampered(store, "endless_scans", "--transport", transport) as server,
         route(server.address) as router,
     ):
-        for front, stream in (server, False), (server, True), (router, False):
-            asyncio.run(give_up(front.address, stream))
+        for front, how in product(
+            (server, router), ("cancel", "close stream", "stream's deadline")
+        ):
+            asyncio.run(leave(front.address, how))
 
 
 def test_the_command_prints_the_best_ids_or_their_names(single, tmp_path):
@@ -155,6 +162,8 @@ def test_the_command_prints_the_best_ids_or_their_names(single, tmp_path):
     )
     found = json.loads(search("--query-id", "b", "--top-k", 1, "--names", names, "--json").output)
     assert (found["ids"], found["scores"]) == (["b"], [1])
+    hashed = "--exclude", hash_id("c"), "--hashed"
+    assert search("--query", "1,2,3", *hashed, "--top-k", 1).output == f"{hash_id('b')}\t2.0\n"
     assert "either --query or --query-id" in search().output
 
 
