@@ -86,7 +86,7 @@ def beside_faiss(store: Path, rows: int, dim: int, rounds: int) -> list[str]:
             "excluded": one("items", excludes=True),
             "upserted": one("changed"),
         }
-        times = take_turns(alone, max(20_000_000 // rows, 2), rounds)
+        times = take_turns(alone, max(20_000_000 // rows, 5), rounds)
         together = {
             "sq8 batch": lambda n: sq8.search(batch(n), TOP_K),
             "flat batch": lambda n: flat.search(batch(n), TOP_K),

@@ -144,6 +144,14 @@ def test_replies_that_wait_in_pinned_memory_are_not_overwritten(both):
     assert replies[0] == replies[1]
 
 
+@pytest.mark.parametrize("table", ["uint8", "cold/named"])
+def test_a_search_finds_what_the_cpus_does(both, table):
+    options = {"query": Bag(table, [3, 4], "mean"), "top_k": 5, "exclude": [3], "metric": "l2"}
+    found, expected = (each.search(table, **options) for each in (both.gpu, both.cpu))
+    assert found.ids.tolist() == expected.ids.tolist()
+    np.testing.assert_allclose(found.values, expected.values, rtol=1e-5)
+
+
 def test_scores_come_from_the_gpu_too(both):
     options = {"query": Bag("uint8", [3, 4], "max"), "top_k": 3, "missing": "skip"}
     found, expected = (c.score("uint8", [9, 99, 1, 2, 7], **options) for c in (both.gpu, both.cpu))
