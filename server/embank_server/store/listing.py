@@ -84,6 +84,8 @@ def describe(header: Header) -> Record:
             record |= {"tables": [], "aliases": targets}
         if header.restored is not None:
             record["to"] = header.restored
+            if removed := {*header.changed} - {*header.tables, *(header.aliases or ())}:
+                record["removed"] = sorted(removed)
         if header.action == "expire":
             record["after_s"] = header.tables[header.changed[0]].expire_after_s
         return record | _notes([header.metadata])
@@ -105,13 +107,13 @@ def _notes(metadata: list[Metadata]) -> Record:
 
 def summary(record: Record) -> str:
     """Such as "upsert movies, users (200 written, 0 deleted) by ads step=7"."""
-    words = [record["action"], ", ".join(record["tables"][:_NAMES_SHOWN])]
-    if len(record["tables"]) > _NAMES_SHOWN:
-        words.append(f"and {len(record['tables']) - _NAMES_SHOWN} more")
+    words = [record["action"], _first_names(record["tables"])]
     for alias, target in record.get("aliases", {}).items():
         words.append(f"{alias} -> {target}" if target else f"{alias} (removed)")
     if "to" in record:
         words.append(f"(to version {record['to']})")
+    if "removed" in record:
+        words.append(f"(removed {_first_names(record['removed'])})")
     if "after_s" in record:
         words.append(f"({expiry_text(record['after_s'])})")
     if "written" in record:
@@ -134,6 +136,11 @@ def expiry_text(after_s: float | None) -> str:
     units_s = {"d": DAY_S, "h": 3600, "m": 60}
     unit = next((each for each, size_s in units_s.items() if after_s % size_s == 0), "s")
     return f"after {after_s / units_s.get(unit, 1):.12g}{unit}"
+
+
+def _first_names(names: list[str]) -> str:
+    more = len(names) - _NAMES_SHOWN
+    return ", ".join(names[:_NAMES_SHOWN]) + (f" and {more} more" if more > 0 else "")
 
 
 def _counted(count: int, noun: str) -> str:

@@ -203,7 +203,8 @@ def test_a_rollback_takes_aliases_back(store):
     assert only == "version 6: rollback live/ (to version 2)"
     assert aliases(store.path) == {"live/": "mon/", "who": "tue/users"}
     assert 4 in contents(store)["tue/users"]
-    assert said("rollback", store, "--to", 2) == "version 7: rollback tue/users, who (to version 2)"
+    whole = said("rollback", store, "--to", 2)
+    assert whole == "version 7: rollback tue/users, who (to version 2) (removed who)"
     assert aliases(store.path) == {"live/": "mon/"}
 
 
