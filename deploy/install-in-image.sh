@@ -7,7 +7,7 @@ import embank_kernels.cpu as cpu; cpu.warm_up()'
 if [ -n "${GPU_ARCHS:-}" ]; then
   python -c 'import os, embank_server.lookup.gpu.stages, embank_kernels.cpu as cpu
 import embank_server.search.gpu
-from embank_kernels.gpu import prebuilt
+from embank_kernels.gpu.launching import prebuilt
 cpu.warm_up()
 prebuilt.build(map(int, os.environ["GPU_ARCHS"].split()))'
 fi

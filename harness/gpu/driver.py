@@ -14,10 +14,10 @@ import torch
 import triton.language as tl
 from triton.runtime.interpreter import TensorHandle
 
-from embank_kernels.gpu import driver
-from embank_kernels.gpu.calls import Call
-from embank_kernels.gpu.commands import Binary, Functions, Kind
-from embank_kernels.gpu.jit import Pointer
+from embank_kernels.gpu.launching import driver
+from embank_kernels.gpu.launching.calls import Call
+from embank_kernels.gpu.launching.commands import Binary, Functions, Kind
+from embank_kernels.gpu.launching.jit import Pointer
 
 _WORD, _UNSIGNED = ctypes.c_int64, ctypes.c_uint
 # As cuda.h declares them.

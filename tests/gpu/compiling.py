@@ -12,9 +12,9 @@ import triton
 
 import embank_server.lookup.gpu.stages
 import embank_server.search.gpu_kernel  # noqa: F401
-from embank_kernels.gpu import prebuilt
-from embank_kernels.gpu.driver import check_launchable
-from embank_kernels.gpu.jit import KERNELS
+from embank_kernels.gpu.launching import prebuilt
+from embank_kernels.gpu.launching.driver import check_launchable
+from embank_kernels.gpu.launching.jit import KERNELS
 
 
 def describe(kernel, variant):

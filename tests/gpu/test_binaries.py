@@ -11,7 +11,7 @@ from types import SimpleNamespace
 import pytest
 
 from embank_kernels.formats import FORMATS
-from embank_kernels.gpu.driver import check_launchable
+from embank_kernels.gpu.launching.driver import check_launchable
 from embank_kernels.gpu.scoring import prepare_queries
 from harness.gpu.target import ROOT
 
@@ -58,7 +58,8 @@ def test_every_variant_compiles_to_exact_code_with_wide_loads_that_a_list_can_la
 
 def test_kernels_that_were_built_without_a_gpu_are_not_compiled_again(tmp_path):
     def run(program, cache):
-        start = "import triton; from pathlib import Path; from embank_kernels.gpu import prebuilt"
+        start = "import triton; from pathlib import Path; "
+        start += "from embank_kernels.gpu.launching import prebuilt"
         start += "; del prebuilt.SERVED[2:], prebuilt.SERVED[0]"
         start += f"; built = Path({str(tmp_path / 'built')!r})"
         own = {"TRITON_CACHE_DIR": str(tmp_path / cache), "TRITON_INTERPRET": "0"}

@@ -1,5 +1,6 @@
 """The calls that score candidates and search a table, and what they take and return."""
 
+from collections.abc import Set
 from dataclasses import KW_ONLY, dataclass
 from functools import lru_cache
 from itertools import pairwise
@@ -116,13 +117,17 @@ def search(
         query: A vector [dim], an array [queries, dim] or a `Bag`.
         top_k: How many, up to 10,000. The best come first, and of ties the lowest id.
         metric: "dot", "cosine" or "l2", the Euclidean distance, of which the least is best.
-        exclude: Ids never to return, or a list of them for each query. For a table of string ids,
+        exclude: A list or set of ids never to return, or one for each query. For string ids,
             give the strings, or `Hashed(ids)` for the ids of an earlier result.
         within: Return only ids that this table has too.
     """
     queries = _Queries(query)
     if exclude is None:
         exclude = _NO_IDS if queries.is_single else [_NO_IDS] * queries.count
+    elif isinstance(exclude, Set):  # Their order does not matter, unlike that of candidates.
+        exclude = list(exclude)
+    elif not queries.is_single and isinstance(exclude, list | tuple):
+        exclude = [list(each) if isinstance(each, Set) else each for each in exclude]
     within = "" if within is None else _named(within, "within")
     first = _First(pb.OUTPUT_SEARCH, table, metric, top_k, within=within)
     versions = versions_to_read(self, version, min_version)

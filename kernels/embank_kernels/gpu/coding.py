@@ -9,7 +9,7 @@ import triton.language as tl
 from embank_kernels.formats import FORMATS
 from embank_kernels.gpu.codecs import CODECS
 from embank_kernels.gpu.indexing import Fields, int64s, search
-from embank_kernels.gpu.jit import Pointer, device_function, kernel
+from embank_kernels.gpu.launching.jit import Pointer, device_function, kernel
 from embank_kernels.gpu.quantizing import fit_rows, max_abs_bits, widen
 from embank_kernels.records import Record
 

@@ -7,12 +7,12 @@ import triton.language as tl
 from embank_kernels import checks
 from embank_kernels.backend import Scaling
 from embank_kernels.formats import FORMATS, RowFormat
-from embank_kernels.gpu.calls import Call, mark
 from embank_kernels.gpu.codecs import READERS, code_limits
 from embank_kernels.gpu.codecs.fp8 import encode, fit
 from embank_kernels.gpu.codecs.scales import rounding_arguments
 from embank_kernels.gpu.indexing import places
-from embank_kernels.gpu.jit import Pointer, device_function, kernel, programs_for
+from embank_kernels.gpu.launching.calls import Call, mark
+from embank_kernels.gpu.launching.jit import Pointer, device_function, kernel, programs_for
 from embank_kernels.gpu.quantizing import (
     BAD_VALUES,
     Matrix,

@@ -7,10 +7,10 @@ import triton.language as tl
 
 from embank_kernels import checks
 from embank_kernels.formats import FORMATS, ROW_ALIGNMENT, RowFormat
-from embank_kernels.gpu.calls import Call
 from embank_kernels.gpu.codecs import READERS
 from embank_kernels.gpu.indexing import Fields, int64s, places, search
-from embank_kernels.gpu.jit import Pointer, device_function, kernel, programs_for
+from embank_kernels.gpu.launching.calls import Call
+from embank_kernels.gpu.launching.jit import Pointer, device_function, kernel, programs_for
 from embank_kernels.gpu.values import aligned, check_dtype, format_number
 from embank_kernels.gpu.words import (
     MAX_PER_WORD,

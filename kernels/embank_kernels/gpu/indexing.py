@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 import triton.language as tl
 
-from embank_kernels.gpu.jit import device_function
+from embank_kernels.gpu.launching.jit import device_function
 from embank_kernels.records import Record
 
 

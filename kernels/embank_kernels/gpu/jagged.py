@@ -17,9 +17,15 @@ import triton.language as tl
 from embank_kernels import checks
 from embank_kernels.backend import Keep, Side
 from embank_kernels.cpu.ops.bags import sum_lengths
-from embank_kernels.gpu.calls import REPORT, Call, mark
 from embank_kernels.gpu.indexing import int64s, load_integers, places, search, store_integers
-from embank_kernels.gpu.jit import Pointer, Variants, device_function, kernel, programs_for
+from embank_kernels.gpu.launching.calls import REPORT, Call, mark
+from embank_kernels.gpu.launching.jit import (
+    Pointer,
+    Variants,
+    device_function,
+    kernel,
+    programs_for,
+)
 from embank_kernels.gpu.offsets import ANY_TOTAL, refuse_lengths, scan, within
 from embank_kernels.gpu.values import aligned, check_dtype, typed
 

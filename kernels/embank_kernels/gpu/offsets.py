@@ -6,9 +6,9 @@ import triton.language as tl
 
 from embank_kernels import checks
 from embank_kernels.cpu.ops import bags as on_host
-from embank_kernels.gpu.calls import REPORT, Call, mark
 from embank_kernels.gpu.indexing import int64s, load_integers
-from embank_kernels.gpu.jit import Pointer, device_function, kernel, programs_for
+from embank_kernels.gpu.launching.calls import REPORT, Call, mark
+from embank_kernels.gpu.launching.jit import Pointer, device_function, kernel, programs_for
 from embank_kernels.gpu.values import check_dtype
 
 ANY_TOTAL = tl.constexpr(-1)

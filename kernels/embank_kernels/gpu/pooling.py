@@ -15,10 +15,10 @@ from numpy.typing import NDArray
 from embank_kernels import checks
 from embank_kernels.cpu.ops import bags as on_host
 from embank_kernels.formats import FORMATS
-from embank_kernels.gpu.calls import Call, mark
 from embank_kernels.gpu.codecs import READERS
 from embank_kernels.gpu.indexing import Fields, int64s, places
-from embank_kernels.gpu.jit import Kernel, Pointer, device_function, kernel, programs_for
+from embank_kernels.gpu.launching.calls import Call, mark
+from embank_kernels.gpu.launching.jit import Kernel, Pointer, device_function, kernel, programs_for
 from embank_kernels.gpu.offsets import scan
 from embank_kernels.gpu.values import check_dtype, format_number
 from embank_kernels.gpu.words import (

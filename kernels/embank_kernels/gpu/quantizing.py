@@ -8,11 +8,11 @@ import triton.language as tl
 
 from embank_kernels import checks, formats
 from embank_kernels.formats import HEADER_BYTES, RowFormat
-from embank_kernels.gpu.calls import Call, mark
 from embank_kernels.gpu.codecs import CODECS, code_limits
 from embank_kernels.gpu.codecs.scales import rounding_arguments
 from embank_kernels.gpu.indexing import int64s, places
-from embank_kernels.gpu.jit import Pointer, device_function, kernel, programs_for
+from embank_kernels.gpu.launching.calls import Call, mark
+from embank_kernels.gpu.launching.jit import Pointer, device_function, kernel, programs_for
 from embank_kernels.gpu.values import (
     GROUP,
     INFINITY_BITS,

@@ -9,10 +9,10 @@ import triton.language as tl
 
 from embank_kernels.backend import COSINE, DOT, L2, METRICS, Metric
 from embank_kernels.formats import RowFormat
-from embank_kernels.gpu.calls import Call
 from embank_kernels.gpu.codecs import READERS
 from embank_kernels.gpu.indexing import int64s, search
-from embank_kernels.gpu.jit import Pointer, device_function, kernel, programs_for
+from embank_kernels.gpu.launching.calls import Call
+from embank_kernels.gpu.launching.jit import Pointer, device_function, kernel, programs_for
 from embank_kernels.gpu.values import typed
 from embank_kernels.gpu.words import MAX_PER_WORD, dequantize_words, load_words
 from embank_kernels.norms import LARGE_BOOST, LARGE_NORM, SMALL_BOOST, SMALL_NORM

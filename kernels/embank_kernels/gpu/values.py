@@ -5,7 +5,7 @@ import torch
 import triton.language as tl
 
 from embank_kernels import checks, formats
-from embank_kernels.gpu.jit import device_function
+from embank_kernels.gpu.launching.jit import device_function
 
 # Conversions read this many values at once: 16 bytes of fp32.
 GROUP = tl.constexpr(4)

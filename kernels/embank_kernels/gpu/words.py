@@ -9,7 +9,7 @@ import triton.language as tl
 from embank_kernels.backend import ZERO_ROW
 from embank_kernels.formats import RowFormat
 from embank_kernels.gpu.indexing import int64s
-from embank_kernels.gpu.jit import device_function, programs_for
+from embank_kernels.gpu.launching.jit import device_function, programs_for
 from embank_kernels.gpu.values import store_values
 
 MAX_PER_WORD = tl.constexpr(16)

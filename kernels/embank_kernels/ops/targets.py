@@ -52,7 +52,7 @@ def triton_target() -> Target:
 def check_cuda_graphs() -> None:
     """Waits for the current CUDA stream. Raises ValueError if an op in a captured CUDA graph has
     met bad data since the last call, which the op itself could not do."""
-    import_module("embank_kernels.gpu.calls").check_graphs()
+    import_module("embank_kernels.gpu.launching.calls").check_graphs()
 
 
 class _Exported(NamedTuple):

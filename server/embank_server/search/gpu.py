@@ -14,8 +14,8 @@ from embank_kernels import bounds, gpu
 from embank_kernels.backend import METRICS
 from embank_kernels.cpu.entry import EntryPoint
 from embank_kernels.formats import RowFormat
-from embank_kernels.gpu.calls import Call
-from embank_kernels.gpu.jit import programs_for
+from embank_kernels.gpu.launching.calls import Call
+from embank_kernels.gpu.launching.jit import programs_for
 from embank_kernels.records import Float32, Span
 from embank_server.engine.devices.cuda.device import CudaDevice
 from embank_server.engine.devices.device import Device

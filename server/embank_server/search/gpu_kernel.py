@@ -13,7 +13,7 @@ from embank_kernels.backend import COSINE, L2
 from embank_kernels.formats import FORMATS, RowFormat
 from embank_kernels.gpu.codecs import READERS
 from embank_kernels.gpu.indexing import int64s
-from embank_kernels.gpu.jit import Pointer, device_function, kernel
+from embank_kernels.gpu.launching.jit import Pointer, device_function, kernel
 from embank_kernels.gpu.values import typed
 from embank_kernels.gpu.words import MAX_PER_WORD, decode_words, load_words, split_headers
 

@@ -9,7 +9,7 @@ import torch
 
 from embank import Feature
 from embank.results.replies import Reply
-from embank_kernels.gpu import driver
+from embank_kernels.gpu.launching import driver
 from embank_server import Table, publish
 from embank_server.engine.devices.cuda import device as cuda
 from embank_server.engine.devices.cuda import streams as cuda_streams

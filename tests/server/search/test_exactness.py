@@ -125,6 +125,8 @@ def test_string_ids_come_back_as_hashes_that_the_sdk_maps(local):
 def test_the_ids_to_exclude_are_of_the_tables_kind(local):
     search, [a, c] = partial(local.search, "named", top_k=1), map(hash_id, "ac")
     assert search(query=[3, 1, 2], exclude=Hashed([a])).ids.tolist() == [c]
+    assert search(query=[3, 1, 2], exclude={"a"}).ids.tolist() == [c]
+    assert np.ravel(search(query=[[3, 1, 2]] * 2, exclude=[{"a"}, set()]).ids).tolist() == [c, a]
     best = search(query=[[3, 1, 2], [2, 1, 3]]).ids
     for exclude in Hashed(best), [Hashed(best[0]), ["c"]]:
         assert np.ravel(search(query=[[3, 1, 2], [2, 1, 3]], exclude=exclude).ids).tolist() == [

@@ -45,7 +45,7 @@ assert_scans_as_torch_does(gpu_scan.scan)
 """
 COMPILED = """
 import torch
-from embank_kernels.gpu.prebuilt import pretend_gpu
+from embank_kernels.gpu.launching.prebuilt import pretend_gpu
 from embank_server.training.changes import fingerprints, gpu_scan
 from tests.server.training.test_changes import SHAPES
 pretend_gpu(90)

@@ -3,7 +3,7 @@
 import triton.language as tl
 
 from embank_kernels.gpu.codecs.scales import draw, fit_scale
-from embank_kernels.gpu.jit import device_function
+from embank_kernels.gpu.launching.jit import device_function
 
 
 @device_function

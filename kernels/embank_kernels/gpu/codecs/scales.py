@@ -4,7 +4,7 @@ takes them, so that both give the same bytes. Triton's `/` is approximate: divid
 import triton.language as tl
 
 from embank_kernels import formats
-from embank_kernels.gpu.jit import device_function
+from embank_kernels.gpu.launching.jit import device_function
 from embank_kernels.seeds import generator_key
 
 _LARGEST_FP32 = tl.constexpr(formats.FP32.largest)

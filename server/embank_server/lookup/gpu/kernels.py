@@ -9,7 +9,7 @@ import triton.language as tl
 
 from embank_kernels.backend import ZERO_ROW
 from embank_kernels.gpu.indexing import Fields, int64s, load_integers, search
-from embank_kernels.gpu.jit import Pointer, device_function, kernel
+from embank_kernels.gpu.launching.jit import Pointer, device_function, kernel
 from embank_server.lookup.gpu.probing import MISSING, find_rows
 from embank_server.lookup.gpu.records import Feature, Move, Segment, Trip
 from embank_server.lookup.records import Options, OutputKind, Padding, Policy

@@ -7,8 +7,8 @@ import numpy as np
 from embank_kernels.formats import FORMATS, FP32, RowFormat
 from embank_kernels.gpu import coding, gathering, pooling, scoring
 from embank_kernels.gpu.codecs import code_limits
-from embank_kernels.gpu.commands import LAUNCH_WORDS, MAX_PARAMETERS, Binary
-from embank_kernels.gpu.jit import Kernel
+from embank_kernels.gpu.launching.commands import LAUNCH_WORDS, MAX_PARAMETERS, Binary
+from embank_kernels.gpu.launching.jit import Kernel
 from embank_kernels.records import Span
 from embank_server.lookup.gpu import kernels
 from embank_server.lookup.gpu.records import (

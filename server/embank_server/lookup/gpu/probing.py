@@ -3,7 +3,7 @@
 import triton.language as tl
 
 from embank_kernels.gpu.indexing import Fields, int64s
-from embank_kernels.gpu.jit import device_function
+from embank_kernels.gpu.launching.jit import device_function
 from embank_server.engine.tables import descriptors
 from embank_server.lookup.gpu.records import Table
 from embank_server.store.tables import key_index

@@ -20,7 +20,7 @@ Addresses are the GPU's, unless a comment says otherwise.
 from enum import IntEnum, auto
 from typing import Annotated
 
-from embank_kernels.gpu.commands import Binary, Functions
+from embank_kernels.gpu.launching.commands import Binary, Functions
 from embank_kernels.gpu.pooling import Entry as PoolEntry
 from embank_kernels.records import Inline, Record, Ref, Span
 from embank_server.engine.devices.cuda.bases import Whereabouts

@@ -4,7 +4,7 @@ from embank_kernels.cpu.entry import EntryPoint, subroutine
 from embank_kernels.cpu.jit import routine
 from embank_kernels.cpu.records import spanner, viewer
 from embank_kernels.gpu import coding, gathering, pooling, scoring
-from embank_kernels.gpu.commands import (
+from embank_kernels.gpu.launching.commands import (
     COPY_WORDS,
     WAIT_WORDS,
     Binary,

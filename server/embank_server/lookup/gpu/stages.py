@@ -9,7 +9,7 @@ import numpy as np
 import torch
 
 from embank_kernels.cpu.entry import EntryPoint
-from embank_kernels.gpu import driver
+from embank_kernels.gpu.launching import driver
 from embank_kernels.records import Span
 from embank_server.engine.devices.cuda.bases import Whereabouts
 from embank_server.engine.devices.cuda.device import CudaDevice

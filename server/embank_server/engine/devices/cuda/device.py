@@ -8,9 +8,9 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from embank_kernels.gpu import driver, prebuilt
-from embank_kernels.gpu.commands import Binary
-from embank_kernels.gpu.jit import SERVED, Kernel
+from embank_kernels.gpu.launching import driver, prebuilt
+from embank_kernels.gpu.launching.commands import Binary
+from embank_kernels.gpu.launching.jit import SERVED, Kernel
 from embank_kernels.records import Span
 from embank_server.engine.devices.cuda.bases import Bases
 from embank_server.engine.devices.cuda.cache import HotRows

@@ -13,7 +13,7 @@ import torch
 import triton
 import triton.language as tl
 
-from embank_kernels.gpu.commands import MAX_PARAMETERS, SCRATCH_PARAMETERS, Launch
+from embank_kernels.gpu.launching.commands import MAX_PARAMETERS, SCRATCH_PARAMETERS, Launch
 from embank_kernels.records import Record
 
 Pointer: Any = tl.pointer_type(tl.int8)

@@ -18,10 +18,10 @@ import torch
 import triton.language as tl
 from numpy.typing import NDArray
 
-from embank_kernels.gpu import commands, driver
-from embank_kernels.gpu.commands import Kind
 from embank_kernels.gpu.indexing import Fields, int64s
-from embank_kernels.gpu.jit import Kernel, device_function
+from embank_kernels.gpu.launching import commands, driver
+from embank_kernels.gpu.launching.commands import Kind
+from embank_kernels.gpu.launching.jit import Kernel, device_function
 from embank_kernels.records import Record, Span
 
 

@@ -13,7 +13,7 @@ from types import SimpleNamespace
 import triton
 from triton.backends.compiler import GPUTarget
 
-from embank_kernels.gpu.jit import KERNELS, SERVED
+from embank_kernels.gpu.launching.jit import KERNELS, SERVED
 
 FOLDER = Path(sys.prefix) / "share/embank/triton"
 

@@ -11,8 +11,8 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from embank_kernels.gpu.commands import LAUNCH_WORDS, Binary, Functions, Kind
-from embank_kernels.gpu.jit import KERNELS, Kernel
+from embank_kernels.gpu.launching.commands import LAUNCH_WORDS, Binary, Functions, Kind
+from embank_kernels.gpu.launching.jit import KERNELS, Kernel
 
 
 class Driver:
