@@ -84,7 +84,8 @@ def convert(rng):
         elif format.kind == "fp8":
             request.scale.CopyFrom(_ones(_pick(rng, [[1], [*axes, 1], [1] * len(axes) + [dim]])))
         return transform_pb2.ConvertRequest(quantize=request)
-    codes = rng.integers(0, 120, [*axes, format.code_bytes(dim)], np.uint8)
+    top = 64 if format.kind == "plain" else 120  # So that every value fits fp16.
+    codes = rng.integers(0, top, [*axes, format.code_bytes(dim)], np.uint8)
     header = dict.fromkeys(
         ["scales", "biases"][: format.header_values], _ones(_pick(rng, [[1], [*axes, 1]]))
     )
