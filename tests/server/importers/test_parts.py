@@ -1,6 +1,8 @@
 """Folders of parts. Dask, Spark and polars write those that are in order."""
 
 import os
+import subprocess
+import sys
 import warnings
 from pathlib import Path
 
@@ -121,30 +123,29 @@ def test_a_part_without_rows_may_have_no_types(importer, vectors, ids, ending, a
     importer.one("out").assert_holds(vectors, ids)
 
 
-@pytest.mark.slow
-def test_what_spark_writes(importer, monkeypatch, tmp_path):
-    from pyspark.ml.functions import array_to_vector
-    from pyspark.sql import SparkSession
+SPARK_JOB = """
+from pyspark.ml.functions import array_to_vector
+from pyspark.sql import SparkSession
 
+settings = {
+    "spark.ui.enabled": "false",
+    "spark.sql.codegen.wholeStage": "false",
+    "spark.local.dir": "spark",
+    "spark.driver.extraJavaOptions": "-XX:TieredStopAtLevel=1 -XX:+UseSerialGC -Xverify:none",
+}
+with SparkSession.builder.master("local[1]").config(map=settings).getOrCreate() as spark:
+    numbers = spark.range(6, numPartitions=3).selectExpr("id * 7 id", "array(id / 4, 1d) v")
+    numbers.select("id", array_to_vector("v")).write.parquet("keyed")
+    numbers.select("v").write.option("maxRecordsPerFile", 1).parquet("dense")
+"""
+
+
+@pytest.mark.slow
+def test_what_spark_writes(importer):
     tool("java")
-    monkeypatch.setenv("SPARK_LOCAL_IP", "127.0.0.1")
-    monkeypatch.setenv("SPARK_LOCAL_HOSTNAME", "localhost")
-    settings = {
-        "spark.ui.enabled": "false",
-        "spark.sql.codegen.wholeStage": "false",
-        "spark.local.dir": os.fspath(tmp_path / "spark"),
-        "spark.driver.extraJavaOptions": "-XX:TieredStopAtLevel=1 -XX:+UseSerialGC -Xverify:none",
-    }
-    spark = SparkSession.builder.master("local[1]").config(map=settings).getOrCreate()
-    try:
-        numbers = spark.range(6, numPartitions=3).selectExpr("id * 7 id", "array(id / 4, 1d) v")
-        numbers.select("id", array_to_vector("v")).write.parquet("keyed")
-        numbers.select("v").write.option("maxRecordsPerFile", 1).parquet("dense")
-    finally:
-        gateway = spark.sparkContext._gateway
-        spark.stop()
-        gateway.shutdown()
-        gateway.proc.communicate()  # Java ends when its input does.
+    # Not in this process: Spark forks and closes every file, which can abort gRPC's threads.
+    loopback = {"SPARK_LOCAL_IP": "127.0.0.1", "SPARK_LOCAL_HOSTNAME": "localhost"}
+    subprocess.run([sys.executable, "-c", SPARK_JOB], env=os.environ | loopback, check=True)
     vectors = [[each / 4, 1] for each in range(6)]
     importer.one("keyed").assert_holds(vectors, range(0, 42, 7))
     importer.one("dense").assert_holds(vectors)
