@@ -17,7 +17,7 @@ import embank_kernels as ek
 import embank_server
 from benchmarks.kernels.pooled import huge_pages
 from benchmarks.measure import Figure, keep_freed_memory, print_table, take_turns
-from benchmarks.serving.lookups import publish_tables, table_name
+from benchmarks.serving.stores import publish_tables, table_name
 from benchmarks.serving.tables import Bags, chunks, expected
 from benchmarks.workloads import RANK, SINGLE, Workload
 from embank import Batch, Client, Feature

@@ -25,7 +25,8 @@ import uvloop
 from benchmarks.measure import Figure, print_table
 from benchmarks.serving import load
 from benchmarks.serving.links import Link, connect
-from benchmarks.serving.lookups import dialect_of, publish_tables, table_name
+from benchmarks.serving.lookups import dialect_of
+from benchmarks.serving.stores import publish_tables, table_name
 from benchmarks.workloads import RANK, SINGLE, Workload
 from harness.meters import cpu_seconds
 from harness.servers import launch, serve

@@ -24,7 +24,7 @@ import numpy as np
 import embank_server
 from benchmarks.measure import Figure, print_table, take_turns
 from benchmarks.overload.traffic import Traffic
-from benchmarks.serving.lookups import publish_tables
+from benchmarks.serving.stores import publish_tables
 from benchmarks.workloads import SINGLE
 from embank import Client
 from embank.bench.generator import Load

@@ -27,7 +27,8 @@ import numpy as np
 
 from benchmarks.measure import print_table
 from benchmarks.overload.traffic import Traffic, on_cores
-from benchmarks.serving.lookups import dialect_of, publish_tables, table_name
+from benchmarks.serving.lookups import dialect_of
+from benchmarks.serving.stores import publish_tables, table_name
 from benchmarks.serving.tables import expected
 from benchmarks.workloads import Workload
 from embank.bench.generator import Generator, Load, run_on_time

@@ -19,7 +19,8 @@ import grpc
 import numpy as np
 
 from benchmarks.measure import Figure, keep_freed_memory, print_table, verdict
-from benchmarks.serving.lookups import dialect_of, publish_tables
+from benchmarks.serving.lookups import dialect_of
+from benchmarks.serving.stores import publish_tables
 from benchmarks.workloads import Workload
 from embank.bench.generator import Load
 from embank.bench.native import NativeSender

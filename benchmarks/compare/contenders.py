@@ -20,7 +20,8 @@ from benchmarks.compare import redis_client
 from benchmarks.compare.kserve import MODEL, KserveDialect
 from benchmarks.serving.links import Dialect, Link, connect
 from benchmarks.serving.load import CALLERS
-from benchmarks.serving.lookups import dialect_of, publish_tables, scattered
+from benchmarks.serving.lookups import dialect_of, scattered
+from benchmarks.serving.stores import publish_tables
 from benchmarks.workloads import Workload
 from harness.servers import serve
 
@@ -43,7 +44,7 @@ TUNED_MEMORY = {
 FULL_BATCH_DELAY_US = 100_000
 
 _PUBLISH = """
-from benchmarks.serving.lookups import publish_tables
+from benchmarks.serving.stores import publish_tables
 from benchmarks.workloads import Workload
 publish_tables({store!r}, {workload!r})
 """

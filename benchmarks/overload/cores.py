@@ -12,7 +12,7 @@ from statistics import median
 
 from benchmarks.measure import print_table
 from benchmarks.overload.traffic import Traffic
-from benchmarks.serving.lookups import publish_tables
+from benchmarks.serving.stores import publish_tables
 from benchmarks.workloads import LONG
 from embank.bench.generator import Load
 from embank_server.engine.devices.host_limits import usable_cores

@@ -18,7 +18,7 @@ import numpy as np
 from benchmarks.measure import print_table
 from benchmarks.overload.traffic import Traffic, on_cores
 from benchmarks.serving.bad_clients import Behaviour, die, freeze, misbehaving, never_read
-from benchmarks.serving.lookups import publish_tables
+from benchmarks.serving.stores import publish_tables
 from benchmarks.workloads import LONG, RANK, SINGLE, Workload
 from embank.bench.generator import Load
 from harness.meters import heap_mib

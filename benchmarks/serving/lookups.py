@@ -1,46 +1,23 @@
 """A workload in Embank's terms: its tables in a store, and its requests on the wire."""
 
-from collections.abc import Callable, Iterable, Sequence
-from pathlib import Path
+from collections.abc import Iterable, Sequence
 
 import numpy as np
 from numpy.typing import NDArray
 
 from benchmarks.serving.links import Message
-from benchmarks.serving.tables import Bags, chunks
+from benchmarks.serving.stores import KeyOf, table_name
+from benchmarks.serving.tables import Bags
 from benchmarks.workloads import Workload
 from embank.protobuf.wire import encode_tensor
 from embank.v1 import lookup_pb2 as pb
 from embank.v1 import tensor_pb2
-from embank_server import Table, publish
-
-KeyOf = Callable[[NDArray[np.int64]], NDArray[np.int64]]  # From row numbers to ids.
 
 
 def scattered(numbers: NDArray[np.int64]) -> NDArray[np.int64]:
     """Distinct ids from the whole 64-bit range, as hashing gives."""
     mixed = numbers.astype(np.uint64) * np.uint64(0x9E3779B97F4A7C15)
     return (mixed ^ mixed >> np.uint64(29)).view(np.int64)
-
-
-def table_name(table: int) -> str:
-    return f"table{table}"
-
-
-def publish_tables(
-    store: Path,
-    workload: Workload,
-    keyed: bool = False,
-    key_of: KeyOf = np.asarray,
-    partitions: int = 1,
-) -> None:
-    keys = key_of(np.arange(workload.rows)) if keyed or workload.keyed else None
-
-    def table(number: int) -> Table:
-        values = (rows.values() for _, rows in chunks(workload, number))
-        return Table(values, keys=keys, format="uint8", partitions=partitions)
-
-    publish(store, {table_name(number): table(number) for number in range(workload.tables)})
 
 
 def schema_of(workload: Workload) -> pb.Schema:

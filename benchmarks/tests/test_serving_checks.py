@@ -11,7 +11,8 @@ from benchmarks.compare.h2load import saturate
 from benchmarks.compare.results import Case, Results
 from benchmarks.serving.links import connect
 from benchmarks.serving.load import Turn, check
-from benchmarks.serving.lookups import EmbankDialect, dialect_of, publish_tables, schema_of
+from benchmarks.serving.lookups import EmbankDialect, dialect_of, schema_of
+from benchmarks.serving.stores import publish_tables
 from benchmarks.soak.__main__ import TABLES, Lookup, Model
 from benchmarks.workloads import HISTORY, RANK
 from embank import AsyncClient
