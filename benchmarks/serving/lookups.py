@@ -1,4 +1,4 @@
-"""A workload in Embank's terms: its tables in a store, and its requests on the wire."""
+"""A workload's requests and replies, as Embank has them on the wire."""
 
 from collections.abc import Iterable, Sequence
 
