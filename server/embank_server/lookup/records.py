@@ -355,7 +355,8 @@ class Work(Record):
     moments: Moments
     tallies: Span[Tally]  # Room for the members'.
 
-    coder: Ref[Coder]  # On the CPU.
+    coder: Ref[Coder]  # On the CPU, like the next.
+    past_fp16: int  # Not 0 if some member has a value that is too large for fp16.
 
     # Its bags, in [feature][member][sample] order. After `resolve`, the request alone gives:
     offsets: Span[int]  # [0, 1, 2, 2, 5]: where each bag starts.

@@ -82,7 +82,7 @@ def _write_replies(
 ) -> None:
     if not work.is_bare:
         frame_replies(work, plan)
-    work.moments.framed, work.moments.pad_ns = now_ns(), 0
+    work.moments.framed, work.moments.pad_ns, work.past_fp16 = now_ns(), 0, 0
     pool(work, plan)  # First, as it may give the scores their queries.
     for position, feature in enumerate(plan.features):
         if feature.kind == OutputKind.SCORES:
@@ -93,6 +93,7 @@ def _write_replies(
             list_missing_ids(work, position)
     if plan.is_coded:
         drop_failed(work)
-    refuse_overflows(work, plan)
+    if plan.is_fp16 and work.past_fp16:
+        refuse_overflows(work, plan)
     if work.member_count:
         count_answers(work, plan, histograms)

@@ -190,7 +190,7 @@ def test_a_value_past_fp16_fails_its_own_request(tmp_path):
     wide = np.diag(np.full(300, -7e4, np.float32))
     tables = {"t": Table(rows), "half": Table(rows[2:3], format="fp16"), "wide": Table(wide)}
     publish(tmp_path, tables)
-    cases = [("t", each, [id]) for id in range(5) for each in ("sum", "jagged", "padded")]
+    cases = [("t", each, [id]) for id in range(5) for each in ("sum", "max", "jagged", "padded")]
     cases += [("t", "sum", [2, 2]), ("t", "mean", [2, 2]), ("half", "sum", [0, 0])]
     cases += [("wide", "sum", [column]) for column in (0, 127, 128, 255, 256, 299)]
 

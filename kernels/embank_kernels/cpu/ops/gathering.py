@@ -72,11 +72,11 @@ def gather_rows(
     row_bytes: int,
     dim: int,
     dtype: int,
-) -> None:
+) -> int:
     """Decodes the rows of addresses[bounds[i]:bounds[i + 1]], and writes them one after another
-    from the address `targets[i]`, of any alignment."""
+    from the address `targets[i]`, of any alignment. Returns what `store_tile` does."""
     i, total, out_bytes = bounds[0], bounds[runs], value_bytes(dtype)
-    size = dim * out_bytes
+    size, past_fp16 = dim * out_bytes, 0
     tile, far = new_tile(i), prefetch_rows(addresses, i, total, FAR, row_bytes)
     for run in range(runs):
         end, origin = bounds[run + 1], targets[run] - i * size
@@ -93,8 +93,10 @@ def gather_rows(
             while column < dim:
                 width = block_width(dim - column)
                 _decode_rows(own, rows, total - first - 1, format, column, width, tile)
-                store_tile(tile, rows, width, dtype, 0, target + column * out_bytes, size)
+                own_target = target + column * out_bytes
+                past_fp16 |= store_tile(tile, rows, width, dtype, 0, own_target, size)
                 column += width
+    return past_fp16
 
 
 @EntryPoint

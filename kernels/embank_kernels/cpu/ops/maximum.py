@@ -47,13 +47,15 @@ def pool_maxima(
     targets: Address,
     out: Address,
     stride: int,
-) -> None:
-    """Sample i goes to `out + targets[i]` or, without `targets`, to `out + i * stride`."""
-    tile = new_tile(batch)
+) -> int:
+    """Sample i goes to `out + targets[i]` or, without `targets`, to `out + i * stride`. Returns
+    what `store_tile` does."""
+    tile, past_fp16 = new_tile(batch), 0
     for sample in range(batch):
         start, end = load_int64(bounds + 8 * sample), load_int64(bounds + 8 * sample + 8)
         row = out + (load_int64(targets + 8 * sample) if targets != 0 else sample * stride)
         for column in range(0, feature.dim, BLOCK):
             width = min(feature.dim - column, BLOCK)
             _find_maxima(addresses, start, end, final, feature.format, column, width, tile)
-            store_tile(tile, 1, width, dtype, 0, row + column * value_bytes(dtype), 0)
+            past_fp16 |= store_tile(tile, 1, width, dtype, 0, row + column * value_bytes(dtype), 0)
+    return past_fp16

@@ -126,13 +126,14 @@ def pool_bags(
     targets: Address,
     out: Address,
     coder: Coder,
-) -> None:
+) -> int:
     """Writes sample i's values to the address `targets[i]`, of any alignment, or else to `out`. If
-    the coder has sinks, the samples go to those instead, one sink after another."""
+    the coder has sinks, the samples go to those instead, one sink after another. Returns what
+    `store_tile` does."""
     first, last_index = load_int64(offsets), load_int64(offsets + 8 * len(features) * batch) - 1
     prefetch_rows(addresses, first, last_index + 1, FAR, 2 * CACHE_LINE)
     is_coded, tile, one = coder.sink_count != 0, new_tile(batch), _new_one(batch)
-    stored_as = _FP32 if is_coded else dtype
+    stored_as, past_fp16 = _FP32 if is_coded else dtype, 0
     out_bytes, last = value_bytes(stored_as), features[len(features) - 1]
     for number, feature in enumerate(features):
         bounds, format, dim = offsets + 8 * number * batch, feature.format, feature.dim
@@ -155,7 +156,7 @@ def pool_bags(
 
             column = dim if feature.is_maximum else 0
             if feature.is_maximum:
-                pool_maxima(
+                past_fp16 |= pool_maxima(
                     addresses,
                     run,
                     feature,
@@ -174,9 +175,10 @@ def pool_bags(
                 if feature.is_mean:
                     _average(tile, run, bags, width)
                 target = own_out + column * out_bytes
-                store_tile(tile, bags, width, stored_as, own_targets, target, stride)
+                past_fp16 |= store_tile(tile, bags, width, stored_as, own_targets, target, stride)
                 column += width
             if is_coded:
                 coder.feature, coder.first_column, coder.dim = number, feature.first_column, dim
                 code_rows(coder, coder.sinks[sink], row, bags)
             bag, row = bag + bags, row + bags
+    return past_fp16

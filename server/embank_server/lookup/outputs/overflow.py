@@ -2,17 +2,14 @@
 
 from embank_kernels.cpu.entry import EntryPoint
 from embank_kernels.cpu.jit import routine
-from embank_kernels.cpu.vectors.access import load
-from embank_kernels.cpu.vectors.flow import loop
-from embank_kernels.cpu.vectors.values import I16, I64, Int, Value, vectorized
 from embank_kernels.formats import FP16
 from embank_server.lookup.admit import drop_failed
 from embank_server.lookup.protobuf.frame import count_of
+from embank_server.lookup.raw_memory import load_byte
 from embank_server.lookup.records import Op, OutputKind, Part, Piece, PlanRecord, State, Work
 
 _FP16 = FP16.number
-_MAGNITUDE, _INFINITY = 0x7FFF, 0x7C00  # Bits of an fp16. A NaN's are larger than infinity's.
-_BLOCK = 128
+_EXPONENT = 0x7C  # Within the high byte of an fp16. All of it is set in infinity and NaN.
 
 
 @routine
@@ -28,27 +25,18 @@ def may_overflow(plan: PlanRecord, piece: Piece) -> bool:
 @EntryPoint
 def refuse_overflows(work: Work, plan: PlanRecord) -> None:
     """Reads the members' finished replies, and drops those that fail."""
-    if not plan.is_fp16:
-        return
     for piece in plan.pieces:
         if may_overflow(plan, piece):
             for request in work.members[: work.member_count]:
                 values = request.tallies[piece.feature].parts[Part.VALUES]
-                count = count_of(request, piece) * piece.unit_bytes // 2
-                if _largest_magnitude(values, count) >= _INFINITY:
+                if _has_overflow(values, count_of(request, piece) * piece.unit_bytes):
                     request.state = State.PAST_FP16
     drop_failed(work)
 
 
-@vectorized
-def _largest_magnitude(address: Int, count: Int) -> Int:
-    """The bits, without the sign, of the largest of these fp16 values."""
-
-    def take(block: Value, largest: list[Value]) -> list[Value]:
-        values = load(address + block * (2 * _BLOCK), I16, _BLOCK, count - block * _BLOCK)
-        return [largest[0].max(values & _MAGNITUDE)]
-
-    (largest,) = loop(
-        0, (count + (_BLOCK - 1)) // _BLOCK, [count.constant(I16, [0] * _BLOCK)], take
-    )
-    return largest.reduce(Value.max).to(I64)
+@routine
+def _has_overflow(address: int, size_bytes: int) -> bool:
+    for high_byte in range(1, size_bytes, 2):
+        if load_byte(address + high_byte) & _EXPONENT == _EXPONENT:
+            return True
+    return False

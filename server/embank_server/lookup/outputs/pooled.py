@@ -89,7 +89,7 @@ def _pool_together(
             bag += 1
     if plan.is_coded:
         open_sinks(work, feature, first)
-    pool_bags(
+    work.past_fp16 |= pool_bags(
         addresses=work.addresses,
         offsets=bounds_of(work, feature),
         weights=work.weights,

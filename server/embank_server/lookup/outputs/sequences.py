@@ -125,7 +125,7 @@ def gather(work: Work, feature: Options, position: int, table: Descriptor) -> No
     elif feature.kind == OutputKind.RECODED:
         _recode(work, feature, position, bounds)
     else:
-        gather_rows(
+        work.past_fp16 |= gather_rows(
             addresses=work.addresses,
             bounds=bounds,
             runs=bags,
