@@ -6,6 +6,7 @@ import sys
 from pathlib import Path
 
 import numpy as np
+import pytest
 
 import embank
 from embank_server import Table, publish
@@ -80,3 +81,28 @@ def test_the_manual_runs_on_the_oldest_libraries_without_torch(tmp_path):
         refused = subprocess.run(plot, capture_output=True, text=True, cwd=tmp_path)
     assert refused.returncode == 1
     assert "'plot' extra" in refused.stderr
+
+
+ON_NUMPY_1 = """
+import numpy as np, torch
+import embank_kernels as ek, embank_server
+from embank import Feature
+
+assert np.__version__ == "1.26.4"
+rows = np.float32([[0, 255, 7], [255, 0, 9]])
+for dtype in torch.float32, torch.bfloat16:
+    codes = ek.quantize_rows(torch.tensor(rows, dtype=dtype), "uint8")
+    assert ek.dequantize_rows(codes, "uint8", 3).tolist() == rows.tolist()
+embank_server.publish("store", {"t": embank_server.Table(rows, ["a", "b"], format="uint8")})
+with embank_server.open("store") as reader:
+    reader.lookup([Feature("t")], {"t": [["a"]]}, dtype="fp8_e4m3")
+    assert reader.lookup([Feature("t")], {"t": [["a", "b"]]})["t"].tolist() == [[255, 255, 16]]
+    assert reader.search("t", query=[0, 0, 1], top_k=1).values.tolist() == [9]
+"""
+
+
+@pytest.mark.slow
+def test_the_ops_and_the_engine_run_on_the_oldest_numpy(tmp_path):
+    for folder in OLDEST.parents[1].glob("lib/*/site-packages/numpy*"):
+        (tmp_path / folder.name).symlink_to(folder)
+    subprocess.run([sys.executable, "-c", ON_NUMPY_1], check=True, cwd=tmp_path)

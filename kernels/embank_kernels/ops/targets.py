@@ -2,6 +2,7 @@
 
 import functools
 from collections.abc import Callable
+from dataclasses import dataclass
 from importlib import import_module
 from typing import Any, NamedTuple
 
@@ -55,7 +56,8 @@ def check_cuda_graphs() -> None:
     import_module("embank_kernels.gpu.launching.calls").check_graphs()
 
 
-class _Exported(NamedTuple):
+@dataclass(slots=True)  # No tuple, which NumPy 1 would unpack into arguments.
+class _Exported:
     """Skips the checks of `Tensor.__dlpack__`, which are in Python and which the ops have made."""
 
     tensor: Tensor
