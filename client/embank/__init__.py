@@ -24,7 +24,7 @@ if TYPE_CHECKING:
     from embank.results.replies import Erasure, Reply, TableInfo
     from embank.transport.channels import Tls
 
-__version__ = "0.2.0"
+__version__ = "0.3.0"
 __all__ = [
     "AccessDenied",
     "AsyncClient",

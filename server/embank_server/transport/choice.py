@@ -22,7 +22,7 @@ def transport_name(option: str, io_threads: int | None) -> str:
         raise CannotServe("--io-threads applies to the native transport, and this one is grpcio")
     if option == "auto":
         log.warning(
-            "the native transport is not built, and grpcio takes 1.6 to 7 times the CPU for a "
+            "the native transport is not built, and grpcio takes several times the CPU for a small "
             "lookup; to get it, %s",
             _HOW_TO_BUILD,
         )
