@@ -125,14 +125,13 @@ def time_steps(store: Path, has_dense_layers: bool, rounds: int) -> np.ndarray:
 
     times = np.empty((1 + rounds, 2, 2))
     with ExitStack() as patches:
-        # Tables of this size would be scanned, which costs a step nothing.
-        patches.enter_context(mock.patch.object(lookups, "MOST_SCANNED_BYTES", 0))
         for name in HOOKS:
             hook = timed(getattr(lookups.Lookups, name))
             patches.enter_context(mock.patch.object(lookups.Lookups, name, hook))
         for round in range(1 + rounds):
             for tracked in (0, 1) if round % 2 else (1, 0):
-                with closing(Publisher(model, store)) if tracked else nullcontext():
+                publisher = tracked and Publisher(model, store, max_scanned_bytes=0)
+                with closing(publisher) if publisher else nullcontext():
                     times[round, tracked] = np.median([step() for _ in range(4)][1:], axis=0)
     return times[1:]
 

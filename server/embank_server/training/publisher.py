@@ -34,7 +34,7 @@ _WRITE_TIMEOUT_S = 600.0
 
 
 class StaleRowsWarning(UserWarning):
-    """A large fused TorchRec table was changed through `.data`, which a flush may not notice."""
+    """A table past `max_scanned_bytes` was changed through `.data`, which a flush may miss."""
 
 
 class Publisher:
@@ -59,6 +59,8 @@ class Publisher:
         client: Flushes go through it, and only whole tables go straight to the store.
         group: A gloo group of the ranks that hold the model. All ranks by default.
         max_commit_bytes: A flush with more than this of ids and fp32 values is several versions.
+        max_scanned_bytes: Fused TorchRec shards above this size, with a sparse optimizer, are
+            watched by a hook, which misses writes through `.data`. By default all are scanned.
     """
 
     def __init__(
@@ -75,6 +77,7 @@ class Publisher:
         client: Client | None = None,
         group: dist.ProcessGroup | None = None,
         max_commit_bytes: int = 64 << 20,
+        max_scanned_bytes: int | None = None,
     ) -> None:
         self._store, self._format, self._prefix = store, format, prefix
         self._partitions = partitions or {}
@@ -97,10 +100,13 @@ class Publisher:
                     raise InvalidInput(f"{argument} must be a dict by table name")
             if type(max_commit_bytes) is not int or max_commit_bytes < 1:
                 raise InvalidInput(f"max_commit_bytes is {max_commit_bytes!r}; give 1 or more")
+            if not isinstance(max_scanned_bytes, int | None):
+                raise InvalidInput(f"max_scanned_bytes is {max_scanned_bytes!r}; give an integer")
             if format is not None:
                 row_format(format)
             id = None if fallback_id is None else int(as_ids([fallback_id], "fallback_id")[0])
-            self._survey = Survey(model, partial(_matches, globs), {} if keys is None else keys, id)
+            wanted, own_keys = partial(_matches, globs), {} if keys is None else keys
+            self._survey = Survey(model, wanted, own_keys, id, max_scanned_bytes)
             self._flusher = Flusher(_upsert_of(client or store), prefix, max_commit_bytes)
 
         with ExitStack() as on_failure:
@@ -141,7 +147,7 @@ class Publisher:
         for name in missed:
             message = (
                 f"table {self._prefix + name!r} was changed through `.data` or the like, so this "
-                "flush wrote all of it. The table is too large to scan, and such a change to only "
+                "flush wrote all of it. It is past max_scanned_bytes, and such a change to only "
                 "a few rows can go unnoticed; write under torch.no_grad() without `.data`"
             )
             warnings.warn(message, StaleRowsWarning, stacklevel=2)

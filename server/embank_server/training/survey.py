@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from embank.names.table_names import table_names, torchrec_name
 from embank_server.store.errors import InvalidInput
 from embank_server.training.changes.fingerprints import Fingerprints
-from embank_server.training.changes.lookups import Lookups, is_worth_watching
+from embank_server.training.changes.lookups import Lookups, can_watch
 from embank_server.training.keys import Keys, read_keys
 from embank_server.training.owners import RowIds, hashed_ids, sorted_ids
 from embank_server.training.shard import Extent, Holding, Shape, Shard
@@ -45,8 +45,10 @@ class Survey:
         wanted: Callable[[str], bool],
         keys: Mapping[str, Any],
         fallback_id: int | None,
+        max_scanned_bytes: int | None,
     ) -> None:
         self.shards: dict[int, Shard] = {}
+        self._max_scanned_bytes = max_scanned_bytes
         self._model, self._wanted, self._keys, self._fallback_id = model, wanted, keys, fallback_id
         self._known: dict[Hashable, Shard] = {}
         self._string_ids: dict[str, bool] = {}  # By table. It outlasts the table's last key.
@@ -121,7 +123,9 @@ class Survey:
                 replicated=not table.local_metadata,
             )
             holding = self._holding(layer, key, extent, weights)
-            if is_worth_watching(kernel, weights) and not layer.is_compiled:  # That skips hooks.
+            most = self._max_scanned_bytes
+            is_large = most is not None and weights.nbytes > most
+            if is_large and can_watch(kernel) and not layer.is_compiled:  # That skips hooks.
                 watch = partial(Lookups, kernel, index, weights, layer.collisions)
                 yield self._shard(holding, watch, kernel)
             else:

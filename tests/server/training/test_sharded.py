@@ -5,6 +5,7 @@ import os
 import signal
 import tracemalloc
 import warnings
+from functools import partial
 from unittest import mock
 
 import pytest
@@ -12,9 +13,9 @@ import torch
 import torch.distributed as dist
 
 from embank import Client, FailedPrecondition
-from embank_server import StoreError
+from embank_server import StoreError, training
 from embank_server.store.reader import Store
-from embank_server.training import Publisher, StaleRowsWarning
+from embank_server.training import StaleRowsWarning
 from embank_server.training.changes import lookups
 from embank_server.training.shard import Shard
 from harness.ranks import start_ranks
@@ -67,12 +68,16 @@ def on_both(tmp_path_factory):
         yield run
 
 
+Publisher = training.Publisher  # `shard` gives it the options for its model.
+
+
 def shard(sparse, names=FEATURES, fused=True, large=True, **sgd):
     """The sharded model, and an optimizer for the tables that are not in fused kernels.
 
     With `large`, its tables count as too large to scan.
     """
-    lookups.MOST_SCANNED_BYTES = 0 if large else 1 << 20
+    global Publisher
+    Publisher = partial(training.Publisher, max_scanned_bytes=0) if large else training.Publisher
     warnings.simplefilter("ignore")
     warnings.simplefilter("error", StaleRowsWarning)
     torch.manual_seed(dist.get_rank())
@@ -445,3 +450,17 @@ def test_just_the_tables_that_torchrec_pools_another_way_are_refused(
 ):
     found, _ = on_both(pooling_case, site, weighted, tables)
     assert all(is_usual == is_published for is_usual, is_published in found.values()), found
+
+
+def hidden_write_case(site):
+    model, _ = shard(models.collection(FEATURES, device=META), large=False)
+    with mock.patch("embank_server.training.survey.Lookups", side_effect=AssertionError):
+        publisher = Publisher(model, site.store, prefix=site.prefix)
+        publisher.publish()
+        model.module.sparse.embedding_bags["rows"].weight.data[3] += 1
+        version = publisher.flush()
+    assert_served(site, version, model, FEATURES)
+
+
+def test_by_default_a_write_through_data_to_one_fused_row_is_flushed(on_both, site):
+    on_both(hidden_write_case, site)

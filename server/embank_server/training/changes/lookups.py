@@ -26,13 +26,12 @@ _LEAVE_OTHER_ROWS = {
     "lamb",
     "partial_row_wise_lamb",
 }
-MOST_SCANNED_BYTES = 32 << 20
 _SAMPLE_ROWS = 128
 
 
-def is_worth_watching(kernel: Any, weights: Tensor) -> bool:
+def can_watch(kernel: Any) -> bool:
     optimizer = getattr(kernel.emb_module, "optimizer", None)  # A dense kernel has none.
-    return str(optimizer) in _LEAVE_OTHER_ROWS and weights.nbytes > MOST_SCANNED_BYTES
+    return str(optimizer) in _LEAVE_OTHER_ROWS
 
 
 class Lookups:
