@@ -119,9 +119,12 @@ class Store:
         return replace(self.state_at(self.header(version)), later=self.newest_erasures(head))
 
     def newest_erasures(self, head: int) -> Sequence[ErasureList]:
-        """Looks past damaged commits, as a rollback has to."""
+        return self.newest_sound(head).erasures
+
+    def newest_sound(self, head: int) -> "State":
+        """Looks past damaged commits, as a rollback has to. The state has their erasures too."""
         with suppress(Damaged, VersionPruned):
-            return self.state_at(self.header(head)).erasures
+            return self.state_at(self.header(head))
         sound = State(self, 0, EMPTY)
         for version in reversed(self.backend.listed_versions()):
             with suppress(Damaged, VersionPruned):
@@ -134,7 +137,7 @@ class Store:
                 sound.version,
             )
         later = spares.read(self.backend, self.id, range(sound.version + 1, head + 1))
-        return spares.overlay(sound.erasures, later)
+        return replace(sound, later=spares.overlay(sound.erasures, later))
 
     def refresh_spares(self, head: int) -> None:
         """For the holder of the maintenance lock. A full disk must not make pruning fail."""
@@ -299,7 +302,20 @@ class State:
 
     def resolve(self, name: str) -> str:
         """For a read: the name of the table that `name` is, or is an alias of."""
-        return self.table(resolve(self.aliases, name)).name
+        real = self.table(resolve(self.aliases, name)).name
+        self.check_hidden_as(name, real, self.version)
+        return real
+
+    def check_hidden_as(self, name: str, real: str, after: int, other_way: str = "") -> None:
+        """Raises if table `real`, read as `name`, would show ids that were erased from that name
+        `after` a version."""
+        erased = self.erased_by([e for e in self.erased(name).lists if not matches(real, e.glob)])
+        ids = (listed := erased.listed()).ids[listed.versions > after]
+        if len(ids) and (count := (erased.bans(ids) & ~self.erased(real).bans(ids)).sum()):
+            raise InvalidInput(
+                f"ids that are erased from {name!r} and not from {real!r}: {count:,}; an alias "
+                f"would show them again; first erase them from that table too{other_way}"
+            )
 
     def check_no_alias(self, name: str) -> None:
         if resolve(self.aliases, name) != name:

@@ -181,8 +181,10 @@ def check_erasures_reach(state: State, name: str, strings: bool | None, after: i
 
     An erasure is checked against the tables of its time, and this does the same for later ones.
     """
-    if strings is None or (name in state.tables and state.tables[name].has_string_ids == strings):
+    if strings is None:
         return
+    if name in state.tables and state.tables[name].has_string_ids == strings:
+        after = max(after, state.version)
     lasts = {each.glob: each for each in state.erased(name).lists}
     others = [glob for glob, last in lasts.items() if last.string_ids == (not strings)]
     for glob in others:

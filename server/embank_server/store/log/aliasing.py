@@ -11,7 +11,7 @@ from embank_server.store.errors import InvalidInput, VersionPruned
 from embank_server.store.log.commits import Metadata
 from embank_server.store.log.replacing import content_surprises, readable, shape_surprises
 from embank_server.store.log.transaction import Transaction, transact
-from embank_server.store.names import check_metadata, check_name, matches
+from embank_server.store.names import check_metadata, check_name
 from embank_server.store.reader import State, Store
 
 _FORCE = "pass --force (force=True in Python)"
@@ -69,17 +69,13 @@ def check_erased_stay_hidden(
     state: State, aliases: Aliases, tables: Collection[str], other_way: str = ""
 ) -> None:
     """Ids that were erased under a name must not show under it once a commit has these aliases
-    and tables. Names that lead to the same table as in `state` were checked before."""
-    names = other_names(aliases, tables).items() - other_names(state.aliases, state.tables).items()
-    for name, real in sorted(names):
-        erased = state.erased_by([e for e in state.erased(name).lists if not matches(real, e.glob)])
-        ids = erased.listed().ids
-        if count := (erased.bans(ids) & ~state.erased(real).bans(ids)).sum():
-            raise InvalidInput(
-                f"ids that are erased from {name!r} and not from {real!r}: {count:,}; an alias "
-                "would show them again, so nothing was written; erase them from that table too"
-                + other_way
-            )
+    and tables. Names that lead to the same table in `state` were checked up to its version."""
+    before = other_names(state.aliases, state.tables)
+    is_outdated = any(each.version > state.version for each in state.erasures)
+    for name, real in sorted(other_names(aliases, tables).items()):
+        checked = state.version if before.get(name) == real else 0
+        if is_outdated or not checked:
+            state.check_hidden_as(name, real, checked, other_way)
 
 
 def _check_move(

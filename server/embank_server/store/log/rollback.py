@@ -1,15 +1,15 @@
 """Rollback and restore: a new version with the tables of an earlier one, or of a backup."""
 
 import math
-from collections.abc import Collection, Sequence
-from contextlib import suppress
+from collections.abc import Collection, Iterator, Sequence
+from contextlib import contextmanager, suppress
 from dataclasses import replace
 from pathlib import Path
 
 from embank.names.aliases import Aliases
 from embank_server.store.erasure.erased import ErasureFilter
 from embank_server.store.erasure.erasing import check_erasures_reach
-from embank_server.store.errors import Damaged, VersionPruned
+from embank_server.store.errors import Damaged, InvalidInput, VersionPruned
 from embank_server.store.log.aliasing import check_apart, check_erased_stay_hidden, check_none_lost
 from embank_server.store.log.commits import EMPTY, Metadata, StoredFile, TableEntry
 from embank_server.store.log.publishing import write_filtered
@@ -62,9 +62,10 @@ def _roll_back(
     if now:
         unchanged = unchanged_tables(past, now, names)
         names -= unchanged
+    with _checking_erasures(store, head, version) as newest:
         for entry in map(past.table, sorted(names)):
             checked = entry.generation if past.store.id == store.id else 0  # By its import.
-            check_erasures_reach(now, entry.name, entry.has_string_ids, checked)
+            check_erasures_reach(newest, entry.name, entry.has_string_ids, checked)
 
     def build(commit: Transaction) -> int:
         if not backup:
@@ -92,7 +93,8 @@ def _roll_back(
         aliases = _aliases(past, commit.state, selected, tables) if patterns else past.aliases
         with suppress(Damaged):
             changed = changed - dict(aliases.items() & commit.state.aliases.items()).keys()
-            check_erased_stay_hidden(commit.state, aliases, tables)
+        with _checking_erasures(store, commit.version - 1, version) as newest:
+            check_erased_stay_hidden(newest, aliases, tables)
         return commit.commit_manifest(
             "restore" if backup else "rollback",
             changed - unchanged,
@@ -110,7 +112,7 @@ def _roll_back(
     if backup:
         # Its versions say nothing about our erasures, so its rows are filtered like an import. Even
         # a copy of this store may have gone its own way, and counted past an erasure that it lacks.
-        ours = State(store, head, EMPTY, store.newest_erasures(head))
+        ours = State(store, head, EMPTY, newest.erasures)
         for name in names:
             erased, theirs = ours.erased(name), past.erased(name)
             if erased or theirs:
@@ -135,6 +137,28 @@ def _roll_back(
         new_version = transact(store, build)
     prune_after_rollout(store)
     return new_version
+
+
+@contextmanager
+def _checking_erasures(store: Store, head: int, version: int) -> Iterator[State]:
+    """Gives the state to check against. A refusal's way out is an erasure, which needs a sound
+    head, so without one it also says how to get there."""
+    sound = store.newest_sound(head)
+    try:
+        yield sound
+    except InvalidInput as error:
+        if sound.version == head:
+            raise
+        first = f"roll back to version {sound.version}"
+        if sound.version in (version, 0):
+            first = (
+                "put them back with `embank-server repair STORE --from BACKUP`, or give their "
+                f"erasures up by deleting the files in {store.layout.erasures} with a higher "
+                "version in their name, and repeat those after the rollback"
+            )
+        raise InvalidInput(
+            f"{error}; but the commits after version {sound.version} are damaged, so first {first}"
+        ) from None
 
 
 def _aliases(past: State, now: State, selected: set[str], tables: Collection[str]) -> Aliases:

@@ -55,6 +55,16 @@ def test_a_rollback_past_damaged_commits_keeps_their_erasures(store, ids, damage
     assert contents(store) == WITHOUT | {"dense": {0: 0, 2: 2}}
 
 
+@pytest.mark.parametrize(("damaged", "advice"), [(3, "roll back to version 2"), (2, "put them")])
+def test_a_rollback_past_damage_revives_no_table_that_an_erasure_would_miss(place, damaged, advice):
+    publish(place, {"users": Table(vectors(1), keys=["42"])})
+    publish(place, {"users": Table(vectors(1), keys=[42])}, replace=True, strict=False)
+    erase(place, "users", [42])
+    store = flip(Store(place), Store(place).layout.commit(damaged))
+    with pytest.raises(StoreError, match=f"has erased only integer ids.*so first {advice}"):
+        rollback(store, 1)
+
+
 def test_a_backup_has_spares_and_pruning_leaves_one_for_each_glob(store, tmp_path):
     for id in 10, 20:
         newest = erase(store.path, "keyed", [id])

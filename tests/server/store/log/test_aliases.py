@@ -1,6 +1,7 @@
 """Aliases in the store: setting, moving and keeping them, and what they refuse."""
 
 import json
+import re
 
 import numpy as np
 import pytest
@@ -14,7 +15,7 @@ from embank_server.store.reader import Store
 from embank_server.store.upkeep.compaction import compact
 from embank_server.store.upkeep.copying import copy
 from embank_server.store.upkeep.pruning import prune
-from tests.server.store.contents import contents, overwrite, put, run, vectors
+from tests.server.store.contents import contents, overwrite, put, remove, run, vectors
 
 KEYS = [1, 2, 3]
 
@@ -170,6 +171,42 @@ def test_going_back_shows_no_erased_id_under_an_alias(store, tmp_path, selected,
     erase(store.path, "mon/users", [1])
     rollback(store, 2, selected, backup=backup)
     assert aliases(store.path) == {"live/": "mon/"}
+
+
+def test_an_old_version_shows_no_erased_id_under_an_alias(store, tmp_path):
+    alias(store.path, "live/", "tue/")
+    erase(store.path, "[lt]*/users", [1])
+    for command in ["rows", "live/users", 1], ["export", "live/users", tmp_path / "users.npz"]:
+        refusal = said(command[0], store, *command[1:], "--version", 2, status=1)
+        assert "erased from 'live/users' and not from 'mon/users': 1;" in refusal
+    assert said("rows", store, "live/items", 1, "--version", 2).startswith("1: 1.0")
+    erase(store.path, "mon/users", [1])
+    assert said("rows", store, "live/users", 1, "--version", 2, status=1) == "1: missing"
+
+
+def test_a_rollback_past_a_damaged_head_shows_no_erased_id_under_an_alias(store):
+    alias(store.path, "live/", "tue/")
+    erase(store.path, "[lt]*/users", [1])
+    overwrite(store.layout.commit(4), b"damaged")
+    with pytest.raises(StoreError, match=r"not from 'mon/users': 1;.*first roll back to version 3"):
+        rollback(store := Store(store.path), 2)
+    rollback(store, 3)
+    erase(store.path, "mon/users", [1])
+    rollback(store, 2)
+    assert aliases(store.path) == {"live/": "mon/"}
+
+
+def test_an_erasure_outlasts_a_damaged_move_of_its_alias(store):
+    alias(store.path, "live/", "tue/")
+    erase(store.path, "[lt]*/users", [1])
+    overwrite(store.layout.commit(3), b"damaged")
+    with pytest.raises(StoreError, match=r"not from 'mon/users': 1;.*give their erasures up"):
+        rollback(store := Store(store.path), 2)
+    [spare] = store.backend.names(store.layout.erasures, re.compile("0+4-.*"))
+    remove(store.layout.erasures / spare)
+    rollback(store, 2)
+    with pytest.raises(StoreError, match="goes through an alias"):
+        erase(store.path, "[lt]*/users", [1])
 
 
 def test_an_import_shows_no_erased_id_under_an_alias(store):
