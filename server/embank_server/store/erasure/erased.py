@@ -125,11 +125,12 @@ class Erased:
             commits.update(zip(versions.tolist(), each.times_ms[first].tolist(), strict=True))
         return commits
 
-    def hides(self, ids: Int64s, written_by: int) -> NDArray[np.bool_]:
-        hidden = np.zeros(len(ids), bool)
-        for each in self._newer_than(written_by):
+    def hides(self, ids: Int64s, written_by: int | Int64s) -> NDArray[np.bool_]:
+        """`written_by` is the version of all their rows, or of each."""
+        hidden, versions = np.zeros(len(ids), bool), np.broadcast_to(written_by, len(ids))
+        for each in self._newer_than(int(np.min(written_by))):
             found, places = locate(each.ids, ids)
-            hidden[found] |= each.versions[places] > written_by
+            hidden[found] |= each.versions[places] > versions[found]
         return hidden
 
     def bans(self, ids: Int64s) -> NDArray[np.bool_]:

@@ -8,16 +8,16 @@ import json
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
 from typing import Any
-from weakref import WeakKeyDictionary
 
 import numpy as np
 
 from embank_server.store.backends.backend import Backend
 from embank_server.store.erasure.erased import Int64s, locate
+from embank_server.store.erasure.touched import last_touches
 from embank_server.store.errors import Damaged, VersionPruned
 from embank_server.store.files import parsing
-from embank_server.store.log.commits import Manifest, StoredFile, TableEntry, Upsert
-from embank_server.store.reader import State, Store
+from embank_server.store.log.commits import StoredFile, TableEntry
+from embank_server.store.reader import State
 from embank_server.store.tables.key_index import EMPTY
 from embank_server.store.tables.mappings import HEADER_BYTES
 from embank_server.store.tables.partitions import partitions_of, split_ids
@@ -28,9 +28,6 @@ InMemory = Callable[[TableEntry, Int64s], tuple[int, Int64s] | None]
 _PROBE_SLOTS = 256
 _SLOTS_WORTH_A_PROBE = 4096  # With fewer for each id, the index is read through.
 _PIECE_ROWS = 1 << 20
-
-# By version, the tables that it upserts. A run of erasures then reads each commit only once.
-_upserted: WeakKeyDictionary[Store, dict[int, frozenset[str]]] = WeakKeyDictionary()
 
 
 def count_rows(
@@ -51,33 +48,15 @@ def count_rows(
                 version, own = entry.covers, _in_files(state, entry, ids)
             known_at[entry.name], held[entry.name] = version, own
     with suppress(Damaged, VersionPruned):
-        for upsert in _upserts(state, known_at):
-            for name in upsert.changes.keys() & held.keys():
-                if upsert.version > known_at[name]:
-                    written, _, deleted = upsert.changes[name]
-                    if len(written := written[locate(ids, written)[0]]):
-                        written = _unhidden(state, state.tables[name], written, upsert.version)
-                    if len(written) or len(deleted):
-                        held[name] = np.union1d(np.setdiff1d(held[name], deleted), written)
+        for name, last in last_touches(state, known_at, ids).items():
+            written = last.pick(~last.is_deleted)
+            shown = _unhidden(state, state.tables[name], written.ids, written.versions)
+            held[name] = np.union1d(np.setdiff1d(held[name], last.ids), shown)
     return {name: len(own) for name, own in held.items() if len(own)}
 
 
-def _unhidden(state: State, entry: TableEntry, ids: Int64s, written_by: int) -> Int64s:
+def _unhidden(state: State, entry: TableEntry, ids: Int64s, written_by: int | Int64s) -> Int64s:
     return ids[~state.erased(entry.name).hides(ids, written_by)] if len(ids) else ids
-
-
-def _upserts(state: State, known_at: dict[str, int]) -> Iterator[Upsert]:
-    store, before = state.store, _upserted.get(state.store, {})
-    upserted = _upserted[store] = {}
-    for version in range(min(known_at.values(), default=state.version) + 1, state.version + 1):
-        if (names := before.get(version)) is None:
-            header = store.header(version)
-            names = frozenset(() if isinstance(header, Manifest) else header.sizes)
-        upserted[version] = names
-        if names and any(known_at.get(name, version) < version for name in names):
-            commit = store.commit(version)
-            assert isinstance(commit, Upsert)
-            yield commit
 
 
 def _in_files(state: State, entry: TableEntry, ids: Int64s) -> Int64s:

@@ -238,6 +238,20 @@ def test_rows_are_counted_by_probes_and_through_patches(store, partitions):
     assert erase(store.path, "big", range(700)).rows == 96
 
 
+def test_a_run_of_erasures_counts_right_and_reads_each_upsert_once(store, monkeypatch):
+    chance, held, read = np.random.default_rng(0), {10, 20, 30}, []
+    commit = Store.commit
+    monkeypatch.setattr(Store, "commit", lambda *given: read.append(given[1]) or commit(*given))
+    for _ in range(20):
+        written, deleted, erased = chance.choice(12, (3, 2), replace=False).tolist()
+        upsert(store.path, {"keyed": (written, vectors(1, 2))}, delete={"keyed": deleted})
+        held = held - {*deleted} | {*written}
+        assert erase(store.path, "keyed", erased).rows == len(held & {*erased})
+        held -= {*erased}
+        erase(store.path, "keyed", erased, lift=True)
+    assert len(read) == len(set(read)) == 20
+
+
 @pytest.mark.backend("folder")
 def test_an_erasure_costs_the_same_in_a_store_of_many_tables(store):
     publish(store.path, {f"t{number}": Table(vectors(1)) for number in range(50)})
