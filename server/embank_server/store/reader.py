@@ -36,9 +36,8 @@ from embank_server.store.log.commits import (
     TableEntry,
     Upsert,
     UpsertHeader,
-    from_payload,
-    from_record,
 )
+from embank_server.store.log.encoding import from_payload, from_record
 from embank_server.store.log.history import read_history
 from embank_server.store.log.lineage import Lineage
 from embank_server.store.log.offsets import joined

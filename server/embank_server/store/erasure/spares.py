@@ -6,13 +6,13 @@ A spare is written after its commit, and is read only by those who must get past
 import re
 from collections import defaultdict
 from collections.abc import Sequence
-from dataclasses import asdict
 from typing import Any
 
 from embank_server.store.backends.backend import Backend
 from embank_server.store.errors import Damaged, StoreError
 from embank_server.store.files import checksum, encode_record, parsing, read_record
-from embank_server.store.log.commits import ErasureList, lists_from
+from embank_server.store.log.commits import ErasureList
+from embank_server.store.log.encoding import lists_from, lists_to
 
 _NAME = re.compile(r"[0-9]{16}-[0-9a-f]{32}")  # The version that wrote the lists, and their glob.
 
@@ -25,7 +25,7 @@ def overlay(older: Sequence[ErasureList], newer: Sequence[ErasureList]) -> tuple
 
 def write(backend: Backend[Any], store_id: str, lists: Sequence[ErasureList]) -> None:
     """`lists` are all of one glob."""
-    record = {"store": store_id, "version": _version(lists), "erasures": list(map(asdict, lists))}
+    record = {"store": store_id, "version": _version(lists), "erasures": lists_to(lists)}
     backend.replace(backend.layout.erasures / _name(lists), encode_record(record))
 
 

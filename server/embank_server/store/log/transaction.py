@@ -37,9 +37,8 @@ from embank_server.store.log.commits import (
     Offsets,
     TableEntry,
     UpsertHeader,
-    to_payload,
-    to_record,
 )
+from embank_server.store.log.encoding import to_payload, to_record
 from embank_server.store.log.history import read_history
 from embank_server.store.log.offsets import Progress
 from embank_server.store.reader import State, Store
