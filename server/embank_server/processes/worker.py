@@ -1,10 +1,8 @@
 """One process that answers RPCs."""
 
-import ctypes
 import gc
 import logging
 import os
-import platform
 import sys
 from collections.abc import Callable
 from typing import TYPE_CHECKING, NoReturn
@@ -13,6 +11,7 @@ import uvloop
 
 from embank_server.engine.devices.device import DeviceError
 from embank_server.errors import CannotServe
+from embank_server.processes.heap import keep_freed_memory_briefly
 from embank_server.settings import HostSettings
 from embank_server.store.errors import StoreError
 
@@ -23,8 +22,6 @@ log = logging.getLogger(__name__)
 
 # Makes a worker's service from its number, inside the event loop. It must pickle.
 ServiceFactory = Callable[[int], "Service"]
-
-_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
 
 
 def run_worker(
@@ -43,7 +40,7 @@ def run_worker(
         on_made(host, service)
         await host.run(on_ready)
 
-    _keep_freed_memory(min(settings.limits.max_queued_bytes // 8, 128 << 20))
+    keep_freed_memory_briefly(min(settings.limits.max_queued_bytes // 8, 128 << 20))
     sys.setswitchinterval(0.001)  # How long another thread may keep the event loop from the GIL.
     # A full collection walks every cached plan while it holds the GIL, and new plans bring it on.
     gc.set_threshold(*gc.get_threshold()[:2], 1000)
@@ -61,11 +58,3 @@ def end_process(exit_code: int) -> NoReturn:
     """Does not wait for threads, which may be loading a table or stuck on a dead device."""
     logging.shutdown()
     os._exit(exit_code)
-
-
-def _keep_freed_memory(most_bytes: int) -> None:
-    """By default glibc maps and unmaps every large buffer, which triples the cost of a reply."""
-    if platform.libc_ver()[0] == "glibc":
-        mallopt = ctypes.CDLL(None).mallopt
-        mallopt(_M_MMAP_THRESHOLD, 32 << 20)
-        mallopt(_M_TRIM_THRESHOLD, most_bytes)
