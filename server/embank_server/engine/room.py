@@ -19,6 +19,8 @@ from embank_server.store.tables.partitions import partitions_of
 
 # The rest is left for imports, and for the upserts that other workers accept at the same moment.
 SHARE_FOR_UPSERTS = 0.9
+# A table that has grown by less than the first share is not to blame, and may go on to the second.
+_SHARE_OF_MODEST, _SHARE_FOR_MODEST = 0.01, 0.95
 
 Ids = Mapping[str, NDArray[np.int64]]  # By table.
 
@@ -38,6 +40,7 @@ class Room:
         self._versions, self._max_bytes = versions, max_bytes
         self._reserved_bytes = 0
         self._committed: deque[Reservation] = deque()
+        self._first_seen: dict[str, tuple[int, int]] = {}  # Each table's generation and rows.
 
     @asynccontextmanager
     async def reserve(
@@ -63,7 +66,12 @@ class Room:
         if self._committed:
             await reach(self._committed[-1].version)
         new = await asyncio.to_thread(_new_bytes, self._versions.newest, written)
-        if (size_bytes := sum(new.values())) > max(self._free_bytes(), 0):
+        is_modest = all(
+            self._grown_bytes(table) + new.get(name, 0) <= _SHARE_OF_MODEST * self._max_bytes
+            for name, table in self._growing(written)
+        )
+        share = _SHARE_FOR_MODEST if is_modest else SHARE_FOR_UPSERTS
+        if (size_bytes := sum(new.values())) > max(self._free_bytes(share), 0):
             raise self._refusal(max(new, key=new.__getitem__))
         return size_bytes
 
@@ -74,14 +82,22 @@ class Room:
             if entry.keyed and reason == "OUT_OF_SPACE" and len(written[name]):
                 raise self._refusal(name)
         held = written.keys() & newest.tables.keys()
-        return [(name, newest.tables[name]) for name in held if newest.tables[name].entry.keyed]
+        growing = [(name, newest.tables[name]) for name in held if newest.tables[name].entry.keyed]
+        for name, table in growing:
+            if self._first_seen.get(name, (0, 0))[0] != table.entry.generation:
+                self._first_seen[name] = table.entry.generation, table.rows
+        return growing
 
-    def _free_bytes(self) -> float:
+    def _grown_bytes(self, table: LoadedTable) -> int:
+        """Since the first upsert to it that this worker saw."""
+        return (table.rows - self._first_seen[table.entry.name][1]) * table.entry.row_bytes
+
+    def _free_bytes(self, share: float = SHARE_FOR_UPSERTS) -> float:
         newest = self._versions.newest
         while self._committed and self._committed[0].version <= newest.version:
             self._reserved_bytes -= self._committed.popleft().size_bytes
         taken = sum(each.rows * each.entry.row_bytes for each in newest.tables.values())
-        return SHARE_FOR_UPSERTS * self._max_bytes - taken - self._reserved_bytes
+        return share * self._max_bytes - taken - self._reserved_bytes
 
     def _refusal(self, table: str) -> Refusal:
         message = (

@@ -45,6 +45,16 @@ def test_a_server_refuses_only_the_ids_that_do_not_fit(store):
     assert "ERROR" not in server.log()
 
 
+def test_a_table_that_hardly_grows_goes_on_beside_one_that_has_filled_the_room(store):
+    publish(store.path, {"modest": filled(0, keys=range(4))})
+    with serve(store.path, "--allow-writes", *LIMIT) as server, Client(server.address) as client:
+        client.upsert(rows(0, 895))
+        check_no_room(client, rows(895, 896))
+        client.upsert({"modest": rows(0, 14)["hog"]})
+        with pytest.raises(EmbankError, match="ids in table 'modest'"):
+            client.upsert({"modest": rows(14, 15)["hog"]})
+
+
 @pytest.mark.slow
 def test_a_router_sends_an_upsert_to_the_shard_that_can_tell(store):
     with (
