@@ -89,12 +89,13 @@ def _rounding_seed(rounding: Rounding, seed: int | None) -> int:
 def versions_to_read(
     session: Session, version: int | None, min_version: int | None
 ) -> tuple[int, int]:
-    """A request's `version` and `min_version`."""
+    """A request's `version` and `min_version`. An old version must have the client's erasures."""
     if version is None:
         return 0, _floor(session, min_version)
     if min_version is not None:
         raise InvalidRequest("give version or min_version, not both")
-    return unsigned("version", version, lowest=1), 0
+    exact = unsigned("version", version, lowest=1)
+    return exact, session._erased_at if session._erased_at > exact else 0
 
 
 def encode_lookup(
@@ -314,6 +315,8 @@ def erase(
 
     def decode(message: memoryview) -> Erasure:
         response = pb.EraseResponse.FromString(bytes(message))
+        with self._lock:
+            self._erased_at = max(self._erased_at, response.version)
         return Erasure(self._saw(response.version), response.rows)
 
     return Call(self, "Erase", request.SerializeToString(), decode, options)

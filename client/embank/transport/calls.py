@@ -17,9 +17,11 @@ from grpc import StatusCode
 from embank.errors import DeadlineExceeded, EmbankError, InvalidRequest, Overloaded, Unavailable
 from embank.inputs.features import Feature, Schema
 from embank.inputs.string_ids import with_string
+from embank.protobuf.fields import integer_field
 from embank.results.replies import Reply
 from embank.transport.bundles import MAX_BUNDLE_BYTES
 from embank.transport.channels import Endpoint, Tls
+from embank.v1.lookup_pb2 import LookupRequest
 
 T = TypeVar("T")
 
@@ -53,6 +55,7 @@ class Session:
         self._timeout_s = _checked_timeout(timeout_s)
         self._max_retries = max_retries
         self._version = 0
+        self._erased_at = 0  # The version of its own last erasure.
         self._closed = False
         self._last_schema: tuple[list[Feature], Schema | None] = [], None
         self._lock = threading.Lock()
@@ -164,6 +167,10 @@ class Call(Generic[T]):
 
     def pause_after(self, error: EmbankError) -> float:
         """The seconds to wait before the next attempt. Raises if there is to be none."""
+        if error.reason == "VERSION_EXPIRED" and (later := error.metadata.get("erased_at")):
+            # The server has later erasures than were asked for. Of two fields, the last counts.
+            self.request += integer_field(LookupRequest.MIN_VERSION_FIELD_NUMBER, int(later))
+            return 0
         if isinstance(error, DeadlineExceeded) and self._last_error and self.rpc not in WRITES:
             raise self._last_error from None  # It says why the time ran out.
         longest = min(FIRST_PAUSE_S * 2 ** min(self._retries, 16), LONGEST_PAUSE_S)

@@ -144,6 +144,37 @@ def test_a_reply_has_an_erasure_from_all_shards_or_from_none(store, shards, tmp_
             client.lookup([Feature("a6"), Feature("c6")], {"a6": [[1]], "c6": [["1"]]})
 
 
+@pytest.mark.slow
+def test_a_shard_that_lacks_an_erasure_answers_nobody(store, shards, tmp_path):
+    before = publish(store, {"c7": filled(2)})
+    copy(Store(store), tmp_path / "copy")
+    with (
+        serve(tmp_path / "copy", *only("c*")) as lagging,
+        route(shards[0], lagging.address) as router,
+    ):
+        version = erase(store, "c7", [1])
+        wait_until(lambda: router.metric("embank_shard_version", shard=shards[0]) == version)
+        with Client(router.address, max_retries=0) as client:
+            for options in {"version": before}, {}, {}:
+                with pytest.raises(EmbankError, match=r"was not reached|[Dd]eadline"):
+                    pooled(client, "c7", timeout_s=0.5, **options)
+            copy(Store(store), tmp_path / "copy")
+            assert pooled(client, "c7", version=before) == pooled(client, "c7") == [0, 0]
+
+
+@pytest.mark.parametrize("stream", [False, True])
+def test_an_old_version_has_the_clients_own_erasure_at_once(store, client, stream):
+    name = f"b8 {stream}"
+    before = publish(store, {name: Table(np.ones((8, 2), np.float32))})
+    with Client(client._endpoint.address, stream=stream) as own:
+        own.tables(min_version=before)
+        for id in range(4):
+            own.erase(name, [id])
+            assert not own.rows(name, [id], version=before).any()
+        client.tables(min_version=client.erase(name, [7]))
+        assert own.rows(name, [6, 7], version=before).tolist() == [[1, 1], [0, 0]]
+
+
 def test_a_shard_that_is_down_fails_only_its_own_tables(store, shards):
     late = free_address()
     with route(late, shards[0]) as router, Client(router.address, max_retries=0) as client:
