@@ -37,6 +37,12 @@ from embank_server.cli.arguments import (
     is_flag=True,
     help="Replace the glob's damaged lists of ids: from their spare copies, or else with IDS.",
 )
+@click.option(
+    "--force",
+    is_flag=True,
+    envvar=(),
+    help="With --mend, take IDS for all that were lost, even if they seem not to be.",
+)
 @metadata_option
 def erase(
     store: Path,
@@ -48,6 +54,7 @@ def erase(
     ahead: bool,
     lift: bool,
     mend: bool,
+    force: bool,
     metadata: dict[str, str],
 ) -> None:
     """Erase IDS for good from every table that TABLE_GLOB matches, now or later.
@@ -63,6 +70,8 @@ def erase(
         raise click.UsageError("--strings and --hashed exclude each other")
     if mend and (lift or ahead):
         raise click.UsageError("--mend goes with neither --lift nor --ahead")
+    if force and not mend:
+        raise click.UsageError("--force applies only to --mend")
     typed = [parse_id(text, strings) for text in ids]
     if ids_file:
         typed += _read_ids(ids_file, strings)
@@ -71,7 +80,7 @@ def erase(
         version = api.erase(store, table_glob, given, lift=lift, ahead=ahead, metadata=metadata)
         announce(opened, version)
         return
-    mended, lost = erasing.mend(opened, table_glob, given, metadata)
+    mended, lost = erasing.mend(opened, table_glob, given, metadata, force)
     announce(opened, mended)
     if lost:
         click.echo(
@@ -134,7 +143,7 @@ def erasures(store: Path, as_json: bool) -> int:
     if not as_json and not globs:
         click.echo("nothing has been erased")
     elif not as_json and strays:
-        click.echo(f"files of no version, left by a killed writer or being written: {strays:,}")
+        click.echo(f"files that are damaged, left by a killed writer or being written: {strays:,}")
     return int(any(each.waiting or strays for each in globs))
 
 

@@ -59,18 +59,19 @@ def rows(
     The exit status is 1 if the table lacks any of the IDS.
     """
     from embank.inputs.ids import as_ids
+    from embank_server.store.id_kinds import check_id_kind, table_to_read
     from embank_server.store.listing import read_values
-    from embank_server.store.tables.arrays import check_id_kind, naming_table
+    from embank_server.store.tables.arrays import naming_table
 
     typed = [parse_id(text, strings) for text in ids]
     opened = open_store(store)
     state = opened.state(chosen_version(opened, version, at))
-    table = state.resolve(table)
-    if strings:
-        check_id_kind(state.table(table), strings)
-    with naming_table(table):
+    entry = table_to_read(state, table)
+    with naming_table(entry.name):
         numbers = as_ids(typed)
-    found = read_values(state, table, numbers)
+    if strings:
+        check_id_kind(state, entry, numbers, strings)
+    found = read_values(state, entry.name, numbers)
     for id, row in zip(typed, found, strict=True):
         if as_json:
             values = None if row is None else row.tolist()
@@ -139,7 +140,8 @@ def restore(
     """Make a new version whose tables hold what they hold in a backup, or in any other store.
 
     Servers follow it like an import. A table that the backup lacks is dropped. Rows that either
-    store has erased are left out, but the backup's erasures are not taken over.
+    store has erased are left out. The backup's erasures are taken over, but another store's only
+    where they match none of this store's own tables.
     """
     from embank_server.store.log import rollback
 

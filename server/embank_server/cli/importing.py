@@ -91,6 +91,7 @@ def export(store: Path, table: str, file: Path, version: int | None, replace: bo
     """Write the ids and values of TABLE to FILE, which ends in .safetensors or .parquet."""
     from embank_server.importers.exporting import export_table
     from embank_server.store.backends.opening import locate
+    from embank_server.store.id_kinds import table_to_read
     from embank_server.store.layout import Url
     from embank_server.store.reader import Store
 
@@ -100,7 +101,7 @@ def export(store: Path, table: str, file: Path, version: int | None, replace: bo
         raise click.ClickException(f"{file} exists already; overwrite it with --replace")
     opened = Store(store)
     state = opened.state(opened.head() if version is None else version)
-    source = state.read_table(table := state.resolve(table))
+    source = state.read_table(table := table_to_read(state, table).name)
     export_table(source, file)
     click.echo(printable(f"{file}: {source.rows:,} rows of {table} at version {state.version}"))
 

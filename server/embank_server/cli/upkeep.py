@@ -112,8 +112,7 @@ def prune(
         + (f" --keep-imports {keep.imports})" if keep.imports else ")")
     )
     if pending.waiting_since(opened.state(opened.head())) is not None:
-        # A backup with a commit of its own would take no further copy.
-        is_backup = opened.head() in history.read_copied(opened.backend)
+        is_backup = history.is_backup(opened.backend, opened.head())
         step = "`compact` the original, `copy` it" if is_backup else "run `compact`"
         click.echo(f"the newest version may hold erased rows; {step}, and prune again")
 
@@ -127,13 +126,16 @@ def maintain(store: Path, missing_ok: bool) -> None:
     A server that can write to STORE does this by itself. If none can, run this every hour.
     """
     from embank_server.store.backends.opening import open_backend
+    from embank_server.store.log.history import is_backup
     from embank_server.store.upkeep import chores
 
     if missing_ok and not open_backend(store).newest_version():
         click.echo("there is no store yet")
         return
     opened = open_store(store)
-    before = opened.head()
+    if is_backup(opened.backend, before := opened.head()):
+        click.echo("this is a copy that nobody has written to, so it is left as it is")
+        return
     chores.maintain(opened)
     if (version := opened.head()) != before:
         announce(opened, version)
@@ -213,6 +215,8 @@ def copy(store: Path, target: Path) -> None:
         f"the copy is at version {copied.version}; files copied: {copied.files:,} "
         f"({size_text(copied.size_bytes)})"
     )
+    if copied.left_out:
+        click.echo(f"old versions left out, as they are damaged: {copied.left_out:,}; see `verify`")
     if (made := open_store(target)).state(copied.version).erasures:
         click.echo(printable(f"erased rows leave the copy by `prune`; see `erasures {made.path}`"))
 

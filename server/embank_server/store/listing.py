@@ -1,6 +1,6 @@
 """Looking into a store's past: its versions, and single rows."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import suppress
 from dataclasses import asdict
 from datetime import UTC, datetime
@@ -14,9 +14,9 @@ from embank_kernels.formats import FP32
 from embank_server.store.errors import Damaged, InvalidInput, VersionPruned
 from embank_server.store.files import Record
 from embank_server.store.log.changes import Change
-from embank_server.store.log.clocks import USUAL_SKEW_S, read_stamps
+from embank_server.store.log.clocks import USUAL_SKEW_S, read_stamps, times_by_uptime
 from embank_server.store.log.commits import Header, Manifest, Metadata
-from embank_server.store.log.history import DAY_S, read_history
+from embank_server.store.log.history import DAY_S, read_copied, read_history
 from embank_server.store.names import CALLER_KEY
 from embank_server.store.reader import State, Store
 from embank_server.store.tables.key_index import EMPTY
@@ -50,19 +50,37 @@ def version_at(store: Store, unix_s: float) -> Header:
         with suppress(Damaged, VersionPruned):
             headers[version] = store.header(version)
     stamps = read_stamps(store.backend, headers.values())
-    problem = f"the store keeps no version from {time_text(unix_s)} or before"
-    # If the writers' clocks contradict the order of the commits, the storage's may still tell.
-    for times in (
-        {version: stamp.wall for version, stamp in stamps.items()},
-        {version: stamp.stored for version, stamp in stamps.items()},
-    ):
-        if not (found := max((v for v in times if times[v] // 1 <= unix_s), default=0)):
-            break
-        latest = max((v for v in times if v <= found), key=times.__getitem__)
-        if times[latest] <= times[found] + USUAL_SKEW_S:
-            return headers[found]
-        problem = f"a clock was wrong: version {latest} has a later time than version {found}"
-    raise InvalidInput(f"{problem}; choose one by its number from `embank-server versions`")
+    walls = {version: stamp.wall for version, stamp in stamps.items()}
+    stored = {version: stamp.stored for version, stamp in stamps.items()}
+
+    def last_by(times: Mapping[int, float]) -> int:
+        return max((version for version, time in times.items() if time // 1 <= unix_s), default=0)
+
+    def refusal(problem: str) -> InvalidInput:
+        return InvalidInput(f"{problem}; choose one by its number from `embank-server versions`")
+
+    def later_than(found: int, times: Mapping[int, float]) -> int | None:
+        """An earlier version whose time is clearly after that of `found`."""
+        latest = max((each for each in times if each <= found), key=times.__getitem__)
+        return latest if times[latest] > times[found] + USUAL_SKEW_S else None
+
+    if not (found := last_by(walls)):
+        raise refusal(f"the store keeps no version from {time_text(unix_s)} or before")
+    if latest := later_than(found, walls):  # The storage's clock may still tell.
+        if not (by_storage := last_by(stored)) or later_than(by_storage, stored):
+            raise refusal(
+                f"a clock was wrong: version {latest} has a later time than version {found}"
+            )
+        return headers[by_storage]
+    copied = max(read_copied(store.backend), default=0)  # Those files have the time of the copy.
+    for times in {v: stored[v] for v in stored if v > copied}, times_by_uptime(stamps):
+        if found in times and (other := last_by(times)):
+            skew_s = (times[found] - walls[found]) - (times[other] - walls[other])
+            if abs(skew_s) > USUAL_SKEW_S:
+                raise refusal(
+                    f"a clock was wrong: by one, that was version {found}, and by another, {other}"
+                )
+    return headers[found]
 
 
 def time_text(unix_s: float) -> str:

@@ -1,13 +1,16 @@
 """A table has integer ids or string ids, and the other kind would name the wrong rows."""
 
 import uuid
+from dataclasses import replace
 
 import numpy as np
 import pytest
 
 from embank import Hashed, hash_id
-from embank_server import StoreError, Table, publish, upsert
+from embank_server import StoreError, Table, erase, publish, upsert
+from embank_server.store.log.publishing import publish_rows
 from embank_server.store.reader import Store
+from embank_server.store.tables.table import to_source
 from tests.server.store.contents import contents, run, vectors
 
 pytestmark = pytest.mark.backend("folder")
@@ -64,3 +67,41 @@ def test_an_export_of_string_ids_comes_back_as_such(store, tmp_path):
     assert run("import", store, file, "--hashed").exit_code == 0
     assert run("rows", store, "again", "43", "--strings").output.startswith("43: 2")
     assert Store(store.path).state(store.head()).table("again").string_ids
+
+
+@pytest.mark.parametrize(
+    ("keys", "first", "wrong", "cause"),
+    [
+        (np.empty(0, np.int64), [], ["42"], "has integer ids"),
+        (np.empty(0, str), [], [42], "has string ids"),
+        ([], [2**63 - 1], ["42"], "has integer ids"),
+        ([], ["42"], [42], "has string ids"),
+    ],
+)
+def test_a_table_that_began_empty_has_one_kind_too(place, keys, first, wrong, cause):
+    publish(place, {"users": Table(np.empty((0, 4)), keys=keys)})
+    for _ in range(2):
+        upsert(place, {"users": (first, vectors(*range(len(first))))})
+    for write in (
+        lambda: erase(place, "users", wrong),
+        lambda: upsert(place, {"users": (wrong, vectors(1))}),
+        lambda: upsert(place, delete={"users": wrong}),
+    ):
+        with pytest.raises(StoreError, match=f"'users' {cause}"):
+            write()
+
+
+@pytest.mark.parametrize(
+    ("keys", "wrong", "cause"),
+    [
+        ([42, 43], ["42"], "integer"),
+        ([2**60 + n for n in range(32)], ["42"], "integer"),
+        ([str(n) for n in range(50)], [42], "string"),
+    ],
+)
+def test_the_keys_tell_the_kind_that_an_earlier_release_did_not_record(place, keys, wrong, cause):
+    source = to_source("users", Table(vectors(*range(len(keys))), keys=keys))
+    publish_rows(place, {"users": replace(source, string_ids=None)})
+    with pytest.raises(StoreError, match=f"'users' seems to have {cause} ids"):
+        erase(place, "users", wrong)
+    assert erase(place, "users", keys[:1]).rows == 1

@@ -299,6 +299,7 @@ class Follower:
                 for name, table in newest.tables.items()
                 if table.entry.files != entries[name].files
                 or table.entry.updated_at != entries[name].updated_at
+                or table.entry.string_ids != entries[name].string_ids
             ]
         if names:
             state = State(self._store, newest.version, self._manifest, self._erasures)

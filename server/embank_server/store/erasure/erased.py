@@ -52,6 +52,13 @@ def newest_wins(lists: Sequence[IdList]) -> IdList:
     return joined.pick(np.unique(joined.ids, return_index=True)[1])
 
 
+def digest_of(ids: Int64s) -> int:
+    """The sum of their hashes, so that the digests of separate lists add up, modulo 2**64."""
+    mixed = (ids.view(np.uint64) + np.uint64(1)) * np.uint64(0x9E3779B97F4A7C15)
+    mixed = (mixed ^ mixed >> np.uint64(32)) * np.uint64(0xBF58476D1CE4E5B9)
+    return int((mixed ^ mixed >> np.uint64(32)).sum())
+
+
 def write_list(folder: Path, listed: IdList) -> StoredFile:
     columns = [Tensor(name, "I64", (), [column]) for name, column in listed._asdict().items()]
     return write_tensors(folder, columns, {})

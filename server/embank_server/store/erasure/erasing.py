@@ -4,6 +4,7 @@ import logging
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack, suppress
 from dataclasses import replace
+from itertools import zip_longest
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -17,6 +18,7 @@ from embank_server.store.erasure.erased import (
     Erased,
     IdList,
     Int64s,
+    digest_of,
     locate,
     newest_wins,
     write_list,
@@ -24,11 +26,11 @@ from embank_server.store.erasure.erased import (
 from embank_server.store.erasure.hits import InMemory, count_rows
 from embank_server.store.errors import Damaged, InvalidInput, StoreError, VersionPruned
 from embank_server.store.files import forever
+from embank_server.store.id_kinds import check_id_kind
 from embank_server.store.log.commits import Erasure, ErasureList, Metadata, TableEntry
 from embank_server.store.log.transaction import Transaction, transact
 from embank_server.store.names import CALLER_KEY, check_glob, check_metadata, matches, matching
 from embank_server.store.reader import State, Store
-from embank_server.store.tables.arrays import check_id_kind
 
 logger = logging.getLogger(__name__)
 
@@ -62,7 +64,7 @@ def erase(
         raise InvalidInput("--ahead (ahead=True) does not apply to a lift")
 
     def check(state: State) -> list[TableEntry]:
-        tables = _matching(state, glob, strings)
+        tables = _matching(state, glob, ids, strings)
         if not asked.lift:
             _check_aliases(state, glob, ids)
         if not (tables or asked.ahead or asked.lift):
@@ -93,19 +95,21 @@ def erase(
     return embank.Erasure(_commit(store, glob, change, notes, wait), sum(hits.values()))
 
 
-def mend(store: Store, glob: str, given: Any, metadata: Metadata | None = None) -> tuple[int, int]:
+def mend(
+    store: Store, glob: str, given: Any, metadata: Metadata | None = None, force: bool = False
+) -> tuple[int, int]:
     """Replaces the glob's damaged lists. Returns the version, and the number of ids that are lost.
 
-    A list with a sound copy is written again. The others give way to the `given` ids, if as many of
-    those are new. If not, they stay as lost, which closes the rows that they may have named.
+    A list with a sound copy is written again. The others give way to the `given` ids, if those are
+    the ones that they had, or with `force`. If too few are given, they stay as lost, which closes
+    the rows that they may have named.
     """
     notes, lost_ids = check_metadata(metadata), 0
     ids, strings = _checked(glob, given)
 
     def change(lists: _Lists) -> tuple[Erasure, int]:
         nonlocal lost_ids
-        if len(ids):
-            _matching(lists.state, glob, strings)
+        _matching(lists.state, glob, ids, strings)
         found, lists.own = lists.own, []
         for entry in found:
             copies = _sound_copies(store, entry)
@@ -116,20 +120,52 @@ def mend(store: Store, glob: str, given: Any, metadata: Metadata | None = None) 
             else:
                 lists.own.append(replace(entry, files=(), **lists.stamp))
         lost = [each for each in lists.own if each.is_lost]
-        if lists.own == found and not (lost and len(ids)):
+        if lists.own == found and not (lost and (len(ids) or force)):
             raise InvalidInput(f"no list of ids erased with the glob {glob!r} is damaged")
         new = ids[~lists.erased().bans(ids)]
-        if len(new) >= (lost_ids := sum(each.ids for each in lost)):
-            lists.own, lost_ids = [each for each in lists.own if not each.is_lost], 0
-        else:  # What is given now need not be given again.
-            for entry in lost:
-                fewer = max(1, entry.ids - len(new) * entry.ids // lost_ids)
-                lists.own[lists.own.index(entry)] = replace(entry, ids=fewer)
-            lost_ids -= len(new)
+        missing, lost_ids = [] if force else _still_missing(lost, new), 0
+        for entry, rest in zip_longest(lost, missing):
+            at = lists.own.index(entry)
+            lists.own[at : at + 1] = [rest] if rest else []
+            lost_ids += rest.ids if rest else 0
         lists.erase(new, strings)
         return Erasure("mend", glob, len(new), []), 0
 
     return _commit(store, glob, change, notes, forever), lost_ids
+
+
+def _still_missing(lost: Sequence[ErasureList], given: Int64s) -> list[ErasureList]:
+    """The lost lists, less the ids that are given now, which need not be given again."""
+    count, digests = sum(each.ids for each in lost), [each.digest for each in lost]
+    rest = None if None in digests else (sum(filter(None, digests)) - digest_of(given)) % 2**64
+    if not lost or rest == 0:
+        return []
+    if len(given) >= count:
+        raise InvalidInput(
+            f"{count:,} ids are lost, and the {len(given):,} given ones are not known to be those, "
+            "so nothing was written; give exactly those, or pass --force if you are sure that none "
+            "is missing, since its row would come back"
+        )
+    shares = (max(1, each.ids - len(given) * each.ids // count) for each in lost)
+    digests = [rest, *[0] * (len(lost) - 1)]
+    return [replace(e, ids=n, digest=d) for e, n, d in zip(lost, shares, digests, strict=True)]
+
+
+def take_over(store: Store, theirs: State, glob: str, metadata: Metadata) -> None:
+    """Erases the ids that another store has erased with the glob, unless they were lifted here."""
+    erased = theirs.erased_by([each for each in theirs.erasures if each.glob == glob])
+    listed, strings = erased.listed(), erased.lists[-1].string_ids
+
+    def unknown_to(ours: Erased) -> Int64s:
+        return np.setdiff1d(listed.ids[listed.lifted == 0], ours.listed().ids)
+
+    def change(lists: _Lists) -> tuple[Erasure, int]:
+        lists.erase(new := unknown_to(lists.erased()), strings)
+        return Erasure("erase", glob, len(new), []), 0
+
+    now = _newest(store)
+    if len(unknown_to(now.erased_by([each for each in now.erasures if each.glob == glob]))):
+        _commit(store, glob, change, metadata, forever)
 
 
 def _sound_copies(store: Store, entry: ErasureList) -> list[IdList]:
@@ -155,10 +191,10 @@ def _newest(store: Store) -> State:
             return store.state_at(store.header(store.lineage.checked_head(store.backend.recheck_s)))
 
 
-def _matching(state: State, glob: str, strings: bool) -> list[TableEntry]:
+def _matching(state: State, glob: str, ids: Int64s, strings: bool) -> list[TableEntry]:
     tables = [state.tables[name] for name in matching(state.tables, glob)]
     for entry in tables:
-        check_id_kind(entry, strings)
+        check_id_kind(state, entry, ids, strings)
     return tables
 
 
@@ -173,28 +209,6 @@ def _check_aliases(state: State, glob: str, ids: Int64s) -> None:
                 f"the glob {glob!r} matches {name!r}, which goes through an alias, and not the "
                 "table behind it, so nothing was erased; erase the ids from that table first, or "
                 "narrow the glob"
-            )
-
-
-def check_erasures_reach(state: State, name: str, strings: bool | None, after: int = 0) -> None:
-    """Refuses a table that arrives with another kind of ids than were erased `after` that version.
-
-    An erasure is checked against the tables of its time, and this does the same for later ones.
-    """
-    if strings is None:
-        return
-    if name in state.tables and state.tables[name].has_string_ids == strings:
-        after = max(after, state.version)
-    lasts = {each.glob: each for each in state.erased(name).lists}
-    others = [glob for glob, last in lasts.items() if last.string_ids == (not strings)]
-    for glob in others:
-        is_alone = not matching(state.tables, glob)
-        if lasts[glob].version > after and (is_alone or len(others) == len(lasts)):
-            own, other = ("string", "integer") if strings else ("integer", "string")
-            where = "with that glob" if is_alone else f"with a glob of no table of {other} ids"
-            raise InvalidInput(
-                f"table {name!r} has {own} ids, and the glob {glob!r} has erased only {other} ids, "
-                f"so it would miss their rows; first erase them as {own}s, {where} and --ahead"
             )
 
 
@@ -236,8 +250,9 @@ class _Lists:
     def _read(self, entry: ErasureList) -> IdList:
         return self._drafted.get(entry) or self.state.id_list(entry)
 
-    def erase(self, ids: Int64s, strings: bool) -> None:
-        self._strings = strings if not self.own or self._strings == strings else None
+    def erase(self, ids: Int64s, strings: bool | None) -> None:
+        if len(ids):
+            self._strings = strings if not self.own or self._strings == strings else None
         columns = self._commit.version, int(self._commit.time * 1000), 0
         self.add(IdList(ids, *(np.full_like(ids, value) for value in columns)))
 
@@ -258,7 +273,8 @@ class _Lists:
             return replace(entry, inline=tuple(tuple(column.tolist()) for column in listed))
         if self._draft is None:
             raise _NeedsDraft
-        entry = replace(entry, files=tuple(write_list(self._draft, listed) for _ in range(2)))
+        files = tuple(write_list(self._draft, listed) for _ in range(2))
+        entry = replace(entry, files=files, digest=digest_of(listed.ids))
         self._drafted[entry] = listed
         return entry
 

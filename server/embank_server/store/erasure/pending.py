@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from embank_server.store.erasure.erased import Erased
+from embank_server.store.errors import Damaged
 from embank_server.store.layout import TABLE_FILE_NAME
 from embank_server.store.log.clocks import USUAL_SKEW_S
 from embank_server.store.log.commits import Manifest
@@ -71,13 +72,18 @@ def _swept(manifest: Manifest, glob: str) -> int:
 def status(store: Store) -> tuple[list[GlobStatus], int]:
     """Each glob's erasures, and the number of files that belong to no kept version.
 
-    Those are left by writers that were killed, or are being written, and may hold any row.
+    Those are left by writers that were killed, are being written or belong to a damaged version,
+    and may hold any row.
     """
     newest = store.state(store.head())
     history, needs, manifests = read_history(store.backend), Needs(), {}
+    unreadable = 0
     for version in history.versions(newest.version):
-        needs.add(state := store.state_at(store.header(version)))
-        manifests[state.manifest.version] = state.manifest
+        try:
+            needs.add(state := store.state_at(store.header(version)))
+            manifests[state.manifest.version] = state.manifest
+        except Damaged:
+            unreadable += 1
     found = []
     for glob, erased in _by_glob(newest):
         swept = min(_swept(manifest, glob) for manifest in manifests.values())
@@ -99,4 +105,4 @@ def status(store: Store) -> tuple[list[GlobStatus], int]:
     backend, used = store.backend, {file.name for file in needs.files}
     table_files = {*backend.names(store.layout.tables, TABLE_FILE_NAME)} - used
     commits = {each for each in backend.listed_versions() if each < history.oldest} - needs.commits
-    return found, len(table_files) + len(commits) + backend.count_drafts()
+    return found, len(table_files) + len(commits) + unreadable + backend.count_drafts()

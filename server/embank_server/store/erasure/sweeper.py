@@ -10,7 +10,7 @@ from embank_server.store.errors import StoreError
 from embank_server.store.expiry.expiring import may_be_due
 from embank_server.store.expiry.timeline import step_s
 from embank_server.store.log.commits import EMPTY
-from embank_server.store.log.history import DAY_S, read_retention
+from embank_server.store.log.history import DAY_S, is_backup, read_retention
 from embank_server.store.reader import State, Store
 from embank_server.store.upkeep.maintenance import Maintenance
 
@@ -25,7 +25,7 @@ _PRUNINGS_PER_RETENTION = 14  # Twice in the time that `forget_due_at` leaves.
 class Sweeper(threading.Thread):
     """The thread that starts maintenance when erased rows or expired ids are due.
 
-    Does nothing in a store with neither, and only watches one that it cannot write to.
+    Does nothing in a store with neither, and only watches a backup or one that it cannot write to.
     """
 
     def __init__(self, store: Store, maintenance: Maintenance) -> None:
@@ -60,8 +60,8 @@ class Sweeper(threading.Thread):
         if (head := store.lineage.checked_head(store.backend.recheck_s)) != self._state.version:
             self._state = store.state_at(store.header(head))
         due = self._is_sweep_due(self._state) or self._is_expiry_due(self._state)
-        may_start = due and store.backend.is_writable() and not self._stopping.is_set()
-        if may_start and self._maintenance.start(idle=False):
+        may_start = due and store.backend.is_writable() and not is_backup(store.backend, head)
+        if may_start and not self._stopping.is_set() and self._maintenance.start(idle=False):
             self._started_at = time.time()
 
     def _is_expiry_due(self, state: State) -> bool:

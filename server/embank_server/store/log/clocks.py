@@ -106,3 +106,10 @@ def read_stamps(backend: Backend[Any], headers: Iterable[Header]) -> dict[int, S
         each.version: Stamp(each.time, stored.get(each.version, math.inf), each.boot, each.uptime_s)
         for each in sorted(headers, key=lambda header: header.version)
     }
+
+
+def times_by_uptime(stamps: Mapping[int, Stamp]) -> dict[int, float]:
+    """The Unix times of the versions that this host has written since it started."""
+    now = Stamp(time.time(), math.inf, boot_id(), uptime_s())
+    own = {version: stamp for version, stamp in stamps.items() if same_boot(stamp, now)}
+    return {version: now.wall - now.uptime_s + stamp.uptime_s for version, stamp in own.items()}

@@ -81,6 +81,7 @@ class TableEntry:
     grown_at: int = 0  # The last compaction since `generation` that gave it more rows.
     ticks: tuple[Tick, ...] = ()  # For the rows in its files, if it is keyed.
     expire_after_s: float | None = None
+    rows_changed_at: float | None = None  # `updated_at`, but for upserts of no rows.
 
     @property
     def has_string_ids(self) -> bool | None:
@@ -139,6 +140,7 @@ class ErasureList:
     inline: tuple[tuple[int, ...], ...] = ()  # The columns of an `IdList`.
     caller: str | None = None  # Who first used the glob.
     string_ids: bool | None = None  # The kind of all ids that the glob had erased by then, if one.
+    digest: int | None = None  # Of the ids in its files, by which they are known if those are lost.
 
     @property
     def is_lost(self) -> bool:

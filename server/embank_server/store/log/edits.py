@@ -6,11 +6,13 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
+from embank.inputs.ids import ids_of_one_kind
 from embank_server.store.errors import GenerationMismatch, InvalidInput
+from embank_server.store.id_kinds import check_id_kind, is_blank
 from embank_server.store.log.changes import Change
 from embank_server.store.log.commits import TableEntry
 from embank_server.store.reader import State
-from embank_server.store.tables.arrays import as_keys, as_matrix, encode_rows
+from embank_server.store.tables.arrays import as_matrix, encode_rows, naming_table
 
 
 class Edit(NamedTuple):
@@ -26,7 +28,14 @@ def encode_edits(edits: Mapping[str, Edit], state: State) -> dict[str, Change]:
     """The changes may still repeat an id."""
     for name, edit in edits.items():
         check_generation(state, name, edit.if_generation)
-    return {name: _encode(edit, state.table(name)) for name, edit in edits.items()}
+    return {name: _encode(edit, state, state.table(name)) for name, edit in edits.items()}
+
+
+def first_kinds(edits: Mapping[str, Edit], state: State) -> dict[str, bool]:
+    """For each blank table that sound `edits` write to, whether its ids are strings."""
+    blank = (name for name, edit in edits.items() if edit.ids is not None)
+    given = {n: ids_of_one_kind(edits[n].ids) for n in blank if is_blank(state, state.table(n))}
+    return {name: strings for name, (ids, strings) in given.items() if len(ids)}
 
 
 def check_generation(state: State, name: str, expected: int | None) -> None:
@@ -51,10 +60,15 @@ def drop_erased(
     return kept, dropped
 
 
-def _encode(edit: Edit, entry: TableEntry) -> Change:
+def _encode(edit: Edit, state: State, entry: TableEntry) -> Change:
+    def keys(given: Any) -> NDArray[np.int64]:
+        with naming_table(name):
+            ids, strings = ids_of_one_kind(() if given is None else given)
+        check_id_kind(state, entry, ids, strings)
+        return ids
+
     name = entry.name
-    ids = as_keys(entry, () if edit.ids is None else edit.ids)
-    deleted = as_keys(entry, () if edit.deleted is None else edit.deleted)
+    ids, deleted = keys(edit.ids), keys(edit.deleted)
     if not entry.keyed:
         _check_dense(entry, ids, deleted)
     if len(deleted) and len(both := np.intersect1d(ids, deleted)):

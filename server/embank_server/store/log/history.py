@@ -81,6 +81,11 @@ def read_copied(backend: Backend[Any]) -> list[int]:
     return sorted(int(name.removeprefix("copied-")) for name in marks)
 
 
+def is_backup(backend: Backend[Any], head: int) -> bool:
+    """Whether it is a copy with no commit of its own. After one, `copy` would refuse it."""
+    return head in read_copied(backend)
+
+
 def write_copied(backend: Backend[Any], versions: Collection[int]) -> None:
     marks = [f"copied-{version:016}" for version in sorted(versions)]
     before = backend.names(backend.layout.history, _COPIED_NAME)

@@ -9,9 +9,9 @@ from pathlib import Path
 from embank.names.aliases import named_by
 from embank_server.store.backends.opening import open_backend
 from embank_server.store.erasure.erased import ErasureFilter
-from embank_server.store.erasure.erasing import check_erasures_reach
 from embank_server.store.errors import DuplicateKey, InvalidInput, VersionPruned
 from embank_server.store.files import naming_full_disk
+from embank_server.store.id_kinds import check_erasures_reach
 from embank_server.store.layout import StorePath
 from embank_server.store.log.aliasing import check_erased_stay_hidden, check_none_lost
 from embank_server.store.log.changes import no_change

@@ -1,5 +1,6 @@
 """Rollback and restore: a new version with the tables of an earlier one, or of a backup."""
 
+import logging
 import math
 from collections.abc import Collection, Iterator, Sequence
 from contextlib import contextmanager, suppress
@@ -8,18 +9,22 @@ from pathlib import Path
 
 from embank.names.aliases import Aliases
 from embank_server.store.erasure.erased import ErasureFilter
-from embank_server.store.erasure.erasing import check_erasures_reach
+from embank_server.store.erasure.erasing import take_over
 from embank_server.store.errors import Damaged, InvalidInput, VersionPruned
+from embank_server.store.id_kinds import check_erasures_reach
 from embank_server.store.log.aliasing import check_apart, check_erased_stay_hidden, check_none_lost
 from embank_server.store.log.commits import EMPTY, Metadata, StoredFile, TableEntry
+from embank_server.store.log.history import read_history
 from embank_server.store.log.publishing import write_filtered
 from embank_server.store.log.transaction import Transaction, transact
 from embank_server.store.log.unchanged import unchanged_tables, written_since
-from embank_server.store.names import check_metadata, select_tables
+from embank_server.store.names import check_metadata, matching, select_tables
 from embank_server.store.reader import State, Store
 from embank_server.store.tables.files import copy_table_file
 from embank_server.store.upkeep.compaction import fold
 from embank_server.store.upkeep.pruning import prune_after_rollout
+
+logger = logging.getLogger(__name__)
 
 
 class _Overtaken(Exception):
@@ -88,6 +93,7 @@ def _roll_back(
                 generation=commit.version,
                 covers=commit.version,
                 updated_at=commit.time,
+                rows_changed_at=None,
                 expire_after_s=_expiry_in_force(commit, entry),
             )
         aliases = _aliases(past, commit.state, selected, tables) if patterns else past.aliases
@@ -135,8 +141,32 @@ def _roll_back(
         else:
             store.backend.hold(draft, (file for name in names for file in past.tables[name].files))
         new_version = transact(store, build)
+    if backup:
+        _take_over_erasures(store, past, selected if patterns else None, new_version, notes)
     prune_after_rollout(store)
     return new_version
+
+
+def _take_over_erasures(
+    store: Store, theirs: State, names: Collection[str] | None, version: int, notes: Metadata
+) -> None:
+    """Of the globs that match the restored `names`, or of all. An erasure cannot be undone, so an
+    unrelated store's does not apply to a table that this one had before `version`."""
+    globs = {each.glob for each in theirs.erasures if names is None or matching(names, each.glob)}
+    own: set[str] = set()
+    if globs and theirs.store.id != store.id:
+        for earlier in read_history(store.backend).versions(version - 1):
+            with suppress(Damaged, VersionPruned):
+                own.update(store.state_at(store.header(earlier)).tables)
+    for glob in sorted(globs):
+        if shared := matching(own, glob):
+            logger.warning(
+                "%s has erased ids with the glob %r. It matches this store's own table %r, so it "
+                "is not taken over; erase those ids here too",
+                *(theirs.store.path, glob, min(shared)),
+            )
+        else:
+            take_over(store, theirs, glob, notes)
 
 
 @contextmanager

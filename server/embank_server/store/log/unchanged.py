@@ -2,24 +2,10 @@
 
 from collections.abc import Collection
 from contextlib import suppress
-from dataclasses import dataclass, field
 
 from embank_server.store.errors import Damaged, VersionPruned
 from embank_server.store.log.commits import ChangeSize, Manifest
 from embank_server.store.reader import State
-
-
-@dataclass
-class _Trace:
-    """Two signs, either of which shows that a table of one generation holds the same rows."""
-
-    updated_at: float  # Outlasts compaction, but also moves with an upsert of no rows.
-    checksums: list[str]  # Of its files,
-    upserts: list[tuple[int, float]] = field(default_factory=list)  # and what has rows after them.
-
-    def matches(self, other: "_Trace") -> bool:
-        same_parts = (self.checksums, self.upserts) == (other.checksums, other.upserts)
-        return same_parts or self.updated_at == other.updated_at
 
 
 def unchanged_tables(past: State, now: State, names: Collection[str]) -> set[str]:
@@ -31,9 +17,9 @@ def unchanged_tables(past: State, now: State, names: Collection[str]) -> set[str
         for name in now.tables.keys() & names
         if now.tables[name].generation == past.tables[name].generation
     }
-    then = _traces(past, alike)
+    then = _last_changes(past, alike)
     with suppress(Damaged, VersionPruned):
-        same = {name for name, trace in _traces(now, alike).items() if trace.matches(then[name])}
+        same = {name for name, time in _last_changes(now, alike).items() if time == then[name]}
         for version in _uncovered(now, same):  # They would go on resting on these commits.
             now.store.commit(version)
         return {name for name in same if _has_sound_files(now, name)}
@@ -52,19 +38,15 @@ def written_since(earlier: State, now: State) -> set[str]:
     return names
 
 
-def _traces(state: State, names: Collection[str]) -> dict[str, _Trace]:
-    traces = {
-        entry.name: _Trace(entry.updated_at, [file.checksum for file in entry.files])
-        for entry in map(state.table, names)
-    }
+def _last_changes(state: State, names: Collection[str]) -> dict[str, float]:
+    """When each table's rows last changed. Unlike a version, that tells diverged copies apart."""
+    times = {each.name: each.rows_changed_at or each.updated_at for each in map(state.table, names)}
     with state.store.needed_by(state.version):
         for header in map(state.store.header, _uncovered(state, names)):
             for name, size in () if isinstance(header, Manifest) else header.sizes.items():
-                if name in traces and state.tables[name].covers < header.version:
-                    traces[name].updated_at = header.time
-                    if _has_rows(size):
-                        traces[name].upserts.append((header.version, header.time))
-    return traces
+                if name in times and state.tables[name].covers < header.version and _has_rows(size):
+                    times[name] = header.time
+    return times
 
 
 def _has_rows(size: ChangeSize) -> bool:

@@ -16,9 +16,10 @@ from embank_server.store.erasure.erasing import Asked, erase
 from embank_server.store.erasure.hits import InMemory
 from embank_server.store.errors import InvalidInput, VersionPruned, WriterClosed
 from embank_server.store.files import forever
+from embank_server.store.id_kinds import record_kinds
 from embank_server.store.log.changes import Change, last_wins
 from embank_server.store.log.commits import Header, Manifest, Metadata, Offsets, UpsertHeader
-from embank_server.store.log.edits import Edit, drop_erased, encode_edits
+from embank_server.store.log.edits import Edit, drop_erased, encode_edits, first_kinds
 from embank_server.store.log.offsets import Source, checked_source
 from embank_server.store.log.transaction import Transaction, transact
 from embank_server.store.names import CALLER_KEY, check_metadata
@@ -41,6 +42,7 @@ class Job(Future[int]):
         self.source: Source | None = None
         self.changes: Mapping[str, Change] = {}
         self.dropped: Mapping[str, int] = {}  # By table, the rows of erased ids.
+        self.kinds: Mapping[str, bool] = {}  # See `first_kinds`.
         self._encoded_for: object = None
         self.add_done_callback(_let_go)
 
@@ -63,7 +65,7 @@ class Job(Future[int]):
             elif not self.edits:
                 raise InvalidInput("an upsert needs at least one table")
             self.changes, self.dropped = drop_erased(encode_edits(self.edits, state), state)
-            self._encoded_for = tables
+            self.kinds, self._encoded_for = first_kinds(self.edits, state), tables
         except Exception as error:
             self.fail(error)
         if self.cancelled():
@@ -200,6 +202,8 @@ def _commit_together(
             before = store.state_at(store.header(head))
             for job in jobs:
                 job.encode(before)
+            if kinds := {name: kind for job in jobs[::-1] for name, kind in job.kinds.items()}:
+                transact(store, partial(record_kinds, kinds=kinds), lambda: is_wanted() and wait())
         written = is_wanted() and transact(store, build, lambda: is_wanted() and wait())
     except Exception as error:
         for job in jobs:

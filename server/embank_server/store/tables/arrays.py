@@ -10,11 +10,9 @@ import numpy as np
 from numpy.typing import NDArray
 
 from embank.inputs.arrays import as_array, as_values
-from embank.inputs.ids import ids_of_one_kind
 from embank_kernels import cpu
 from embank_kernels.formats import FORMATS, FP32, RowFormat
 from embank_server.store.errors import InvalidInput
-from embank_server.store.log.commits import TableEntry
 
 
 @contextmanager
@@ -23,27 +21,6 @@ def naming_table(table: str) -> Iterator[None]:
         yield
     except ValueError as error:
         raise InvalidInput(f"table {table!r}: {error}") from None
-
-
-def as_keys(entry: TableEntry, ids: Any) -> NDArray[np.int64]:
-    """The ids for a write to this table. The wrong kind would name other rows than are meant."""
-    with naming_table(entry.name):
-        keys, strings = ids_of_one_kind(ids)
-    if len(keys):
-        check_id_kind(entry, strings)
-    return keys
-
-
-def check_id_kind(entry: TableEntry, strings: bool) -> None:
-    if entry.has_string_ids in (None, strings):
-        return
-    if strings:
-        raise InvalidInput(f"table {entry.name!r} has integer ids, and these are strings")
-    raise InvalidInput(
-        f"table {entry.name!r} has string ids, and these are integers; pass the strings "
-        "(--strings), or say that they are hashes already: Hashed(ids) in Python, --hashed in a "
-        "command, string_ids in a request"
-    )
 
 
 def as_matrix(table: str, vectors: Any) -> Any:

@@ -8,6 +8,7 @@ from typing import Any, Literal
 import numpy as np
 from numpy.typing import NDArray
 
+from embank.inputs.arrays import as_array
 from embank.inputs.ids import ids_of_one_kind
 from embank_kernels.formats import RowFormat, row_format
 from embank_server.store.errors import InvalidInput
@@ -82,12 +83,15 @@ def to_source(name: str, table: Table, replaced: TableEntry | None = None) -> Ro
 
 
 def _keys(name: str, given: Any) -> tuple[NDArray[np.int64] | None, bool | None]:
-    """And whether they are strings, which an empty list does not tell."""
+    """And whether they are strings, which an empty list does not tell, but its dtype may."""
     if given is None:
         return None, None
     with naming_table(name):
         keys, strings = ids_of_one_kind(given, "keys")
-    return keys, strings if strings or len(keys) else None
+        if not (strings or len(keys)):
+            kind = as_array(given, "keys").dtype.kind if hasattr(given, "dtype") else ""
+            return keys, {"i": False, "u": False, "S": True, "T": True, "U": True}.get(kind)
+    return keys, strings
 
 
 def _is_chunked(rows: Any) -> bool:

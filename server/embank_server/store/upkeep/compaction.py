@@ -100,11 +100,13 @@ def fold(
     The commits are read once for all tables, whose changed rows are thus in memory together.
     """
     updated_at = {name: state.tables[name].updated_at for name in names}
+    changed_at = {name: state.tables[name].rows_changed_at or updated_at[name] for name in names}
     timelines = Timelines(state.store.backend, state.tables)
 
     def commits() -> Iterator[Mapping[str, Change]]:
         for upsert in state.upserts(names):
             updated_at.update(dict.fromkeys(upsert.changes, upsert.time))
+            changed_at.update({n: upsert.time for n, c in upsert.changes.items() if c.size_bytes})
             yield {
                 name: with_ticks(change, timelines.add(name, upsert))
                 if state.tables[name].keyed
@@ -164,6 +166,7 @@ def fold(
                 partitions=tuple(partitions),
                 covers=state.version,
                 updated_at=updated_at[name],
+                rows_changed_at=changed_at[name],
                 ticks=timelines.ticks(name),
             )
     return folded

@@ -9,7 +9,7 @@ from embank_server.store.backends.backend import Backend
 from embank_server.store.backends.opening import open_backend
 from embank_server.store.errors import Damaged, InvalidInput, VersionPruned
 from embank_server.store.files import MISMATCH, checksum, naming_full_disk, read_record
-from embank_server.store.layout import FORMAT, Identity, StorePath
+from embank_server.store.layout import COMMIT_NAME, FORMAT, Identity, Place, StorePath
 from embank_server.store.log.commits import StoredFile
 from embank_server.store.log.history import (
     History,
@@ -30,6 +30,7 @@ class Copied(NamedTuple):
     version: int
     files: int
     size_bytes: int
+    left_out: int  # Old versions that need a damaged file.
 
 
 def copy(source: Store, path: StorePath) -> Copied:
@@ -45,18 +46,42 @@ def copy(source: Store, path: StorePath) -> Copied:
     with naming_full_disk(target.layout.root), target.founding(), target.maintenance_lock():
         _check_is_earlier_copy(source, target)
         own = _whole_versions(target)
+        damaged: set[Place] = set()
         while True:
             history, head = read_history(source.backend), source.head()
+            versions = _sound_versions(source, kept := history.versions(head), damaged)
             try:
-                _copy_files(source, target, history.versions(head), own, sizes)
+                _copy_files(source, target, versions, own, sizes)
                 break
-            except (Damaged, VersionPruned):
-                if read_history(source.backend) == history:  # Or pruning got in the way.
+            except (Damaged, VersionPruned) as error:
+                if read_history(source.backend) != history:  # Pruning got in the way.
+                    continue
+                if not isinstance(error, Damaged) or error.path in damaged:
                     raise
+                damaged.add(error.path)
         source.lineage.witness(head)
-        _finish(source, target, _joined(history, own), head)
+        _finish(source, target, _history_of({*versions, *own}), head)
         Store(target).refresh_spares(head)
-    return Copied(head, len(sizes), sum(sizes))
+    return Copied(head, len(sizes), sum(sizes), len(kept) - len(versions))
+
+
+def _sound_versions(source: Store, versions: list[int], damaged: set[Place]) -> list[int]:
+    """The newest, and the others that need none of the `damaged` files."""
+    if not damaged:
+        return versions
+    names = {place.name for place in damaged}
+    commits = [int(name[:16]) for name in names if COMMIT_NAME.fullmatch(name)]
+    has_sound_files: dict[int, bool] = {}  # By manifest.
+    sound = []
+    for version in versions[:-1]:
+        with suppress(Damaged, VersionPruned):
+            manifest = source.state_at(source.header(version)).manifest
+            if manifest.version not in has_sound_files:
+                has_sound_files[manifest.version] = names.isdisjoint(f.name for f in manifest.files)
+            is_hit = any(manifest.covers < each <= version for each in commits)
+            if has_sound_files[manifest.version] and not is_hit:
+                sound.append(version)
+    return [*sound, *versions[-1:]]
 
 
 def _check_is_earlier_copy(source: Store, target: Backend[Any]) -> None:
@@ -99,11 +124,11 @@ def _whole_versions(target: Backend[Any]) -> list[int]:
     return read_history(target).versions(head)
 
 
-def _joined(history: History, more: Iterable[int]) -> History:
-    oldest, earlier = history.oldest, {*history.landmarks, *more}
-    while oldest - 1 in earlier:
+def _history_of(versions: set[int]) -> History:
+    oldest = max(versions, default=1)
+    while oldest - 1 in versions:
         oldest -= 1
-    return History(oldest, tuple(sorted(each for each in earlier if each < oldest)))
+    return History(oldest, tuple(sorted(each for each in versions if each < oldest)))
 
 
 def _copy_files(

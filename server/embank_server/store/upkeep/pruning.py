@@ -18,6 +18,7 @@ from embank_server.store.log.commits import Manifest
 from embank_server.store.log.history import (
     History,
     Retention,
+    is_backup,
     read_history,
     read_retention,
     write_history,
@@ -50,7 +51,7 @@ def prune(store: Store, retention: Retention | None = None, dry_run: bool = Fals
     """First deletes expired ids. If that fails it goes on, since it is the way to free a disk."""
     with store.backend.maintenance_lock():
         try:
-            if not dry_run:
+            if not (dry_run or is_backup(store.backend, store.head())):
                 expire_locked(store)
         except (StoreError, OSError) as error:
             logger.warning("could not look for expired ids and delete them: %s", error)
@@ -126,7 +127,8 @@ def _commit_nothing(commit: Transaction) -> None:
 def _choose(
     store: Store, before: History, head: int, keep: Retention, clock: Clock
 ) -> tuple[History, Needs]:
-    """Raises Damaged if a recent version is, since nothing then tells which files it needs."""
+    """A damaged version is forgotten, unless the newest rests on its commit. Then it raises
+    Damaged, since nothing tells which files that version needs."""
     needs = Needs()
     if not head:
         return before, needs
@@ -143,8 +145,9 @@ def _choose(
     versions: list[Version] = []
     by_manifest: dict[int, tuple[dict[str, int], float]] = {}
     for number in reversed(numbers):
-        if not (state := states.get(number)):  # It is kept or forgotten as its successor would be.
-            versions.append(versions[-1]._replace(number=number, action="damaged"))
+        if not (state := states.get(number)):
+            if number > newest.manifest.covers:  # It stays or goes as its successor would.
+                versions.append(versions[-1]._replace(number=number, action="damaged"))
             continue
         if (key := state.manifest.version) not in by_manifest:
             generations = {name: entry.generation for name, entry in state.tables.items()}

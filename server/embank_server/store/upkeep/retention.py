@@ -11,6 +11,7 @@ from embank_server.store.log.history import DAY_S, History, Retention
 
 _ROLLOUTS = "import", "drop", "rollback", "restore", "alias", "expire"
 _MINUTE_S, _HOUR_S = 60, 3600
+_LEAST_LIFE = 4 / 7  # Of the days. It costs an erasure no time unless its sweep is a day late.
 # Up to which age points in time are how far apart. A week has about 25 of them.
 _SPACINGS_S: dict[float, float] = {
     5 * _MINUTE_S: _MINUTE_S,
@@ -36,7 +37,7 @@ class Version(NamedTuple):
 
 def choose(versions: Sequence[Version], keep: Retention) -> History:
     """`versions` ascend, and the last is the store's newest."""
-    points = _points_in_time(versions, keep)
+    points, overdue = _points_in_time(versions, keep), _overdue(versions, keep)
     imports = _Imports(keep.imports)
     imports.admit(versions[-1])
     oldest, compactions, landmarks = versions[-1].number, 0, []
@@ -49,13 +50,27 @@ def choose(versions: Sequence[Version], keep: Retention) -> History:
         # This shows it too, and still does when the rollout's commit is damaged or forgotten.
         is_before_rollout |= _loses_a_generation(version, successor)
         is_landmark = is_before_rollout or version.action in _ROLLOUTS or version.number in points
-        is_overdue = version.erasure_age_s >= forget_due_at(0, keep)
-        if (is_recent or is_landmark) and not is_overdue and imports.admit(version):
+        if (is_recent or is_landmark) and version.number not in overdue and imports.admit(version):
             if is_recent:
                 oldest = version.number
             else:
                 landmarks.append(version.number)
     return History(oldest, tuple(reversed(landmarks)))
+
+
+def _overdue(versions: Sequence[Version], keep: Retention) -> set[int]:
+    """Those that must go early, as they may hold erased rows.
+
+    However late the sweep was, a version stays for most of its days. That does not hold for rows
+    that a rollback has brought back, or it would put their deadline off.
+    """
+    due_s, overdue, youngest_s = forget_due_at(0, keep), set(), math.inf
+    for version, successor in pairwise(versions):
+        has_lived = successor.age_s >= keep.days * DAY_S * _LEAST_LIFE
+        if version.erasure_age_s >= due_s and (has_lived or youngest_s < version.erasure_age_s):
+            overdue.add(version.number)
+        youngest_s = min(youngest_s, version.erasure_age_s)
+    return overdue
 
 
 def _loses_a_generation(version: Version, successor: Version) -> bool:

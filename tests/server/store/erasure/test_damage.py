@@ -9,6 +9,7 @@ from embank_server import StoreError, Table, erase, publish
 from embank_server.store.log.history import Retention
 from embank_server.store.log.rollback import rollback
 from embank_server.store.reader import Store
+from embank_server.store.upkeep.chores import maintain
 from embank_server.store.upkeep.compaction import compact
 from embank_server.store.upkeep.copying import copy
 from embank_server.store.upkeep.pruning import prune
@@ -115,6 +116,34 @@ def test_a_list_is_replaced_by_its_ids(store, tmp_path):
     rollback(store, 1)
     check_all_works(store, tmp_path)
     assert contents(store) == WITHOUT
+
+
+@pytest.mark.parametrize("others", [[*IDS[1:], 999], [*IDS, 999]])
+def test_other_ids_replace_a_list_only_by_force(store, others):
+    erase(store.path, "k*", IDS)
+    store = damage_list(store, copies=2)
+    assert "are not known to be those" in run("erase", store, "k*", *others, "--mend").stderr
+    assert store.head() == 2
+    assert run("erase", store, "k*", *others, "--mend", "--force").exit_code == 0
+    assert (20 in contents(store)["keyed"]) == (20 not in others)
+
+
+@pytest.mark.parametrize("write", ["erasure", "upsert"])
+def test_all_works_after_the_advised_rollback(store, tmp_path, write):
+    copy(store, tmp_path / "backup")
+    version = (
+        erase(store.path, "keyed", [20]) if write == "erasure" else put(store, "keyed", {9: 9})
+    )
+    rollback(store := flip(store, store.layout.commit(version)), 1)
+    expected = WITHOUT if write == "erasure" else FIRST
+    for target in tmp_path / "backup", tmp_path / "new":
+        assert "left out, as they are damaged: 1" in run("copy", store, target).output
+        assert not verify(made := Store(target)).damage
+        assert (contents(made), contents(made, 1)) == (expected, expected)
+    assert "error" not in run("erasures", store).output
+    prune(store)
+    maintain(store)
+    assert contents(store, 1) == expected
 
 
 def test_a_lost_list_closes_the_rows_that_it_may_have_named(store, tmp_path):

@@ -315,6 +315,28 @@ def test_a_restore_from_another_store_honours_the_erasures_of_both(store, tmp_pa
     assert on_disk(store, [1.5, 2.5, 3.5]) == {3.5}
 
 
+def test_a_restore_takes_erasures_over_but_for_other_stores_in_our_own_tables(store, tmp_path):
+    def users():
+        return Table(vectors(1, 2), keys=[1, 2])
+
+    publish(other := tmp_path / "other", {"mon/users": users(), "keyed": users()})
+    erase(other, "*/users", [1])
+    erase(other, "keyed", [10])
+    rollback(store, 3, backup=Store(other))
+    assert 10 in contents(store, 1)["keyed"]
+    publish(store.path, {"tue/users": users()})
+    assert contents(store)["tue/users"] == {2: 2}
+
+
+def test_a_restore_takes_over_a_backups_erasures_but_no_lifted_id(store, tmp_path):
+    erase(store.path, "keyed", [10])
+    copy(store, backup := tmp_path / "backup")
+    erase(store.path, "keyed", [10], lift=True)
+    rollback(store, erase(backup, "keyed", [20]), backup=Store(backup))
+    put(store, "keyed", {10: 1, 20: 2})
+    assert contents(store)["keyed"] == {10: 1, 30: 30}
+
+
 @pytest.mark.parametrize("copy_erases", [False, True])
 def test_a_copy_that_went_its_own_way_brings_no_erased_row_back(store, tmp_path, copy_erases):
     erase(store.path, "keyed", [10])

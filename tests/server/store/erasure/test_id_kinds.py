@@ -5,7 +5,7 @@ import pytest
 from embank_server import StoreError, Table, erase, publish
 from embank_server.store.log.publishing import drop
 from embank_server.store.log.rollback import rollback
-from tests.server.store.contents import contents, vectors
+from tests.server.store.contents import contents, run, vectors
 
 MISSES = "has erased only integer ids, so it would miss their rows"
 
@@ -18,9 +18,9 @@ def test_an_import_that_turns_the_ids_into_strings(store, name):
 
     publish(store.path, {"mon/users": Table(vectors(7, 8), keys=[7, 8])})
     erase(store.path, "*/users", [7])
-    with pytest.raises(StoreError, match=MISSES):
+    with pytest.raises(StoreError, match=MISSES) as refusal:
         import_strings()
-    if name == "mon/users":
+    if "first drop the table" in str(refusal.value):
         drop(store, [name])
     erase(store.path, "*/users" if name == "mon/users" else "tue/*", ["7"], ahead=True)
     for _ in range(2):
@@ -34,6 +34,7 @@ def test_a_rollback_to_a_table_that_was_dropped_when_the_ids_were_erased(store):
     erase(store.path, "users", [7], ahead=True)
     with pytest.raises(StoreError, match=MISSES):
         rollback(store, version)
+    assert MISSES in run("rows", store, "users", 7, "--strings", "--version", version).stderr
     erase(store.path, "users", ["7"], ahead=True)
     rollback(store, version)
     assert list(contents(store)["users"].values()) == [8]

@@ -47,6 +47,19 @@ def expired_counts(store):
 
 
 @pytest.mark.parametrize("upkeep", ["prune", "maintain"])
+def test_upkeep_writes_nothing_to_a_backup(store, clocks, tmp_path, upkeep):
+    version = set_expiry(store, "keyed", MONTH_S)
+    copy(store, tmp_path / "backup")
+    clocks.wait(days=40)
+    backup = Store(tmp_path / "backup")
+    assert run(upkeep, backup).exit_code == 0
+    assert backup.head() == version
+    put(store, "keyed", {10: 1})
+    copy(store, backup.path)
+    assert contents(backup) == contents(store)
+
+
+@pytest.mark.parametrize("upkeep", ["prune", "maintain"])
 def test_ids_go_from_a_quiet_store_when_their_time_is_up(store, clocks, upkeep):
     assert run("expire", store, "*", "--after", "30d").stdout == (
         "version 2: expire keyed (after 30d)\n"

@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 
-from embank_server import Table, publish, upsert
+from embank_server import Table, erase, publish, upsert
 from embank_server.store.errors import GenerationMismatch, InvalidInput, VersionPruned
 from embank_server.store.log import rollback as rolling_back
 from embank_server.store.log.history import Retention, read_history
@@ -55,6 +55,14 @@ def test_compaction_changes_no_row_generation_or_time(store, run):
     assert store.backend.listed_versions() == [4]
     assert contents(store) == expected
     assert run(store) is None
+
+
+def test_empty_upserts_and_swept_erasures_cost_a_table_no_generation(store):
+    version = put(store, "dense", {0: 5})
+    put(store, "keyed", {})
+    erase(store.path, "keyed", [20])
+    compact(store)
+    assert store.state(rollback(store, version - 1)).table("keyed").generation == 1
 
 
 def test_a_full_compaction_takes_patches_in_and_leaves_other_tables_alone(store):

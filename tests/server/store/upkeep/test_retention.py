@@ -69,7 +69,7 @@ def test_both_sides_of_a_rollout_stay():
 def test_overdue_erased_rows_and_surplus_imports_end_a_version_early():
     def imports(*erasure_ages_s):
         return [
-            Version(number, "import", number, 1, {"t": number}, age_s)
+            Version(number, "import", number, 5 * DAY_S, {"t": number}, age_s)
             for number, age_s in enumerate(erasure_ages_s, 1)
         ]
 
