@@ -13,6 +13,7 @@ use tokio::sync::Notify;
 use tokio::task::yield_now;
 
 use crate::batch::Contents;
+use crate::cores::Cores;
 use crate::exchange::Message;
 use crate::hub::now_ns;
 use crate::queue::FairQueue;
@@ -21,6 +22,9 @@ use crate::queue::FairQueue;
 const TASKS_A_TURN: u32 = 1024;
 /// Less work than this is not worth waking another thread for.
 const SLICE_NS: f64 = 300_000.0;
+/// Without half a core to spare, another thread would take its time from other work, which may be
+/// the caller's. That pays only once lookups wait for this long.
+const PATIENCE_NS: i64 = 10_000_000;
 /// After a batch of this many, a thread may go on without its sockets for so long, to answer the
 /// rest. A tiny request costs about as much to refuse as to answer, so a flood is better left unread.
 const LARGE_BATCH: usize = 64;
@@ -72,6 +76,7 @@ pub struct Waiting {
     permits: Vec<Permit>,
     /// What a message has lately taken of a step.
     message_ns: f64,
+    cores: Cores,
 }
 
 pub struct Lane {
@@ -111,9 +116,20 @@ impl Lane {
         self.free_threads().min_by_key(|thread| thread.lookups())
     }
 
-    fn call_for_the_rest(&self, waiting: &Waiting) {
+    /// Whether to wake one more thread, for what a thread that is awake would get to later.
+    fn is_help_worthwhile(&self, waiting: &mut Waiting, caller: &Thread) -> bool {
+        let in_steps = self.threads.len() - self.free_threads().count();
+        let awake = in_steps + usize::from(caller.is_free.load(Relaxed));
+        let backlog_ns = (waiting.queue.len() as f64 * waiting.message_ns) as i64;
+        self.size.blocks
+            || waiting.cores.left_to_us() >= awake as f64 + 0.5
+            || backlog_ns.max(waiting.queue.wait_ns()) > PATIENCE_NS
+    }
+
+    fn call_for_the_rest(&self, waiting: &mut Waiting, caller: &Thread) {
         if waiting.queue.len() > 0 && !waiting.permits.is_empty() {
-            self.least_loaded().inspect(|thread| thread.bell.notify_one());
+            let helper = self.least_loaded().filter(|_| self.is_help_worthwhile(waiting, caller));
+            helper.inspect(|thread| thread.bell.notify_one());
         }
     }
 
@@ -124,7 +140,9 @@ impl Lane {
             return None;
         }
         let slice = (SLICE_NS / waiting.message_ns).max(1.0) as usize;
-        if thread.lookups() > slice {
+        let is_much = waiting.queue.len().max(thread.lookups()) > slice;
+        let is_shared = is_much && self.is_help_worthwhile(&mut waiting, thread);
+        if is_shared && thread.lookups() > slice {
             // A step would keep this thread from reading enough for those that have no callers.
             if let Some(helper) = self.least_loaded().filter(|other| other.lookups() == 0) {
                 helper.bell.notify_one();
@@ -132,7 +150,7 @@ impl Lane {
             }
         }
         // Cores share what waits. A device does best with all of it at once.
-        let parts = if self.size.blocks { 1 } else { self.size.permits };
+        let parts = if is_shared && !self.size.blocks { self.size.permits } else { 1 };
         let most = slice.max(waiting.queue.len().div_ceil(parts));
         let permit = waiting.permits.pop()?;
         if !permit.1.lock().fill(&mut waiting.queue, most, self.size.batch_bytes) {
@@ -140,7 +158,7 @@ impl Lane {
             return None;
         }
         thread.is_free.store(false, Relaxed);
-        self.call_for_the_rest(&waiting);
+        self.call_for_the_rest(&mut waiting, thread);
         Some(permit)
     }
 
@@ -156,7 +174,7 @@ impl Lane {
             waiting.queue.charge(turn.caller, turn.took_ns as f64 / turn.share, turn.handled_bytes);
         }
         waiting.permits.extend(permit);
-        self.call_for_the_rest(&waiting); // This thread has replies to write first.
+        self.call_for_the_rest(&mut waiting, thread); // This thread has replies to write first.
         thread.is_free.store(true, Relaxed);
         (handled, waiting.queue.len() > 0)
     }

@@ -4,6 +4,7 @@
 //! the limits, the token digests and the wording of every refusal; see `transport/interface.py`.
 
 mod batch;
+mod cores;
 mod exchange;
 mod heartbeat;
 mod http2;

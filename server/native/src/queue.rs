@@ -52,6 +52,12 @@ impl FairQueue {
         self.len
     }
 
+    /// The longest that any caller's next message has waited.
+    pub fn wait_ns(&self) -> i64 {
+        let firsts = self.queues.iter().filter_map(|queue| queue.waiting.first_key_value());
+        firsts.map(|(_, first)| first.queued_ns).min().map_or(0, |since| now_ns() - since)
+    }
+
     pub fn push(&mut self, mut message: Message) {
         let caller = message.exchange.caller;
         if self.queues.len() <= caller {

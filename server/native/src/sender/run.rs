@@ -15,6 +15,7 @@ use super::links::Links;
 use super::pieces::Value;
 use super::stream::Streams;
 use super::{Failure, Job, PREFIX_BYTES, Sampling, framed, unary};
+use crate::hub::clock_ns;
 
 /// An open loop that is behind lets answers in after this many requests.
 const DUE_A_TURN: usize = 256;
@@ -174,8 +175,5 @@ impl Run {
 }
 
 fn thread_time_s() -> f64 {
-    let mut time = libc::timespec { tv_sec: 0, tv_nsec: 0 };
-    // SAFETY: the call writes only to `time`.
-    unsafe { libc::clock_gettime(libc::CLOCK_THREAD_CPUTIME_ID, &mut time) };
-    time.tv_sec as f64 + time.tv_nsec as f64 / 1e9
+    clock_ns(libc::CLOCK_THREAD_CPUTIME_ID) as f64 / 1e9
 }
