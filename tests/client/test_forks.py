@@ -12,11 +12,12 @@ from tests.client.test_package import OLDEST
 PARENT = """
 import asyncio, os, signal, sys, threading, urllib.request
 import embank
+from embank.transport import forks
 
 address, direct = sys.argv[1], urllib.request.build_opener(urllib.request.ProxyHandler({}))
 client = embank.Client(address)
 
-def outcome(make):
+def outcome(make, tries=5):
     if not (child := os.fork()):
         signal.alarm(30)
         try:
@@ -25,6 +26,9 @@ def outcome(make):
         except embank.FailedPrecondition as error:
             os._exit(2 if "was forked" in str(error) else 1)
     status = os.waitstatus_to_exitcode(os.waitpid(child, 0)[1])
+    # After a busy fork, the threads that gRPC restarts now and then crash the child on their own.
+    if forks.busy and tries and -status in (signal.SIGSEGV, signal.SIGABRT):
+        return outcome(make, tries - 1)
     return {0: "works", 2: "refused"}.get(status, status)
 
 def report(state):

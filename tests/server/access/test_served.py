@@ -94,7 +94,14 @@ def server(start, transport):
 
 @pytest.fixture(params=["guarded", "guarded router, open shard"])
 def guard(request, start, transport):
-    return start(request.param, transport)
+    """All servers read one file, so this one may still have another test's callers."""
+    server = start(request.param, transport)
+    wait_until(lambda: not has_marker(server))
+    return server
+
+
+def has_marker(server):
+    return 'caller="marker"' in server.get("/metrics")
 
 
 @pytest.fixture(params=["guarded", "guarded router, open shard", "open router, guarded shard"])
@@ -105,18 +112,13 @@ def front(request, start, transport):
 @contextmanager
 def changed(folder, guard, *parts):
     """The file has these callers meanwhile. One more caller shows when that has been noticed."""
-
-    def is_known():
-        return 'caller="marker"' in guard.get("/metrics")
-
-    wait_until(lambda: not is_known())
     replace(folder / "access.toml", caller("marker"), *parts)
     try:
-        wait_until(is_known)
+        wait_until(lambda: has_marker(guard))
         yield
     finally:
         replace(folder / "access.toml", ADS, OTHERS)
-        wait_until(lambda: not is_known())
+        wait_until(lambda: not has_marker(guard))
 
 
 def test_a_caller_lists_and_reads_its_own_tables(front):
