@@ -15,7 +15,7 @@ _sym_db = _symbol_database.Default()
 from embank.v1 import tensor_pb2 as embank_dot_v1_dot_tensor__pb2
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x15\x65mbank/v1/table.proto\x12\tembank.v1\x1a\x16\x65mbank/v1/tensor.proto\"\x9a\x02\n\tTableInfo\x12\x0c\n\x04name\x18\x01 \x01(\t\x12$\n\x06\x66ormat\x18\x02 \x01(\x0e\x32\x14.embank.v1.RowFormat\x12\x0b\n\x03\x64im\x18\x03 \x01(\r\x12\x0c\n\x04rows\x18\x04 \x01(\x04\x12\r\n\x05keyed\x18\x05 \x01(\x08\x12\x12\n\ngeneration\x18\x06 \x01(\x04\x12\x12\n\nsize_bytes\x18\x07 \x01(\x04\x12\'\n\tplacement\x18\x08 \x01(\x0e\x32\x14.embank.v1.Placement\x12%\n\nsample_ids\x18\t \x01(\x0b\x32\x11.embank.v1.Tensor\x12\x12\n\npartitions\x18\n \x01(\r\x12\x12\n\nstring_ids\x18\x0b \x01(\x08\x12\x0f\n\x07\x61ny_ids\x18\x0c \x01(\x08\"%\n\x05Share\x12\r\n\x05index\x18\x01 \x01(\r\x12\r\n\x05\x63ount\x18\x02 \x01(\r\"<\n\x11ListTablesRequest\x12\x13\n\x0bmin_version\x18\x01 \x01(\x04\x12\x12\n\nsample_ids\x18\x02 \x01(\r\"\x81\x02\n\x12ListTablesResponse\x12\x0f\n\x07version\x18\x01 \x01(\x04\x12$\n\x06tables\x18\x02 \x03(\x0b\x32\x14.embank.v1.TableInfo\x12\x13\n\x0bis_filtered\x18\x03 \x01(\x08\x12\x1f\n\x05share\x18\x04 \x01(\x0b\x32\x10.embank.v1.Share\x12;\n\x07\x61liases\x18\x05 \x03(\x0b\x32*.embank.v1.ListTablesResponse.AliasesEntry\x12\x11\n\terased_at\x18\x06 \x01(\x04\x1a.\n\x0c\x41liasesEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\t:\x02\x38\x01\"\xc9\x01\n\x0bTableUpsert\x12\r\n\x05table\x18\x01 \x01(\t\x12\x1e\n\x03ids\x18\x02 \x01(\x0b\x32\x11.embank.v1.Tensor\x12\"\n\x07vectors\x18\x03 \x01(\x0b\x32\x11.embank.v1.Tensor\x12%\n\ndelete_ids\x18\x04 \x01(\x0b\x32\x11.embank.v1.Tensor\x12\x1a\n\rif_generation\x18\x05 \x01(\x04H\x00\x88\x01\x01\x12\x12\n\nstring_ids\x18\x06 \x01(\x08\x42\x10\n\x0e_if_generation\"\xc5\x01\n\rUpsertRequest\x12&\n\x06tables\x18\x01 \x03(\x0b\x32\x16.embank.v1.TableUpsert\x12\x38\n\x08metadata\x18\x02 \x03(\x0b\x32&.embank.v1.UpsertRequest.MetadataEntry\x12!\n\x06source\x18\x03 \x01(\x0b\x32\x11.embank.v1.Source\x1a/\n\rMetadataEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\t:\x02\x38\x01\"&\n\x06Source\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x0e\n\x06offset\x18\x02 \x01(\x04\"\x14\n\x12ListSourcesRequest\"J\n\x13ListSourcesResponse\x12\x0f\n\x07version\x18\x01 \x01(\x04\x12\"\n\x07sources\x18\x02 \x03(\x0b\x32\x11.embank.v1.Source\"!\n\x0eUpsertResponse\x12\x0f\n\x07version\x18\x01 \x01(\x04\"\xd9\x01\n\x0c\x45raseRequest\x12\x0e\n\x06tables\x18\x01 \x01(\t\x12\x1e\n\x03ids\x18\x02 \x01(\x0b\x32\x11.embank.v1.Tensor\x12\x0c\n\x04lift\x18\x03 \x01(\x08\x12\x37\n\x08metadata\x18\x04 \x03(\x0b\x32%.embank.v1.EraseRequest.MetadataEntry\x12\x12\n\nstring_ids\x18\x05 \x01(\x08\x12\r\n\x05\x61head\x18\x06 \x01(\x08\x1a/\n\rMetadataEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\t:\x02\x38\x01\".\n\rEraseResponse\x12\x0f\n\x07version\x18\x01 \x01(\x04\x12\x0c\n\x04rows\x18\x02 \x01(\x04*g\n\tPlacement\x12\x19\n\x15PLACEMENT_UNSPECIFIED\x10\x00\x12\x11\n\rPLACEMENT_CPU\x10\x01\x12\x11\n\rPLACEMENT_GPU\x10\x02\x12\x19\n\x15PLACEMENT_PINNED_HOST\x10\x03\x42\x30\n\x0cio.embank.v1B\nTableProtoP\x01Z\x12\x65mbank/v1;embankv1b\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x15\x65mbank/v1/table.proto\x12\tembank.v1\x1a\x16\x65mbank/v1/tensor.proto\"\x9a\x02\n\tTableInfo\x12\x0c\n\x04name\x18\x01 \x01(\t\x12$\n\x06\x66ormat\x18\x02 \x01(\x0e\x32\x14.embank.v1.RowFormat\x12\x0b\n\x03\x64im\x18\x03 \x01(\r\x12\x0c\n\x04rows\x18\x04 \x01(\x04\x12\r\n\x05keyed\x18\x05 \x01(\x08\x12\x12\n\ngeneration\x18\x06 \x01(\x04\x12\x12\n\nsize_bytes\x18\x07 \x01(\x04\x12\'\n\tplacement\x18\x08 \x01(\x0e\x32\x14.embank.v1.Placement\x12%\n\nsample_ids\x18\t \x01(\x0b\x32\x11.embank.v1.Tensor\x12\x12\n\npartitions\x18\n \x01(\r\x12\x12\n\nstring_ids\x18\x0b \x01(\x08\x12\x0f\n\x07\x61ny_ids\x18\x0c \x01(\x08\"%\n\x05Share\x12\r\n\x05index\x18\x01 \x01(\r\x12\r\n\x05\x63ount\x18\x02 \x01(\r\"<\n\x11ListTablesRequest\x12\x13\n\x0bmin_version\x18\x01 \x01(\x04\x12\x12\n\nsample_ids\x18\x02 \x01(\r\"\xee\x01\n\x12ListTablesResponse\x12\x0f\n\x07version\x18\x01 \x01(\x04\x12$\n\x06tables\x18\x02 \x03(\x0b\x32\x14.embank.v1.TableInfo\x12\x13\n\x0bis_filtered\x18\x03 \x01(\x08\x12\x1f\n\x05share\x18\x04 \x01(\x0b\x32\x10.embank.v1.Share\x12;\n\x07\x61liases\x18\x05 \x03(\x0b\x32*.embank.v1.ListTablesResponse.AliasesEntry\x1a.\n\x0c\x41liasesEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\t:\x02\x38\x01\"\xc9\x01\n\x0bTableUpsert\x12\r\n\x05table\x18\x01 \x01(\t\x12\x1e\n\x03ids\x18\x02 \x01(\x0b\x32\x11.embank.v1.Tensor\x12\"\n\x07vectors\x18\x03 \x01(\x0b\x32\x11.embank.v1.Tensor\x12%\n\ndelete_ids\x18\x04 \x01(\x0b\x32\x11.embank.v1.Tensor\x12\x1a\n\rif_generation\x18\x05 \x01(\x04H\x00\x88\x01\x01\x12\x12\n\nstring_ids\x18\x06 \x01(\x08\x42\x10\n\x0e_if_generation\"\xc5\x01\n\rUpsertRequest\x12&\n\x06tables\x18\x01 \x03(\x0b\x32\x16.embank.v1.TableUpsert\x12\x38\n\x08metadata\x18\x02 \x03(\x0b\x32&.embank.v1.UpsertRequest.MetadataEntry\x12!\n\x06source\x18\x03 \x01(\x0b\x32\x11.embank.v1.Source\x1a/\n\rMetadataEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\t:\x02\x38\x01\"&\n\x06Source\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x0e\n\x06offset\x18\x02 \x01(\x04\"\x14\n\x12ListSourcesRequest\"J\n\x13ListSourcesResponse\x12\x0f\n\x07version\x18\x01 \x01(\x04\x12\"\n\x07sources\x18\x02 \x03(\x0b\x32\x11.embank.v1.Source\"!\n\x0eUpsertResponse\x12\x0f\n\x07version\x18\x01 \x01(\x04\"\xd9\x01\n\x0c\x45raseRequest\x12\x0e\n\x06tables\x18\x01 \x01(\t\x12\x1e\n\x03ids\x18\x02 \x01(\x0b\x32\x11.embank.v1.Tensor\x12\x0c\n\x04lift\x18\x03 \x01(\x08\x12\x37\n\x08metadata\x18\x04 \x03(\x0b\x32%.embank.v1.EraseRequest.MetadataEntry\x12\x12\n\nstring_ids\x18\x05 \x01(\x08\x12\r\n\x05\x61head\x18\x06 \x01(\x08\x1a/\n\rMetadataEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\t:\x02\x38\x01\".\n\rEraseResponse\x12\x0f\n\x07version\x18\x01 \x01(\x04\x12\x0c\n\x04rows\x18\x02 \x01(\x04*g\n\tPlacement\x12\x19\n\x15PLACEMENT_UNSPECIFIED\x10\x00\x12\x11\n\rPLACEMENT_CPU\x10\x01\x12\x11\n\rPLACEMENT_GPU\x10\x02\x12\x19\n\x15PLACEMENT_PINNED_HOST\x10\x03\x42\x30\n\x0cio.embank.v1B\nTableProtoP\x01Z\x12\x65mbank/v1;embankv1b\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -29,8 +29,8 @@ if not _descriptor._USE_C_DESCRIPTORS:
   _globals['_UPSERTREQUEST_METADATAENTRY']._serialized_options = b'8\001'
   _globals['_ERASEREQUEST_METADATAENTRY']._loaded_options = None
   _globals['_ERASEREQUEST_METADATAENTRY']._serialized_options = b'8\001'
-  _globals['_PLACEMENT']._serialized_start=1551
-  _globals['_PLACEMENT']._serialized_end=1654
+  _globals['_PLACEMENT']._serialized_start=1532
+  _globals['_PLACEMENT']._serialized_end=1635
   _globals['_TABLEINFO']._serialized_start=61
   _globals['_TABLEINFO']._serialized_end=343
   _globals['_SHARE']._serialized_start=345
@@ -38,27 +38,27 @@ if not _descriptor._USE_C_DESCRIPTORS:
   _globals['_LISTTABLESREQUEST']._serialized_start=384
   _globals['_LISTTABLESREQUEST']._serialized_end=444
   _globals['_LISTTABLESRESPONSE']._serialized_start=447
-  _globals['_LISTTABLESRESPONSE']._serialized_end=704
-  _globals['_LISTTABLESRESPONSE_ALIASESENTRY']._serialized_start=658
-  _globals['_LISTTABLESRESPONSE_ALIASESENTRY']._serialized_end=704
-  _globals['_TABLEUPSERT']._serialized_start=707
-  _globals['_TABLEUPSERT']._serialized_end=908
-  _globals['_UPSERTREQUEST']._serialized_start=911
-  _globals['_UPSERTREQUEST']._serialized_end=1108
-  _globals['_UPSERTREQUEST_METADATAENTRY']._serialized_start=1061
-  _globals['_UPSERTREQUEST_METADATAENTRY']._serialized_end=1108
-  _globals['_SOURCE']._serialized_start=1110
-  _globals['_SOURCE']._serialized_end=1148
-  _globals['_LISTSOURCESREQUEST']._serialized_start=1150
-  _globals['_LISTSOURCESREQUEST']._serialized_end=1170
-  _globals['_LISTSOURCESRESPONSE']._serialized_start=1172
-  _globals['_LISTSOURCESRESPONSE']._serialized_end=1246
-  _globals['_UPSERTRESPONSE']._serialized_start=1248
-  _globals['_UPSERTRESPONSE']._serialized_end=1281
-  _globals['_ERASEREQUEST']._serialized_start=1284
-  _globals['_ERASEREQUEST']._serialized_end=1501
-  _globals['_ERASEREQUEST_METADATAENTRY']._serialized_start=1061
-  _globals['_ERASEREQUEST_METADATAENTRY']._serialized_end=1108
-  _globals['_ERASERESPONSE']._serialized_start=1503
-  _globals['_ERASERESPONSE']._serialized_end=1549
+  _globals['_LISTTABLESRESPONSE']._serialized_end=685
+  _globals['_LISTTABLESRESPONSE_ALIASESENTRY']._serialized_start=639
+  _globals['_LISTTABLESRESPONSE_ALIASESENTRY']._serialized_end=685
+  _globals['_TABLEUPSERT']._serialized_start=688
+  _globals['_TABLEUPSERT']._serialized_end=889
+  _globals['_UPSERTREQUEST']._serialized_start=892
+  _globals['_UPSERTREQUEST']._serialized_end=1089
+  _globals['_UPSERTREQUEST_METADATAENTRY']._serialized_start=1042
+  _globals['_UPSERTREQUEST_METADATAENTRY']._serialized_end=1089
+  _globals['_SOURCE']._serialized_start=1091
+  _globals['_SOURCE']._serialized_end=1129
+  _globals['_LISTSOURCESREQUEST']._serialized_start=1131
+  _globals['_LISTSOURCESREQUEST']._serialized_end=1151
+  _globals['_LISTSOURCESRESPONSE']._serialized_start=1153
+  _globals['_LISTSOURCESRESPONSE']._serialized_end=1227
+  _globals['_UPSERTRESPONSE']._serialized_start=1229
+  _globals['_UPSERTRESPONSE']._serialized_end=1262
+  _globals['_ERASEREQUEST']._serialized_start=1265
+  _globals['_ERASEREQUEST']._serialized_end=1482
+  _globals['_ERASEREQUEST_METADATAENTRY']._serialized_start=1042
+  _globals['_ERASEREQUEST_METADATAENTRY']._serialized_end=1089
+  _globals['_ERASERESPONSE']._serialized_start=1484
+  _globals['_ERASERESPONSE']._serialized_end=1530
 # @@protoc_insertion_point(module_scope)

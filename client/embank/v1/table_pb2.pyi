@@ -63,7 +63,7 @@ class ListTablesRequest(_message.Message):
     def __init__(self, min_version: _Optional[int] = ..., sample_ids: _Optional[int] = ...) -> None: ...
 
 class ListTablesResponse(_message.Message):
-    __slots__ = ("version", "tables", "is_filtered", "share", "aliases", "erased_at")
+    __slots__ = ("version", "tables", "is_filtered", "share", "aliases")
     class AliasesEntry(_message.Message):
         __slots__ = ("key", "value")
         KEY_FIELD_NUMBER: _ClassVar[int]
@@ -76,14 +76,12 @@ class ListTablesResponse(_message.Message):
     IS_FILTERED_FIELD_NUMBER: _ClassVar[int]
     SHARE_FIELD_NUMBER: _ClassVar[int]
     ALIASES_FIELD_NUMBER: _ClassVar[int]
-    ERASED_AT_FIELD_NUMBER: _ClassVar[int]
     version: int
     tables: _containers.RepeatedCompositeFieldContainer[TableInfo]
     is_filtered: bool
     share: Share
     aliases: _containers.ScalarMap[str, str]
-    erased_at: int
-    def __init__(self, version: _Optional[int] = ..., tables: _Optional[_Iterable[_Union[TableInfo, _Mapping]]] = ..., is_filtered: bool = ..., share: _Optional[_Union[Share, _Mapping]] = ..., aliases: _Optional[_Mapping[str, str]] = ..., erased_at: _Optional[int] = ...) -> None: ...
+    def __init__(self, version: _Optional[int] = ..., tables: _Optional[_Iterable[_Union[TableInfo, _Mapping]]] = ..., is_filtered: bool = ..., share: _Optional[_Union[Share, _Mapping]] = ..., aliases: _Optional[_Mapping[str, str]] = ...) -> None: ...
 
 class TableUpsert(_message.Message):
     __slots__ = ("table", "ids", "vectors", "delete_ids", "if_generation", "string_ids")

@@ -17,7 +17,6 @@ from embank_server.monitoring.metrics import RouterMetrics
 from embank_server.router.alias_moves import version_told
 from embank_server.router.replies import find_version
 from embank_server.router.shards.channels import Headers
-from embank_server.router.shards.directory import Directory
 from embank_server.router.shards.shard import Reply, Shard
 from embank_server.router.shards.stream_pool import Sent
 
@@ -53,11 +52,9 @@ class FanOut:
 
     A shard may not get there soon: it is loading a large import, or cannot reach the store. Lookups
     that need it then read the version that it has, as a single server would go on serving that one.
-    But it must have taken every erasure that another shard is known to have.
     """
 
-    def __init__(self, directory: Directory, metrics: RouterMetrics) -> None:
-        self._directory = directory
+    def __init__(self, metrics: RouterMetrics) -> None:
         self._metrics = metrics
         self._pin = 0
         self._pinned_until = -math.inf
@@ -72,14 +69,13 @@ class FanOut:
         deadline: float,
     ) -> list[Answer | Refusal]:
         """Sends the questions. If no result is a Refusal, all are of one version."""
-        erased_at = self._directory.erased_at
-        if version and (min_version or (len(questions) == 1 and erased_at <= version)):
+        if version and (min_version or len(questions) == 1):
             return await _ask_all(questions, version, min_version, headers, deadline)
         if version:
-            return await _ask_at_version(questions, version, erased_at, headers, deadline)
+            return await _ask_at_version(questions, version, headers, deadline)
         # A replica that lags then waits, and is overtaken by a hedge.
-        least = max(min_version, erased_at, *(shard.version for shard, _ in questions))
-        if len(questions) == 1 and erased_at <= questions[0].shard.version:
+        least = max(min_version, *(shard.version for shard, _ in questions))
+        if len(questions) == 1:
             return await _ask_all(questions, 0, least, headers, deadline)
         if any(shard.version < self._unreached.get(shard, 0) for shard, _ in questions):
             answers = await self._ask_at_lowest(questions, min_version, headers, deadline)
@@ -88,7 +84,7 @@ class FanOut:
                 patience = partial(self._patience, questions, min_version, deadline)
                 return await self._ask_at_highest(questions, least, headers, deadline, patience)
             except TimeoutError:
-                highest = max(erased_at, *(shard.version for shard, _ in questions))
+                highest = max(shard.version for shard, _ in questions)
                 self._unreached |= {s: highest for s, _ in questions if s.version < highest}
             answers = await self._ask_at_lowest(questions, min_version, headers, deadline)
         return answers or await self._ask_at_highest(questions, least, headers, deadline)
@@ -109,8 +105,7 @@ class FanOut:
         if last.version < max(min_version, 1):
             return None
         self._metrics.shard_holdbacks.values[last.address,] += 1
-        erased_at = max(last.version, self._directory.erased_at)
-        answers = await _ask_all(questions, last.version, erased_at, headers, deadline)
+        answers = await _ask_all(questions, last.version, last.version, headers, deadline)
         return None if _newest_of_expired(answers) else answers
 
     async def _ask_at_highest(
@@ -144,10 +139,10 @@ class FanOut:
 
 
 async def _ask_at_version(
-    questions: Sequence[Question], version: int, erased_at: int, headers: Headers, deadline: float
+    questions: Sequence[Question], version: int, headers: Headers, deadline: float
 ) -> list[Answer | Refusal]:
     """Once one shard has taken a later erasure, all must have it. See `Versions.find`."""
-    erased_at = max(version, erased_at)
+    erased_at = version
     while True:
         answers = await _ask_all(questions, version, erased_at, headers, deadline)
         refusals = (each.metadata for each in answers if isinstance(each, Refusal))

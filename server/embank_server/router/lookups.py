@@ -70,7 +70,7 @@ class RoutedLookups:
         self._directory = directory
         self._calls = calls
         self._limits = calls.limits
-        self._fan_out = FanOut(directory, metrics)
+        self._fan_out = FanOut(metrics)
         self._ways: SchemaCache[Way] = SchemaCache(self._limits.plan_bytes // 2, _size)
         self._local_plans: SchemaCache[LocalPlan] = SchemaCache(self._limits.plan_bytes // 2, _size)
         self._steps = SoloSteps(CpuDevice(), calls.limits, ServerMetrics())

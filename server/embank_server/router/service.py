@@ -144,7 +144,6 @@ class RouterService:
         return ListTablesResponse(
             version=min(versions),
             tables=tables,
-            erased_at=min(each.erased_at for each in listings),
             aliases=merged_aliases(listings, tables),
             is_filtered=not rights.reads_all or any(each.is_filtered for each in listings),
         ).SerializeToString()

@@ -122,9 +122,7 @@ class Tables:
 def describe_tables(
     snapshot: Snapshot, sample_ids: int, rights: Rights, place: tuple[int, int] = (0, 1)
 ) -> bytes:
-    response = pb.ListTablesResponse(
-        version=snapshot.version, is_filtered=not rights.reads_all, erased_at=snapshot.erased_at
-    )
+    response = pb.ListTablesResponse(version=snapshot.version, is_filtered=not rights.reads_all)
     if place[1] > 1:
         response.share.index, response.share.count = place
     catalog = rights.visible(snapshot.catalog)

@@ -145,21 +145,17 @@ def test_a_reply_has_an_erasure_from_all_shards_or_from_none(store, shards, tmp_
 
 
 @pytest.mark.slow
-def test_a_shard_that_lacks_an_erasure_answers_nobody(store, shards, tmp_path):
-    before = publish(store, {"c7": filled(2)})
+def test_a_shard_that_lags_goes_on_beside_erasures_from_other_tables(store, shards, tmp_path):
+    before = publish(store, {"a7": filled(1), "c7": filled(2)})
     copy(Store(store), tmp_path / "copy")
     with (
         serve(tmp_path / "copy", *only("c*")) as lagging,
         route(shards[0], lagging.address) as router,
+        Client(router.address, max_retries=0) as client,
     ):
-        version = erase(store, "c7", [1])
+        version = erase(store, "a7", [1])
         wait_until(lambda: router.metric("embank_shard_version", shard=shards[0]) == version)
-        with Client(router.address, max_retries=0) as client:
-            for options in {"version": before}, {}, {}:
-                with pytest.raises(EmbankError, match=r"was not reached|[Dd]eadline"):
-                    pooled(client, "c7", timeout_s=0.5, **options)
-            copy(Store(store), tmp_path / "copy")
-            assert pooled(client, "c7", version=before) == pooled(client, "c7") == [0, 0]
+        assert pooled(client, "c7") == pooled(client, "c7", version=before) == [2, 2]
 
 
 @pytest.mark.parametrize("stream", [False, True])

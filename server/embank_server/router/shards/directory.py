@@ -27,8 +27,6 @@ class Directory:
         self.shards = shards
         self.tables = TableMap(shards, {}, {}, {})
         self.listed: dict[Shard, dict[str, Listed]] = {shard: {} for shard in shards}
-        self.erased_at = 0  # The version of the last erasure that any shard has listed.
-        self._erased_at = dict.fromkeys(shards, 0)
         self._places = dict.fromkeys(shards, (0, 1))
         self._listed_version = dict.fromkeys(shards, 0)
         self._dropped: dict[tuple[str, Shard], tuple[Listed, float]] = {}
@@ -68,8 +66,6 @@ class Directory:
             tables = before | tables
         self.listed[shard], self._listed_version[shard] = tables, listing.version
         self._listed_aliases[shard] = dict(listing.aliases)
-        self._erased_at[shard] = listing.erased_at
-        self.erased_at = max(self._erased_at.values())
         if tables == before and place == self._places[shard]:
             return False
         self._places[shard] = place
