@@ -127,14 +127,16 @@ def maintain(store: Path, missing_ok: bool) -> None:
     """
     from embank_server.store.backends.opening import open_backend
     from embank_server.store.log.history import is_backup
-    from embank_server.store.upkeep import chores
+    from embank_server.store.upkeep import chores, pruning
 
     if missing_ok and not open_backend(store).newest_version():
         click.echo("there is no store yet")
         return
     opened = open_store(store)
     if is_backup(opened.backend, before := opened.head()):
-        click.echo("this is a copy that nobody has written to, so it is left as it is")
+        if opened.state(before).erasures:
+            pruning.prune(opened)
+        click.echo("this is a copy that nobody has written to, so nothing is committed to it")
         return
     chores.maintain(opened)
     if (version := opened.head()) != before:

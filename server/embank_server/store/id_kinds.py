@@ -5,8 +5,6 @@ from contextlib import suppress
 from dataclasses import replace
 from weakref import WeakKeyDictionary
 
-import numpy as np
-
 from embank_server.store.erasure.erased import Int64s
 from embank_server.store.errors import Damaged, InvalidInput
 from embank_server.store.log.commits import TableEntry
@@ -15,7 +13,6 @@ from embank_server.store.names import matching
 from embank_server.store.reader import State, Store
 
 _SMALL = 2**40  # Of the hashes of strings, one in eight million is smaller.
-_ENOUGH_KEYS = 32  # So many hashes have the same sign once in two billion tables.
 
 # By table and generation, for those whose kind is not recorded.
 _guesses: WeakKeyDictionary[Store, dict[tuple[str, int], bool | None]] = WeakKeyDictionary()
@@ -72,12 +69,9 @@ def _keys_seem_hashes(state: State, entry: TableEntry) -> bool | None:
 
 
 def _seem_hashes(ids: Int64s) -> bool | None:
-    """Hashes are spread over all 64 bits, and integers that people choose seldom are. None if
-    there are too few to tell, or both."""
-    is_small = (ids > -_SMALL) & (ids < _SMALL)
-    if is_small.all() or (len(ids) >= _ENOUGH_KEYS and len(np.unique(ids >= 0)) == 1):
-        return False
-    return None if is_small.any() or len(ids) < _ENOUGH_KEYS else True
+    """Hashes are large, and integers that people choose seldom are. None if there are both."""
+    is_large = (ids <= -_SMALL) | (ids >= _SMALL)
+    return bool(is_large[0]) if is_large.all() == is_large.any() else None
 
 
 def check_erasures_reach(state: State, name: str, strings: bool | None, after: int = 0) -> None:
@@ -87,8 +81,8 @@ def check_erasures_reach(state: State, name: str, strings: bool | None, after: i
     """
     if strings is None:
         return
-    current = state.tables.get(name)
-    if current and current.has_string_ids == strings:
+    has_now = state.tables[name].has_string_ids if name in state.tables else None
+    if has_now == strings:
         after = max(after, state.version)
     lasts = {each.glob: each for each in state.erased(name).lists}
     others = [glob for glob, last in lasts.items() if last.string_ids == (not strings)]
@@ -97,10 +91,11 @@ def check_erasures_reach(state: State, name: str, strings: bool | None, after: i
         if lasts[glob].version > after and (is_alone or len(others) == len(lasts)):
             own, other = ("string", "integer") if strings else ("integer", "string")
             where = "with that glob" if is_alone else f"with a glob of no table of {other} ids"
+            drop = "drop the table, and " if has_now == (not strings) else ""
             raise InvalidInput(
                 f"table {name!r} has {own} ids, and the glob {glob!r} has erased only {other} ids, "
-                f"so it would miss their rows; first {'drop the table, and ' if current else ''}"
-                f"erase them as {own}s, {where} and --ahead"
+                f"so it would miss their rows; first {drop}erase them as {own}s, {where} and "
+                "--ahead"
             )
 
 
@@ -109,5 +104,11 @@ def table_to_read(state: State, name: str) -> TableEntry:
     entry = state.table(state.resolve(name))
     if any(each.version > state.version for each in state.erasures):
         newest = state.store.newest_sound(state.store.head())
-        check_erasures_reach(newest, entry.name, entry.has_string_ids, state.version)
+        try:
+            check_erasures_reach(newest, entry.name, entry.has_string_ids, state.version)
+        except InvalidInput:
+            raise InvalidInput(
+                f"version {state.version} of table {entry.name!r} cannot be read: only ids of the "
+                "other kind (integers or strings) have been erased since, which would miss its rows"
+            ) from None
     return entry

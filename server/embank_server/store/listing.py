@@ -77,9 +77,8 @@ def version_at(store: Store, unix_s: float) -> Header:
         if found in times and (other := last_by(times)):
             skew_s = (times[found] - walls[found]) - (times[other] - walls[other])
             if abs(skew_s) > USUAL_SKEW_S:
-                raise refusal(
-                    f"a clock was wrong: by one, that was version {found}, and by another, {other}"
-                )
+                problem = f"by one, that was version {found}, and by another, {other}"
+                raise refusal(f"the clocks disagree: {problem}")
     return headers[found]
 
 

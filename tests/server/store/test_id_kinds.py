@@ -72,8 +72,8 @@ def test_an_export_of_string_ids_comes_back_as_such(store, tmp_path):
 @pytest.mark.parametrize(
     ("keys", "first", "wrong", "cause"),
     [
-        (np.empty(0, np.int64), [], ["42"], "has integer ids"),
-        (np.empty(0, str), [], [42], "has string ids"),
+        (Hashed([]), [], [42], "has string ids"),
+        (np.empty(0, np.int64), ["42"], [42], "has string ids"),
         ([], [2**63 - 1], ["42"], "has integer ids"),
         ([], ["42"], [42], "has string ids"),
     ],
@@ -95,8 +95,7 @@ def test_a_table_that_began_empty_has_one_kind_too(place, keys, first, wrong, ca
     ("keys", "wrong", "cause"),
     [
         ([42, 43], ["42"], "integer"),
-        ([2**60 + n for n in range(32)], ["42"], "integer"),
-        ([str(n) for n in range(50)], [42], "string"),
+        (["42", "43"], [42], "string"),
     ],
 )
 def test_the_keys_tell_the_kind_that_an_earlier_release_did_not_record(place, keys, wrong, cause):

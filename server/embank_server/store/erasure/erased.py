@@ -140,6 +140,11 @@ class Erased:
             hidden[found] |= each.versions[places] > versions[found]
         return hidden
 
+    def has(self, ids: Int64s) -> NDArray[np.bool_]:
+        """Which of the ids were ever erased, even if they have been lifted."""
+        found = (locate(self._read(each).ids, ids)[0] for each in self._known)
+        return reduce(np.logical_or, found, np.zeros(len(ids), bool))
+
     def bans(self, ids: Int64s) -> NDArray[np.bool_]:
         """Which of the ids may not be written."""
         by_glob: dict[str, NDArray[np.bool_]] = {}

@@ -4,7 +4,6 @@ import logging
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack, suppress
 from dataclasses import replace
-from itertools import zip_longest
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -106,6 +105,8 @@ def mend(
     """
     notes, lost_ids = check_metadata(metadata), 0
     ids, strings = _checked(glob, given)
+    if force and not len(ids):
+        raise InvalidInput("--force needs the ids that are to replace the lost ones")
 
     def change(lists: _Lists) -> tuple[Erasure, int]:
         nonlocal lost_ids
@@ -120,44 +121,55 @@ def mend(
             else:
                 lists.own.append(replace(entry, files=(), **lists.stamp))
         lost = [each for each in lists.own if each.is_lost]
-        if lists.own == found and not (lost and (len(ids) or force)):
+        if lists.own == found and not (lost and len(ids)):
             raise InvalidInput(f"no list of ids erased with the glob {glob!r} is damaged")
-        new = ids[~lists.erased().bans(ids)]
-        missing, lost_ids = [] if force else _still_missing(lost, new), 0
-        for entry, rest in zip_longest(lost, missing):
-            at = lists.own.index(entry)
-            lists.own[at : at + 1] = [rest] if rest else []
-            lost_ids += rest.ids if rest else 0
+        # A lift that followed the lost lists stands.
+        later = lists.erased(lists.own.index(lost[-1]) if lost else len(lists.own))
+        new = np.setdiff1d(ids[~lists.erased().bans(ids)], later.listed().ids)
+        if lost and not (force or _are_all(ids, lists, later)):
+            count = sum(each.ids for each in lost)
+            if len(new) + later.has(ids).sum() >= count:
+                raise InvalidInput(
+                    f"{count:,} ids are lost, and the given ones are not known to be those, so "
+                    "nothing was written; give all that the glob has erased and no others, or pass "
+                    "--force if you are sure that none is missing, since its row would come back"
+                )
+            for entry in lost:  # What is given now need not be given again.
+                fewer = max(1, entry.ids - len(new) * entry.ids // count)
+                lists.own[lists.own.index(entry)] = replace(entry, ids=fewer)
+            lost_ids = count - len(new)
+        elif lost:
+            lists.own, lists.digest = [each for each in lists.own if not each.is_lost], None
+            if not len(new):  # A commit records only the globs of which it writes a list.
+                lists.own[-1] = replace(lists.own[-1], digest=None, **lists.stamp)
         lists.erase(new, strings)
         return Erasure("mend", glob, len(new), []), 0
 
     return _commit(store, glob, change, notes, forever), lost_ids
 
 
-def _still_missing(lost: Sequence[ErasureList], given: Int64s) -> list[ErasureList]:
-    """The lost lists, less the ids that are given now, which need not be given again."""
-    count, digests = sum(each.ids for each in lost), [each.digest for each in lost]
-    rest = None if None in digests else (sum(filter(None, digests)) - digest_of(given)) % 2**64
-    if not lost or rest == 0:
-        return []
-    if len(given) >= count:
-        raise InvalidInput(
-            f"{count:,} ids are lost, and the {len(given):,} given ones are not known to be those, "
-            "so nothing was written; give exactly those, or pass --force if you are sure that none "
-            "is missing, since its row would come back"
-        )
-    shares = (max(1, each.ids - len(given) * each.ids // count) for each in lost)
-    digests = [rest, *[0] * (len(lost) - 1)]
-    return [replace(e, ids=n, digest=d) for e, n, d in zip(lost, shares, digests, strict=True)]
+def _are_all(given: Int64s, lists: "_Lists", later: Erased) -> bool:
+    """Whether the sound lists and the `given` ids have all that the glob had before its loss."""
+    listed = lists.erased().listed()
+    listed = listed.pick((listed.lifted == 0) | later.has(listed.ids))  # Or it may be erased again.
+    is_older = listed.versions < min(each.written for each in lists.own if each.is_lost)
+    before, since = listed.ids[is_older], listed.ids[~is_older]
+    # An id that was erased since may or may not have been in a lost list too.
+    guesses = given, np.union1d(given, since), np.setdiff1d(given, since)
+    return any(digest_of(np.union1d(before, each)) == lists.digest for each in guesses)
 
 
 def take_over(store: Store, theirs: State, glob: str, metadata: Metadata) -> None:
-    """Erases the ids that another store has erased with the glob, unless they were lifted here."""
+    """Erases the ids that another store has erased with the glob, unless they were lifted here
+    afterwards."""
     erased = theirs.erased_by([each for each in theirs.erasures if each.glob == glob])
     listed, strings = erased.listed(), erased.lists[-1].string_ids
 
     def unknown_to(ours: Erased) -> Int64s:
-        return np.setdiff1d(listed.ids[listed.lifted == 0], ours.listed().ids)
+        own, is_new = ours.listed(), listed.lifted == 0
+        found, places = locate(own.ids, listed.ids)
+        is_new[found] &= (own.lifted[places] == 1) & (own.times_ms[places] < listed.times_ms[found])
+        return listed.pick(is_new).ids
 
     def change(lists: _Lists) -> tuple[Erasure, int]:
         lists.erase(new := unknown_to(lists.erased()), strings)
@@ -242,10 +254,13 @@ class _Lists:
         self._commit, self._glob, self._draft = commit, glob, draft
         self._caller = self.own[0].caller if self.own else caller
         self._strings = self.own[-1].string_ids if self.own else None
+        # It stands still while a list is lost. None if it has yet to be worked out.
+        self.digest = self.own[-1].digest if self.own else 0
         self._drafted: dict[ErasureList, IdList] = {}
 
-    def erased(self) -> Erased:
-        return Erased(self.own, self._read)
+    def erased(self, first: int = 0) -> Erased:
+        """By its lists from the `first` on."""
+        return Erased(self.own[first:], self._read)
 
     def _read(self, entry: ErasureList) -> IdList:
         return self._drafted.get(entry) or self.state.id_list(entry)
@@ -253,6 +268,9 @@ class _Lists:
     def erase(self, ids: Int64s, strings: bool | None) -> None:
         if len(ids):
             self._strings = strings if not self.own or self._strings == strings else None
+        if not any(each.is_lost for each in self.own):
+            known = digest_of(self.erased().listed().ids) if self.digest is None else self.digest
+            self.digest = (known + digest_of(ids[~self.erased().has(ids)])) % 2**64
         columns = self._commit.version, int(self._commit.time * 1000), 0
         self.add(IdList(ids, *(np.full_like(ids, value) for value in columns)))
 
@@ -269,12 +287,13 @@ class _Lists:
         entry = ErasureList(
             self._glob, count, newest, **self.stamp, caller=self._caller, string_ids=self._strings
         )
+        entry = replace(entry, digest=self.digest)
         if count <= INLINE_IDS:
             return replace(entry, inline=tuple(tuple(column.tolist()) for column in listed))
         if self._draft is None:
             raise _NeedsDraft
         files = tuple(write_list(self._draft, listed) for _ in range(2))
-        entry = replace(entry, files=files, digest=digest_of(listed.ids))
+        entry = replace(entry, files=files)
         self._drafted[entry] = listed
         return entry
 

@@ -140,7 +140,7 @@ class ErasureList:
     inline: tuple[tuple[int, ...], ...] = ()  # The columns of an `IdList`.
     caller: str | None = None  # Who first used the glob.
     string_ids: bool | None = None  # The kind of all ids that the glob had erased by then, if one.
-    digest: int | None = None  # Of the ids in its files, by which they are known if those are lost.
+    digest: int | None = None  # Of all ids that the glob had listed by then, for mending.
 
     @property
     def is_lost(self) -> bool:

@@ -8,7 +8,7 @@ from numpy.typing import NDArray
 
 from embank.inputs.ids import ids_of_one_kind
 from embank_server.store.errors import GenerationMismatch, InvalidInput
-from embank_server.store.id_kinds import check_id_kind, is_blank
+from embank_server.store.id_kinds import check_erasures_reach, check_id_kind, is_blank
 from embank_server.store.log.changes import Change
 from embank_server.store.log.commits import TableEntry
 from embank_server.store.reader import State
@@ -33,9 +33,14 @@ def encode_edits(edits: Mapping[str, Edit], state: State) -> dict[str, Change]:
 
 def first_kinds(edits: Mapping[str, Edit], state: State) -> dict[str, bool]:
     """For each blank table that sound `edits` write to, whether its ids are strings."""
-    blank = (name for name, edit in edits.items() if edit.ids is not None)
-    given = {n: ids_of_one_kind(edits[n].ids) for n in blank if is_blank(state, state.table(n))}
-    return {name: strings for name, (ids, strings) in given.items() if len(ids)}
+    kinds = {}
+    for name, edit in edits.items():
+        if edit.ids is not None and is_blank(state, state.table(name)):
+            ids, strings = ids_of_one_kind(edit.ids)
+            if len(ids):
+                check_erasures_reach(state, name, strings)
+                kinds[name] = strings
+    return kinds
 
 
 def check_generation(state: State, name: str, expected: int | None) -> None:

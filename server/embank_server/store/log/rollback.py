@@ -159,14 +159,17 @@ def _take_over_erasures(
             with suppress(Damaged, VersionPruned):
                 own.update(store.state_at(store.header(earlier)).tables)
     for glob in sorted(globs):
-        if shared := matching(own, glob):
-            logger.warning(
-                "%s has erased ids with the glob %r. It matches this store's own table %r, so it "
-                "is not taken over; erase those ids here too",
-                *(theirs.store.path, glob, min(shared)),
-            )
-        else:
-            take_over(store, theirs, glob, notes)
+        problem = "it matches a table of this store's own"
+        if not matching(own, glob):
+            try:
+                take_over(store, theirs, glob, notes)
+                continue
+            except Damaged as error:  # The restore stands.
+                problem = str(error)
+        logger.warning(
+            "the erasures of %s with the glob %r are not taken over (%s); erase those ids here too",
+            *(theirs.store.path, glob, problem),
+        )
 
 
 @contextmanager

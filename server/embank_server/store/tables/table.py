@@ -8,7 +8,6 @@ from typing import Any, Literal
 import numpy as np
 from numpy.typing import NDArray
 
-from embank.inputs.arrays import as_array
 from embank.inputs.ids import ids_of_one_kind
 from embank_kernels.formats import RowFormat, row_format
 from embank_server.store.errors import InvalidInput
@@ -83,15 +82,12 @@ def to_source(name: str, table: Table, replaced: TableEntry | None = None) -> Ro
 
 
 def _keys(name: str, given: Any) -> tuple[NDArray[np.int64] | None, bool | None]:
-    """And whether they are strings, which an empty list does not tell, but its dtype may."""
+    """And whether they are strings, which an empty list does not tell."""
     if given is None:
         return None, None
     with naming_table(name):
         keys, strings = ids_of_one_kind(given, "keys")
-        if not (strings or len(keys)):
-            kind = as_array(given, "keys").dtype.kind if hasattr(given, "dtype") else ""
-            return keys, {"i": False, "u": False, "S": True, "T": True, "U": True}.get(kind)
-    return keys, strings
+    return keys, strings if strings or len(keys) else None
 
 
 def _is_chunked(rows: Any) -> bool:

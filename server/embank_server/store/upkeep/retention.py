@@ -45,13 +45,13 @@ def choose(versions: Sequence[Version], keep: Retention) -> History:
         if successor.age_s >= keep.days * DAY_S:  # The successor's age is how long ago it ended.
             break
         compactions += successor.action == "compact"
-        is_recent = version.number == oldest - 1 and compactions < keep.compactions
+        is_recent = compactions < keep.compactions
         is_before_rollout = successor.action in _ROLLOUTS and successor.number == version.number + 1
         # This shows it too, and still does when the rollout's commit is damaged or forgotten.
         is_before_rollout |= _loses_a_generation(version, successor)
         is_landmark = is_before_rollout or version.action in _ROLLOUTS or version.number in points
         if (is_recent or is_landmark) and version.number not in overdue and imports.admit(version):
-            if is_recent:
+            if is_recent and version.number == oldest - 1:
                 oldest = version.number
             else:
                 landmarks.append(version.number)

@@ -6,7 +6,7 @@ import shlex
 import pytest
 
 from embank_server import StoreError, Table, erase, publish
-from embank_server.store.log.history import Retention
+from embank_server.store.log.history import Retention, read_history
 from embank_server.store.log.rollback import rollback
 from embank_server.store.reader import Store
 from embank_server.store.upkeep.chores import maintain
@@ -22,15 +22,15 @@ WITHOUT = FIRST | {"keyed": {10: 10, 30: 30}}
 KEYED = Table(vectors(10, 20, 30), keys=[10, 20, 30])
 
 
-def flip(store, place):
+def flip(store, place, at=-2):
     data = bytearray(store.backend.read(place))
-    data[-2] ^= 1
+    data[at] ^= 1
     overwrite(place, bytes(data))
     return Store(store.path)
 
 
 def damage_list(store, copies):
-    [entry] = store.state(store.head()).erasures
+    entry, *_ = store.state(store.head()).erasures
     for file in entry.files[:copies]:
         store = flip(store, store.layout.tables / file.name)
     return store
@@ -126,6 +126,35 @@ def test_other_ids_replace_a_list_only_by_force(store, others):
     assert store.head() == 2
     assert run("erase", store, "k*", *others, "--mend", "--force").exit_code == 0
     assert (20 in contents(store)["keyed"]) == (20 not in others)
+
+
+@pytest.mark.parametrize("given", [IDS, IDS[1:]])
+def test_mending_leaves_a_later_lift_standing(store, given):
+    erase(store.path, "k*", IDS)
+    erase(store.path, "k*", [20], lift=True)
+    put(store, "keyed", {20: 5})
+    store = damage_list(store, copies=2)
+    assert "lost" not in run("erase", store, "k*", *given, "--mend").output
+    assert (contents(store)["keyed"][20], contents(store, 1)) == (5, WITHOUT)
+
+
+@pytest.mark.parametrize("meanwhile", [[100], [999], [100, 999]])
+def test_ids_that_were_erased_while_a_list_was_lost_do_not_hinder_its_mending(store, meanwhile):
+    erase(store.path, "k*", IDS)
+    store = damage_list(store, copies=2)
+    assert "is lost" in run("erase", store, "k*", *meanwhile, "--mend").output
+    assert "lost" not in run("erase", store, "k*", *IDS, "--mend").output
+    assert contents(store) == WITHOUT
+
+
+def test_a_damaged_old_commit_costs_no_other_version(store):
+    for number in range(6):
+        last = put(store, "keyed", {10: number})
+    compact(store)
+    store = flip(store, store.layout.commit(last), at=20)
+    for _ in range(2):
+        prune(store)
+    assert read_history(store.backend).versions(store.head()) == [*range(1, last), last + 1]
 
 
 @pytest.mark.parametrize("write", ["erasure", "upsert"])

@@ -335,6 +335,10 @@ def test_a_restore_takes_over_a_backups_erasures_but_no_lifted_id(store, tmp_pat
     rollback(store, erase(backup, "keyed", [20]), backup=Store(backup))
     put(store, "keyed", {10: 1, 20: 2})
     assert contents(store)["keyed"] == {10: 1, 30: 30}
+    erase(backup, "keyed", [10], lift=True)
+    rollback(store, erase(backup, "keyed", [10]), backup=Store(backup))
+    put(store, "keyed", {10: 1})
+    assert contents(store)["keyed"] == {30: 30}
 
 
 @pytest.mark.parametrize("copy_erases", [False, True])

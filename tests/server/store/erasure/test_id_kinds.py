@@ -5,7 +5,7 @@ import pytest
 from embank_server import StoreError, Table, erase, publish
 from embank_server.store.log.publishing import drop
 from embank_server.store.log.rollback import rollback
-from tests.server.store.contents import contents, run, vectors
+from tests.server.store.contents import contents, put, run, vectors
 
 MISSES = "has erased only integer ids, so it would miss their rows"
 
@@ -34,7 +34,19 @@ def test_a_rollback_to_a_table_that_was_dropped_when_the_ids_were_erased(store):
     erase(store.path, "users", [7], ahead=True)
     with pytest.raises(StoreError, match=MISSES):
         rollback(store, version)
-    assert MISSES in run("rows", store, "users", 7, "--strings", "--version", version).stderr
+    assert (
+        "cannot be read" in run("rows", store, "users", 7, "--strings", "--version", version).stderr
+    )
     erase(store.path, "users", ["7"], ahead=True)
     rollback(store, version)
     assert list(contents(store)["users"].values()) == [8]
+
+
+def test_the_first_write_to_a_table_that_was_published_empty(store):
+    erase(store.path, "*/users", [7], ahead=True)
+    publish(store.path, {"tue/users": Table(vectors(), keys=[])})
+    with pytest.raises(StoreError, match=f"{MISSES}; first erase"):
+        put(store, "tue/users", {"7": 7, "8": 8})
+    erase(store.path, "*/users", ["7"])
+    put(store, "tue/users", {"7": 7, "8": 8})
+    assert list(contents(store)["tue/users"].values()) == [8]

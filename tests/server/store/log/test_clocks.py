@@ -143,7 +143,7 @@ def test_a_wrong_clock_after_a_quiet_spell_is_found_out(store, clocks, days, is_
             stamp(store, version)
     clocks.wait(seconds=3600)
     refused = run(store, "rollback", "--at", "2h" if days < 0 else "30m")
-    assert "a clock was wrong: by one, that was version" in refused.stderr
+    assert "the clocks disagree: by one, that was version" in refused.stderr
     assert run(store, "rows", "dense", "0", "--at", "5d").stdout.startswith("0: 0.0")
 
 
