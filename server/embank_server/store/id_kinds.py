@@ -6,7 +6,7 @@ from dataclasses import replace
 from weakref import WeakKeyDictionary
 
 from embank_server.store.erasure.erased import Int64s
-from embank_server.store.errors import Damaged, InvalidInput
+from embank_server.store.errors import Damaged, InvalidInput, VersionPruned
 from embank_server.store.log.commits import TableEntry
 from embank_server.store.log.transaction import Transaction
 from embank_server.store.names import matching
@@ -60,7 +60,7 @@ def _keys_seem_hashes(state: State, entry: TableEntry) -> bool | None:
     """For a table from an earlier release, which did not always record the kind."""
     known, table = _guesses.setdefault(state.store, {}), (entry.name, entry.generation)
     if table not in known:
-        with suppress(Damaged):  # An erasure must get through a damaged store.
+        with suppress(Damaged, VersionPruned):  # An erasure must get through a damaged store.
             for _, keys in state.read_table(entry.name).chunks:
                 if keys is not None and len(keys):
                     known[table] = _seem_hashes(keys)

@@ -35,9 +35,9 @@ def first_kinds(edits: Mapping[str, Edit], state: State) -> dict[str, bool]:
     """For each blank table that sound `edits` write to, whether its ids are strings."""
     kinds = {}
     for name, edit in edits.items():
-        if edit.ids is not None and is_blank(state, state.table(name)):
+        if (entry := state.table(name)).has_string_ids is None and edit.ids is not None:
             ids, strings = ids_of_one_kind(edit.ids)
-            if len(ids):
+            if len(ids) and is_blank(state, entry):
                 check_erasures_reach(state, name, strings)
                 kinds[name] = strings
     return kinds

@@ -2,12 +2,14 @@
 
 import shutil
 from pathlib import Path
+from unittest.mock import Mock
 
 import numpy as np
 import pytest
 
 from embank import Client, NotFound
 from embank_server import Table, erase, publish, upsert
+from embank_server.store.erasure.sweeper import Sweeper
 from embank_server.store.errors import OutOfSpace
 from embank_server.store.expiry import expiring
 from embank_server.store.expiry.expiring import set_expiry
@@ -57,6 +59,19 @@ def test_upkeep_writes_nothing_to_a_backup(store, clocks, tmp_path, upkeep):
     put(store, "keyed", {10: 1})
     copy(store, backup.path)
     assert contents(backup) == contents(store)
+
+
+def test_a_server_starts_upkeep_in_a_copy_only_after_its_first_commit(store, clocks, tmp_path):
+    set_expiry(store, "keyed", MONTH_S)
+    copy(store, tmp_path / "moved")
+    clocks.wait(days=40)
+    moved, maintenance = Store(tmp_path / "moved"), Mock()
+    sweeper = Sweeper(moved, maintenance)
+    sweeper._look()
+    maintenance.start.assert_not_called()
+    put(moved, "dense", {0: 1})
+    sweeper._look()
+    maintenance.start.assert_called_once()
 
 
 @pytest.mark.parametrize("upkeep", ["prune", "maintain"])
