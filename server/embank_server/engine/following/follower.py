@@ -6,8 +6,9 @@ import logging
 import threading
 import time
 from collections import Counter
-from collections.abc import Callable, Mapping, Sequence
-from contextlib import suppress
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager, nullcontext, suppress
+from dataclasses import replace
 
 from embank_server.engine.devices.device import DeviceError
 from embank_server.engine.following.loader import LOAD_ERRORS, Loader, NewErasures, Outgrown, Tables
@@ -43,7 +44,8 @@ class Follower:
     A compaction changes no answer. Its version is served at once from the tables in memory, and
     upserts keep flowing while the new files are loaded. A table that is unloadable is tried again
     in the same way. It becomes so when its file changes, or with `skip_unloadable`, when it fails
-    to load; without that, such a table holds its version back. Erasures apply even then.
+    to load; without that, such a table holds its version back. Erasures apply even then, and while
+    an import loads. The commits that they have overtaken are served without their rows.
     """
 
     def __init__(
@@ -91,7 +93,7 @@ class Follower:
         self._load_head()
         self._follow()
         if self._versions.obstacle is not None:
-            self._erase_ahead()
+            self._erase_ahead(self._head)
 
     def _load_head(self) -> None:
         # With no later erasure applied: the upserts before that would bring its rows back.
@@ -152,7 +154,7 @@ class Follower:
 
     def _catch_up(self) -> None:
         if self._versions.obstacle is not None:
-            self._erase_ahead()
+            self._erase_ahead(self._head)
             self._load_head()
             self._versions.obstacle = None
             log.info("recovered; serving version %d", self._head)
@@ -162,15 +164,18 @@ class Follower:
             self._withdraw_changed_files()
             commit = self._store.commit(version)
             self._store.lineage.witness(version, self._store.backend.recheck_s)
+            ahead = self._erasures if version < self._erased_at else ()
             if commit.erasure:
-                self._serve_erasures(self._store.state_at(self._store.header(version)), version)
+                state = self._store.state_at(self._store.header(version))
+                self._serve_erasures(replace(state, later=ahead or state.later), version)
                 self._manifest = self._manifest if isinstance(commit, Upsert) else commit
             elif isinstance(commit, Upsert):
-                self._serve_change(commit, version, self._erased_at)
+                shown = _shown(commit, State(self._store, version, EMPTY, ahead))
+                self._serve_change(shown, version, self._erased_at)
                 for name, change in commit.changes.items() if commit.expired else ():
                     self.expired_ids[name] += len(change.deleted)
             else:
-                self._serve_manifest(State(self._store, version, commit))
+                self._serve_manifest(State(self._store, version, commit, ahead))
             if version < self._head:
                 self._free_memory()
         self._behind_since = None
@@ -205,13 +210,37 @@ class Follower:
             self._versions.forget_earlier_runs()  # A table that failed has ended this run too.
         self._erasures = state.erasures
 
-    def _erase_ahead(self) -> None:
-        """Applies the erasures of later versions, although those versions cannot be loaded."""
+    @contextmanager
+    def _erasing_meanwhile(self) -> Iterator[None]:
+        """Has another thread take erasures while this one loads tables, which can take minutes.
+
+        A shard does not, since a router could then join replies of one version that differ in them.
+        """
+
+        def watch() -> None:
+            while not done.wait(self._store.backend.poll_s):
+                with suppress(StoreError, OSError, DeviceError):  # The follower meets the same.
+                    self._erase_ahead(
+                        self._store.lineage.checked_head(self._store.backend.recheck_s)
+                    )
+
+        done, watcher = threading.Event(), threading.Thread(target=watch, daemon=True)
+        if self._loader.holds_all and self._versions.newest.version:
+            watcher.start()
+        try:
+            yield
+        finally:
+            done.set()
+            if watcher.is_alive():
+                watcher.join()
+
+    def _erase_ahead(self, head: int) -> None:
+        """Applies the erasures of later versions, although those versions are not loaded."""
         version = self._versions.newest.version
         with suppress(StoreError):  # Loading the head meets the same, and reports it.
-            erasures = self._store.newest_erasures(self._head)
+            erasures = self._store.newest_erasures(head)
             if erasures and erasures != self._erasures:
-                self._serve_erasures(State(self._store, self._head, EMPTY, erasures), version)
+                self._serve_erasures(State(self._store, head, EMPTY, erasures), version)
 
     def _serve_manifest(self, state: State) -> None:
         def lasts(entry: TableEntry) -> bool:
@@ -233,8 +262,17 @@ class Follower:
         """Loads all that is neither `kept` nor known to be `unloadable`."""
         names, failures = self._loader.selected(state) - kept.keys() - unloadable.keys(), Failures()
         current = self._versions.newest.tables
-        loaded = self._loader.load(state, names, current, self._noting(failures))
+        with self._erasing_meanwhile() if names else nullcontext():
+            loaded = self._loader.load(state, names, current, self._noting(failures))
         self._store.lineage.check()
+        if self._erased_at > (since := _last_erasure(state)):
+            state, newest = replace(state, later=self._erasures), self._versions.newest
+            loaded |= self._loader.apply(
+                NewErasures.of(state, since), loaded, self._noting(failures)
+            )
+            lost = {name: each for name, each in newest.catalog.unloadable.items() if name in kept}
+            kept = {name: newest.tables[name] for name in kept.keys() - lost.keys()}
+            unloadable = {**unloadable, **lost}
         missed_erasures = _last_erasure(state) != self._erased_at
         self._erased_at = _last_erasure(state)
         self._manifest, self._erasures = state.manifest, state.erasures
@@ -371,6 +409,15 @@ class Follower:
 
 def _last_erasure(state: State) -> int:
     return max((each.version for each in state.erasures), default=0)
+
+
+def _shown(commit: Upsert, later: State) -> Upsert:
+    """Without the rows that the `later` erasures hide."""
+    if not later.erasures:
+        return commit
+    own = commit.changes.items()
+    changes = {name: later.erased(name).hide_in(each, commit.version) for name, each in own}
+    return replace(commit, changes=changes)
 
 
 def _any_replaced(tables: Tables, before: Tables) -> bool:

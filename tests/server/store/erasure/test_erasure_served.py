@@ -18,6 +18,7 @@ from embank import (
     hash_id,
 )
 from embank_server import Table, erase, publish
+from embank_server.engine.following.loader import Loader
 from embank_server.store.log.history import DAY_S, Retention
 from embank_server.store.log.rollback import rollback
 from embank_server.store.log.transaction import transact
@@ -104,6 +105,44 @@ def test_a_row_that_is_written_and_erased_while_a_server_starts_is_not_served(pl
 
     publish(place, {"t": Table(vectors(1), keys=[1])})
     assert Following(place, meanwhile, after_looks).contents({"t": [1, 7]}) == {"t": {1: 1}}
+
+
+def test_an_erasure_does_not_wait_for_an_import_to_load(place, monkeypatch):
+    """What comes between the two must not bring the row back, at any version."""
+
+    def users(*numbers):
+        return Table(vectors(*numbers), keys=[7, 8])
+
+    def load_slowly(*arguments):
+        monkeypatch.undo()
+        put(store, "kept", {7: 3, 8: 4})
+        erase(place, "*", [99])
+        publish(place, {"late": users(5, 6)})
+        erase(place, "*", [7])
+        wait_until(lambda: rows_in(versions.newest, {"kept": [7, 8]}) == {"kept": {8: 2}})
+        assert versions.newest.version == 1
+        erase(place, "*", [7], lift=True)
+        put(store, "kept", {7: 9})
+        return load(*arguments)
+
+    def note():
+        advance()
+        seen[versions.newest.version] = rows_in(
+            versions.newest, dict.fromkeys(versions.newest.tables, (7, 8))
+        )
+
+    publish(place, {"kept": users(1, 2)})
+    store, following, load, seen = Store(place), Following(place), Loader.load, {}
+    versions, advance = following.versions, following.versions._advance
+    publish(place, {"new": users(1, 2)})
+    monkeypatch.setattr(Loader, "load", load_slowly)
+    versions._advance = note
+    for _ in range(2):
+        following.contents({})
+    assert seen[2] == {"kept": {8: 2}, "new": {8: 2}}
+    assert seen[3] == seen[4] == {"kept": {8: 4}, "new": {8: 2}}
+    assert seen[5] == seen[6] == seen[7] == {"kept": {8: 4}, "new": {8: 2}, "late": {8: 6}}
+    assert seen[8]["kept"] == {7: 9, 8: 4}
 
 
 def test_a_server_that_cannot_read_a_list_stops_serving_its_tables(tmp_path):
