@@ -37,6 +37,16 @@ def check_id_kind(state: State, entry: TableEntry, ids: Int64s, strings: bool) -
     )
 
 
+def check_miss(state: State, entry: TableEntry) -> None:
+    """For an erasure that hits no row of a table of unrecorded kind: it may have the wrong one."""
+    if not is_blank(state, entry) and _keys_seem_hashes(state, entry) is not False:
+        raise InvalidInput(
+            f"no row has these ids, and table {entry.name!r} does not record whether its ids are "
+            "integers or strings, so nothing was erased; if they are of its kind, pass --ahead "
+            "(ahead=True in Python), or import the table again"
+        )
+
+
 def is_blank(state: State, entry: TableEntry) -> bool:
     """Whether the table has neither keys nor a kind of ids, so that its first write decides."""
     if entry.has_string_ids is not None or entry.rows:

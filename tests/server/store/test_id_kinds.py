@@ -104,3 +104,12 @@ def test_the_keys_tell_the_kind_that_an_earlier_release_did_not_record(place, ke
     with pytest.raises(StoreError, match=f"'users' seems to have {cause} ids"):
         erase(place, "users", wrong)
     assert erase(place, "users", keys[:1]).rows == 1
+
+
+def test_an_erasure_that_misses_a_table_of_unrecorded_kind_is_refused(place):
+    source = to_source("users", Table(vectors(1, 2), keys=[2**60, 2**61]))
+    publish_rows(place, {"users": replace(source, string_ids=None)})
+    with pytest.raises(StoreError, match="no row has these ids, and table 'users' does not record"):
+        erase(place, "users", [str(2**60)])
+    assert [erase(place, "users", [2**60]).rows for _ in range(2)] == [1, 0]
+    assert erase(place, "users", [2**62], ahead=True).rows == 0

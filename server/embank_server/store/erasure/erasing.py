@@ -25,7 +25,7 @@ from embank_server.store.erasure.erased import (
 from embank_server.store.erasure.hits import InMemory, count_rows
 from embank_server.store.errors import Damaged, InvalidInput, StoreError, VersionPruned
 from embank_server.store.files import forever
-from embank_server.store.id_kinds import check_id_kind
+from embank_server.store.id_kinds import check_id_kind, check_miss
 from embank_server.store.log.commits import Erasure, ErasureList, Metadata, TableEntry
 from embank_server.store.log.transaction import Transaction, transact
 from embank_server.store.names import CALLER_KEY, check_glob, check_metadata, matches, matching
@@ -91,6 +91,9 @@ def erase(
 
     tables = check(before := _newest(store))
     hits = {} if asked.lift else count_rows(before, tables, ids, in_memory)
+    for entry in () if hits or asked.lift or asked.ahead else tables:
+        if entry.has_string_ids is None and not before.erased(entry.name).bans(ids).all():
+            check_miss(before, entry)
     return embank.Erasure(_commit(store, glob, change, notes, wait), sum(hits.values()))
 
 
@@ -162,7 +165,11 @@ def _are_all(given: Int64s, lists: "_Lists", later: Erased) -> bool:
 def take_over(store: Store, theirs: State, glob: str, metadata: Metadata) -> None:
     """Erases the ids that another store has erased with the glob, unless they were lifted here
     afterwards."""
-    erased = theirs.erased_by([each for each in theirs.erasures if each.glob == glob])
+
+    def with_glob(state: State) -> Erased:
+        return state.erased_by([each for each in state.erasures if each.glob == glob])
+
+    erased = with_glob(theirs)
     listed, strings = erased.listed(), erased.lists[-1].string_ids
 
     def unknown_to(ours: Erased) -> Int64s:
@@ -175,8 +182,7 @@ def take_over(store: Store, theirs: State, glob: str, metadata: Metadata) -> Non
         lists.erase(new := unknown_to(lists.erased()), strings)
         return Erasure("erase", glob, len(new), []), 0
 
-    now = _newest(store)
-    if len(unknown_to(now.erased_by([each for each in now.erasures if each.glob == glob]))):
+    if len(unknown_to(with_glob(_newest(store)))):
         _commit(store, glob, change, metadata, forever)
 
 
@@ -285,9 +291,14 @@ class _Lists:
     def written(self, listed: IdList) -> ErasureList:
         count, newest = len(listed.ids), int(listed.versions.max())
         entry = ErasureList(
-            self._glob, count, newest, **self.stamp, caller=self._caller, string_ids=self._strings
+            self._glob,
+            count,
+            newest,
+            **self.stamp,
+            caller=self._caller,
+            string_ids=self._strings,
+            digest=self.digest,
         )
-        entry = replace(entry, digest=self.digest)
         if count <= INLINE_IDS:
             return replace(entry, inline=tuple(tuple(column.tolist()) for column in listed))
         if self._draft is None:
