@@ -72,7 +72,7 @@ class Model:
         self._newest = {name: np.full(ROWS, DELETED, np.int32) for name in TABLES}
         self._history: deque[tuple[int, dict[str, NDArray[np.int32]]]] = deque(maxlen=300)
         self._committing = asyncio.Lock()
-        self.disturbed_version = 0
+        self.disturbance, self.disturbed_version = "the start", 0
 
     @property
     def version(self) -> int:
@@ -108,11 +108,11 @@ class Model:
         async with self._committing:
             self._record(await client.upsert(written, delete=deleted), changed)
 
-    async def suffer(self, mishap: Callable[[], None]) -> None:
+    async def suffer(self, name: str, disturb: Callable[[], None]) -> None:
         """It may commit, but to none of the model's tables."""
         async with self._committing:
-            self.disturbed_version = self.version
-            await asyncio.to_thread(mishap)
+            self.disturbance, self.disturbed_version = name, self.version
+            await asyncio.to_thread(disturb)
 
     def _record(self, version: int, changed: dict[str, NDArray[np.int32]]) -> None:
         self._newest = self._newest | changed
@@ -148,28 +148,33 @@ class Lookup:
 
 class Soak:
     def __init__(self, server: Server, store: Path, model: Model) -> None:
-        self.counts = Counter[str]()
+        self.counts, self.failures = Counter[str](), Counter[str]()
         self.samples: dict[str, list[float]] = {name: [] for name in MOST_GROWTH}
         self._address, self._store, self._model = server.address, store, model
         self._scene = Scene(server, store, QUEUED_BYTES)
         self._process = psutil.Process(server.process.pid)
         self._clients = {mode: self._connect(mode) for mode in ("unary", "stream")}
 
-    async def run(self, duration_s: float) -> Counter[str]:
-        """Returns the unexpected failures."""
+    async def run(self, duration_s: float) -> None:
         async with self._clients["unary"], self._clients["stream"], asyncio.TaskGroup() as tasks:
             load = Load(concurrency=CALLERS, duration_s=duration_s)
-            lookups = tasks.create_task(Generator(self._look_up, load).run())
+            lookups = tasks.create_task(Generator(self._call, load).run())
             tasks.create_task(self._write(lookups))
             while not (await asyncio.wait([lookups], timeout=1))[0]:
                 self._sample()
-        return lookups.result().errors + self._scene.bystander.failures
+        self.failures += self._scene.bystander.failures
 
     def _connect(self, mode: str) -> AsyncClient:
         return AsyncClient(self._address, max_retries=0, connections=2, stream=mode == "stream")
 
-    async def _look_up(self, _: int) -> None:
+    async def _call(self, _: int) -> None:
         await asyncio.sleep(chance.expovariate(1 / MEAN_PAUSE_S))
+        try:
+            await self._look_up()
+        except EmbankError as error:
+            self.failures[f"{error}, in or after {self._model.disturbance}"] += 1
+
+    async def _look_up(self) -> None:
         mode, lookup, newest = chance.choice(list(self._clients)), Lookup(), self._model.version
         if chance.random() < 0.1:
             await self._give_up(mode, lookup)
@@ -226,10 +231,12 @@ class Soak:
                 await self._model.swap(chance.sample(TABLES[:2], chance.choice([1, 2])))
                 self.counts["swaps"] += 1
             if self.counts["upserts"] % UPSERTS_PER_MISHAP == 0:
-                await self._model.suffer(mishap := next(mishaps))
+                mishap = next(mishaps)
+                await self._model.suffer(mishap.__name__, mishap)
                 self.counts[mishap.__name__.replace("_", " ")] += 1
             if self.counts["upserts"] % UPSERTS_PER_HOG == 0:
-                await self._model.suffer(partial(self._let_in, next(hogs)))
+                hog = next(hogs)
+                await self._model.suffer(hog.__name__, partial(self._let_in, hog))
                 self.counts["hogs"] += 1
 
     def _let_in(self, hog: Callable[[Scene], object]) -> None:
@@ -260,11 +267,11 @@ async def soak(store: Path, minutes: float) -> bool:
     limits = "--max-queued-bytes", QUEUED_BYTES, "--max-stream-stall-s", 3
     with serve(store, *flags, *limits) as server:
         run = Soak(server, store, model)
-        failures = await run.run(60 * minutes)
+        await run.run(60 * minutes)
     run.counts["compactions"] = server.log().count("(compact)")
-    counts = [*sorted(run.counts.items()), *((f"**{code}**", n) for code, n in failures.items())]
+    counts = [*sorted(run.counts.items()), *((f"**{why}**", n) for why, n in run.failures.items())]
     print_table((f"in {minutes:g} minutes", "count"), ((name, f"{n:,}") for name, n in counts))
-    rows, passed = [], not failures
+    rows, passed = [], not run.failures
     for name, samples in run.samples.items():
         quarters = [statistics.median(part) for part in np.array_split(samples, 4)]
         met = quarters[3] - quarters[1] <= MOST_GROWTH[name]
