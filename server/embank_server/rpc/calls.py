@@ -1,12 +1,12 @@
 """A request that is answered from the event loop, from its arrival to its reply."""
 
 import asyncio
-import contextlib
 import math
-from collections.abc import Callable, Coroutine, Iterator, Sequence
+from collections.abc import Callable, Coroutine, Sequence
 from concurrent.futures import Future
+from contextlib import AbstractAsyncContextManager
 from time import monotonic, monotonic_ns
-from typing import Any, TypeVar
+from typing import Any, TypeVar, get_args
 
 from embank.protobuf.wire import field_header
 from embank.v1.lookup_pb2 import LookupStreamResponse, TaggedResponse
@@ -19,8 +19,9 @@ from embank_server.lookup.errors import reply_too_large
 from embank_server.lookup.records import Request
 from embank_server.monitoring.metrics import CallMetrics
 from embank_server.rpc.status import CODES, as_refusal, error_message, status_of
+from embank_server.rpc.waiting import Wait, WaitingRoom
 from embank_server.transport import interface
-from embank_server.transport.interface import Message, Part, Wait
+from embank_server.transport.interface import Message, Part
 
 Result = TypeVar("Result")
 Reply = Sequence[Any]  # The buffers of a reply, or the whole message as bytes.
@@ -45,6 +46,9 @@ class Calls:
         self.usage = Usage()
         self.on_fatal = on_fatal
         self.running: dict[int, set[asyncio.Task[Any]]] = {}  # By the transport's id of a call.
+        self.waiting_rooms = {
+            among: WaitingRoom(among, limits, callers.shares) for among in get_args(Wait)
+        }
         self._metrics = metrics
 
     def on_gone(self, call_id: int) -> None:
@@ -115,15 +119,9 @@ class Call:
             raise no_room("bytes")
         self._charged_bytes += size_bytes
 
-    @contextlib.contextmanager
-    def waiting(self, among: Wait) -> Iterator[None]:
+    def waiting(self, among: Wait) -> AbstractAsyncContextManager[None]:
         """For a call that waits for a version, or for the store's lock."""
-        if refusal := self.message.begin_wait(among, self._charged_bytes):
-            raise no_room(refusal)
-        try:
-            yield
-        finally:
-            self.message.end_wait()
+        return self.calls.waiting_rooms[among].holding(self.message, self._charged_bytes)
 
     def reserve_reply(self, size_bytes: int) -> None:
         if size_bytes > self.calls.limits.max_reply_bytes:

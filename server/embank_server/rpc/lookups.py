@@ -166,7 +166,7 @@ class Lookups:
     async def _wait(self, call: Call, version: int, min_version: int) -> Catalog:
         """Returns the tables that the caller may read."""
         if not (snapshot := self._engine.versions.find(version, min_version)):
-            with call.waiting("waiters"):
+            async with call.waiting("waiters"):
                 snapshot = await self._engine.snapshot(version, min_version, call.remaining_s())
         return call.rights().visible(snapshot.catalog)
 

@@ -40,7 +40,7 @@ class Tables:
         call.charge(parsed_bytes(call.body, pb.ListTablesRequest, limits))
         request = pb.ListTablesRequest.FromString(bytes(call.body))
         if not (snapshot := self._engine.versions.find(0, request.min_version)):
-            with call.waiting("waiters"):
+            async with call.waiting("waiters"):
                 snapshot = await self._engine.snapshot(0, request.min_version, call.remaining_s())
         rights = call.rights()
         tables = [snapshot.tables[name] for name in rights.visible(snapshot.catalog).shapes]
@@ -62,7 +62,7 @@ class Tables:
         call.charge(parsed_bytes(call.body, pb.UpsertRequest, limits))
         decode = partial(_decode_upsert, call.body, call.rights(), limits)
         is_small = len(call.body) <= _INLINE_BYTES
-        with call.waiting("writers"):
+        async with call.waiting("writers"):
             edits, metadata, source = (
                 decode() if is_small else await outcome(self._thread.submit(decode))
             )
@@ -79,7 +79,7 @@ class Tables:
         call.charge(parsed_bytes(call.body, pb.ListSourcesRequest, call.calls.limits))
         pb.ListSourcesRequest.FromString(bytes(call.body))  # Refuses what is no message.
         call.rights().check_upsert([])
-        with call.waiting("writers"):
+        async with call.waiting("writers"):
             version, offsets = await outcome(self._thread.submit(writer.offsets, caller))
         sources = [pb.Source(name=name, offset=offsets[name]) for name in sorted(offsets)]
         reply = pb.ListSourcesResponse(version=version, sources=sources).SerializeToString()
@@ -107,7 +107,7 @@ class Tables:
             )
             return writer.erase(asked, self._engine.versions.newest.held_ids, is_wanted)
 
-        with call.waiting("writers"):
+        async with call.waiting("writers"):
             version = await outcome(self._erasing.submit(commit))
         self._engine.follower.wake()
         return pb.EraseResponse(version=version, rows=version.rows).SerializeToString()

@@ -32,14 +32,10 @@ class _Pools(NamedTuple):
     bytes: Pool
     requests: Pool
     streams: Pool
-    waiters: Pool
-    waiters_bytes: Pool
-    writers: Pool
-    writers_bytes: Pool
 
     @classmethod
     def of(cls, most: Held, shares: Mapping[int, float]) -> "_Pools":
-        return cls(*(Pool(getattr(most, each), shares, "bytes" in each) for each in cls._fields))
+        return cls(*(Pool(getattr(most, each), shares, each == "bytes") for each in cls._fields))
 
 
 class Hub:
@@ -122,7 +118,7 @@ class Message:
     """See `interface.Message`."""
 
     __slots__ = (
-        *("_charge", "_exchange", "_prepaid_bytes", "_reserved", "_slot", "_wait", "body"),
+        *("_charge", "_exchange", "_prepaid_bytes", "_reserved", "_slot", "body"),
         *("call_id", "caller", "deadline_ns", "kind", "offset", "path", "place", "queued_ns"),
         *("read_ns", "tag", "_is_requeued"),
     )
@@ -132,7 +128,6 @@ class Message:
         self._slot = Charge(exchange.pools.requests, exchange.peer, exchange.caller)
         self._charge = Charge(exchange.pools.bytes, exchange.peer, exchange.caller)
         self._reserved = Charge(exchange.pools.bytes, exchange.peer, exchange.caller)
-        self._wait: list[Charge] = []
         self._prepaid_bytes, self._is_requeued = 0, False
         self.body, self.offset, self.place = body, 0, (0, 0)
         self.tag: int | None = None
@@ -178,20 +173,6 @@ class Message:
     def reserve(self, size_bytes: int) -> bool:
         credit_bytes = self._prepaid_bytes if self._is_requeued else 0
         return self._reserved.grow(max(size_bytes - credit_bytes, 0), self._charge.counted)
-
-    def begin_wait(self, among: interface.Wait, size_bytes: int) -> str | None:
-        pools = (getattr(self._exchange.pools, each) for each in (among, f"{among}_bytes"))
-        slot, size = self._wait = [Charge(pool, self.connection_id, self.caller) for pool in pools]
-        if not slot.grow(1):
-            return among
-        if not size.grow(size_bytes):
-            slot.release()
-            return f"{among}' bytes"
-        return None
-
-    def end_wait(self) -> None:
-        while self._wait:
-            self._wait.pop().release()
 
     def split(self, part: interface.Part) -> "Message | str":
         own = memoryview(self.body)[part.start : part.start + part.size_bytes]

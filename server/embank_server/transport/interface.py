@@ -7,7 +7,7 @@ refusals, and enforces them. Times are by `time.monotonic_ns`.
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import dataclass
 from enum import IntEnum
-from typing import Literal, NamedTuple, Protocol
+from typing import NamedTuple, Protocol
 
 import numpy as np
 from numpy.typing import NDArray
@@ -21,7 +21,6 @@ NO_DEADLINE = 2**63 - 1
 
 
 Bytes = bytes | memoryview
-Wait = Literal["waiters", "writers"]
 Headers = Sequence[tuple[str, str]]
 # For one method, what each SHA-256 of a token gets: its caller's number, or a refusal's name. The
 # empty digest stands for no token, and one that is not listed gets "unknown_token". Callers'
@@ -85,11 +84,6 @@ class Held(NamedTuple):
     bytes: int
     requests: int
     streams: int
-    # Calls that wait for a version, and for the store's lock. See `Message.begin_wait`.
-    waiters: int = 0
-    waiters_bytes: int = 0
-    writers: int = 0
-    writers_bytes: int = 0
 
 
 @dataclass(frozen=True)
@@ -171,12 +165,6 @@ class Message(Protocol):
 
     def reserve(self, size_bytes: int) -> bool:
         """Charges this much more, if there is room."""
-
-    def begin_wait(self, among: Wait, size_bytes: int) -> str | None:
-        """Also charges the call to the limits of those that wait, until `end_wait`. Without room,
-        returns the name of the refusal."""
-
-    def end_wait(self) -> None: ...
 
     def split(self, part: Part) -> "Message | str":
         """The part as a message of its own. Without room, the name of the refusal."""

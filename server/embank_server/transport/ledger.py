@@ -7,10 +7,11 @@ whatever its size, and counts for half at most, so that it does not lock others 
 A caller that has a share may never hold more than that many times what is left free, over all its
 connections. So callers that all want more hold in proportion to their shares.
 
-This is grpcio's. The native transport counts in the same way, in `ledger.rs`.
+The native transport counts in the same way, in `ledger.rs`.
 """
 
 import threading
+from collections import Counter
 from collections.abc import Hashable, Mapping
 
 
@@ -22,7 +23,7 @@ class Pool:
         self.shares = shares
         self.lone_fits = lone_fits
         self.counted = self.total = 0
-        self.by_connection: dict[Hashable, int] = {}
+        self.by_connection = Counter[Hashable]()
         self.by_caller: dict[int, int] = {}
         self.lock = threading.Lock()
 

@@ -6,18 +6,14 @@ use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 use parking_lot::Mutex;
 
 /// Something that there is a limited amount of. These are the fields of `interface.Held`.
-#[derive(Clone, Copy)]
+#[derive(Clone, Copy, PartialEq)]
 pub enum Resource {
     Bytes,
     Requests,
     Streams,
-    Waiters,
-    WaitersBytes,
-    Writers,
-    WritersBytes,
 }
 
-const RESOURCES: usize = 7;
+const RESOURCES: usize = 3;
 
 /// An amount of each `Resource`.
 pub type Held = [usize; RESOURCES];
@@ -26,7 +22,7 @@ pub struct Ledger {
     limits: Held,
     held: Mutex<Held>,
     /// Bytes past their connection's share, which `held` leaves out.
-    overdraft: [AtomicUsize; RESOURCES],
+    overdraft: AtomicUsize,
 }
 
 /// One connection's part of a ledger. `held` changes only under the ledger's lock.
@@ -52,12 +48,6 @@ pub struct Charge {
     overdraft: usize,
 }
 
-impl Resource {
-    fn is_bytes(self) -> bool {
-        matches!(self, Self::Bytes | Self::WaitersBytes | Self::WritersBytes)
-    }
-}
-
 impl Ledger {
     pub fn new(limits: Held) -> Arc<Self> {
         Arc::new(Self { limits, held: Mutex::default(), overdraft: Default::default() })
@@ -67,10 +57,9 @@ impl Ledger {
         Arc::new(Account { ledger: self.clone(), held: Default::default(), caller: None })
     }
 
-    /// Bytes, requests and streams.
-    pub fn totals(&self) -> [usize; 3] {
-        let [bytes, requests, streams, ..] = *self.held.lock();
-        [bytes + self.overdraft[Resource::Bytes as usize].load(Relaxed), requests, streams]
+    pub fn totals(&self) -> Held {
+        let [bytes, requests, streams] = *self.held.lock();
+        [bytes + self.overdraft.load(Relaxed), requests, streams]
     }
 }
 
@@ -155,7 +144,7 @@ impl Charge {
         let (limit, total) = (account.ledger.limits[index], held[index]);
         let counted = if amount <= account.room(&held, self.resource) {
             amount
-        } else if total == own && self.resource.is_bytes() {
+        } else if total == own && self.resource == Resource::Bytes {
             (limit / 2).saturating_sub(total).min(amount)
         } else {
             return false;
@@ -169,7 +158,7 @@ impl Charge {
         for counter in self.account.counters(self.resource) {
             counter.fetch_add(counted, Relaxed);
         }
-        self.account.ledger.overdraft[self.resource as usize].fetch_add(amount - counted, Relaxed);
+        self.account.ledger.overdraft.fetch_add(amount - counted, Relaxed);
         self.counted += counted;
         self.overdraft += amount - counted;
     }
@@ -182,7 +171,7 @@ impl Drop for Charge {
         for counter in self.account.counters(self.resource) {
             counter.fetch_sub(self.counted, Relaxed);
         }
-        self.account.ledger.overdraft[self.resource as usize].fetch_sub(self.overdraft, Relaxed);
+        self.account.ledger.overdraft.fetch_sub(self.overdraft, Relaxed);
     }
 }
 
@@ -193,7 +182,7 @@ mod tests {
 
     #[test]
     fn a_connection_never_holds_more_than_is_left_for_others() {
-        let ledger = Ledger::new([1000, 40, 0, 0, 0, 0, 0]);
+        let ledger = Ledger::new([1000, 40, 0]);
         let (greedy, other) = (ledger.open_account(), ledger.open_account());
         let held: Vec<_> = (0..40).map_while(|_| greedy.charge(Requests, 1)).collect();
         assert_eq!(held.len(), 20);

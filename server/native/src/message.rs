@@ -14,7 +14,7 @@ use pyo3::{IntoPyObjectExt, ffi};
 
 use crate::exchange::{Exchange, Message, Part, Role};
 use crate::http2::status::Status;
-use crate::ledger::{Charge, Resource};
+use crate::ledger::Resource;
 
 pub type Shared = Arc<Mutex<Option<Message>>>;
 
@@ -33,7 +33,6 @@ pub struct PyMessage {
     tag: Option<i64>,
     #[pyo3(get)]
     deadline_ns: i64,
-    wait: Mutex<Option<[Charge; 2]>>,
 }
 
 impl PyMessage {
@@ -47,7 +46,6 @@ impl PyMessage {
             offset: message.offset,
             tag: message.tag,
             deadline_ns: message.deadline_ns,
-            wait: Mutex::default(),
             message: Arc::new(Mutex::new(Some(message))),
         }
     }
@@ -96,24 +94,6 @@ impl PyMessage {
 
     fn reserve(&self, size_bytes: usize) -> bool {
         self.message.lock().as_mut().is_some_and(|message| message.hold.grow(size_bytes))
-    }
-
-    fn begin_wait(&self, among: &str, size_bytes: usize) -> Option<String> {
-        let (calls, bytes) = match among {
-            "writers" => (Resource::Writers, Resource::WritersBytes),
-            _ => (Resource::Waiters, Resource::WaitersBytes),
-        };
-        let account = &self.exchange.account;
-        let Some(slot) = account.charge(calls, 1) else { return Some(among.into()) };
-        let Some(size) = account.charge(bytes, size_bytes) else {
-            return Some(format!("{among}' bytes"));
-        };
-        *self.wait.lock() = Some([slot, size]);
-        None
-    }
-
-    fn end_wait(&self) {
-        *self.wait.lock() = None;
     }
 
     fn split<'py>(&self, py: Python<'py>, part: Part) -> PyResult<Bound<'py, PyAny>> {

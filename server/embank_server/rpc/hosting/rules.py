@@ -27,14 +27,10 @@ def rules_of(settings: HostSettings) -> Rules:
     limits = settings.limits
     files = resource.getrlimit(resource.RLIMIT_NOFILE)[0]
     traced = "" if "OTEL_TRACES_SAMPLER" in os.environ else "traceparent"
-    # Calls that can wait for long get a third each, so that the others are still answered.
-    third = max(limits.max_queued_requests // 3, 1), limits.max_queued_bytes // 3
     return Rules(
         methods=list(METHODS.values()),
         request_bytes=limits.max_request_bytes,
-        held=Held(
-            limits.max_queued_bytes, limits.max_queued_requests, limits.max_streams, *third, *third
-        ),
+        held=Held(limits.max_queued_bytes, limits.max_queued_requests, limits.max_streams),
         held_by_health=Held(64 * MIB, 16_384, 0),
         overhead_bytes=1024,
         stream_bytes=limits.stream_bytes,
