@@ -8,6 +8,8 @@ import time
 from pathlib import Path
 
 from embank_server.cli import main
+from embank_server.engine.following.follower import Follower
+from embank_server.engine.following.loader import Loader
 from embank_server.engine.tables.versions import Versions
 from embank_server.lookup.step import Step
 from embank_server.rpc import decoding
@@ -83,6 +85,24 @@ def stuck_compiler():
         return decode(schema, limits)
 
     decoding.decode_schema = slow_decode
+
+
+def stuck_follower():
+    """It loads no table while $STUCK_BY/loading exists, and takes no erasure ahead of one while
+    $STUCK_BY/erasing does."""
+
+    def stick(owner, method, name):
+        work = getattr(owner, method)
+
+        def stuck(*arguments):
+            while Path(os.environ["STUCK_BY"], name).exists():
+                time.sleep(0.01)
+            return work(*arguments)
+
+        setattr(owner, method, stuck)
+
+    stick(Loader, "load", "loading")
+    stick(Follower, "_erase_ahead", "erasing")
 
 
 def early_exit():

@@ -204,7 +204,7 @@ class StageTime(_message.Message):
     def __init__(self, stage: _Optional[str] = ..., seconds: _Optional[float] = ...) -> None: ...
 
 class LookupResponse(_message.Message):
-    __slots__ = ("version", "pooled", "shared_pooled", "sequences", "missing_counts", "stage_times", "scores", "missing_ids")
+    __slots__ = ("version", "pooled", "shared_pooled", "sequences", "missing_counts", "stage_times", "scores", "missing_ids", "erased_at")
     VERSION_FIELD_NUMBER: _ClassVar[int]
     POOLED_FIELD_NUMBER: _ClassVar[int]
     SHARED_POOLED_FIELD_NUMBER: _ClassVar[int]
@@ -213,6 +213,7 @@ class LookupResponse(_message.Message):
     STAGE_TIMES_FIELD_NUMBER: _ClassVar[int]
     SCORES_FIELD_NUMBER: _ClassVar[int]
     MISSING_IDS_FIELD_NUMBER: _ClassVar[int]
+    ERASED_AT_FIELD_NUMBER: _ClassVar[int]
     version: int
     pooled: Pooled
     shared_pooled: Pooled
@@ -221,7 +222,8 @@ class LookupResponse(_message.Message):
     stage_times: _containers.RepeatedCompositeFieldContainer[StageTime]
     scores: Scores
     missing_ids: _containers.RepeatedCompositeFieldContainer[MissingIds]
-    def __init__(self, version: _Optional[int] = ..., pooled: _Optional[_Union[Pooled, _Mapping]] = ..., shared_pooled: _Optional[_Union[Pooled, _Mapping]] = ..., sequences: _Optional[_Iterable[_Union[Sequence, _Mapping]]] = ..., missing_counts: _Optional[_Iterable[int]] = ..., stage_times: _Optional[_Iterable[_Union[StageTime, _Mapping]]] = ..., scores: _Optional[_Union[Scores, _Mapping]] = ..., missing_ids: _Optional[_Iterable[_Union[MissingIds, _Mapping]]] = ...) -> None: ...
+    erased_at: int
+    def __init__(self, version: _Optional[int] = ..., pooled: _Optional[_Union[Pooled, _Mapping]] = ..., shared_pooled: _Optional[_Union[Pooled, _Mapping]] = ..., sequences: _Optional[_Iterable[_Union[Sequence, _Mapping]]] = ..., missing_counts: _Optional[_Iterable[int]] = ..., stage_times: _Optional[_Iterable[_Union[StageTime, _Mapping]]] = ..., scores: _Optional[_Union[Scores, _Mapping]] = ..., missing_ids: _Optional[_Iterable[_Union[MissingIds, _Mapping]]] = ..., erased_at: _Optional[int] = ...) -> None: ...
 
 class TaggedRequest(_message.Message):
     __slots__ = ("tag", "request", "timeout_us")

@@ -60,7 +60,7 @@ def enlist(work: Work, plan: PlanRecord) -> None:
     for request in work.requests[: work.request_count]:
         if request.group == work.group and request.state == State.OK:
             first = work.member_count * width
-            request.tallies = work.tallies[first : first + width]
+            request.tallies, request.erased_at = work.tallies[first : first + width], work.erased_at
             if check_request(request, plan, work.max_ids):
                 work.members[work.member_count] = request
                 work.member_count += 1

@@ -279,6 +279,7 @@ class Request(Record):
     queries: Buffer
     has_seed: bool
     seed: int  # Of stochastic rounding.
+    erased_at: int  # For its reply.
     wants_times: bool
     seconds: Seconds
     tallies: Span[Tally]  # Of a member, in the schema's order.
@@ -348,6 +349,7 @@ class Work(Record):
     # The group in hand.
     group: int
     version: int
+    erased_at: int  # As in a LookupResponse.
     members: Span[Ref[Request]]
     member_count: int
     samples: int  # Of all members.

@@ -138,6 +138,7 @@ class Step:
         """Answers the good requests of one group. If that fails, takes back their replies."""
         work, (plan, snapshot), answered = self.work, way, self.work.answered
         work.group, work.version, work.is_counted = group, snapshot.version, False
+        work.erased_at = snapshot.later_erasure
         try:
             if self.takes_heavy:
                 self._answer_heavy(batch, plan, snapshot)

@@ -15,7 +15,7 @@ from embank.v1.lookup_pb2 import LookupRequest
 from embank_server.errors import Refusal
 from embank_server.monitoring.metrics import RouterMetrics
 from embank_server.router.alias_moves import version_told
-from embank_server.router.replies import find_version
+from embank_server.router.replies import find_versions
 from embank_server.router.shards.channels import Headers
 from embank_server.router.shards.shard import Reply, Shard
 from embank_server.router.shards.stream_pool import Sent
@@ -42,6 +42,7 @@ class Answer(NamedTuple):
     reply: memoryview
     address: int  # Of the reply.
     version: int
+    erased_at: int  # The last erasure after that version which it has taken, or 0.
 
 
 class FanOut:
@@ -52,6 +53,7 @@ class FanOut:
 
     A shard may not get there soon: it is loading a large import, or cannot reach the store. Lookups
     that need it then read the version that it has, as a single server would go on serving that one.
+    Later erasures apply to that version too, so the shards must also agree on the last of those.
     """
 
     def __init__(self, metrics: RouterMetrics) -> None:
@@ -68,11 +70,26 @@ class FanOut:
         headers: Headers,
         deadline: float,
     ) -> list[Answer | Refusal]:
-        """Sends the questions. If no result is a Refusal, all are of one version."""
-        if version and (min_version or len(questions) == 1):
+        """Sends the questions. If no result is a Refusal, all are of one version and have the same
+        erasures."""
+        if version and min_version:
             return await _ask_all(questions, version, min_version, headers, deadline)
-        if version:
-            return await _ask_at_version(questions, version, headers, deadline)
+        while True:
+            if version:
+                answers = await _ask_all(questions, version, 0, headers, deadline)
+            else:
+                answers = await self._ask_at_newest(questions, min_version, headers, deadline)
+            read = [each for each in answers if isinstance(each, Answer)]
+            if len(read) < len(answers) or len(erasures := {e.erased_at for e in read}) == 1:
+                return answers
+            answers = await _ask_all(questions, read[0].version, max(erasures), headers, deadline)
+            # Meanwhile a shard may have taken yet another erasure, or let the version go.
+            if not any(not version or "erased_at" in e.metadata for e in _expired(answers)):
+                return answers
+
+    async def _ask_at_newest(
+        self, questions: Sequence[Question], min_version: int, headers: Headers, deadline: float
+    ) -> list[Answer | Refusal]:
         # A replica that lags then waits, and is overtaken by a hedge.
         least = max(min_version, *(shard.version for shard, _ in questions))
         if len(questions) == 1:
@@ -105,7 +122,7 @@ class FanOut:
         if last.version < max(min_version, 1):
             return None
         self._metrics.shard_holdbacks.values[last.address,] += 1
-        answers = await _ask_all(questions, last.version, last.version, headers, deadline)
+        answers = await _ask_all(questions, last.version, 0, headers, deadline)
         return None if _newest_of_expired(answers) else answers
 
     async def _ask_at_highest(
@@ -138,18 +155,6 @@ class FanOut:
             least, pinned = max(least, newest), False
 
 
-async def _ask_at_version(
-    questions: Sequence[Question], version: int, headers: Headers, deadline: float
-) -> list[Answer | Refusal]:
-    """Once one shard has taken a later erasure, all must have it. See `Versions.find`."""
-    erased_at = version
-    while True:
-        answers = await _ask_all(questions, version, erased_at, headers, deadline)
-        refusals = (each.metadata for each in answers if isinstance(each, Refusal))
-        if not (erased_at := max([0, *(int(str(each.get("erased_at", 0))) for each in refusals)])):
-            return answers
-
-
 def _version_of(answer: Answer | Refusal, least: int) -> int:
     """0 for a refusal, but for a moved alias: the shards have to agree on that as on a reply."""
     if isinstance(answer, Answer):
@@ -157,10 +162,13 @@ def _version_of(answer: Answer | Refusal, least: int) -> int:
     return (told := version_told(answer)) and max(told, least)
 
 
+def _expired(answers: Sequence[Answer | Refusal]) -> list[Refusal]:
+    return [a for a in answers if isinstance(a, Refusal) and a.reason == "VERSION_EXPIRED"]
+
+
 def _newest_of_expired(answers: Sequence[Answer | Refusal]) -> int:
     """The highest version of the shards that no longer have the one asked for, or 0."""
-    expired = [a for a in answers if isinstance(a, Refusal) and a.reason == "VERSION_EXPIRED"]
-    return max([0, *(int(str(each.metadata["version"])) for each in expired)])
+    return max([0, *(int(str(each.metadata["version"])) for each in _expired(answers))])
 
 
 @lru_cache(16)
@@ -197,6 +205,6 @@ def _read(question: Question, reply: Reply | Refusal | None) -> Answer | Refusal
     assert reply is not None
     if isinstance(reply, Refusal):
         return reply
-    address, version = find_version(np.frombuffer(reply, np.uint8), len(reply))
+    address, version, erased_at = find_versions(np.frombuffer(reply, np.uint8), len(reply))
     question.shard.saw(version)
-    return Answer(memoryview(reply), address, version)
+    return Answer(memoryview(reply), address, version, erased_at)

@@ -63,6 +63,7 @@ class Joiner:
             if not _read(join, request, plan, positions):
                 return None
         request.is_tagged, request.tag = tag is not None, tag or 0
+        request.erased_at = answers[0].erased_at
         frame(request, whole, join.version, True)
         message = new_bytes(None, request.reply.size_bytes)
         request.reply.address = address_of(message)

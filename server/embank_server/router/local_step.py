@@ -12,6 +12,7 @@ from embank_server.engine.tables.snapshot import Snapshot
 from embank_server.lookup.plan import Plan
 from embank_server.lookup.request import LoneRequest
 from embank_server.lookup.solo import Question, SoloSteps
+from embank_server.router.fan_out import Answer
 from embank_server.router.fetching import Fetch, Sources
 
 
@@ -19,8 +20,9 @@ class _Fetched(Snapshot):
     """All that a step reads of a snapshot. It is the only version, since the shards have seen to
     the request's wishes."""
 
-    def __init__(self, version: int, catalog: Catalog, descriptors: Span[Descriptor]) -> None:
-        self.version, self.catalog, self.descriptors = version, catalog, descriptors
+    def __init__(self, read: Answer, catalog: Catalog, descriptors: Span[Descriptor]) -> None:
+        self.version, self.erased_at = read.version, read.erased_at
+        self.catalog, self.descriptors = catalog, descriptors
 
     @property
     def newest(self) -> Self:
@@ -41,9 +43,9 @@ class LocalPlan:
         self.strides, self.widest_stride = Span.of(int, strides), max(strides)
 
     def answer(
-        self, steps: SoloSteps, request: LoneRequest, tag: int | None, fetch: Fetch, version: int
+        self, steps: SoloSteps, request: LoneRequest, tag: int | None, fetch: Fetch, read: Answer
     ) -> bytes:
-        """The whole message for the caller. Raises the request's Refusal."""
+        """The whole message for the caller, with the versions of `read`. Raises its Refusal."""
         fetch.collect(self.strides)
-        tables = _Fetched(version, self.catalog, fetch.descriptors)
+        tables = _Fetched(read, self.catalog, fetch.descriptors)
         return steps.message(Question(request.source, tables, lambda *_: self.plan, tag))

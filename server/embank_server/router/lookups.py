@@ -242,8 +242,7 @@ class RoutedLookups:
         plan = await self._local_plans.compiled(
             key, partial(LocalPlan, sources, fetch), call.message
         )
-        version = answers[0].version
-        pool = partial(plan.answer, self._steps, request, call.stream_tag, fetch, version)
+        pool = partial(plan.answer, self._steps, request, call.stream_tag, fetch, answers[0])
         read_bytes = request.ids.count * plan.widest_stride
         return await self._run(pool, read_bytes + reply_bytes)
 

@@ -7,6 +7,7 @@ from embank_kernels.cpu.jit import routine
 from embank_server.lookup.protobuf.wire import VARINT, key_of, read_field
 
 _VERSION = key_of(LookupResponse, "version", VARINT)
+_ERASED_AT = key_of(LookupResponse, "erased_at", VARINT)
 
 
 @routine
@@ -21,6 +22,7 @@ def find_field(at: int, size_bytes: int, wanted: int) -> tuple[int, int]:
 
 
 @EntryPoint
-def find_version(reply: Address, size_bytes: int) -> tuple[int, int]:
-    """The reply's address, and its version."""
-    return reply + 0, find_field(reply + 0, size_bytes, _VERSION)[1]
+def find_versions(reply: Address, size_bytes: int) -> tuple[int, int, int]:
+    """The reply's address, its `version` and its `erased_at`."""
+    at = reply + 0
+    return at, find_field(at, size_bytes, _VERSION)[1], find_field(at, size_bytes, _ERASED_AT)[1]

@@ -47,7 +47,8 @@ class Shares:
             pooling.version, pooling.min_version = version, max(version, min_version)
             try:
                 pooled = await pool(pooling)
-                version, min_version = pooled.version, max(pooled.version, min_version)
+                version = pooled.version
+                min_version = max(version, pooled.erased_at, min_version)
                 return await ask(self._questions(request, pooled), version, min_version), pooled
             except Refusal as error:
                 attempts, told = attempts - 1, error.metadata
@@ -69,7 +70,7 @@ class Shares:
         feature, parts = self.plan.schema[0], [_found_in(each.scores) for each in replies]
         if len(parts) > 1:
             parts = [_best_of(parts, feature.top_k or 0, is_least_best=feature.metric == "l2")]
-        return write_reply(answers[0].version, parts, pooled, seconds)
+        return write_reply(answers[0].version, answers[0].erased_at, parts, pooled, seconds)
 
     def _questions(
         self, request: SearchRequest, pooled: pb.LookupResponse | None

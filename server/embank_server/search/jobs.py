@@ -115,7 +115,8 @@ class Job:
     def answer(self) -> bytes:
         waited_s, took_s = self._started_at - self.arrived_at, time.monotonic() - self._started_at
         seconds = {"queue": waited_s, "search": took_s} if self.request.wants_times else None
-        return write_reply(self.target.snapshot.version, self._parts, self._pooled, seconds)
+        read = self.target.snapshot
+        return write_reply(read.version, read.later_erasure, self._parts, self._pooled, seconds)
 
 
 def _check_share(feature: Feature, table: LoadedTable) -> None:

@@ -79,11 +79,12 @@ def tensor_fields(tensors: dict[int, Any]) -> list[bytes]:
 
 def write_reply(
     version: int,
+    erased_at: int,
     parts: Sequence[Found],
     pooled: pb.LookupResponse | None,
     seconds: dict[str, float] | None,
 ) -> bytes:
-    reply = pb.LookupResponse(version=version)
+    reply = pb.LookupResponse(version=version, erased_at=erased_at)
     _fill(reply.scores.lengths, tensor_pb2.D_TYPE_INT32, [part.lengths for part in parts])
     _fill(reply.scores.ids, tensor_pb2.D_TYPE_INT64, [part.ids for part in parts])
     _fill(reply.scores.values, tensor_pb2.D_TYPE_FP32, [part.scores for part in parts])

@@ -9,6 +9,7 @@ from collections import Counter
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, nullcontext, suppress
 from dataclasses import replace
+from functools import partial
 
 from embank_server.engine.devices.device import DeviceError
 from embank_server.engine.following.loader import LOAD_ERRORS, Loader, NewErasures, Outgrown, Tables
@@ -203,19 +204,18 @@ class Follower:
             self._rebuild.miss(commit)
 
     def _serve_erasures(self, state: State, version: int) -> None:
+        versions, erased_at = self._versions, _last_erasure(state)
         if (new := NewErasures.of(state, self._erased_at)).lists:
-            self._versions.forget_earlier_runs()  # Their tables would go on showing the rows.
-        self._serve_change(new, version, _last_erasure(state))
+            versions.erase_in_held_runs(erased_at, partial(self._loader.apply, new))
+            versions.forget_runs_without(erased_at)
+        self._serve_change(new, version, erased_at)
         if new.lists:
-            self._versions.forget_earlier_runs()  # A table that failed has ended this run too.
+            versions.forget_runs_without(erased_at)  # A table that failed has ended this run too.
         self._erasures = state.erasures
 
     @contextmanager
     def _erasing_meanwhile(self) -> Iterator[None]:
-        """Has another thread take erasures while this one loads tables, which can take minutes.
-
-        A shard does not, since a router could then join replies of one version that differ in them.
-        """
+        """Has another thread take erasures while this one loads tables, which can take long."""
 
         def watch() -> None:
             while not done.wait(self._store.backend.poll_s):
@@ -225,7 +225,7 @@ class Follower:
                     )
 
         done, watcher = threading.Event(), threading.Thread(target=watch, daemon=True)
-        if self._loader.holds_all and self._versions.newest.version:
+        if self._versions.newest.version:
             watcher.start()
         try:
             yield
@@ -279,7 +279,7 @@ class Follower:
         self._store.backend.keep_local_copies(state.manifest.files)
         self._publish(state.version, {**kept, **loaded}, failures, unloadable)
         if missed_erasures:
-            self._versions.forget_earlier_runs()
+            self._versions.forget_runs_without(self._erased_at)
 
     def _noting(
         self, failures: Failures, may_hold_back: bool = True

@@ -62,7 +62,6 @@ class Loader:
         self._shard = shard
         self._device = device
         self._globs = globs
-        self.holds_all = not globs and shard[1] == 1
         self.max_bytes = max_table_bytes or device.table_room_bytes
 
     def selected(self, state: State) -> set[str]:

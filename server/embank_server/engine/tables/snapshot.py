@@ -41,6 +41,11 @@ class Snapshot:
         self.descriptors = Span.of(Descriptor, [each.descriptor() for each in self.tables.values()])
         self._earlier: dict[int, Self] = {}
 
+    @property
+    def later_erasure(self) -> int:
+        """The version of the last erasure that it has taken, if that came after its own, or 0."""
+        return self.erased_at if self.erased_at > self.version else 0
+
     def upserted(self, version: int, changed: Mapping[str, LoadedTable]) -> Self:
         """The next version, in which these tables have taken an upsert."""
         later = self._copy(version)

@@ -142,8 +142,8 @@ class LoadedTable:
         return replace(table, rows=self.rows + gained * self.entry.keyed, written=listed)
 
     def without(self, ids: Int64s, device: Device) -> "LoadedTable":
-        """The table with these ascending ids erased, at all versions so far. As with `changed`,
-        this one reads as before and takes no more changes. Ids that it never had cost nothing."""
+        """The table with these ascending ids erased, at all versions so far. This one reads as
+        before, and need not be the newest. Ids that it never had cost nothing."""
         held, slots = self.holds(ids, 0), self.update_slots
         if slots is not None:
             held[locate(ids, slots[slots[:, 1] != 0, 0])[1]] = True

@@ -4,18 +4,23 @@ import asyncio
 import math
 import time
 from collections import deque
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import NamedTuple
 
 from embank_server.engine.tables.snapshot import Snapshot
 from embank_server.engine.tables.table import LoadedTable
 from embank_server.errors import Refusal, check_versions, quoted
+from embank_server.store.errors import StoreError
 
 KEEP_SUPERSEDED_S = 5.0
 # How many superseded versions a share keeps beyond that while they are read, and for how long.
 _MAX_HELD, _LONGEST_HOLD_S = 2, 3600.0
 LONGEST_WAIT_S = 60.0  # For a request without a deadline.
+
+# Of these tables, those that an erasure changes.
+Eraser = Callable[[Mapping[str, LoadedTable]], Mapping[str, LoadedTable]]
 
 
 class Obstacle(NamedTuple):
@@ -29,7 +34,7 @@ class Obstacle(NamedTuple):
         return whose + self.cause
 
 
-@dataclass
+@dataclass(eq=False)
 class _Run:
     """Versions with only upserts and erasures between them. The last can stand in for all."""
 
@@ -93,10 +98,24 @@ class Versions:
         while self._superseded:
             self._forget(self._superseded.popleft()[1])
 
-    def forget_earlier_runs(self) -> None:
-        """Keeps only the versions that are read from the newest one's tables."""
+    def erase_in_held_runs(self, erased_at: int, erase: Eraser) -> None:
+        """If it `holds`, has the earlier runs that a router reads, or may soon, take an erasure.
+
+        Not those with other aliases: an erasure need only cover the tables that those name now.
+        """
+        earlier = {v: run for v, run in self._readable.items() if run is not self._run}
+        read = (earlier[version] for version in self._read_at.copy() if version in earlier)
+        latest = list(dict.fromkeys(earlier.values()))[-_MAX_HELD:]
+        for run in {*read, *latest} if self._holds else ():
+            if run.last.catalog.aliases == self.newest.catalog.aliases:
+                with suppress(StoreError, MemoryError, OSError):  # It is then forgotten.
+                    last = run.last.upserted(run.last.version, erase(run.last.tables))
+                    last.erased_at, run.last = erased_at, last
+
+    def forget_runs_without(self, erased_at: int) -> None:
+        """Forgets the earlier runs that have not taken this erasure, and would show its rows."""
         for version, run in list(self._readable.items()):
-            if run is not self._run:
+            if run is not self._run and run.last.erased_at != erased_at:
                 del self._readable[version]
 
     def _forget(self, version: int) -> None:
@@ -165,5 +184,5 @@ class Versions:
 
 
 def _reach(snapshot: Snapshot) -> int:
-    """It has every erasure up to this version. A server that is held back takes them ahead."""
+    """It has every erasure up to this version. A server that lags takes them ahead."""
     return max(snapshot.version, snapshot.erased_at)

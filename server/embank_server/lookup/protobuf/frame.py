@@ -27,6 +27,7 @@ from embank_server.lookup.records import (
 from embank_server.lookup.rules import length_at, returned_length, size
 
 _VERSION = key_of(LookupResponse, "version", VARINT)
+_ERASED_AT = key_of(LookupResponse, "erased_at", VARINT)
 _MISSING_COUNTS = key_of(LookupResponse, "missing_counts", SIZED)
 _RESPONSES = key_of(LookupStreamResponse, "responses", SIZED)
 _TAG, _RESPONSE = key_of(TaggedResponse, "tag", VARINT), key_of(TaggedResponse, "response", SIZED)
@@ -128,7 +129,7 @@ def frame(request: Request, plan: PlanRecord, version: int, is_dry: bool) -> Non
 
 @routine
 def _write_tail(request: Request, version: int, at: int, is_dry: bool) -> int:
-    """All that follows the outputs: the version, the missing counts, and room for the times."""
+    """All that follows the outputs: the versions, the missing counts, and room for the times."""
     if request.wants_times:
         at -= len(_TIMES)
         for index in range(0 if is_dry else len(_TIMES)):
@@ -141,6 +142,8 @@ def _write_tail(request: Request, version: int, at: int, is_dry: bool) -> int:
         for position in range(len(tallies) - 1, -1, -1):
             at = write_varint(at, tallies[position].found.missed, is_dry)
         at = write_field(at, _MISSING_COUNTS, counts_end - at, is_dry)
+    if request.erased_at:
+        at = write_field(at, _ERASED_AT, request.erased_at, is_dry)
     return write_field(at, _VERSION, version, is_dry)
 
 
@@ -200,8 +203,12 @@ def _agrees(request: Request, piece: Piece, count: int) -> bool:
 @routine
 def _read_tail(request: Request, at: int, end: int) -> bool:
     key, _, at = read_field(at, end)
-    fits, counts_end = key == _VERSION, at
+    fits = key == _VERSION
     key, size_bytes, after = read_field(at, end)
+    if key == _ERASED_AT:
+        at = after
+        key, size_bytes, after = read_field(at, end)
+    counts_end = at
     if key == _MISSING_COUNTS:
         at, counts_end = after - size_bytes, after
     for tally in request.tallies:

@@ -1,0 +1,103 @@
+"""Erasures reach shards that are loading an import, and no reply has one from only some shards."""
+
+from contextlib import ExitStack, contextmanager
+from itertools import count
+from types import SimpleNamespace
+
+import numpy as np
+import pytest
+
+from embank import Bag, Client, EmbankError, Feature
+from embank_server import Table, erase, publish, upsert
+from harness.servers import serve_tampered, wait_until
+from tests.server.router.clusters import route
+
+IDS = np.arange(40)
+ROWS = np.stack([IDS + 1, np.ones(len(IDS))], axis=1).astype(np.float32)
+numbers = count()
+
+
+@pytest.fixture(scope="module")
+def cluster(tmp_path_factory):
+    """Tables `a*` and `b*` are each on one shard, and `split*` on both."""
+    folder = tmp_path_factory.mktemp("erasures")
+    publish(store := folder / "store", {"split": Table(ROWS, IDS, partitions=2)})
+    with ExitStack() as stack:
+        shards = []
+        for number, own in enumerate("ab"):
+            (folder / own).mkdir()
+            flags = "--partition", f"{number}/2", "--tables", f"{own}*", "--tables", "split*"
+            running = serve_tampered(store, "stuck_follower", *flags, STUCK_BY=folder / own)
+            shards.append(stack.enter_context(running))
+        router = stack.enter_context(route(*(each.address for each in shards)))
+        yield SimpleNamespace(folder=folder, store=store, shards=shards, router=router)
+
+
+@contextmanager
+def stuck(cluster, *switches):
+    for each in switches:
+        (cluster.folder / each).touch()
+    try:
+        yield
+    finally:
+        for each in switches:
+            (cluster.folder / each).unlink()
+
+
+@pytest.fixture
+def scene(cluster):
+    number = next(numbers)
+    a, b, split = (f"{name} {number}" for name in ("a", "b", "split"))
+    tables = {a: Table(ROWS, IDS), b: Table(ROWS, IDS), split: Table(ROWS, IDS, partitions=2)}
+    publish(cluster.store, tables)
+    version = upsert(cluster.store, dict.fromkeys(tables, (IDS[:4], ROWS[:4])))
+
+    def replace():
+        later = Table(-ROWS, IDS)
+        publish(cluster.store, {a: later, split: later}, replace=True)
+        return upsert(cluster.store, {b: (IDS, -ROWS)})
+
+    with Client(cluster.router.address, max_retries=0) as client:
+        client.tables(min_version=version)
+
+        def read(*names, **options):
+            """The version, and the rows that each table has."""
+            features = [Feature(name, missing="skip") for name in names]
+            reply = client.lookup(features, dict.fromkeys(names, (IDS,)), **options)
+            return reply.version, [int(reply[name][0, 1]) for name in names]
+
+        yield SimpleNamespace(**locals(), glob=f"* {number}")
+
+
+@pytest.mark.parametrize("loading", ["a", "ab"])
+def test_shards_take_erasures_while_they_load_and_lookups_go_on(cluster, scene, loading):
+    a, b, split, before = scene.a, scene.b, scene.split, scene.version
+    with stuck(cluster, *(f"{shard}/loading" for shard in loading)):
+        scene.replace()
+        for left, ids in (30, IDS[:10]), (20, IDS[-10:]):
+            last = erase(cluster.store, scene.glob, ids)
+            wait_until(lambda left=left: scene.read(a) == (before, [left]))
+            for options in {}, {"version": before}:
+                assert scene.read(a, b, **options) == (before, [left] * 2)
+                assert scene.read(split, **options) == (before, [left])
+        found = scene.client.search(split, query=Bag(a, [20]), top_k=40)
+        assert sorted(found.ids.tolist()) == IDS[10:-10].tolist() and found.version == before
+    assert scene.read(a, b, split, min_version=last) == (last, [-20] * 3)
+
+
+def test_a_reply_waits_for_the_shard_that_is_late_with_an_erasure(cluster, scene):
+    a, b, split, before = scene.a, scene.b, scene.split, scene.version
+    with stuck(cluster, "a/loading", "b/loading"):
+        scene.replace()
+        with stuck(cluster, "b/erasing"):
+            erase(cluster.store, scene.glob, IDS[:10])
+            wait_until(lambda: scene.read(a) == (before, [30]))
+            assert scene.read(b) == (before, [40])
+            for call in (
+                lambda: scene.read(a, b, timeout_s=0.3),
+                lambda: scene.read(split, version=before, timeout_s=0.3),
+                lambda: scene.client.search(b, query=Bag(a, [20]), top_k=40, timeout_s=0.3),
+            ):
+                with pytest.raises(EmbankError, match=r"was not reached|in time|[Dd]eadline"):
+                    call()
+        assert scene.read(a, b, split) == (before, [30] * 3)
