@@ -20,6 +20,11 @@ impl Default for Cores {
 }
 
 impl Cores {
+    #[cfg(test)]
+    pub fn always(count: f64) -> Self {
+        Self { count, looked: (i64::MAX, None) }
+    }
+
     /// Infinity where the system does not tell.
     pub fn left_to_us(&mut self) -> f64 {
         let ((then_ns, before_s), now_ns) = (self.looked, now_ns());

@@ -228,3 +228,21 @@ impl Runner {
         })
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_short_burst_is_shared_only_while_half_a_core_is_spare() {
+        let lane = Lane::new(Size { threads: 3, ..Size::default() }).unwrap();
+        lane.threads.iter().for_each(|thread| thread.is_free.store(true, Relaxed));
+        let is_shared = |cores| {
+            let mut waiting = Waiting { cores: Cores::always(cores), ..Waiting::default() };
+            lane.is_help_worthwhile(&mut waiting, &lane.threads[0])
+        };
+        assert_eq!([1.4, 1.6].map(is_shared), [false, true]);
+        lane.threads[1].is_free.store(false, Relaxed);
+        assert_eq!([2.4, 2.6].map(is_shared), [false, true]);
+    }
+}

@@ -4,6 +4,7 @@ from itertools import pairwise
 
 import pytest
 
+from embank_server.store.erasure.pending import sweep_due_at
 from embank_server.store.log.history import DAY_S, History, Retention
 from embank_server.store.upkeep.retention import Version, choose
 
@@ -75,3 +76,16 @@ def test_overdue_erased_rows_and_surplus_imports_end_a_version_early():
 
     assert choose(imports(0, 6.1 * DAY_S, 5.9 * DAY_S, 0), Retention()) == History(3, (1,))
     assert choose(imports(0, 0, 0, 0), Retention(imports=2)) == History(3, ())
+
+
+@pytest.mark.parametrize(("days", "left_days"), [(7, 5), (10, 7)])
+def test_what_an_erasure_leaves_of_the_history(days, left_days):
+    """The worst off is the last version before the sweep."""
+    keep = Retention(days=days)
+    swept_s = sweep_due_at(0, keep, now=0)
+
+    def is_kept(age_s):
+        last = Version(1, "import", 0, swept_s + age_s, {}, erasure_age_s=swept_s + age_s)
+        return choose([last, Version(2, "compact", swept_s, age_s, {})], keep).keeps(1)
+
+    assert is_kept(left_days * DAY_S - 1) and not is_kept(days * DAY_S - swept_s - 3600)
