@@ -8,8 +8,8 @@ import time
 from pathlib import Path
 
 from embank_server.cli import main
-from embank_server.engine.following.follower import Follower
 from embank_server.engine.following.loader import Loader
+from embank_server.engine.following.served import Served
 from embank_server.engine.tables.versions import Versions
 from embank_server.lookup.step import Step
 from embank_server.rpc import decoding
@@ -91,18 +91,22 @@ def stuck_follower():
     """It loads no table while $STUCK_BY/loading exists, and takes no erasure ahead of one while
     $STUCK_BY/erasing does."""
 
-    def stick(owner, method, name):
-        work = getattr(owner, method)
+    load, erase_ahead = Loader.load, Served.erase_ahead
 
-        def stuck(*arguments):
-            while Path(os.environ["STUCK_BY"], name).exists():
-                time.sleep(0.01)
-            return work(*arguments)
+    def wait(switch):
+        while Path(os.environ["STUCK_BY"], switch).exists():
+            time.sleep(0.01)
 
-        setattr(owner, method, stuck)
+    def stuck_load(loader, state, names, *others):
+        if names:
+            wait("loading")
+        return load(loader, state, names, *others)
 
-    stick(Loader, "load", "loading")
-    stick(Follower, "_erase_ahead", "erasing")
+    def stuck_erase_ahead(served, head):
+        wait("erasing")
+        erase_ahead(served, head)
+
+    Loader.load, Served.erase_ahead = stuck_load, stuck_erase_ahead
 
 
 def early_exit():

@@ -132,12 +132,12 @@ class Engine:
         metrics.store_version.watch(lambda: self.versions.newest.version)
         metrics.store_lag_versions.watch(lambda: follower.lag_versions)
         metrics.store_lag_seconds.watch(lambda: follower.lag_s)
-        metrics.reload_failures.watch(lambda: follower.failures)
+        metrics.reload_failures.watch(lambda: follower.served.failures)
         metrics.store_replaced.watch(lambda: store.lineage.broken_because is not None)
         metrics.erasure_overdue.watch(lambda: self._sweeper.overdue_s)
         metrics.dropped_writes.watch(self._dropped_by_table)
         metrics.expired_ids.watch(
-            partial(self._by_table, lambda table: follower.expired_ids[table.entry.name])
+            partial(self._by_table, lambda table: follower.served.expired_ids[table.entry.name])
         )
         metrics.table_unloadable.watch(self._unloadable_by_table)
         for metric, read in [

@@ -45,14 +45,35 @@ class Answer(NamedTuple):
     erased_at: int  # The last erasure after that version which it has taken, or 0.
 
 
+class Lag:
+    """The shards that have been waited for in vain, as they load a large import or cannot reach
+    the store. A single server would go on with the version that it has, and so do they."""
+
+    def __init__(self) -> None:
+        self._unreached: dict[Shard, int] = {}
+
+    def patience(
+        self, shards: Sequence[Shard], min_version: int, deadline: float, wanted: int
+    ) -> AbstractAsyncContextManager[object]:
+        """Limits the wait for a version, if the caller would take one that all shards have."""
+        if not max(min_version, 1) <= min(shard.version for shard in shards) < wanted:
+            return _NO_LIMIT
+        return asyncio.timeout(min(_CATCH_UP_S, (deadline - perf_counter()) / 4))
+
+    def note(self, shards: Sequence[Shard], wanted: int) -> None:
+        self._unreached |= {shard: wanted for shard in shards if shard.version < wanted}
+
+    def is_among(self, shards: Sequence[Shard]) -> bool:
+        return any(shard.version < self._unreached.get(shard, 0) for shard in shards)
+
+
 class FanOut:
     """Asks all shards for their newest version, and those that lag again for the highest.
 
     While upserts flow, shards seldom agree by chance. So after they have differed, the version
     that they settled on is pinned for a moment, and lookups take one round.
 
-    A shard may not get there soon: it is loading a large import, or cannot reach the store. Lookups
-    that need it then read the version that it has, as a single server would go on serving that one.
+    Lookups that need a shard which does not get there soon read the version that it has; see `Lag`.
     Later erasures apply to that version too, so the shards must also agree on the last of those.
     """
 
@@ -60,7 +81,7 @@ class FanOut:
         self._metrics = metrics
         self._pin = 0
         self._pinned_until = -math.inf
-        self._unreached: dict[Shard, int] = {}  # What each shard was last waited for in vain.
+        self.lag = Lag()
 
     async def ask(
         self,
@@ -91,39 +112,23 @@ class FanOut:
         self, questions: Sequence[Question], min_version: int, headers: Headers, deadline: float
     ) -> list[Answer | Refusal]:
         # A replica that lags then waits, and is overtaken by a hedge.
-        least = max(min_version, *(shard.version for shard, _ in questions))
+        shards = [shard for shard, _ in questions]
+        least = max(min_version, *(shard.version for shard in shards))
         if len(questions) == 1:
             return await _ask_all(questions, 0, least, headers, deadline)
-        if any(shard.version < self._unreached.get(shard, 0) for shard, _ in questions):
-            answers = await self._ask_at_lowest(questions, min_version, headers, deadline)
-        else:
+        if not self.lag.is_among(shards):
             try:
-                patience = partial(self._patience, questions, min_version, deadline)
+                patience = partial(self.lag.patience, shards, min_version, deadline)
                 return await self._ask_at_highest(questions, least, headers, deadline, patience)
             except TimeoutError:
-                highest = max(shard.version for shard, _ in questions)
-                self._unreached |= {s: highest for s, _ in questions if s.version < highest}
-            answers = await self._ask_at_lowest(questions, min_version, headers, deadline)
-        return answers or await self._ask_at_highest(questions, least, headers, deadline)
-
-    def _patience(
-        self, questions: Sequence[Question], min_version: int, deadline: float, wanted: int
-    ) -> AbstractAsyncContextManager[object]:
-        """Limits the wait for a version, if the caller would take one that all shards have."""
-        if not max(min_version, 1) <= min(shard.version for shard, _ in questions) < wanted:
-            return _NO_LIMIT
-        return asyncio.timeout(min(_CATCH_UP_S, (deadline - perf_counter()) / 4))
-
-    async def _ask_at_lowest(
-        self, questions: Sequence[Question], min_version: int, headers: Headers, deadline: float
-    ) -> list[Answer | Refusal] | None:
-        """None if that version is too old for the caller, or for a shard."""
-        last = min((shard for shard, _ in questions), key=lambda shard: shard.version)
-        if last.version < max(min_version, 1):
-            return None
-        self._metrics.shard_holdbacks.values[last.address,] += 1
-        answers = await _ask_all(questions, last.version, 0, headers, deadline)
-        return None if _newest_of_expired(answers) else answers
+                self.lag.note(shards, max(shard.version for shard in shards))
+        last = min(shards, key=lambda shard: shard.version)
+        if last.version >= max(min_version, 1):
+            self._metrics.shard_holdbacks.values[last.address,] += 1
+            answers = await _ask_all(questions, last.version, 0, headers, deadline)
+            if not _expired(answers):
+                return answers
+        return await self._ask_at_highest(questions, least, headers, deadline)
 
     async def _ask_at_highest(
         self,

@@ -25,6 +25,7 @@ from embank_server.lookup.request import LoneRequest
 from embank_server.lookup.solo import SoloSteps
 from embank_server.monitoring.metrics import RouterMetrics, ServerMetrics
 from embank_server.router.alias_moves import AliasMoves
+from embank_server.router.early_calls import EarlyCalls
 from embank_server.router.fan_out import Answer, FanOut, Question
 from embank_server.router.fetching import SCRATCH_BYTES_PER_ID, Fetch, Sources
 from embank_server.router.joining import Joiner
@@ -58,7 +59,7 @@ Way = Joiner | Sources | Shares
 _INLINE_BYTES = 8 << 20  # Work on more could hold up the event loop for a millisecond or two.
 _SORTING_COST = 100  # Beside that of copying a byte.
 # A header gives a request a call of its own, which unlike a stream's request can be cancelled.
-_OFF_STREAM = "embank-search", "1"
+_OFF_STREAM = "embank-alone", "1"
 _THREADS = 4
 _MAX_ATTEMPTS = 3  # Besides one for each shard, since shards may stop one after another.
 # What a fresher map of the tables may mend, or which must not be said to a stranger.
@@ -66,8 +67,10 @@ _DOUBTFUL = {"TABLE_NOT_FOUND", "NOT_SERVING", "INVALID_REQUEST", "TOO_LARGE", "
 
 
 class RoutedLookups:
-    def __init__(self, directory: Directory, calls: Calls, metrics: RouterMetrics) -> None:
-        self._directory = directory
+    def __init__(
+        self, directory: Directory, early: EarlyCalls, calls: Calls, metrics: RouterMetrics
+    ) -> None:
+        self._directory, self._early = directory, early
         self._calls = calls
         self._limits = calls.limits
         self._fan_out = FanOut(metrics)
@@ -123,7 +126,22 @@ class RoutedLookups:
             versions = parsed.version, parsed.min_version
         check_versions(*versions)
         version = versions[0] or versions[1]
-        tables, attempts = self._directory.tables, _MAX_ATTEMPTS + len(self._directory.shards)
+        if not self._early.is_early(wanted := max(versions)):
+            return await self._try_maps(call, request, parsed, version, headers)
+        async with self._early.admit(call, wanted):
+            return await self._try_maps(call, request, parsed, version, (*headers, _OFF_STREAM))
+
+    async def _try_maps(
+        self,
+        call: Call,
+        request: LoneRequest,
+        parsed: LookupRequest | None,
+        version: int,
+        headers: Headers,
+    ) -> Reply:
+        """Tries again for as long as a refusal may be due to an outdated map of the tables."""
+        tables = last_listed = self._directory.tables
+        attempts = _MAX_ATTEMPTS + len(self._directory.shards)
         told: set[str] = set()  # The tables whose partitions a shard has had to tell.
         moves = AliasMoves()
         listed = UNLIMITED  # What the shards let this caller see, once they have been asked.
@@ -151,7 +169,10 @@ class RoutedLookups:
                 refusal = error
             if (other := _as_told(refusal, tables, told)) is None:
                 attempts -= 1
-                other, listed = await self._fresher_map(refusal, tables, version, headers, call)
+                other, listed = await self._fresher_map(
+                    refusal, last_listed, version, headers, call
+                )
+                last_listed = other
                 told.clear()
                 # If an alias's new target is still unknown, a shard that lags may be loading it.
                 version = max(version, moves.version)
@@ -221,7 +242,7 @@ class RoutedLookups:
         call.reserve_reply(reply_bytes := request.read(shares.plan, self._limits))
         query_bytes = 4 * request.batch_size * shares.plan.features[0].dim
         call.charge(count * (2 * request.body.count + query_bytes + 4 * reply_bytes))
-        answers, pooled = await shares.search(request, pool, ask)
+        answers, pooled = await shares.search(request, pool, ask, self._fan_out.lag, call.deadline)
         merge = partial(shares.merge, request, answers, pooled)
         return [await self._run(merge, _SORTING_COST * count * reply_bytes)]
 

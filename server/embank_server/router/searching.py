@@ -8,7 +8,7 @@ from embank.v1 import lookup_pb2 as pb
 from embank_server.errors import Refusal, invalid, quoted
 from embank_server.lookup.plan import Plan
 from embank_server.lookup.request import LoneRequest
-from embank_server.router.fan_out import Answer, Question
+from embank_server.router.fan_out import Answer, Lag, Question
 from embank_server.router.shards.shard import Shard
 from embank_server.router.shards.table_map import NOBODY, TableMap
 from embank_server.search.messages import Found, SearchRequest, tensor_fields, write_reply
@@ -36,29 +36,35 @@ class Shares:
             self.schemas[shard] = request.SerializeToString()
 
     async def search(
-        self, request: SearchRequest, pool: Pool, ask: Ask
+        self, request: SearchRequest, pool: Pool, ask: Ask, lag: Lag, deadline: float
     ) -> tuple[list[Answer], pb.LookupResponse | None]:
         """The shards' answers, and the lookup of the queries if they are bags."""
-        version, min_version = request.version, request.min_version
+        version, least, shards = request.version, request.min_version, list(self.schemas)
         if len(self.plan.schema) == 1:
-            return await ask(self._questions(request, None), version, min_version), None
-        pooling, attempts = LoneRequest(request.pooling()), _ATTEMPTS
+            return await ask(self._questions(request, None), version, least), None
+        pooling, attempts, erased_at = LoneRequest(request.pooling()), _ATTEMPTS, 0
         while True:  # Both rounds must read one version, with the same erasures.
-            pooling.version, pooling.min_version = version, max(version, min_version)
+            if not version and lag.is_among(shards):
+                version = lowest if (lowest := min(s.version for s in shards)) >= least else 0
+            pooling.version, pooling.min_version = version, max(version, least, erased_at)
             try:
                 pooled = await pool(pooling)
-                version = pooled.version
-                min_version = max(version, pooled.erased_at, min_version)
-                return await ask(self._questions(request, pooled), version, min_version), pooled
+                wanted, version = 0 if version else pooled.version, pooled.version
+                erased_at = max(version, pooled.erased_at, pooling.min_version)
+                async with lag.patience(shards, least, deadline, wanted):
+                    return await ask(self._questions(request, pooled), version, erased_at), pooled
+            except TimeoutError:
+                lag.note(shards, version)
+                version = erased_at = 0
             except Refusal as error:
                 attempts, told = attempts - 1, error.metadata
                 is_pinned = request.version and (request.min_version or "erased_at" not in told)
                 if error.reason != "VERSION_EXPIRED" or is_pinned or not attempts:
                     raise
                 if "erased_at" in told:
-                    min_version = int(str(told["erased_at"]))
+                    erased_at = int(str(told["erased_at"]))
                 else:
-                    version, min_version = 0, int(str(told["version"]))
+                    version, least, erased_at = 0, int(str(told["version"])), 0
 
     def merge(
         self, request: SearchRequest, answers: Sequence[Answer], pooled: pb.LookupResponse | None

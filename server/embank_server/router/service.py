@@ -3,6 +3,7 @@
 import asyncio
 import logging
 from collections.abc import Callable, Collection, Hashable, Mapping
+from contextlib import nullcontext
 from time import perf_counter
 
 from embank.transport.calls import WRITES
@@ -12,6 +13,7 @@ from embank_server.access.rights import Rights
 from embank_server.errors import CannotServe, Refusal
 from embank_server.monitoring.instruments import Labels
 from embank_server.monitoring.metrics import RouterMetrics
+from embank_server.router.early_calls import EarlyCalls
 from embank_server.router.lookups import RoutedLookups
 from embank_server.router.shards.channels import Dialer, Headers, forwarded
 from embank_server.router.shards.directory import Directory
@@ -41,13 +43,15 @@ class RouterService:
         self._dialer = Dialer(settings)
         self._shards = [Shard(each, settings.connections, self.metrics) for each in settings.shards]
         self._directory = Directory(self._shards)
+        self._early = EarlyCalls(self._shards, self._poll)
         self._problems: dict[object, str] = {}
         self._tasks: list[asyncio.Task[None]] = []
         self._turn = 0
         self._export_gauges()
 
     def lookups(self, calls: Calls) -> OnLookups:
-        return Turns(RoutedLookups(self._directory, calls, self.metrics).start).on_lookups
+        lookups = RoutedLookups(self._directory, self._early, calls, self.metrics)
+        return Turns(lookups.start).on_lookups
 
     def busy(self) -> Mapping[Hashable, int]:
         return {}
@@ -85,7 +89,10 @@ class RouterService:
             if rights.name is not None:
                 headers += ((CALLER_HEADER, rights.name),)
         if rpc == "ListTables":
-            reply = await self._list_tables(ListTablesRequest.FromString(request), headers, call)
+            version = (asked := ListTablesRequest.FromString(request)).min_version
+            is_early = self._early.is_early(version)
+            async with self._early.admit(call, version) if is_early else nullcontext():
+                reply = await self._list_tables(asked, headers, call)
         else:
             reply = await self._ask_any(rpc, request, headers, call.deadline, holders)
         call.reserve_reply(len(reply))

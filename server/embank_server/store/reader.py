@@ -8,7 +8,7 @@ from typing import Any, BinaryIO
 
 import numpy as np
 
-from embank.names.aliases import Aliases, resolve
+from embank.names.aliases import Aliases, other_names, resolve
 from embank_server.store.backends.backend import Backend
 from embank_server.store.backends.opening import open_backend
 from embank_server.store.erasure import spares
@@ -315,6 +315,16 @@ class State:
                 f"ids that are erased from {name!r} and not from {real!r}: {count:,}; an alias "
                 f"would show them again; first erase them from that table too{other_way}"
             )
+
+    def safe_aliases(self, aliases: Aliases, tables: Collection[str], after: int) -> Aliases:
+        """Those of an earlier version's that pass `check_hidden_as` for its tables."""
+        safe = {}
+        for alias, target in aliases.items():
+            with suppress(InvalidInput, Damaged):
+                for name, real in other_names({alias: target}, tables).items():
+                    self.check_hidden_as(name, real, after)
+                safe[alias] = target
+        return safe
 
     def check_no_alias(self, name: str) -> None:
         if resolve(self.aliases, name) != name:

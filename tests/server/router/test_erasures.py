@@ -7,8 +7,8 @@ from types import SimpleNamespace
 import numpy as np
 import pytest
 
-from embank import Bag, Client, EmbankError, Feature
-from embank_server import Table, erase, publish, upsert
+from embank import Bag, Client, EmbankError, Feature, NotFound
+from embank_server import Table, alias, erase, publish, upsert
 from harness.servers import serve_tampered, wait_until
 from tests.server.router.clusters import route
 
@@ -101,3 +101,43 @@ def test_a_reply_waits_for_the_shard_that_is_late_with_an_erasure(cluster, scene
                 with pytest.raises(EmbankError, match=r"was not reached|in time|[Dd]eadline"):
                     call()
         assert scene.read(a, b, split) == (before, [30] * 3)
+
+
+def test_a_rollout_by_alias_and_more_imports_leave_the_old_version_readable(cluster, scene):
+    store, live, glob = cluster.store, f"split live {scene.number}", scene.glob
+    scene.client.tables(min_version=(before := alias(store, live, scene.split)))
+    with stuck(cluster, "a/loading"):
+        for day in "mon", "tue", "wed":
+            publish(
+                store, {(new := f"split {day} {scene.number}"): Table(-ROWS, IDS, partitions=2)}
+            )
+        alias(store, live, new)
+        last = erase(store, glob, IDS[:10])
+        wait_until(lambda: scene.read(scene.a) == (before, [30]))
+        assert scene.read(live, scene.b) == (before, [30, 30])
+    assert scene.read(live, min_version=last) == (last, [-30])
+
+
+def test_an_old_alias_that_would_show_erased_ids_is_not_served(cluster, scene):
+    """The glob covers the alias and its new table, but not the old one."""
+    store, live, new = cluster.store, f"a x live {scene.number}", f"a x new {scene.number}"
+    scene.client.tables(min_version=(before := alias(store, live, scene.a)))
+    with stuck(cluster, "a/loading"), Client(cluster.shards[0].address) as shard:
+        publish(store, {new: Table(-ROWS, IDS)})
+        alias(store, live, new)
+        last = erase(store, f"a x * {scene.number}", IDS[:10])
+        wait_until(lambda: live not in shard.tables())
+        with pytest.raises(NotFound, match="no table"):
+            shard.rows(live, [0])
+        assert scene.read(scene.a) == (before, [40])
+    assert scene.read(live, min_version=last) == (last, [-30])
+
+
+def test_a_search_on_a_shard_that_lags_takes_its_bag_from_that_version(cluster, scene):
+    with stuck(cluster, "a/loading"):
+        later = scene.replace()
+        assert scene.read(scene.b, min_version=later) == (later, [-40])
+        with Client(cluster.router.address, max_retries=0) as other:
+            for _ in range(2):
+                found = other.search(scene.a, query=Bag(scene.b, [0]), top_k=1)
+                assert (found.version, found.values.tolist()) == (scene.version, [41])

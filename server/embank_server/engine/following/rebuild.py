@@ -54,6 +54,4 @@ class Rebuild(threading.Thread):
 
     def _note(self, name: str, error: Exception) -> None:
         self._tables.pop(name, None)
-        self.failures[name] = copy.copy(
-            error
-        )  # Without its traceback, which would keep tables mapped.
+        self.failures[name] = copy.copy(error)  # Its traceback would keep tables mapped.

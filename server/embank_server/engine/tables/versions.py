@@ -5,22 +5,21 @@ import math
 import time
 from collections import deque
 from collections.abc import Callable, Mapping
-from contextlib import suppress
 from dataclasses import dataclass
 from typing import NamedTuple
 
 from embank_server.engine.tables.snapshot import Snapshot
 from embank_server.engine.tables.table import LoadedTable
 from embank_server.errors import Refusal, check_versions, quoted
-from embank_server.store.errors import StoreError
 
 KEEP_SUPERSEDED_S = 5.0
 # How many superseded versions a share keeps beyond that while they are read, and for how long.
 _MAX_HELD, _LONGEST_HOLD_S = 2, 3600.0
+_MOST_UNREAD_RUNS = 16  # That take an erasure, for which each copies the index of its updated rows.
 LONGEST_WAIT_S = 60.0  # For a request without a deadline.
 
-# Of these tables, those that an erasure changes.
-Eraser = Callable[[Mapping[str, LoadedTable]], Mapping[str, LoadedTable]]
+# The tables of a snapshot that an erasure changes, or None if it cannot take it.
+Eraser = Callable[[Snapshot], Mapping[str, LoadedTable] | None]
 
 
 class Obstacle(NamedTuple):
@@ -99,18 +98,14 @@ class Versions:
             self._forget(self._superseded.popleft()[1])
 
     def erase_in_held_runs(self, erased_at: int, erase: Eraser) -> None:
-        """If it `holds`, has the earlier runs that a router reads, or may soon, take an erasure.
-
-        Not those with other aliases: an erasure need only cover the tables that those name now.
-        """
+        """If it `holds`, has the earlier runs that a router reads, or may soon, take an erasure."""
         earlier = {v: run for v, run in self._readable.items() if run is not self._run}
         read = (earlier[version] for version in self._read_at.copy() if version in earlier)
-        latest = list(dict.fromkeys(earlier.values()))[-_MAX_HELD:]
+        latest = list(dict.fromkeys(earlier.values()))[-_MOST_UNREAD_RUNS:]
         for run in {*read, *latest} if self._holds else ():
-            if run.last.catalog.aliases == self.newest.catalog.aliases:
-                with suppress(StoreError, MemoryError, OSError):  # It is then forgotten.
-                    last = run.last.upserted(run.last.version, erase(run.last.tables))
-                    last.erased_at, run.last = erased_at, last
+            if (changed := erase(run.last)) is not None:
+                last = run.last.upserted(run.last.version, changed)
+                last.erased_at, run.last = erased_at, last
 
     def forget_runs_without(self, erased_at: int) -> None:
         """Forgets the earlier runs that have not taken this erasure, and would show its rows."""

@@ -27,8 +27,8 @@ class Following:
             return version
 
         store.backend.newest_version, self.versions = look, Versions(None)
-        self._follower = Follower(store, watch, Loader(CpuDevice(), [], None), self.versions, False)
-        self._follower.load_head()
+        self.follower = Follower(store, watch, Loader(CpuDevice(), [], None), self.versions, False)
+        self.follower.load_head()
         self._interfere()
 
     def _interfere(self):
@@ -37,7 +37,7 @@ class Following:
             meanwhile()
 
     def contents(self, ids_of):
-        self._follower._follow()
+        self.follower._follow()
         assert self.versions.obstacle is None
         return rows_in(self.versions.newest, ids_of)
 

@@ -1,5 +1,6 @@
 """Erasure under running servers."""
 
+import math
 from functools import partial
 
 import numpy as np
@@ -18,6 +19,7 @@ from embank import (
     hash_id,
 )
 from embank_server import Table, erase, publish
+from embank_server.engine.following import follower, served
 from embank_server.engine.following.loader import Loader
 from embank_server.store.log.history import DAY_S, Retention
 from embank_server.store.log.rollback import rollback
@@ -143,6 +145,42 @@ def test_an_erasure_does_not_wait_for_an_import_to_load(place, monkeypatch):
     assert seen[3] == seen[4] == {"kept": {8: 4}, "new": {8: 2}}
     assert seen[5] == seen[6] == seen[7] == {"kept": {8: 4}, "new": {8: 2}, "late": {8: 6}}
     assert seen[8]["kept"] == {7: 9, 8: 4}
+
+
+def test_an_erasure_does_not_wait_for_the_next_try_at_a_table_that_failed(tmp_path, monkeypatch):
+    def fail(*_):
+        raise MemoryError
+
+    publish(tmp_path, {"t": Table(vectors(1, 2), keys=[7, 8])})
+    following = Following(tmp_path)
+    monkeypatch.setattr(Loader, "load", fail)
+    monkeypatch.setattr(follower, "retry_at", lambda _: math.inf)
+    publish(tmp_path, {"large": Table(vectors(1))})
+    for id, left in (7, {8: 2}), (8, {}):
+        following.follower._follow()
+        erase(tmp_path, "t", [id])
+        following.follower._follow()
+        assert following.versions.obstacle
+        assert rows_in(following.versions.newest, {"t": [7, 8]}) == {"t": left}
+
+
+def test_an_erasure_does_not_wait_for_compacted_files_that_writers_outrun(tmp_path, monkeypatch):
+    def load_slowly(*arguments):
+        wait_until(lambda: following.versions.newest.version == written)
+        erase(tmp_path, "t", [7])
+        wait_until(lambda: 7 not in rows_in(following.versions.newest, {"t": [7]})["t"], 5)
+        loaded.append(load(*arguments))
+        return loaded[-1]
+
+    publish(tmp_path, {"t": Table(vectors(1, 2), keys=[7, 8])})
+    put(store := Store(tmp_path), "t", {7: 3})
+    following, load, loaded = Following(tmp_path), Loader.load, []
+    compact(store)
+    written = put(store, "t", {8: 4})
+    monkeypatch.setattr(served.Served, "_full_bytes", lambda _: 0)
+    monkeypatch.setattr(Loader, "load", lambda *a: load_slowly(*a) if a[2] else load(*a))
+    following.contents({})
+    assert following.contents({"t": [7, 8]}) == {"t": {8: 4}} and loaded
 
 
 def test_a_server_that_cannot_read_a_list_stops_serving_its_tables(tmp_path):
