@@ -41,7 +41,8 @@ class Engine:
     def __init__(self, settings: EngineSettings, device: Device, metrics: ServerMetrics) -> None:
         self.device = device
         self.place = settings.partition
-        self.versions = Versions(asyncio.get_running_loop(), settings.partition[1] > 1)
+        is_shard = bool(settings.tables) or settings.partition[1] > 1
+        self.versions = Versions(asyncio.get_running_loop(), holds=is_shard)
         self._loader = Loader(device, settings.tables, settings.max_table_bytes, settings.partition)
         self.room = Room(self.versions, self._loader.max_bytes)
         self._metrics = metrics

@@ -1,5 +1,6 @@
 """Erasures reach shards that are loading an import, and no reply has one from only some shards."""
 
+import time
 from contextlib import ExitStack, contextmanager
 from itertools import count
 from types import SimpleNamespace
@@ -9,8 +10,9 @@ import pytest
 
 from embank import Bag, Client, EmbankError, Feature, NotFound
 from embank_server import Table, alias, erase, publish, upsert
-from harness.servers import serve_tampered, wait_until
-from tests.server.router.clusters import route
+from embank_server.engine.tables.versions import KEEP_SUPERSEDED_S
+from harness.servers import serve, serve_tampered, wait_until
+from tests.server.router.clusters import only, route
 
 IDS = np.arange(40)
 ROWS = np.stack([IDS + 1, np.ones(len(IDS))], axis=1).astype(np.float32)
@@ -141,3 +143,27 @@ def test_a_search_on_a_shard_that_lags_takes_its_bag_from_that_version(cluster, 
             for _ in range(2):
                 found = other.search(scene.a, query=Bag(scene.b, [0]), top_k=1)
                 assert (found.version, found.values.tolist()) == (scene.version, [41])
+
+
+@pytest.mark.slow
+def test_shards_without_partitions_hold_a_version_too(tmp_path):
+    def read():
+        reply = client.lookup([Feature("a"), Feature("b")], {"a": [[0, 1]], "b": [[0, 1]]})
+        return reply.version, reply.pooled[0].tolist()
+
+    before = publish(store := tmp_path / "store", {"a": Table(ROWS), "b": Table(ROWS)})
+    with (
+        serve_tampered(store, "stuck_follower", *only("a"), STUCK_BY=tmp_path) as a,
+        serve(store, *only("b")) as b,
+        route(a.address, b.address) as router,
+        Client(router.address, max_retries=0) as client,
+    ):
+        (tmp_path / "loading").touch()
+        publish(store, {"a": Table(-ROWS), "b": Table(-ROWS)}, replace=True)
+        last = erase(store, "*", [1])
+        wait_until(lambda: read() == (before, [1] * 4))
+        until = time.monotonic() + KEEP_SUPERSEDED_S + 1
+        while time.monotonic() < until:
+            assert read() == (before, [1] * 4)
+        (tmp_path / "loading").unlink()
+        wait_until(lambda: read() == (last, [-1] * 4))

@@ -13,7 +13,7 @@ from embank_server.engine.tables.table import LoadedTable
 from embank_server.errors import Refusal, check_versions, quoted
 
 KEEP_SUPERSEDED_S = 5.0
-# How many superseded versions a share keeps beyond that while they are read, and for how long.
+# How many superseded versions a shard keeps beyond that while they are read, and for how long.
 _MAX_HELD, _LONGEST_HOLD_S = 2, 3600.0
 _MOST_UNREAD_RUNS = 16  # That take an erasure, for which each copies the index of its updated rows.
 LONGEST_WAIT_S = 60.0  # For a request without a deadline.
@@ -49,7 +49,7 @@ class Versions:
 
     def __init__(self, loop: asyncio.AbstractEventLoop, holds: bool = False) -> None:
         """If it `holds`, a superseded version stays for as long as it is read. A router reads it
-        until the other shares have loaded the next."""
+        until the other shards have loaded the next."""
         self._holds = holds
         self._read_at: dict[int, float] = {}
         self.newest = Snapshot(0, {})
