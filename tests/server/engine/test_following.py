@@ -63,7 +63,16 @@ def test_only_the_named_tables_are_loaded_but_any_can_be_written(client):
     assert "elsewhere" not in client.tables()
 
 
-def test_superseded_versions_stay_readable_and_then_expire(store, client):
+@pytest.fixture
+def whole_client(store):
+    """Of a server without --tables. A shard would hold a version for as long as it is read."""
+    with serve(store, "--allow-writes") as running, Client(running.address) as connected:
+        yield connected
+
+
+@pytest.mark.slow
+def test_superseded_versions_stay_readable_and_then_expire(store, whole_client):
+    client = whole_client
     first = publish(store, {"t/history": filled(0)})
     versions = [first, *(client.upsert({"t/history": ([0], [[n, n]])}) for n in (1.0, 2.0))]
     versions.append(publish(store, {"t/history": filled(3)}, replace=True, strict=False))

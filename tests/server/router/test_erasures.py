@@ -167,3 +167,6 @@ def test_shards_without_partitions_hold_a_version_too(tmp_path):
             assert read() == (before, [1] * 4)
         (tmp_path / "loading").unlink()
         wait_until(lambda: read() == (last, [-1] * 4))
+        time.sleep(KEEP_SUPERSEDED_S + 2)  # Asking would keep it.
+        with pytest.raises(EmbankError, match="no longer readable"):
+            client.rows("b", [0], version=before)
