@@ -117,6 +117,8 @@ def test_a_rollout_by_alias_and_more_imports_leave_the_old_version_readable(clus
         last = erase(store, glob, IDS[:10])
         wait_until(lambda: scene.read(scene.a) == (before, [30]))
         assert scene.read(live, scene.b) == (before, [30, 30])
+        with pytest.raises(EmbankError, match="not reached"):  # It lists half of the new table.
+            scene.read(live, min_version=last, timeout_s=1.3)
     assert scene.read(live, min_version=last) == (last, [-30])
 
 
