@@ -11,6 +11,7 @@ import pytest
 from embank import Bag, Client, EmbankError, Feature, NotFound
 from embank_server import Table, alias, erase, publish, upsert
 from embank_server.engine.tables.versions import KEEP_SUPERSEDED_S
+from harness.raw import connect, lookup_request
 from harness.servers import serve, serve_tampered, wait_until
 from tests.server.router.clusters import only, route
 
@@ -44,6 +45,13 @@ def stuck(cluster, *switches):
     finally:
         for each in switches:
             (cluster.folder / each).unlink()
+
+
+def erased_at(cluster, *names):
+    features = [{"name": name} for name in names]
+    request = lookup_request(features, [*range(10, 30)] * len(names), [20] * len(names))
+    with connect(cluster.router.address) as stub:
+        return stub.Lookup(request, timeout=30).erased_at
 
 
 @pytest.fixture
@@ -82,9 +90,11 @@ def test_shards_take_erasures_while_they_load_and_lookups_go_on(cluster, scene, 
             for options in {}, {"version": before}:
                 assert scene.read(a, b, **options) == (before, [left] * 2)
                 assert scene.read(split, **options) == (before, [left])
+        assert [erased_at(cluster, *names) for names in ([a], [a, b], [split])] == [last] * 3
         found = scene.client.search(split, query=Bag(a, [20]), top_k=40)
         assert sorted(found.ids.tolist()) == IDS[10:-10].tolist() and found.version == before
     assert scene.read(a, b, split, min_version=last) == (last, [-20] * 3)
+    assert erased_at(cluster, a, b) == 0
 
 
 def test_a_reply_waits_for_the_shard_that_is_late_with_an_erasure(cluster, scene):
